@@ -1,0 +1,21 @@
+"""Errors about the data, as opposed to mistakes in the program."""
+
+from dataclasses import dataclass
+
+SKIP_HINT = "Or pass on_error='skip' to drop such rows."
+
+
+class BadImage(ValueError):
+    """Why one image cannot be used, and the remedy. Raised by code that does not know the row."""
+
+
+class BadRowError(ValueError):
+    """A row cannot be used. The message names the row or its file, the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class BadRow:
+    """A row that was left out: its position in the batch, and why."""
+
+    position: int
+    cause: str

@@ -1,0 +1,53 @@
+"""A batch of images of any sizes, held so that compiled code reaches each without Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+Bytes = bytes | memoryview | np.ndarray
+
+# Columns of `Pixels.views`. Addresses are in bytes, strides in elements.
+ADDRESS, HEIGHT, WIDTH, ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = range(6)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Image files in memory."""
+
+    files: Sequence[Bytes]
+    headers: np.ndarray  # int64 (N, 3): each file's `codecs.Header`
+    indexes: Sequence[Bytes | None]  # JPEG seek indexes
+
+    def __len__(self) -> int:
+        return len(self.headers)
+
+    def take(self, rows: np.ndarray) -> "Encoded":
+        picked = rows.tolist()
+        return Encoded([self.files[i] for i in picked], self.headers[rows], [self.indexes[i] for i in picked])
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Decoded images of one dtype and channel count, each planar or interleaved without gaps in a row.
+
+    Kernels follow `views` unchecked, so whoever builds one proves that it lies inside `owner`.
+    """
+
+    views: np.ndarray  # int64 (N, 6)
+    channels: int
+    dtype: torch.dtype
+    owner: Any  # keeps the memory alive
+    device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
+
+    def __len__(self) -> int:
+        return len(self.views)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.views[:, HEIGHT : WIDTH + 1]
+
+    def take(self, rows: np.ndarray) -> "Pixels":
+        return replace(self, views=self.views[rows])
