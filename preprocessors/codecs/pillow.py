@@ -1,0 +1,146 @@
+"""Everything that goes through Pillow: other formats, unusual JPEGs, and encoding."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile
+
+from preprocessors.codecs.options import Bytes, Decoding, Header
+from preprocessors.codecs.orientation import INVERSE, turn
+from preprocessors.errors import BadImage
+
+# Raster formats with a signature, whose readers start no other program (EPS runs Ghostscript).
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI")
+REPLACE = "Fetch the file again, or remove it."
+CUT_OFF = f"The image data ends early: the file is cut off or damaged. {REPLACE}"
+
+_PNG_TAIL = 1 << 17  # how far from its end a PNG is searched for metadata that follows the pixels
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+def read_header(data: Bytes, options: Decoding) -> Header:
+    with _open(_File(data), options) as (_, header):
+        return header
+
+
+def decode(data: Bytes, options: Decoding) -> tuple[np.ndarray, Header]:
+    """HWC uint8 pixels as the file stores them, not yet upright."""
+    file = _File(data)
+    with _open(file, options) as (image, header):
+        if image.format == "TIFF":
+            image.im = Image.new(image.mode, (header.width, header.height)).im  # or `load` applies Pillow's own limit
+        file.ran_out = False
+        image.load()
+        if file.ran_out and ImageFile.LOAD_TRUNCATED_IMAGES:
+            raise BadImage(CUT_OFF)
+        pixels = _convert(image, options.mode)
+        if image.format == "TIFF":  # the one format that Pillow turns while loading
+            pixels = turn(pixels, INVERSE[header.orientation])
+    if pixels.shape[:2] != header[:2]:
+        raise BadImage(f"The pixels do not have the size that the header states. {REPLACE}")
+    return pixels, header
+
+
+def to_grey(rgb: np.ndarray) -> np.ndarray:
+    return _convert(Image.fromarray(rgb), "L")
+
+
+def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+    """Encode uint8 HWC pixels, grey or RGB, as a baseline 4:2:0 JPEG."""
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
+        raise ValueError(f"JPEG holds uint8 HWC pixels of 1 or 3 channels, not {pixels.dtype} {pixels.shape}.")
+    if not 1 <= quality <= 100:
+        raise ValueError(f"quality must be from 1 to 100, not {quality!r}.")
+    file = io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.save(file, "JPEG", quality=int(quality), subsampling="4:2:0")
+    return file.getvalue()
+
+
+class _File(io.BytesIO):
+    """Notices reads past the end, which Pillow hides once any code has set LOAD_TRUNCATED_IMAGES."""
+
+    ran_out = False
+
+    def __init__(self, data: Bytes) -> None:
+        super().__init__(bytes(data))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        self.ran_out |= size != 0 and not chunk
+        return chunk
+
+
+@functools.cache
+def _readers() -> dict[str, Any]:
+    Image.init()
+    return {name: Image.OPEN[name] for name in FORMATS if name in Image.OPEN}
+
+
+@contextlib.contextmanager
+def _open(file: _File, options: Decoding) -> Iterator[tuple[Image.Image, Header]]:
+    """Like `Image.open`, but under our pixel limit, and with every failure a `BadImage`."""
+    data = file.getvalue()
+    name = next((name for name, (_, accepts) in _readers().items() if accepts(data[:16]) is True), None)
+    if name is None:
+        raise BadImage(_describe(data))
+    try:
+        with _readers()[name][0](file, "") as image:
+            options.check_size(image.height, image.width)
+            if image.mode == "F" or (image.mode == "I" and name == "TIFF"):
+                raise BadImage(
+                    f"This {name} image holds floats or signed or 32-bit integers, which have no fixed range. "
+                    "Read it yourself and pass it as an array."
+                )
+            orientation = _orientation(image, data)
+            width, height = image.size
+            if name == "TIFF" and orientation >= 5:
+                height, width = width, height
+            yield image, Header(height, width, orientation)
+    except BadImage:
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"Pillow's {name} reader has a limit of its own. Raise PIL.Image.MAX_IMAGE_PIXELS.") from error
+    except Exception as error:  # Pillow's readers raise a dozen types on damaged files
+        raise BadImage(
+            f"This {name} file is cut off, damaged or of an unsupported kind ({error}). {REPLACE}"
+        ) from error
+
+
+def _describe(data: bytes) -> str:
+    if not data:
+        return f"The file is empty. {REPLACE}"
+    start = data[:256].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start.startswith(b"<"):
+        return f"The file is an HTML or XML page, not an image; a download may have failed. {REPLACE}"
+    if start.startswith(b"version https://git-lfs"):
+        return "The file is a Git LFS pointer, not an image. Run `git lfs pull`."
+    return f"The file starts with {data[:12]!r}, which is none of {', '.join(_readers())}. Convert it, or remove it."
+
+
+def _orientation(image: Image.Image, data: bytes) -> int:
+    # A PNG's own `getexif` decodes all the pixels, in case the tag comes after them.
+    if image.format == "PNG" and any(data.find(word, -_PNG_TAIL) >= 0 for word in _PNG_METADATA):
+        image = type(image)(io.BytesIO(data))  # type: ignore[call-arg]
+        image.load()
+    try:
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except Exception:  # damaged metadata does not spoil the pixels
+        return 1
+    return int(value) if value in INVERSE else 1
+
+
+def _convert(image: Image.Image, mode: str) -> np.ndarray:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
+        wide = np.asarray(image).astype(np.uint32)
+        transparent = image.info.get("transparency")
+        image = Image.fromarray(((wide + 128) // 257).astype(np.uint8))
+        if transparent is not None:
+            image.putalpha(Image.fromarray(wide != transparent))
+    if mode != "RGBA":
+        image.info.pop("transparency", None)  # `convert` warns when it has to drop it
+    return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
