@@ -19,3 +19,11 @@ class BadRow:
 
     position: int
     cause: str
+
+
+class RowsRefused(Exception):
+    """Some rows of a batch cannot take a step. Whoever runs the batch reports or drops them."""
+
+    def __init__(self, rows: list[BadRow]) -> None:
+        super().__init__(rows)
+        self.rows = rows

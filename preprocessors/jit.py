@@ -38,6 +38,11 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A `helper` that is too large to inline."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
 def _compile_alone(compile_or_load: Callable[[Any], Any], folder: Path, signature: Any) -> Any:
     # numba numbers its cache files without a lock, so two processes can store different
     # signatures under one name. With the lock, one worker compiles and the others load its result.
