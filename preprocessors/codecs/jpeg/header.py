@@ -25,7 +25,8 @@ def parse_header(data: np.ndarray) -> tuple[int, int, int, int]:
             orientation = xmp if exif == _ABSENT else exif
             return height, width, orientation if 1 <= orientation <= 8 else 1, components
         if SOF0 <= marker <= SOF2 and not components and end - at >= 9 and data[at] == 8 and data[at + 5]:
-            height, width, components = data[at + 1] << 8 | data[at + 2], data[at + 3] << 8 | data[at + 4], data[at + 5]
+            height, width = np.int64(data[at + 1] << 8 | data[at + 2]), np.int64(data[at + 3] << 8 | data[at + 4])
+            components = np.int64(data[at + 5])
         elif marker == APP1:
             if exif == _ABSENT and _holds(data, at, end, _EXIF):
                 exif = _exif_orientation(data, at + len(_EXIF), end)
