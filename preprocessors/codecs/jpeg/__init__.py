@@ -1,16 +1,6 @@
-"""JPEG files: the header, the seek index, and cutting a rectangle out without decoding."""
+"""JPEG files: the header, the seek index, and cutting a rectangle out without decoding it."""
 
-import numpy as np
-
+from preprocessors.codecs.jpeg.files import MIN_PIXELS, as_array, build_index, cut
 from preprocessors.codecs.jpeg.header import parse_header
-from preprocessors.codecs.options import Bytes
 
-__all__ = ["as_array", "build_index", "parse_header"]
-
-
-def as_array(data: Bytes) -> np.ndarray:
-    return np.frombuffer(memoryview(data).toreadonly(), np.uint8)  # type: ignore[arg-type]
-
-
-def build_index(data: Bytes) -> bytes | None:
-    return None
+__all__ = ["MIN_PIXELS", "as_array", "build_index", "cut", "parse_header"]
