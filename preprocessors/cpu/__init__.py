@@ -1,0 +1,1 @@
+"""Pixel kernels for the CPU, in numba."""

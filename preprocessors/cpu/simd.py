@@ -1,0 +1,219 @@
+"""Vectors of float32 for numba, as wide as this CPU's registers. Addresses are plain integers.
+
+LLVM's own vectoriser cannot transpose, so kernels spell their vector work out with these.
+Everything here is portable LLVM IR, with no instruction of any one processor.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES else 8
+BYTES = 4 * LANES
+
+# A kernel takes one of these for each dtype that it reads or writes, and is compiled for it.
+# numba has no 16-bit floats, so integers stand in.
+TAGS = {torch.uint8: np.uint8(0), torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat16: np.int16(0)}
+
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+_vector, _address = _Vector(), types.int64
+
+
+def _emits(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """What `intrinsic` wants back, from a function of the IR builder and the arguments."""
+    return signature, lambda context, builder, _, args: emit(builder, *args)
+
+
+def _load(builder: Any, address: Any, kind: Any = _FLOATS, offset: int = 0) -> Any:
+    return builder.load(builder.inttoptr(builder.add(address, _I64(offset)), kind.as_pointer()), align=1)
+
+
+def _store(builder: Any, value: Any, address: Any, offset: int = 0, align: int = 1) -> Any:
+    pointer = builder.inttoptr(builder.add(address, _I64(offset)), value.type.as_pointer())
+    return builder.store(value, pointer, align=align)
+
+
+def _all(kind: Any, value: float) -> Any:
+    return kind([value] * LANES)
+
+
+def _call(builder: Any, name: str, *args: Any) -> Any:
+    signature = ir.FunctionType(_FLOATS, [_FLOATS] * len(args))
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32"), args)
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Swap ever larger blocks across the diagonal."""
+    rows, block = list(rows), 1
+    while block < LANES:
+        upper = _INTS([LANES + i - block if i & block else i for i in range(LANES)])
+        lower = _INTS([LANES + i if i & block else i + block for i in range(LANES)])
+        for i in range(LANES):
+            if not i & block:
+                a, b = rows[i], rows[i + block]
+                rows[i], rows[i + block] = builder.shuffle_vector(a, b, upper), builder.shuffle_vector(a, b, lower)
+        block *= 2
+    return rows
+
+
+def _narrowed(builder: Any, value: Any, tag: Any) -> Any:
+    if tag == types.uint8:
+        return builder.trunc(builder.fptosi(value, _INTS), ir.VectorType(_I8, LANES))
+    if tag == types.uint16:
+        return builder.fptrunc(value, ir.VectorType(ir.HalfType(), LANES))
+    if tag == types.int16:  # bfloat16 is the upper half, rounded to even
+        bits = builder.bitcast(value, _INTS)
+        odd = builder.and_(builder.lshr(bits, _all(_INTS, 16)), _all(_INTS, 1))
+        upper = builder.lshr(builder.add(bits, builder.add(odd, _all(_INTS, 0x7FFF))), _all(_INTS, 16))
+        upper = builder.select(builder.fcmp_unordered("uno", value, value), _all(_INTS, 0x7FC0), upper)
+        return builder.trunc(upper, ir.VectorType(_I16, LANES))
+    return value
+
+
+@intrinsic
+def itemsize(_: Any, tag: Any) -> Any:
+    return _emits(types.int64(tag), lambda builder, _: _I64(tag.bitwidth // 8))
+
+
+@intrinsic
+def peek(_: Any, address: Any) -> Any:
+    """The int64 at `address`."""
+    return _emits(types.int64(_address), lambda builder, at: _load(builder, at, _I64))
+
+
+@intrinsic
+def peek_float(_: Any, address: Any) -> Any:
+    return _emits(types.float32(_address), lambda builder, at: _load(builder, at, ir.FloatType()))
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(builder: Any, target: Any, source: Any, count: Any) -> None:
+        pointers = [builder.inttoptr(address, _I8.as_pointer()) for address in (target, source)]
+        cgutils.raw_memcpy(builder, *pointers, count, 1)
+
+    return _emits(types.void(_address, _address, types.int64), emit)
+
+
+@intrinsic
+def load(_: Any, address: Any) -> Any:
+    return _emits(_vector(_address), _load)
+
+
+@intrinsic
+def store(_: Any, address: Any, value: Any, tag: Any) -> Any:
+    """Write a vector as the dtype of `tag`. For uint8 it must hold 0..255."""
+
+    def emit(builder: Any, address: Any, value: Any, _: Any) -> None:
+        _store(builder, _narrowed(builder, value, tag), address)
+
+    return _emits(types.void(_address, _vector, tag), emit)
+
+
+@intrinsic
+def stream(_: Any, address: Any, value: Any, tag: Any) -> Any:
+    """`store` past the cache, to an address aligned to what is written. Call `fence` when done."""
+
+    def emit(builder: Any, address: Any, value: Any, _: Any) -> None:
+        written = _store(builder, _narrowed(builder, value, tag), address, align=LANES * tag.bitwidth // 8)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return _emits(types.void(_address, _vector, tag), emit)
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def emit(builder: Any) -> None:
+        builder.fence("seq_cst")
+
+    return _emits(types.void(), emit)
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    def emit(builder: Any, value: Any) -> Any:
+        first = builder.insert_element(_FLOATS(None), value, _I32(0))
+        return builder.shuffle_vector(first, first, _all(_INTS, 0))
+
+    return _emits(_vector(types.float32), emit)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return _emits(_vector(_vector, _vector, _vector), lambda builder, *args: _call(builder, "fmuladd", *args))
+
+
+@intrinsic
+def affine(_: Any, value: Any, gain: Any, bias: Any) -> Any:
+    """value * gain + bias, and exactly `bias` where the gain is 0, even for a NaN."""
+
+    def emit(builder: Any, value: Any, gain: Any, bias: Any) -> Any:
+        unused = builder.fcmp_ordered("==", gain, _all(_FLOATS, 0.0))
+        return builder.select(unused, bias, _call(builder, "fmuladd", value, gain, bias))
+
+    return _emits(_vector(_vector, _vector, _vector), emit)
+
+
+@intrinsic
+def to_level(_: Any, value: Any) -> Any:
+    """Truncate and clamp to 0..255."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        for order, limit in ((">", 0.0), ("<", 255.0)):
+            bound = _all(_FLOATS, limit)
+            value = builder.select(builder.fcmp_ordered(order, value, bound), value, bound)
+        return _call(builder, "floor", value)
+
+    return _emits(_vector(_vector), emit)
+
+
+@intrinsic
+def transpose(_: Any, source: Any, target: Any, stride: Any) -> Any:
+    """Write column i of the LANES vectors at `source` to `target + i * stride`."""
+
+    def emit(builder: Any, source: Any, target: Any, stride: Any) -> None:
+        rows = [_load(builder, source, offset=i * BYTES) for i in range(LANES)]
+        for i, column in enumerate(_transposed(builder, rows)):
+            _store(builder, column, builder.add(target, builder.mul(stride, _I64(i))))
+
+    return _emits(types.void(_address, _address, types.int64), emit)
+
+
+@intrinsic
+def lift(_: Any, rows: Any, offset: Any, target: Any, tag: Any) -> Any:
+    """Read BYTES bytes at `offset` from each of LANES addresses listed at `rows`, and write a vector per element."""
+
+    def emit(builder: Any, rows: Any, offset: Any, target: Any, _: Any) -> None:
+        words = [_load(builder, builder.add(_load(builder, rows, _I64, 8 * i), offset), _INTS) for i in range(LANES)]
+        for i, column in enumerate(_transposed(builder, words)):
+            if tag == types.float32:
+                _store(builder, column, target, i * BYTES)
+                continue
+            for byte in range(4):
+                levels = builder.and_(builder.lshr(column, _all(_INTS, 8 * byte)), _all(_INTS, 255))
+                _store(builder, builder.sitofp(levels, _FLOATS), target, (4 * i + byte) * BYTES)
+
+    return _emits(types.void(_address, types.int64, _address, tag), emit)

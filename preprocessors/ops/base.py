@@ -1,0 +1,82 @@
+"""What every op has: a draw, an output size and a slow reference."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision import tv_tensors
+
+from preprocessors.errors import BadRow, RowsRefused
+from preprocessors.ops.dice import Dice
+
+
+class Kind(Enum):
+    """The Python type that an image would have if torchvision ran the transform."""
+
+    PIL = PIL.Image.Image
+    ARRAY = np.ndarray
+    TENSOR = torch.Tensor
+    IMAGE = tv_tensors.Image
+
+
+@dataclass(frozen=True)
+class Form:
+    """What is known of an image apart from its size."""
+
+    kind: Kind
+    dtype: torch.dtype
+    channels: int
+
+
+@dataclass(frozen=True)
+class Op:
+    """One thing done to an image. Methods take a whole batch: `sizes` is int64 (N, 2), height first."""
+
+    random: ClassVar[bool] = False
+
+    def on(self, form: Form) -> tuple["Op | None", Form]:
+        """This op as it acts on `form` (None if it moves no pixel), and the form that it leaves."""
+        return self, form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        """One row of parameters for each image."""
+        return sizes[:, :0]
+
+    def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return sizes
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        """The op on one (..., C, H, W) tensor, by torchvision. It serves dtypes that no kernel reads."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ByType:
+    """A setting that torchvision lets a dict vary by the image's exact type."""
+
+    entries: tuple[tuple[Any, Any], ...]
+
+    @classmethod
+    def of(cls, setting: Any) -> "ByType":
+        entries = setting if isinstance(setting, Mapping) else {"others": setting}
+        return cls(tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in entries.items()))
+
+    def get(self, kind: Kind, default: Any = None) -> Any:
+        entries = dict(self.entries)
+        return entries.get(torch.Tensor if kind is Kind.ARRAY else kind.value, entries.get("others", default))
+
+
+def refuse(mask: np.ndarray, sizes: np.ndarray, cause: Callable[[str], str]) -> None:
+    """Refuse the rows with any True in `mask`. `cause` gets each one's size as text."""
+    if mask.any():
+        rows = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1)).tolist()
+        raise RowsRefused([BadRow(row, cause("{}×{}".format(*sizes[row]))) for row in rows])
+
+
+def pair(size: Any) -> tuple[int, int]:
+    """torchvision's size argument as (height, width)."""
+    return (int(size[0]), int(size[-1])) if hasattr(size, "__len__") else (int(size), int(size))

@@ -1,0 +1,144 @@
+"""Changes of type, dtype and scale."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import ByType, Form, Kind, Op
+from preprocessors.ops.lower import NotNative, lowers
+
+
+@dataclass(frozen=True)
+class Become(Op):
+    """Change the Python type of images whose kind is in `sources`."""
+
+    kind: Kind
+    sources: tuple[Kind, ...] = tuple(Kind)
+
+    def on(self, form: Form) -> tuple[None, Form]:
+        return None, replace(form, kind=self.kind) if form.kind in self.sources else form
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: torch.dtype
+    scale: bool
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        return None if form.dtype == self.dtype else self, replace(form, dtype=self.dtype, kind=_tensor(form.kind))
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.to_dtype(image, self.dtype, self.scale)
+
+
+@dataclass(frozen=True)
+class CastByType(Op):
+    dtypes: ByType
+    scale: bool
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        dtype = self.dtypes.get(_tensor(form.kind), default=False)
+        if dtype is False:
+            raise ValueError(f"it has no dtype for {_tensor(form.kind).value}. Add that key, or 'others'.")
+        return (None, form) if dtype is None else Cast(dtype, self.scale).on(form)
+
+
+@dataclass(frozen=True)
+class ToUnitTensor(Op):
+    """ToTensor: uint8 becomes floats in 0..1, and other dtypes stay as they are."""
+
+    dtype: torch.dtype
+    sources: tuple[Kind, ...]
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if form.kind not in self.sources:
+            return None, form
+        dtype = self.dtype if form.dtype == torch.uint8 else form.dtype
+        return Cast(dtype, scale=True).on(replace(form, kind=Kind.TENSOR))
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        if not form.dtype.is_floating_point:
+            raise TypeError(f"it needs floats and gets {form.dtype}. Put ToDtype(torch.float32, scale=True) first.")
+        counts = {form.channels, len(self.mean), len(self.std)}
+        if len(counts - {1}) > 1:
+            raise BadImage(
+                f"it has {form.channels} channels, against {len(self.mean)} means and {len(self.std)} deviations. "
+                "Convert the image, or set mode= or layout=."
+            )
+        return self, replace(form, channels=max(counts), kind=_tensor(form.kind))
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.normalize(image, list(self.mean), list(self.std))
+
+
+def normalize(mean: Any, std: Any) -> Normalize:
+    means, stds = _per_channel(mean), _per_channel(std)
+    if not all(stds):
+        raise ValueError(f"Normalize would divide by zero: std is {std}.")
+    return Normalize(means, stds)
+
+
+def _per_channel(values: Any) -> tuple[float, ...]:
+    array = np.array(values.tolist() if isinstance(values, torch.Tensor) else values, np.float64)
+    if array.ndim > 1 and array.shape[1:] != (1, 1):
+        raise NotNative("its statistics vary by pixel")
+    return tuple(array.ravel().tolist())
+
+
+def _tensor(kind: Kind) -> Kind:
+    return kind if kind is Kind.IMAGE else Kind.TENSOR
+
+
+@lowers(v1.ToTensor, v2.ToTensor)
+def _to_tensor(transform: Any) -> tuple[Op, ...]:
+    sources = tuple(Kind) if type(transform) is v1.ToTensor else (Kind.PIL, Kind.ARRAY)  # v2 passes tensors on
+    return (ToUnitTensor(torch.get_default_dtype(), sources),)
+
+
+@lowers(v1.PILToTensor, v2.PILToTensor)
+def _pil_to_tensor(transform: Any) -> tuple[Op, ...]:
+    return (Become(Kind.TENSOR, (Kind.PIL, Kind.ARRAY)),)
+
+
+@lowers(v2.ToImage)
+def _to_image(transform: Any) -> tuple[Op, ...]:
+    return (Become(Kind.IMAGE),)
+
+
+@lowers(v2.ToPureTensor)
+def _to_pure_tensor(transform: Any) -> tuple[Op, ...]:
+    return (Become(Kind.TENSOR, (Kind.IMAGE,)),)
+
+
+@lowers(v2.Identity, torch.nn.Identity)
+def _identity(transform: Any) -> tuple[Op, ...]:
+    return ()
+
+
+@lowers(v2.ToDtype)
+def _to_dtype(transform: Any) -> tuple[Op, ...]:
+    if isinstance(transform.dtype, dict):
+        return (CastByType(ByType.of(transform.dtype), bool(transform.scale)),)
+    return (Cast(transform.dtype, bool(transform.scale)),)
+
+
+@lowers(v1.ConvertImageDtype, v2.ConvertImageDtype)
+def _convert_image_dtype(transform: Any) -> tuple[Op, ...]:
+    return (Cast(transform.dtype, scale=True),)
+
+
+@lowers(v1.Normalize, v2.Normalize)
+def _normalize(transform: Any) -> tuple[Op, ...]:
+    return (normalize(transform.mean, transform.std),)

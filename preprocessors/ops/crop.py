@@ -1,0 +1,119 @@
+"""CenterCrop, RandomCrop and RandomResizedCrop."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from preprocessors.jit import kernel
+from preprocessors.ops.base import Op, pair, refuse
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.geometry import Crop
+from preprocessors.ops.lower import lowers
+from preprocessors.ops.pad import PadToFit, margins_of, pad
+from preprocessors.ops.resize import resize, sampling
+
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class CropCenter(Crop):
+    size: tuple[int, int]
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        boxes = np.full((len(sizes), 4), (0, 0, *self.size))
+        boxes[:, :2] = np.rint((sizes - self.size) / 2)  # halves go to the even side, as in torchvision
+        return boxes
+
+
+@dataclass(frozen=True)
+class CropAnywhere(Crop):
+    random: ClassVar[bool] = True
+    size: tuple[int, int]
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        boxes = np.full((len(sizes), 4), (0, 0, *self.size))
+        slack = sizes - boxes[:, 2:]
+        refuse(slack < 0, sizes, self._too_small)
+        boxes[:, :2] = dice.uniform(2) * (slack + 1)
+        return boxes
+
+    def _too_small(self, size: str) -> str:
+        height, width = self.size
+        return f"at {size} it is smaller than the {height}×{width} crop. Resize first, or set pad_if_needed=True."
+
+
+@dataclass(frozen=True)
+class CropArea(Crop):
+    """A box of random area and aspect ratio."""
+
+    random: ClassVar[bool] = True
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        boxes = np.empty((len(sizes), 4), np.int64)
+        boxes[:, 2:] = sizes
+        _draw_areas(boxes, dice.uniform(2 + 2 * _TRIES), *self.scale, *self.ratio)
+        return boxes
+
+
+@kernel
+def _draw_areas(boxes: np.ndarray, rolls: np.ndarray, least: float, most: float, narrow: float, wide: float) -> None:
+    """Replace each whole-image box with a drawn one."""
+    for row in range(len(boxes)):
+        height, width = boxes[row, 2], boxes[row, 3]
+        for attempt in range(1, _TRIES + 1):
+            area = height * width * (least + (most - least) * rolls[row, 2 * attempt])
+            ratio = narrow * (wide / narrow) ** rolls[row, 2 * attempt + 1]
+            h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < h <= height and 0 < w <= width:
+                top, left = int(rolls[row, 0] * (height - h + 1)), int(rolls[row, 1] * (width - w + 1))
+                break
+        else:
+            h, w = height, width
+            if width / height < min(narrow, wide):
+                h = max(round(width / min(narrow, wide)), 1)
+            elif width / height > max(narrow, wide):
+                w = max(round(height * max(narrow, wide)), 1)
+            top, left = (height - h) // 2, (width - w) // 2
+        boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3] = top, left, h, w
+
+
+def center_crop(size: Any) -> tuple[Op, ...]:
+    return PadToFit(_crop_size(size)), CropCenter(_crop_size(size))
+
+
+def _crop_size(size: Any) -> tuple[int, int]:
+    sides = pair(size)
+    if min(sides) < 1:
+        raise ValueError(f"A crop needs a positive size, not {size}.")
+    return sides
+
+
+@lowers(v1.CenterCrop, v2.CenterCrop)
+def _center_crop(transform: Any) -> tuple[Op, ...]:
+    return center_crop(transform.size)
+
+
+@lowers(v1.RandomCrop, v2.RandomCrop)
+def _random_crop(transform: Any) -> tuple[Op, ...]:
+    size, padding = _crop_size(transform.size), transform.padding or 0
+    at_least = size if transform.pad_if_needed else None
+    if type(transform) is v2.RandomCrop and hasattr(padding, "__len__") and len(padding) == 4:
+        padding = [padding[i] for i in (0, 2, 1, 3)]  # v2 keeps left, right, top, bottom
+    if type(transform) is v1.RandomCrop and transform.padding_mode in ("reflect", "symmetric"):
+        # v1 pads twice, so its second mirror sees the first.
+        return *pad(transform, margins_of(padding)), *pad(transform, margins_of(0), at_least), CropAnywhere(size)
+    return *pad(transform, margins_of(padding), at_least), CropAnywhere(size)
+
+
+@lowers(v1.RandomResizedCrop, v2.RandomResizedCrop)
+def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
+    (least, most), (narrow, wide) = map(float, transform.scale), map(float, transform.ratio)
+    if not (min(least, most) >= 0 and min(narrow, wide) > 0 and math.isfinite(least + most + narrow + wide)):
+        raise ValueError(f"RandomResizedCrop needs a positive scale and ratio: {transform!r}.")
+    return CropArea((least, most), (narrow, wide)), resize(pair(transform.size), None, **sampling(transform))

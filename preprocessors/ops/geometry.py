@@ -1,0 +1,126 @@
+"""The four families of ops that a `Window` can hold. Their members differ only in how they draw."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import ByType, Form, Kind, Op
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.window import Window
+
+
+class Filter(IntEnum):
+    NEAREST = 0
+    NEAREST_EXACT = 1
+    BILINEAR = 2
+    BICUBIC = 3
+
+
+class Border(IntEnum):
+    CONSTANT = 0
+    EDGE = 1
+    REFLECT = 2
+    SYMMETRIC = 3
+
+
+@dataclass(frozen=True)
+class Geometry(Op):
+    def fold(self, window: Window, params: np.ndarray) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Crop(Geometry):
+    """Parameters: top, left, height and width of a box inside the image."""
+
+    def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return params[:, 2:]
+
+    def fold(self, window: Window, params: np.ndarray) -> None:
+        window.crop(params[:, :2], params[:, 2:])
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.crop(image, *params)
+
+
+@dataclass(frozen=True)
+class Flip(Geometry):
+    """Parameter: 1 where the image is flipped."""
+
+    random: ClassVar[bool] = True
+    axis: int  # 0 reverses the rows, 1 the columns
+    p: float
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return (dice.uniform(1) < self.p).astype(np.int64)
+
+    def fold(self, window: Window, params: np.ndarray) -> None:
+        window.flip(self.axis, params[:, 0])
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        size = image.shape[self.axis - 2]  # indexing, because `flip` lacks some dtypes
+        order = torch.arange(size - 1, -1, -1, device=image.device)
+        return (image[..., order] if self.axis else image[..., order, :]) if params[0] else image
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pad(Geometry):
+    """Parameters: the pixels added at the top, left, bottom and right."""
+
+    border: Border = Border.CONSTANT
+    fills: ByType = ByType(())  # noqa: RUF009  (immutable)
+    fill: tuple[float, ...] = ()  # for each channel, once the form is known
+    repeats: bool = False  # whether a mirrored border may be wider than the image, as in PIL
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        fill = np.atleast_1d(np.asarray(self.fills.get(form.kind) or 0, np.float64))
+        if len(fill) not in (1, form.channels):
+            raise BadImage(f"it has {form.channels} channels and the fill has {len(fill)}. Make them agree.")
+        if not form.dtype.is_floating_point:
+            fill = np.trunc(fill)
+        if form.dtype == torch.uint8 and self.border is Border.CONSTANT and not 0 <= fill.min() <= fill.max() <= 255:
+            if form.kind is not Kind.PIL:
+                raise ValueError(f"the fill {fill.tolist()} does not fit uint8. Use 0 to 255, or convert first.")
+            fill = fill.clip(0, 255)
+        fill = np.broadcast_to(fill, form.channels)
+        return replace(self, fill=tuple(fill.tolist()), repeats=form.kind is Kind.PIL), form
+
+    def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return sizes + params[:, :2] + params[:, 2:]
+
+    def fold(self, window: Window, params: np.ndarray) -> None:
+        window.pad(params[:, :2], params[:, 2:])
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        top, left, bottom, right = params
+        fill = list(self.fill) if self.border is Border.CONSTANT else None
+        return F.pad(image, [left, top, right, bottom], fill, self.border.name.lower())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resample(Geometry):
+    """Parameters: the new height and width."""
+
+    filter: Filter
+    antialias: bool
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        if form.kind is not Kind.PIL:
+            return self, form
+        # PIL always filters, and its nearest samples pixel centres.
+        return replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True), form
+
+    def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return params
+
+    def fold(self, window: Window, params: np.ndarray) -> None:
+        window.resize(params)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)

@@ -1,0 +1,52 @@
+"""Crops, flips, one pad and one resize, folded into a single map from output pixels to source pixels."""
+
+import numpy as np
+
+# Planes of `Window.table`. Along each axis the source pixels START..START+LENGTH, reversed if MIRROR, are
+# resampled to RESIZED pixels. Output pixel i of SIZE is resampled pixel OFFSET + STEP * i, or padding if
+# that is outside LOW..HIGH.
+START, LENGTH, MIRROR, RESIZED, OFFSET, STEP, LOW, HIGH, SIZE = range(9)
+_WHOLE = np.array([0, 1, 0, 1, 0, 0, 0, 1, 1]).reshape(9, 1, 1)
+
+
+class Window:
+    """Starts as the whole of each image. Arguments are (N, 2) or broadcast to it, vertical axis first."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self.table = np.empty((9, len(sizes), 2), np.int64)
+        np.multiply(_WHOLE, sizes, out=self.table)
+        self.table[STEP] = 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.table[SIZE]
+
+    def crop(self, corners: np.ndarray, sizes: np.ndarray) -> None:
+        self.table[OFFSET] += self.table[STEP] * corners
+        self.table[SIZE] = sizes
+
+    def flip(self, axis: int, chosen: np.ndarray) -> None:
+        """`chosen` is 0 or 1 for each row."""
+        table = self.table[:, :, axis]
+        turned = table[STEP] * chosen
+        table[OFFSET] += turned * (table[SIZE] - 1)
+        table[STEP] -= 2 * turned
+
+    def pad(self, before: np.ndarray, after: np.ndarray) -> None:
+        """Valid once."""
+        table = self.table
+        table[LOW] = self._lowest()
+        table[HIGH] = table[LOW] + table[SIZE]
+        table[OFFSET] -= table[STEP] * before
+        table[SIZE] += before + after
+
+    def resize(self, sizes: np.ndarray) -> None:
+        """Valid once, and before any pad."""
+        table = self.table
+        table[START], table[LENGTH], table[MIRROR] = self._lowest(), table[SIZE], table[STEP] < 0
+        table[OFFSET], table[STEP] = 0, 1
+        table[RESIZED] = table[HIGH] = table[SIZE] = sizes
+
+    def _lowest(self) -> np.ndarray:
+        table = self.table
+        return table[OFFSET] + np.minimum(table[STEP], 0) * (table[SIZE] - 1)

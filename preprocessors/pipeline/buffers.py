@@ -1,0 +1,80 @@
+"""Batch memory: where each image goes, and a pool that saves the page faults of fresh memory."""
+
+from collections import deque
+
+import numpy as np
+import torch
+
+from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
+
+_ALIGNMENT = 64
+_WORTH_POOLING = 1 << 17  # below this, malloc reuses memory itself
+
+Images = torch.Tensor | list[torch.Tensor]
+
+
+class BufferPool:
+    """Lends out memory, which comes back when the last array or tensor that views it is gone."""
+
+    def __init__(self, keep: int = 2) -> None:
+        self._free: deque[np.ndarray] = deque(maxlen=keep)
+
+    def take(self, size: int) -> np.ndarray:
+        """`size` aligned bytes."""
+        pooled = size >= _WORTH_POOLING
+        memory = self._reuse(size) if pooled else None
+        if memory is None:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+        return np.asarray(_Lease(memory, size, self._free if pooled else None))
+
+    def _reuse(self, size: int) -> np.ndarray | None:
+        # No lock: a lease may end in any thread at any moment, and each deque call is atomic.
+        for _ in range(len(self._free)):
+            try:
+                memory = self._free.pop()
+            except IndexError:
+                break
+            if size <= len(memory) - _ALIGNMENT <= 2 * size:
+                return memory
+            self._free.appendleft(memory)
+        return None
+
+
+class _Lease:
+    """The base of every view of a lent buffer."""
+
+    def __init__(self, memory: np.ndarray, size: int, free: deque[np.ndarray] | None) -> None:
+        self._memory, self._free = memory, free
+        address = -(-memory.__array_interface__["data"][0] // _ALIGNMENT) * _ALIGNMENT
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        if self._free is not None:
+            self._free.append(self._memory)
+
+
+def dense_views(sizes: np.ndarray, channels: int, itemsize: int, channels_last: bool) -> tuple[np.ndarray, int]:
+    """Views of images that lie one after another from address 0, and the bytes that they take."""
+    views = np.empty((len(sizes), 6), np.int64)
+    views[:, HEIGHT : WIDTH + 1] = sizes
+    areas = sizes[:, 0] * sizes[:, 1]
+    ends = areas.cumsum()
+    views[:, ADDRESS] = (ends - areas) * (channels * itemsize)
+    views[:, PIXEL_STRIDE] = channels if channels_last else 1
+    views[:, ROW_STRIDE] = sizes[:, 1] * channels if channels_last else sizes[:, 1]
+    views[:, CHANNEL_STRIDE] = 1 if channels_last else areas
+    return views, int(ends[-1]) * channels * itemsize
+
+
+def dense_images(elements: torch.Tensor, sizes: np.ndarray, channels: int, channels_last: bool) -> Images:
+    """What `dense_views` describes: one NCHW tensor, or CHW tensors where the sizes differ."""
+
+    def shaped(part: torch.Tensor, height: int, width: int) -> torch.Tensor:
+        if channels_last:
+            return part.view(-1, height, width, channels).permute(0, 3, 1, 2)
+        return part.view(-1, channels, height, width)
+
+    if (sizes == sizes[0]).all():
+        return shaped(elements, *sizes[0].tolist())
+    parts = elements.split((sizes.prod(axis=1) * channels).tolist())
+    return [shaped(part, *size)[0] for part, size in zip(parts, sizes.tolist(), strict=True)]

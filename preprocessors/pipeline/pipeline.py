@@ -1,0 +1,214 @@
+"""The compiled form of a transform."""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+import torch
+
+from preprocessors import codecs
+from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
+from preprocessors.files import shown
+from preprocessors.images import Encoded, Pixels
+from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.dice import row_keys
+from preprocessors.ops.lower import lower
+from preprocessors.pipeline import stored_layout, user_code
+from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.execution import Backend, Execution
+from preprocessors.pipeline.explain import explain
+from preprocessors.pipeline.on_cpu import OnCpu
+from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.samples import FILES, NO_IMAGE, Group, gather
+from preprocessors.pipeline.threads import Threads
+
+logger = logging.getLogger("tvprep")
+
+
+class Result(NamedTuple):
+    images: Any  # one tensor, or a list where the rows differ
+    kept: np.ndarray  # the position in the batch of each of them
+    bad: list[BadRow]
+
+
+class Pipeline:
+    """A torchvision transform, compiled into fused kernels, that takes a batch and draws for each row.
+
+    Args:
+        transform: Any callable on one image. It is read again on each call, so edits take effect.
+        batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
+        seed: With one, a draw depends only on the seed, epoch, row id and step. Without, every call is fresh.
+        device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
+        mode: What encoded images are converted to: "RGB", "L" or "RGBA".
+        layout: "HWC" or "CHW", for arrays whose shape does not tell.
+        threads: By default `torch.get_num_threads()`. User code always runs on the calling thread.
+        memory_format: `torch.channels_last` stores the NCHW result with its channels interleaved.
+        exif: Whether encoded images are turned upright.
+        draft: Decode large JPEGs at a reduced scale. Faster, and no longer exact.
+        max_pixels: A file whose header claims more is a bad row.
+        on_error: "raise", or "skip" to leave bad rows out, log them and count them in `skipped`.
+        callable_layout: What a function that opens the transform receives of an HWC array: "CHW", "HWC",
+            or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
+    """
+
+    def __init__(
+        self,
+        transform: Callable[..., Any] | None,
+        *,
+        batch_transform: Callable[..., Any] | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        mode: str = "RGB",
+        layout: str | None = None,
+        threads: int | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        exif: bool = True,
+        draft: bool = False,
+        max_pixels: int = codecs.Decoding.max_pixels,
+        on_error: str = "raise",
+        callable_layout: str | None = "CHW",
+    ) -> None:
+        check_choice("layout", layout, (None, "HWC", "CHW"))
+        check_choice("callable_layout", callable_layout, (None, "HWC", "CHW"))
+        check_choice("on_error", on_error, ("raise", "skip"))
+        check_choice("memory_format", memory_format, (torch.contiguous_format, torch.channels_last))
+        check_choice("device type", torch.device(device).type, ("cpu", "cuda"))
+        check_count("threads", threads)
+        if not isinstance(seed, int | np.integer | None):
+            raise TypeError(f"seed must be an integer or None, not {seed!r}.")
+        self.transform, self.batch_transform = transform, batch_transform
+        self.seed, self.device, self.layout, self.threads = seed, torch.device(device), layout, threads
+        self.on_error, self.callable_layout = on_error, callable_layout
+        self.channels_last = memory_format == torch.channels_last
+        self.decoding = codecs.Decoding(mode, exif, draft, max_pixels)
+        self.skipped = 0
+        self._rows_seen = 0
+        self._start()
+
+    def __call__(self, samples: Any, ids: Any = None, epoch: int = 0) -> Any:
+        """Transform a list of encoded bytes, paths, PIL images, arrays or CHW tensors, or one NCHW tensor.
+
+        Returns one NCHW tensor, or a list of CHW tensors where the sizes differ. `ids` name the rows for a
+        seed; without them a running count does.
+        """
+        _check_is_batch(samples)
+        samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
+        if ids is not None and len(ids) != len(samples):
+            raise ValueError(f"There are {len(ids)} ids for {len(samples)} samples. Give one id for each.")
+
+        def name(row: int) -> str:
+            return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
+
+        keys = self.keys(self.count_rows(len(samples)) if ids is None else ids, epoch)
+        result = self.run(samples, keys, name)
+        self.note_skipped(result.bad, name)
+        return result.images
+
+    def explain(self, sample: Any = None) -> str:
+        """The plan for samples like this one, or by default for encoded images."""
+        plan, form = self.plan(), Form(Kind.TENSOR, torch.uint8, self.decoding.channels)
+        encoded = sample is None or isinstance(sample, FILES)
+        if not encoded:
+            groups, bad = gather([sample], self.decoding, self.layout, plan.conversion is not None)
+            if bad:
+                raise BadRowError(f"The sample: {bad[0].cause}")
+            form = groups[0].form or form
+        return explain(plan, plan.opening_form(form, encoded), encoded, self.device.type == "cuda")
+
+    def plan(self) -> Plan:
+        """The plan for the transform as it is now."""
+        steps = lower(self.transform) + lower(self.batch_transform, batched=True)
+        if steps != self._plan.steps:
+            self._plan = Plan(steps)
+        return self._plan
+
+    def count_rows(self, count: int) -> np.ndarray:
+        """Ids for rows that have none."""
+        with self._lock:
+            self._rows_seen += count
+            return np.arange(self._rows_seen - count, self._rows_seen)
+
+    def keys(self, ids: Any, epoch: int, column: str = "image", repeats: np.ndarray | None = None) -> np.ndarray:
+        return row_keys(secrets.randbits(64) if self.seed is None else self.seed, epoch, column, ids, repeats)
+
+    def run(self, samples: Any, keys: np.ndarray, name: Callable[[int], str], plan: Plan | None = None) -> Result:
+        """The call that other interfaces make. `name` describes a position in the batch for an error."""
+        plan = plan or self.plan()
+        bad: list[BadRow] = []
+
+        def report(rows: list[BadRow]) -> None:
+            self.check(rows, name)
+            bad.extend(rows)
+
+        if isinstance(samples, Encoded | Pixels):
+            groups = [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
+        elif stored_layout.applies(plan, samples, self.layout, self.callable_layout):
+            report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
+            plan, groups = plan.after_first_step, stored_layout.run_first(plan, samples, name, self.callable_layout)
+        else:
+            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None)
+            report(unread)
+        execution = Execution(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report)
+        kept, images = execution(groups)
+        return Result(images, kept, bad)
+
+    def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
+        """Raise for the first bad row, unless they are to be skipped."""
+        if bad and self.on_error == "raise":
+            raise BadRowError(f"{name(bad[0].position)}: {bad[0].cause} {SKIP_HINT}")
+
+    def note_skipped(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
+        for row in bad:
+            with self._lock:
+                self.skipped += 1
+            logger.warning("Skipped (%d so far). %s: %s", self.skipped, name(row.position), row.cause)
+
+    def _start(self) -> None:
+        """Make what cannot be pickled, or need not be."""
+        self._lock, self._plan = threading.Lock(), Plan(())
+        self.plan()
+        self._cpu = OnCpu(self.decoding, Threads(self.threads or torch.get_num_threads()), BufferPool())
+        self._backend: Backend = self._cpu
+        if self.device.type == "cuda":
+            from preprocessors.pipeline.on_gpu import OnGpu  # loads Triton
+
+            self._backend = OnGpu(self.device, self._cpu)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_lock", "_plan", "_cpu", "_backend")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+
+def name_row(name: str, sample: Any) -> str:
+    """`name`, with the row's file if it has one."""
+    path = sample if isinstance(sample, str | os.PathLike) else getattr(sample, "filename", None)
+    return f"{name} ({shown(path)})" if path else name
+
+
+def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(option: str, value: Any) -> None:
+    if value is not None and (not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1):
+        raise ValueError(f"{option} must be a positive integer, not {value!r}.")
+
+
+def _check_is_batch(samples: Any) -> None:
+    if isinstance(samples, torch.Tensor):
+        single = samples.ndim < 4
+    elif isinstance(samples, np.ndarray) and samples.dtype.kind in "biuf":
+        single = samples.ndim < 3 or (samples.ndim == 3 and min(samples.shape[0], samples.shape[2]) <= 4)
+    else:
+        single = isinstance(samples, (*FILES, PIL.Image.Image, dict))
+    if single:
+        raise TypeError(f"A Pipeline takes a batch, and got {user_code.describe(samples)}. Pass a list: pipe([image]).")

@@ -1,0 +1,50 @@
+"""Call the steps that run as written, with what each expects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision import tv_tensors
+
+from preprocessors.ops.base import Kind
+from preprocessors.ops.lower import Call
+
+
+def hand_over(image: torch.Tensor, kind: Kind) -> Any:
+    """An image of ours as the type that user code receives."""
+    if kind is Kind.PIL:
+        return PIL.Image.fromarray((image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy())
+    return tv_tensors.Image(image) if kind is Kind.IMAGE else image
+
+
+def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callable[[int], str], row: int) -> Any:
+    """The user's own exception passes through, with a note on where it arose."""
+    try:
+        return function(value)
+    except Exception as error:
+        error.add_note(f"{name_row(row)}: raised in the step {name}, which received {describe(value)}.")
+        raise
+
+
+def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:
+    if isinstance(batch, list):
+        kinds = list(dict.fromkeys(map(describe, batch)))
+        raise ValueError(
+            f"The step {step.name} needs one batch, but the rows differ: {', '.join(kinds[:3])}. "
+            "Resize or crop them to one size first, or run the step on each row."
+        )
+    result = call(step.name, function or step.transform, batch, "A batch of {} rows".format, len(batch))
+    if not isinstance(result, torch.Tensor | np.ndarray) or result.shape[:1] != batch.shape[:1]:
+        raise ValueError(
+            f"The step {step.name} received {len(batch)} rows and returned {describe(result)}. "
+            "It must return a tensor with one entry for each row."
+        )
+    return result
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return f"a {type(value).__name__} of {str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    return "a PIL image" if isinstance(value, PIL.Image.Image) else f"a {type(value).__name__}"
