@@ -2,10 +2,10 @@
 
 Source rows are taken LANES at a time and transposed, so that the horizontal filter is plain vector
 arithmetic whatever the layout and the number of taps. The filtered strip is transposed back into a
-small cache, and the vertical filter writes finished lines from there.
+small cache, and the vertical filter writes finished lines from there. All of it fits the L1 cache.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,18 @@ from preprocessors.jit import helper, kernel
 _FLOAT = np.float32(0)
 
 
+class _Source(NamedTuple):
+    """The part of an image that is read. An interleaved image is one plane of long lines."""
+
+    corner: int
+    height: int
+    span: int  # elements in a line
+    planes: int
+    row_bytes: int
+    plane_bytes: int
+    pixel_stride: int
+
+
 @kernel
 def resample(
     sources: np.ndarray,
@@ -25,8 +37,11 @@ def resample(
     targets: np.ndarray,
     windows: np.ndarray,
     colours: np.ndarray,
-    settings: np.ndarray,
+    filter: int,
+    antialias: bool,
+    border: int,
     source_tag: Any,
+    middle_tag: Any,
     target_tag: Any,
     streams: bool,
     scratch: int,
@@ -37,79 +52,95 @@ def resample(
 
     A source may be part of its image: `origins` (N, 3) has its top and left, and how many times it was
     reduced. An address of zero or less counts from `scratch`. `colours` (3, C) has the gain, bias and fill
-    of each channel, and `settings` the filter, antialias, border and whether to round as uint8 does.
+    of each channel. Where the middle dtype is uint8, both filters round, as torchvision's do.
     """
-    filter, antialias, border, rounds = settings[0], settings[1] != 0, settings[2], settings[3] != 0
-    channels, source_size, target_size = colours.shape[1], simd.itemsize(source_tag), simd.itemsize(target_tag)
+    channels, rounds = colours.shape[1], simd.is_uint8(middle_tag)
+    source_size, middle_size, target_size = (
+        simd.itemsize(source_tag),
+        simd.itemsize(middle_tag),
+        simd.itemsize(target_tag),
+    )
     for row in range(start, stop):
-        source, target, shrink = sources[row], targets[row], origins[row, 2]
+        view, target, shrink = sources[row], targets[row], origins[row, 2]
         ys, y_weights, y_taps, top, bottom = axis_taps(windows[:, row, 0], shrink, filter, antialias, border, rounds)
         xs, x_weights, x_taps, left, right = axis_taps(windows[:, row, 1], shrink, filter, antialias, border, rounds)
-        height, width = max(bottom - top, 0), max(right - left, 0)  # 0 where there is only padding
-        top, left = top - origins[row, 0], left - origins[row, 1]
-        if height * width and (top < 0 or left < 0 or top + height > source[HEIGHT] or left + width > source[WIDTH]):
-            raise AssertionError("The window reaches outside its source.")
-        pixel_stride, row_bytes = source[PIXEL_STRIDE], source[ROW_STRIDE] * source_size
-        corner = _resolve(source[ADDRESS], scratch) + top * row_bytes + left * pixel_stride * source_size
+        source = _source(
+            view,
+            top - origins[row, 0],
+            left - origins[row, 1],
+            bottom - top,
+            right - left,
+            channels,
+            scratch,
+            source_size,
+        )
 
-        # An interleaved image is one plane of long lines, on either side.
-        source_planes = channels if pixel_stride == 1 else 1
-        span = max(width - 1, 0) * pixel_stride + channels // source_planes
         planes = channels if target[PIXEL_STRIDE] == 1 else 1
-        repeat = channels // planes
-        length = len(xs) * repeat
-        padded = (length + LANES - 1) // LANES * LANES
-        pitch = planes * padded + LANES  # the spare vector keeps a strip's lines in different cache sets
+        length = len(xs) * channels // planes
+        pitch = _aligned(planes * length * middle_size + BYTES) | 64  # odd, to spread lines over the cache's sets
         slots = (y_taps + 2 * LANES - 2) // LANES
-
-        tables = np.empty(padded * x_taps + 4 * pitch, np.float32)
-        indexes = np.empty(padded + LANES + y_taps + slots, np.int64)
-        memory = np.empty((source_planes * span + BYTES + 2 * LANES + 1) * LANES + slots * LANES * pitch, np.float32)
-        weights, offsets = np.int64(tables.ctypes.data), np.int64(indexes.ctypes.data)
-        gains, rows, lines = weights + 4 * padded * x_taps, offsets + 8 * padded, offsets + 8 * (padded + LANES)
-        tile = (np.int64(memory.ctypes.data) + BYTES - 1) // BYTES * BYTES
-        lifted = tile + 2 * LANES * BYTES
-        cache = lifted + (source_planes * span + BYTES) * BYTES
-        cached = indexes[padded + LANES + y_taps :]
+        paint_bytes = _aligned(4 * channels * len(xs))
+        sizes = (
+            4 * paint_bytes,
+            LANES * (source.planes * source.span * source_size + BYTES),
+            LANES * max(pitch, BYTES),
+            LANES * pitch * slots,
+            8 * (LANES + y_taps + slots),
+        )
+        memory = np.empty(sizes[0] + sizes[1] + sizes[2] + sizes[3] + sizes[4] + 3 * 64, np.uint8)
+        paint = _aligned(np.int64(memory.ctypes.data))
+        lifted = paint + sizes[0]
+        filtered = _aligned(lifted + sizes[1])
+        cache = filtered + sizes[2]
+        rows = cache + sizes[3]
+        lines, cached = rows + 8 * LANES, rows + 8 * (LANES + y_taps)
         for slot in range(slots):
-            cached[slot] = -1
-        channel_bytes = (span if source_planes > 1 else 1) * BYTES
-        _spread(xs, x_weights, x_taps, colours, repeat, pixel_stride * BYTES, channel_bytes, padded, indexes, tables)
+            simd.poke(cached + 8 * slot, -1)
+        _spread_colours(xs, colours, planes, paint, paint_bytes)
 
-        out, line_bytes = _resolve(target[ADDRESS], scratch), length * target_size
+        out = _resolve(target[ADDRESS], scratch)
         aligned = streams and length % LANES == 0 and out % (LANES * target_size) == 0
+        fetched = LANES
         for y in range(len(ys)):
-            taps = 0 if ys[y] == PADDING or width == 0 else y_taps
+            fetched = _prefetch(source, fetched, ys[y] + y_taps + LANES, source_size)
+            taps = y_taps if ys[y] != PADDING and source.height else 0
             for k in range(taps):
                 strip, lane = (ys[y] + k) // LANES, (ys[y] + k) % LANES
                 slot = strip & 1 if slots == 2 else strip % slots
-                strip_at = cache + 4 * slot * LANES * pitch
-                indexes[padded + LANES + k] = strip_at + 4 * lane * pitch
-                if cached[slot] == strip:
-                    continue
-                cached[slot] = strip
-                for plane in range(source_planes):
-                    first = corner + plane * source[CHANNEL_STRIDE] * source_size
-                    for lane in range(LANES):
-                        indexes[padded + lane] = first + min(strip * LANES + lane, height - 1) * row_bytes
-                    _lift_strip(indexes[padded:], span, tile, lifted + plane * span * BYTES, source_tag)
-                for plane in range(planes):
+                simd.poke(lines + 8 * k, cache + (slot * LANES + lane) * pitch)
+                if simd.peek(cached + 8 * slot) != strip:
+                    simd.poke(cached + 8 * slot, strip)
+                    _lift_strip(source, strip, rows, filtered, lifted, source_tag)
                     _filter_strip(
-                        lifted + plane * channel_bytes, pixel_stride * BYTES, offsets, weights, x_taps, padded,
-                        rounds, tile, strip_at + 4 * plane * padded, 4 * pitch,
-                    )  # fmt: skip
+                        source, lifted, xs, x_weights, x_taps, channels, planes, filtered, source_tag, middle_tag
+                    )
+                    for at in range(0, planes * length * middle_size, BYTES):
+                        simd.drop(filtered + at * LANES, cache + slot * LANES * pitch + at, pitch, middle_tag)
             for plane in range(planes):
                 line = out + (plane * target[CHANNEL_STRIDE] + y * target[ROW_STRIDE]) * target_size
-                gain = gains + 4 * (plane * padded + (0 if taps else 2 * planes * padded))
-                _filter_line(
-                    lines, 4 * plane * padded, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0], taps,
-                    rounds, gain, gain + 4 * planes * padded, line if length >= LANES else tile, max(length, LANES),
-                    aligned, target_tag,
-                )  # fmt: skip
+                gains = paint + 4 * plane * length + (0 if taps else 2 * paint_bytes)
+                inputs = lines, plane * length * middle_size, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0]
+                output = gains, gains + paint_bytes, line if length >= LANES else filtered, max(length, LANES), aligned
+                _filter_line(inputs, taps, output, middle_tag, target_tag)
                 if length < LANES:
-                    simd.copy_bytes(line, tile, line_bytes)
-        _keep(tables, memory, indexes, y_weights, rows)
+                    simd.copy_bytes(line, filtered, length * target_size)
+        _keep(memory, y_weights)
     simd.fence()
+
+
+@helper
+def _source(
+    view: np.ndarray, top: int, left: int, height: int, width: int, channels: int, scratch: int, size: int
+) -> Any:
+    if height <= 0 or width <= 0:  # the output is all padding
+        return _Source(0, 0, 0, 0, 0, 0, 0)
+    if top < 0 or left < 0 or top + height > view[HEIGHT] or left + width > view[WIDTH]:
+        raise AssertionError("The window reaches outside its source.")
+    stride = view[PIXEL_STRIDE]
+    corner = _resolve(view[ADDRESS], scratch) + (top * view[ROW_STRIDE] + left * stride) * size
+    planes = channels if stride == 1 else 1
+    span = (width - 1) * stride + channels // planes
+    return _Source(corner, height, span, planes, view[ROW_STRIDE] * size, view[CHANNEL_STRIDE] * size, stride)
 
 
 @helper
@@ -118,106 +149,146 @@ def _resolve(address: int, scratch: int) -> int:
 
 
 @helper
-def _keep(*arrays: Any) -> None:
-    """numba frees an array after its last use, and an address is not a use."""
+def _aligned(count: int) -> int:
+    return (count + 63) & -64
 
 
 @helper
-def _spread(
-    xs: np.ndarray,
-    x_weights: np.ndarray,
-    taps: int,
-    colours: np.ndarray,
-    repeat: int,
-    pixel_bytes: int,
-    channel_bytes: int,
-    padded: int,
-    offsets: np.ndarray,
-    tables: np.ndarray,
-) -> None:
-    """For each element of an output line: its offset and weights, then gain and bias, then those of a fill line."""
-    total = colours.shape[1] // repeat * padded
-    for i in range(len(xs) * repeat, padded):
-        offsets[i] = 0
-        for k in range(taps):
-            tables[i * taps + k] = 0
-    for member in range(repeat):
-        for x in range(len(xs)):
-            i = x * repeat + member
-            offsets[np.uint64(i)] = max(xs[x], 0) * pixel_bytes + member * channel_bytes
-            for k in range(taps):
-                tables[np.uint64(i * taps + k)] = x_weights[x, k]
-    for channel in range(colours.shape[1]):
+def _keep(first: np.ndarray, second: np.ndarray) -> None:
+    """numba frees an array after its last use, and its address does not count as one."""
+
+
+@helper
+def _spread_colours(xs: np.ndarray, colours: np.ndarray, planes: int, paint: int, table_bytes: int) -> None:
+    """Write a gain and a bias for each element of an output row, and the same for a row of padding."""
+    channels = colours.shape[1]
+    for channel in range(channels):
         gain, bias, fill = colours[0, channel], colours[1, channel], colours[2, channel]
-        first = padded * taps + (channel if repeat > 1 else channel * padded)
-        for x in range(len(xs)):
-            i, inside = first + x * repeat, xs[x] != PADDING
-            tables[np.uint64(i)], tables[np.uint64(i + total)] = (gain, bias) if inside else (_FLOAT, fill)
-            tables[np.uint64(i + 2 * total)], tables[np.uint64(i + 3 * total)] = _FLOAT, fill
+        at, step = (paint + 4 * channel * len(xs), 4) if planes == channels else (paint + 4 * channel, 4 * channels)
+        for x in xs:
+            simd.poke(at, _FLOAT if x == PADDING else gain)
+            simd.poke(at + table_bytes, fill if x == PADDING else bias)
+            simd.poke(at + 2 * table_bytes, _FLOAT)
+            simd.poke(at + 3 * table_bytes, fill)
+            at += step
 
 
 @helper
-def _lift_strip(rows: np.ndarray, span: int, spare: int, lifted: int, tag: Any) -> None:
-    """Turn `span` elements of the LANES lines at `rows` into one vector per element, reading no further."""
-    size = simd.itemsize(tag)
-    last = span * size - BYTES
-    if last < 0:
+def _prefetch(source: Any, fetched: int, wanted: int, size: int) -> int:
+    """A few rows of the next strip on each turn, so that memory works while we do."""
+    while fetched < min(wanted, source.height):
+        for plane in range(source.planes):
+            first = source.corner + plane * source.plane_bytes + fetched * source.row_bytes
+            for line in range(source.span * size // 64 + 2):
+                simd.prefetch(first + 64 * line)
+        fetched += 1
+    return fetched
+
+
+@helper
+def _lift_strip(source: Any, strip: int, rows: int, spare: int, lifted: int, tag: Any) -> None:
+    """Store LANES lines of each plane column by column, reading nothing outside them."""
+    line_bytes = source.span * simd.itemsize(tag)
+    for plane in range(source.planes):
         for lane in range(LANES):
-            simd.copy_bytes(spare + lane * BYTES, rows[lane], span * size)
-            rows[lane] = spare + lane * BYTES
-    for at in range(0, span * size, BYTES):
-        offset = max(min(at, last), 0)  # the last block overlaps the one before
-        simd.lift(np.int64(rows.ctypes.data), offset, lifted + offset // size * BYTES, tag)
+            y = min(strip * LANES + lane, source.height - 1)
+            line = source.corner + plane * source.plane_bytes + y * source.row_bytes
+            if line_bytes < BYTES:
+                simd.copy_bytes(spare + lane * BYTES, line, line_bytes)
+                line = spare + lane * BYTES
+            simd.poke(rows + 8 * lane, line)
+        for at in range(0, line_bytes, BYTES):
+            offset = max(min(at, line_bytes - BYTES), 0)  # the last block overlaps the one before
+            simd.lift(rows, offset, lifted + (plane * line_bytes + offset) * LANES, tag)
 
 
 @helper
 def _filter_strip(
-    lifted: int, step: int, offsets: int, weights: int, taps: int, count: int, rounds: bool, tile: int, out: int, pitch: int
-) -> None:
-    for block in range(0, count, LANES):
-        at, weight = offsets + 8 * block, weights + 4 * block * taps
-        if taps == 2:  # constants unroll the loop over taps
-            _filter_tile(lifted, step, at, weight, 2, rounds, tile)
-        elif taps == 3:
-            _filter_tile(lifted, step, at, weight, 3, rounds, tile)
-        elif taps == 4:
-            _filter_tile(lifted, step, at, weight, 4, rounds, tile)
-        else:
-            _filter_tile(lifted, step, at, weight, taps, rounds, tile)
-        simd.transpose(tile, out + 4 * block, pitch)
-
-
-@helper
-def _filter_tile(lifted: int, step: int, offsets: int, weights: int, taps: int, rounds: bool, tile: int) -> None:
-    for i in range(LANES):
-        at, total = lifted + simd.peek(offsets + 8 * i), simd.splat(0.5 if rounds else 0.0)
-        for k in range(taps):
-            total = simd.fma(simd.splat(simd.peek_float(weights + 4 * (i * taps + k))), simd.load(at + k * step), total)
-        simd.store(tile + i * BYTES, simd.to_level(total) if rounds else total, _FLOAT)
-
-
-@helper
-def _filter_line(
-    lines: int,
-    skip: int,
-    weights: int,
+    source: Any,
+    lifted: int,
+    xs: np.ndarray,
+    weights: np.ndarray,
     taps: int,
-    rounds: bool,
-    gains: int,
-    biases: int,
+    channels: int,
+    planes: int,
     out: int,
-    length: int,
-    streams: bool,
-    tag: Any,
+    source_tag: Any,
+    middle_tag: Any,
 ) -> None:
-    for block in range(0, length, LANES):
-        i = min(block, length - LANES)
-        total = simd.splat(0.5 if rounds else 0.0)
-        for k in range(taps):
-            line = simd.load(simd.peek(lines + 8 * k) + skip + 4 * i)
-            total = simd.fma(simd.splat(simd.peek_float(weights + 4 * k)), line, total)
-        total = simd.affine(simd.to_level(total) if rounds else total, simd.load(gains + 4 * i), simd.load(biases + 4 * i))
+    column, element = LANES * simd.itemsize(source_tag), LANES * simd.itemsize(middle_tag)
+    reading = lifted, source.pixel_stride * column, (source.span if source.planes > 1 else 1) * column
+    writing = (out, element, len(xs) * element) if planes == channels else (out, channels * element, element)
+    table = np.int64(xs.ctypes.data), len(xs), np.int64(weights.ctypes.data), weights.strides[0]
+    # Constants let LLVM unroll the common cases.
+    if channels == 3 and taps == 1:
+        _blend_columns(reading, writing, table, 3, 1, source_tag, middle_tag)
+    elif channels == 3 and taps == 2:
+        _blend_columns(reading, writing, table, 3, 2, source_tag, middle_tag)
+    elif channels == 3 and taps == 3:
+        _blend_columns(reading, writing, table, 3, 3, source_tag, middle_tag)
+    elif channels == 3 and taps == 4:
+        _blend_columns(reading, writing, table, 3, 4, source_tag, middle_tag)
+    else:
+        _blend_columns(reading, writing, table, channels, taps, source_tag, middle_tag)
+
+
+@helper
+def _blend_columns(reading: Any, writing: Any, table: Any, channels: int, taps: int, source_tag: Any, tag: Any) -> None:
+    (lifted, pixel, channel), (out, out_pixel, out_channel), (xs, count, weights, weight_bytes) = (
+        reading,
+        writing,
+        table,
+    )
+    for x in range(count):
+        first = lifted + max(simd.peek(xs + 8 * x), 0) * pixel
+        for c in range(channels):
+            total = simd.splat(0.5 if simd.is_uint8(tag) else 0.0)
+            for k in range(taps):
+                weight = simd.splat(simd.peek_float(weights + x * weight_bytes + 4 * k))
+                total = simd.fma(weight, simd.load(first + k * pixel + c * channel, source_tag), total)
+            simd.store(out + x * out_pixel + c * out_channel, simd.clamp(total) if simd.is_uint8(tag) else total, tag)
+
+
+@helper
+def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
+    if taps == 2:
+        _blend_lines(inputs, 2, output, middle_tag, tag)
+    elif taps == 3:
+        _blend_lines(inputs, 3, output, middle_tag, tag)
+    else:
+        _blend_lines(inputs, taps, output, middle_tag, tag)
+
+
+@helper
+def _blend_lines(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
+    (lines, skip, weights), (gains, biases, out, length, streams) = inputs, output
+    # The first taps stay in registers. LLVM would reload them, in case the output overlaps.
+    a, weight_a = _tap(lines, weights, 0, taps)
+    b, weight_b = _tap(lines, weights, 1, taps)
+    c, weight_c = _tap(lines, weights, 2, taps)
+    for block in range((length + LANES - 1) // LANES):
+        i = min(block * LANES, length - LANES)
+        at, total = skip + i * simd.itemsize(middle_tag), simd.splat(0.5 if simd.is_uint8(middle_tag) else 0.0)
+        if taps > 0:
+            total = simd.fma(weight_a, simd.load(a + at, middle_tag), total)
+        if taps > 1:
+            total = simd.fma(weight_b, simd.load(b + at, middle_tag), total)
+        if taps > 2:
+            total = simd.fma(weight_c, simd.load(c + at, middle_tag), total)
+        for k in range(3, taps):
+            line, weight = _tap(lines, weights, k, taps)
+            total = simd.fma(weight, simd.load(line + at, middle_tag), total)
+        if simd.is_uint8(middle_tag):
+            total = simd.floor(simd.clamp(total))
+        total = simd.affine(total, simd.load(gains + 4 * i, _FLOAT), simd.load(biases + 4 * i, _FLOAT))
         if streams:
             simd.stream(out + i * simd.itemsize(tag), total, tag)
         else:
             simd.store(out + i * simd.itemsize(tag), total, tag)
+
+
+@helper
+def _tap(lines: int, weights: int, k: int, taps: int) -> Any:
+    if k >= taps:
+        return 0, simd.splat(0.0)
+    return simd.peek(lines + 8 * k), simd.splat(simd.peek_float(weights + 4 * k))

@@ -22,7 +22,12 @@ BYTES = 4 * LANES
 
 # A kernel takes one of these for each dtype that it reads or writes, and is compiled for it.
 # numba has no 16-bit floats, so integers stand in.
-TAGS = {torch.uint8: np.uint8(0), torch.float32: np.float32(0), torch.float16: np.uint16(0), torch.bfloat16: np.int16(0)}
+TAGS = {
+    torch.uint8: np.uint8(0),
+    torch.float32: np.float32(0),
+    torch.float16: np.uint16(0),
+    torch.bfloat16: np.int16(0),
+}
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
@@ -79,6 +84,13 @@ def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     return rows
 
 
+def _bytes_transposed(builder: Any, words: Any, width: int) -> Any:
+    """Transpose one vector as a matrix of bytes, `width` to a row."""
+    order = [row + column for column in range(width) for row in range(0, BYTES, width)]
+    single = builder.bitcast(words, ir.VectorType(_I8, BYTES))
+    return builder.bitcast(builder.shuffle_vector(single, single, ir.VectorType(_I32, BYTES)(order)), _INTS)
+
+
 def _narrowed(builder: Any, value: Any, tag: Any) -> Any:
     if tag == types.uint8:
         return builder.trunc(builder.fptosi(value, _INTS), ir.VectorType(_I8, LANES))
@@ -99,6 +111,11 @@ def itemsize(_: Any, tag: Any) -> Any:
 
 
 @intrinsic
+def is_uint8(_: Any, tag: Any) -> Any:
+    return _emits(types.boolean(tag), lambda builder, _: ir.IntType(1)(tag == types.uint8))
+
+
+@intrinsic
 def peek(_: Any, address: Any) -> Any:
     """The int64 at `address`."""
     return _emits(types.int64(_address), lambda builder, at: _load(builder, at, _I64))
@@ -107,6 +124,16 @@ def peek(_: Any, address: Any) -> Any:
 @intrinsic
 def peek_float(_: Any, address: Any) -> Any:
     return _emits(types.float32(_address), lambda builder, at: _load(builder, at, ir.FloatType()))
+
+
+@intrinsic
+def poke(_: Any, address: Any, value: Any) -> Any:
+    """Write an int64 or a float32."""
+
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        _store(builder, value, address)
+
+    return _emits(types.void(_address, types.unliteral(value)), emit)
 
 
 @intrinsic
@@ -119,8 +146,27 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, address: Any) -> Any:
-    return _emits(_vector(_address), _load)
+def prefetch(_: Any, address: Any) -> Any:
+    """Start to bring a line into the L2 cache. Any address is safe."""
+
+    def emit(builder: Any, address: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(address, _I8.as_pointer()), _I32(0), _I32(2), _I32(1)])
+
+    return _emits(types.void(_address), emit)
+
+
+@intrinsic
+def load(_: Any, address: Any, tag: Any) -> Any:
+    """Read a vector of uint8 or float32."""
+
+    def emit(builder: Any, address: Any, _: Any) -> Any:
+        if tag == types.float32:
+            return _load(builder, address)
+        return builder.sitofp(builder.zext(_load(builder, address, ir.VectorType(_I8, LANES)), _INTS), _FLOATS)
+
+    return _emits(_vector(_address, tag), emit)
 
 
 @intrinsic
@@ -178,42 +224,44 @@ def affine(_: Any, value: Any, gain: Any, bias: Any) -> Any:
 
 
 @intrinsic
-def to_level(_: Any, value: Any) -> Any:
-    """Truncate and clamp to 0..255."""
+def clamp(_: Any, value: Any) -> Any:
+    """Limit to 0..255."""
 
     def emit(builder: Any, value: Any) -> Any:
         for order, limit in ((">", 0.0), ("<", 255.0)):
             bound = _all(_FLOATS, limit)
             value = builder.select(builder.fcmp_ordered(order, value, bound), value, bound)
-        return _call(builder, "floor", value)
+        return value
 
     return _emits(_vector(_vector), emit)
 
 
 @intrinsic
-def transpose(_: Any, source: Any, target: Any, stride: Any) -> Any:
-    """Write column i of the LANES vectors at `source` to `target + i * stride`."""
-
-    def emit(builder: Any, source: Any, target: Any, stride: Any) -> None:
-        rows = [_load(builder, source, offset=i * BYTES) for i in range(LANES)]
-        for i, column in enumerate(_transposed(builder, rows)):
-            _store(builder, column, builder.add(target, builder.mul(stride, _I64(i))))
-
-    return _emits(types.void(_address, _address, types.int64), emit)
+def floor(_: Any, value: Any) -> Any:
+    return _emits(_vector(_vector), lambda builder, value: _call(builder, "floor", value))
 
 
 @intrinsic
 def lift(_: Any, rows: Any, offset: Any, target: Any, tag: Any) -> Any:
-    """Read BYTES bytes at `offset` from each of LANES addresses listed at `rows`, and write a vector per element."""
+    """Read BYTES bytes at `offset` from each of the LANES addresses listed at `rows`, and write them by column."""
 
     def emit(builder: Any, rows: Any, offset: Any, target: Any, _: Any) -> None:
         words = [_load(builder, builder.add(_load(builder, rows, _I64, 8 * i), offset), _INTS) for i in range(LANES)]
         for i, column in enumerate(_transposed(builder, words)):
-            if tag == types.float32:
-                _store(builder, column, target, i * BYTES)
-                continue
-            for byte in range(4):
-                levels = builder.and_(builder.lshr(column, _all(_INTS, 8 * byte)), _all(_INTS, 255))
-                _store(builder, builder.sitofp(levels, _FLOATS), target, (4 * i + byte) * BYTES)
+            _store(builder, _bytes_transposed(builder, column, 4) if tag == types.uint8 else column, target, i * BYTES)
 
     return _emits(types.void(_address, types.int64, _address, tag), emit)
+
+
+@intrinsic
+def drop(_: Any, source: Any, target: Any, stride: Any, tag: Any) -> Any:
+    """The inverse of `lift`, to rows that are `stride` bytes apart."""
+
+    def emit(builder: Any, source: Any, target: Any, stride: Any, _: Any) -> None:
+        columns = [_load(builder, source, _INTS, i * BYTES) for i in range(LANES)]
+        if tag == types.uint8:
+            columns = [_bytes_transposed(builder, column, LANES) for column in columns]
+        for i, row in enumerate(_transposed(builder, columns)):
+            _store(builder, row, builder.add(target, builder.mul(stride, _I64(i))))
+
+    return _emits(types.void(_address, _address, types.int64, tag), emit)

@@ -149,7 +149,9 @@ class Execution:
             try:
                 return group, draw(group.sizes(self.decoding), self.keys[group.rows])
             except RowsRefused as refused:  # the other rows draw the same again
-                group = self._without(group, [BadRow(r.position, f"The image is refused: {r.cause}") for r in refused.rows])
+                group = self._without(
+                    group, [BadRow(r.position, f"The image is refused: {r.cause}") for r in refused.rows]
+                )
         return group, []
 
     def _without(self, group: Group, bad: list[BadRow]) -> Group:

@@ -34,7 +34,7 @@ class Pass:
         self.geometry: list[tuple[Geometry, int]] = []
         self.resample: Resample | None = None
         self.pad: Pad | None = None
-        self.rounds = False
+        self.middle = source  # between the two filters, and so whether they round
         self._colours = np.array([[1.0], [0.0], [0.0]]).repeat(channels, axis=1)
 
     def absorb(self, op: Op, salt: int) -> bool:
@@ -43,7 +43,9 @@ class Pass:
             # Filtering commutes with a gain and bias, but not with another filter or a border.
             if self.resample or self.pad:
                 return False
-            self.resample, self.rounds = op, self.dtype == torch.uint8
+            self.resample = op
+            if op.filter >= Filter.BILINEAR and self.dtype != torch.uint8:
+                self.middle = torch.float32
         elif isinstance(op, Pad):
             if self.pad:
                 return False
@@ -66,7 +68,7 @@ class Pass:
         self.filter = self.resample.filter if self.resample else Filter.NEAREST
         self.antialias = bool(self.resample and self.resample.antialias)
         self.border = self.pad.border if self.pad else Border.CONSTANT
-        self.settings = np.array([self.filter, self.antialias, self.border, self.rounds], np.int64)
+        self.settings = int(self.filter), self.antialias, int(self.border)
 
     def draw(self, sizes: np.ndarray, keys: np.ndarray) -> "Launch":
         window = Window(sizes)

@@ -50,9 +50,9 @@ class OnCpu:
             fused = launch.fused
             if fused.channels != channels and not (encoded and not calls):
                 source = broadcast(source)
-            tags = TAGS[fused.source], TAGS[fused.dtype]
+            tags = TAGS[fused.source], TAGS[fused.middle], TAGS[fused.dtype]
             streams = target is targets and size >= _STREAM_BYTES
-            calls.append((source, origins, target, launch.window.table, fused.colours, fused.settings, *tags, streams))
+            calls.append((source, origins, target, launch.window.table, fused.colours, *fused.settings, *tags, streams))
             origins, channels = whole, fused.channels
         bad: list[BadRow] = []
         decode = self._decoder(images, launches[0], *calls[0][:2]) if isinstance(images, Encoded) else None

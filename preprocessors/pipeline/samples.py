@@ -181,7 +181,9 @@ def _image(sample: Any, row: int, mode: str, layout: str | None, converts: bool)
             f"Sample {row} is of type {type(sample).__name__}. Pass encoded bytes, a path, a PIL image, an array or a tensor."
         )
     elif sample.ndim < 2:
-        raise BadImage(f"An array of shape {tuple(sample.shape)} is no image. Reshape it, or pass encoded data as bytes.")
+        raise BadImage(
+            f"An array of shape {tuple(sample.shape)} is no image. Reshape it, or pass encoded data as bytes."
+        )
     else:
         image = as_chw(sample, layout or (None if isinstance(sample, np.ndarray) else "CHW"), converts)
     if not image.numel():
