@@ -35,6 +35,13 @@ class Result(NamedTuple):
     kept: np.ndarray  # the position in the batch of each of them
     bad: list[BadRow]
 
+    def only(self, positions: np.ndarray | None) -> Any:
+        """The images at these positions in the batch, which are among those kept. None means all."""
+        if positions is None or len(positions) == len(self.kept):
+            return self.images
+        picked = np.searchsorted(self.kept, positions)
+        return [self.images[i] for i in picked] if isinstance(self.images, list) else self.images[picked]
+
 
 class Pipeline:
     """A torchvision transform, compiled into fused kernels, that takes a batch and draws for each row.
@@ -127,6 +134,12 @@ class Pipeline:
             self._plan = Plan(steps)
         return self._plan
 
+    def with_threads(self, threads: int) -> "Pipeline":
+        """A copy for another process, with the same transform object."""
+        other = object.__new__(type(self))
+        other.__setstate__(self.__getstate__() | {"threads": threads, "skipped": 0})
+        return other
+
     def count_rows(self, count: int) -> np.ndarray:
         """Ids for rows that have none."""
         with self._lock:
@@ -136,7 +149,14 @@ class Pipeline:
     def keys(self, ids: Any, epoch: int, column: str = "image", repeats: np.ndarray | None = None) -> np.ndarray:
         return row_keys(secrets.randbits(64) if self.seed is None else self.seed, epoch, column, ids, repeats)
 
-    def run(self, samples: Any, keys: np.ndarray, name: Callable[[int], str], plan: Plan | None = None) -> Result:
+    def run(
+        self,
+        samples: Any,
+        keys: np.ndarray,
+        name: Callable[[int], str],
+        plan: Plan | None = None,
+        among_colour: bool = False,
+    ) -> Result:
         """The call that other interfaces make. `name` describes a position in the batch for an error."""
         plan = plan or self.plan()
         bad: list[BadRow] = []
@@ -151,7 +171,7 @@ class Pipeline:
             report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
             plan, groups = plan.after_first_step, stored_layout.run_first(plan, samples, name, self.callable_layout)
         else:
-            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None)
+            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
             report(unread)
         execution = Execution(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report)
         kept, images = execution(groups)

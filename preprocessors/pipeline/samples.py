@@ -61,9 +61,12 @@ class Group:
 
 
 def gather(
-    samples: Any, decoding: codecs.Decoding, layout: str | None, converts: bool
+    samples: Any, decoding: codecs.Decoding, layout: str | None, converts: bool, among_colour: bool = False
 ) -> tuple[list[Group], list[BadRow]]:
-    """Group a caller's samples. `converts` says that the transform has a step that reads arrays as HWC."""
+    """Group a caller's samples. `converts` says that the transform has a step that reads arrays as HWC.
+
+    `among_colour` says that the column has colour images, even if these rows do not.
+    """
     if isinstance(samples, torch.Tensor | np.ndarray) and samples.dtype != object and samples.ndim > 2:
         kind = _kind(samples)
         batch = _tensor(samples)
@@ -86,7 +89,7 @@ def gather(
         except BadImage as error:
             bad.append(BadRow(row, str(error)))
     counts = {image.shape[-3] for _, image, _ in images} | ({decoding.channels} if files else set())
-    if 1 in counts and max(counts) in (3, 4):
+    if 1 in counts and (among_colour or max(counts) in (3, 4)):
         images = [(row, _grey_to_mode(image, decoding.channels), kind) for row, image, kind in images]
     groups = list(_by_form(images))
     if files:

@@ -1,5 +1,6 @@
 """Call the steps that run as written, with what each expects."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -48,3 +49,10 @@ def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"a {type(value).__name__} of {str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
     return "a PIL image" if isinstance(value, PIL.Image.Image) else f"a {type(value).__name__}"
+
+
+def seed_generators(seed: int) -> None:
+    """For a worker process of ours or Ray's, whose generators may be copies of another's."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed % 2**63)
