@@ -1,10 +1,10 @@
 """Image files to pixels: headers, whole and partial decoding, and the JPEG seek index."""
 
 from preprocessors.codecs.decoding import decode, decode_region, read_header
+from preprocessors.codecs.encoding import encode_jpeg
 from preprocessors.codecs.jpeg import build_index
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import upright_sizes
-from preprocessors.codecs.pillow import encode_jpeg
 
 __all__ = [
     "Bytes",

@@ -1,5 +1,7 @@
 """Choose the decoder for a file, and return its pixels upright."""
 
+from collections.abc import Callable
+
 import numpy as np
 import simplejpeg
 
@@ -23,24 +25,13 @@ def read_header(data: Bytes, options: Decoding) -> Header:
 
 def decode(data: Bytes, options: Decoding) -> np.ndarray:
     """Upright uint8 HWC pixels in `options.mode`, which belong to the caller. Raises `BadImage`."""
-    file = jpeg.as_array(data)
-    height, width, orientation, components = jpeg.parse_header(file)
-    options.check_size(height, width)
-    if components in (1, 3):
-        try:
-            return turn(_decode_jpeg(file, options, components), orientation if options.exif else 1)
-        except ValueError as error:
-            # Pillow would fill the missing part with grey, and say nothing.
-            if "premature end of data segment" in str(error):
-                raise BadImage(pillow.CUT_OFF) from None
-    pixels, header = pillow.decode(data, options)
-    return turn(pixels, (orientation or header.orientation) if options.exif else 1)
+    return _decode(data, options, None, None, 1, _fresh)[0]
 
 
 def decode_region(
     data: Bytes, options: Decoding, box: Box, index: Bytes | None = None, shrink: int = 1
 ) -> tuple[np.ndarray, int, int, int]:
-    """Decode a part of the image that covers `box`. Inside the box, the pixels are exactly those of `decode`.
+    """Decode a part of the image that covers `box`. Its pixels are exactly those of `decode`.
 
     Args:
         box: Top, left, height and width in the upright image at full size. What overhangs the image is ignored.
@@ -53,40 +44,69 @@ def decode_region(
     """
     if shrink not in (1, 2, 4, 8):
         raise ValueError(f"shrink must be 1, 2, 4 or 8, not {shrink!r}.")
+    return _decode(data, options, box, index, int(shrink), _pixels.take)
+
+
+def _fresh(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+def _decode(
+    data: Bytes,
+    options: Decoding,
+    box: Box | None,
+    index: Bytes | None,
+    shrink: int,
+    allocate: Callable[[int], np.ndarray],
+) -> tuple[np.ndarray, int, int, int]:
+    """Try our own JPEG decoder, then libjpeg-turbo, then Pillow: each takes more files than the last, more slowly."""
     file = jpeg.as_array(data)
     height, width, orientation, components = jpeg.parse_header(file)
-    if components not in (1, 3) or height * width < jpeg.MIN_PIXELS:
-        return decode(data, options), 0, 0, 1
     options.check_size(height, width)
-    turned = orientation != 1 and options.exif
-    if turned:
-        upright = (width, height) if orientation >= 5 else (height, width)
-        box = turn_box(box, *upright, INVERSE[orientation])
-        shrink = aligned_shrink(shrink, height, width, orientation)
+    if not options.exif:
+        orientation = 1
+    if components in (1, 3):
+        box = box or (0, 0, max(height, width), max(height, width))
+        if orientation != 1:
+            upright = (width, height) if orientation >= 5 else (height, width)
+            box = turn_box(box, *upright, INVERSE[orientation])
+            shrink = aligned_shrink(shrink, height, width, orientation)
+        top, rows = _reduce(box[0], box[2], height, shrink)
+        left, columns = _reduce(box[1], box[3], width, shrink)
+        box = top, left, rows, columns
+        pixels = jpeg.decode_box(file, (height, width), index, box, shrink, options.channels, allocate)
+        if pixels is None:
+            shrink = shrink if max(height, width) >= 16 else 1  # below that, two factors can give one size
+            box = 0, 0, -(-height // shrink), -(-width // shrink)
+            pixels = _libjpeg(file, options, box[2:] if shrink > 1 else (0, 0))
+        if pixels is not None:
+            if orientation != 1:
+                box = turn_box(box, height // shrink, width // shrink, orientation)
+                pixels = turn(pixels, orientation)
+            return pixels, box[0], box[1], shrink
+    elif components:
+        _libjpeg(file, options, (1, 1))  # CMYK is left to Pillow's conversion, but only libjpeg-turbo sees a cut
+    pixels, header = pillow.decode(data, options)
+    return turn(pixels, orientation or header.orientation), 0, 0, 1
 
-    file, (top, left, rows, columns) = jpeg.cut(file, index, box, shrink) or (file, (0, 0, height, width))
-    if shrink > 1:
-        top, left, rows, columns = top // shrink, left // shrink, -(-rows // shrink), -(-columns // shrink)
+
+def _reduce(start: int, length: int, size: int, shrink: int) -> tuple[int, int]:
+    """Along one axis: the start and length, on the reduced grid, of what a range has inside the picture."""
+    stop = start + length
+    if not 0 <= start < stop <= size:
+        start = min(max(start, 0), size - 1)
+        stop = min(max(stop, start + 1), size)
+    first = int(start) // shrink
+    return first, -(-int(stop) // shrink) - first
+
+
+def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.ndarray | None:
+    """The whole picture, reduced to `size` unless that is (0, 0). None if libjpeg-turbo refuses the file or warns."""
     try:
-        buffer = _pixels.take(rows * columns * max(components, options.channels))
-        pixels = _decode_jpeg(file, options, components, buffer, (rows, columns) if shrink > 1 else (0, 0))
-    except ValueError:
-        return decode(data, options), 0, 0, 1
-    if turned:
-        top, left, _, _ = turn_box((top, left, rows, columns), height // shrink, width // shrink, orientation)
-        pixels = turn(pixels, orientation)
-    return pixels, top, left, shrink
-
-
-def _decode_jpeg(
-    file: np.ndarray,
-    options: Decoding,
-    components: int,
-    buffer: np.ndarray | None = None,
-    size: tuple[int, int] = (0, 0),
-) -> np.ndarray:
-    """Raises ValueError on anything that libjpeg-turbo refuses or warns about. A `size` reduces the picture."""
-    # A colour JPEG's own luma differs from Pillow's grey wherever a colour was clipped.
-    space = options.mode if options.mode != "L" else "GRAY" if components == 1 else "RGB"
-    pixels = simplejpeg.decode_jpeg(file, space, min_height=size[0], min_width=size[1], buffer=buffer)
-    return pixels if pixels.shape[2] == options.channels else pillow.to_grey(pixels)
+        space = "RGBA" if options.mode == "RGBA" else "RGB"
+        pixels = simplejpeg.decode_jpeg(file, space, min_height=size[0], min_width=size[1])
+    except ValueError as error:
+        if "premature end of data segment" in str(error):  # Pillow would fill the rest with grey, and say nothing
+            raise BadImage(pillow.CUT_OFF) from None
+        return None
+    return pillow.to_grey(pixels) if options.mode == "L" else pixels

@@ -8,7 +8,7 @@ import numpy as np
 
 from preprocessors.errors import BadImage
 
-Bytes = bytes | memoryview | np.ndarray
+Bytes = bytes | bytearray | memoryview | np.ndarray
 Box = tuple[int, int, int, int]  # top, left, height, width
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from preprocessors.codecs.options import Box, Decoding
+from preprocessors.jit import kernel
 
 # To stand a picture upright: reverse its stored rows, reverse its stored columns, then swap the axes.
 _STEPS = {
@@ -16,6 +17,7 @@ _STEPS = {
     8: (False, True, True),
 }
 INVERSE = {orientation: orientation for orientation in _STEPS} | {6: 8, 8: 6}
+_STRIP = 256  # columns copied together, so that the source rows they come from stay in cache
 
 
 def upright_sizes(headers: np.ndarray, options: Decoding) -> np.ndarray:
@@ -25,12 +27,34 @@ def upright_sizes(headers: np.ndarray, options: Decoding) -> np.ndarray:
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Stand C-contiguous HWC pixels upright. The result is C-contiguous too."""
+    """Stand C-contiguous uint8 HWC pixels of 1, 3 or 4 channels upright. The result is C-contiguous too."""
     if orientation == 1:
         return pixels
     flip_rows, flip_columns, swap = _STEPS[orientation]
-    view = pixels[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
-    return np.ascontiguousarray(view.swapaxes(0, 1) if swap else view)
+    height, width, channels = pixels.shape
+    down, across = width * channels, channels
+    start = flip_rows * (height - 1) * down + flip_columns * (width - 1) * across
+    down, across = -down if flip_rows else down, -across if flip_columns else across
+    if swap:
+        height, width, down, across = width, height, across, down
+    out = np.empty((height, width, channels), np.uint8)
+    _gather(pixels.reshape(-1), start, down, across, out)
+    return out
+
+
+@kernel
+def _gather(source: np.ndarray, start: int, down: int, across: int, out: np.ndarray) -> None:
+    """A strided copy, several times faster than NumPy's, whose inner loop would be one pixel long."""
+    height, width, channels = out.shape
+    for left in range(0, width, _STRIP):
+        for y in range(height):
+            for x in range(left, min(left + _STRIP, width)):
+                at, column = start + y * down + x * across, np.uint64(x)  # unsigned indexes need no wrapping
+                out[y, column, 0] = source[np.uint64(at)]
+                if channels > 1:
+                    out[y, column, 1], out[y, column, 2] = source[np.uint64(at + 1)], source[np.uint64(at + 2)]
+                if channels > 3:
+                    out[y, column, 3] = source[np.uint64(at + 3)]
 
 
 def turn_box(box: Box, height: int, width: int, orientation: int) -> Box:

@@ -1,8 +1,9 @@
-"""Everything that goes through Pillow: other formats, unusual JPEGs, and encoding."""
+"""Everything that goes through Pillow: other formats, and unusual JPEGs."""
 
 import contextlib
 import functools
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,11 @@ CUT_OFF = f"The image data ends early: the file is cut off or damaged. {REPLACE}
 
 _PNG_TAIL = 1 << 17  # how far from its end a PNG is searched for metadata that follows the pixels
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+# The start of a JPEG frame header that Pillow refuses without saying why.
+_RARE_JPEGS = {
+    rb"\xff[\xc1\xc2]\x00[\x0b\x11\x14]\x0c": "has 12 bits to a sample",
+    rb"\xff[\xc0-\xc2]\x00[\x0b\x11\x14]\x08\x00\x00": "states its height in a DNL marker",
+}
 
 
 def read_header(data: Bytes, options: Decoding) -> Header:
@@ -35,7 +41,9 @@ def decode(data: Bytes, options: Decoding) -> tuple[np.ndarray, Header]:
             image.im = Image.new(image.mode, (header.width, header.height)).im  # or `load` applies Pillow's own limit
         file.ran_out = False
         image.load()
-        if file.ran_out and ImageFile.LOAD_TRUNCATED_IMAGES:
+        # JPEG 2000's reader stops at the file's length whether or not the data is complete.
+        cut_off = not file.getvalue().endswith(b"\xff\xd9") if image.format == "JPEG2000" else file.ran_out
+        if cut_off and ImageFile.LOAD_TRUNCATED_IMAGES:
             raise BadImage(CUT_OFF)
         pixels = _convert(image, options.mode)
         if image.format == "TIFF":  # the one format that Pillow turns while loading
@@ -47,18 +55,6 @@ def decode(data: Bytes, options: Decoding) -> tuple[np.ndarray, Header]:
 
 def to_grey(rgb: np.ndarray) -> np.ndarray:
     return _convert(Image.fromarray(rgb), "L")
-
-
-def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
-    """Encode uint8 HWC pixels, grey or RGB, as a baseline 4:2:0 JPEG."""
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
-        raise ValueError(f"JPEG holds uint8 HWC pixels of 1 or 3 channels, not {pixels.dtype} {pixels.shape}.")
-    if not 1 <= quality <= 100:
-        raise ValueError(f"quality must be from 1 to 100, not {quality!r}.")
-    file = io.BytesIO()
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image.save(file, "JPEG", quality=int(quality), subsampling="4:2:0")
-    return file.getvalue()
 
 
 class _File(io.BytesIO):
@@ -101,11 +97,14 @@ def _open(file: _File, options: Decoding) -> Iterator[tuple[Image.Image, Header]
             if name == "TIFF" and orientation >= 5:
                 height, width = width, height
             yield image, Header(height, width, orientation)
-    except BadImage:
+    except (BadImage, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise BadImage(f"Pillow's {name} reader has a limit of its own. Raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except Exception as error:  # Pillow's readers raise a dozen types on damaged files
+        for pattern, cause in _RARE_JPEGS.items():
+            if name == "JPEG" and re.search(pattern, data):
+                raise BadImage(f"This JPEG {cause}, which is not supported. Convert it, or remove it.") from error
         raise BadImage(
             f"This {name} file is cut off, damaged or of an unsupported kind ({error}). {REPLACE}"
         ) from error

@@ -1,21 +1,21 @@
 """The Python side of the kernels: it gives them their buffers, at the sizes that they rely on."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from preprocessors.codecs.jpeg.colour import RUN, paint
 from preprocessors.codecs.jpeg.header import parse_header
-from preprocessors.codecs.jpeg.huffman import TABLE_SIZE
 from preprocessors.codecs.jpeg.index import write_index
-from preprocessors.codecs.jpeg.scan import SLACK
-from preprocessors.codecs.jpeg.splice import PADDING, splice
+from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
+from preprocessors.codecs.jpeg.scan import ALL_PAIRS_SIZE, SLACK, TABLES_SIZE
+from preprocessors.codecs.jpeg.shrink import reduce
 from preprocessors.codecs.jpeg.walk import MAX_FILE_BYTES
 from preprocessors.codecs.options import Box, Bytes
 from preprocessors.codecs.scratch import Scratch
 
-# In a smaller picture, a decoder's fixed costs leave too little for cutting to save.
-MIN_PIXELS = 64 * 64
-
 _NO_INDEX = np.frombuffer(b"", np.uint8)
-_tables, _stream, _bits, _out = Scratch(np.uint16), Scratch(), Scratch(), Scratch()
+_tables, _pairs, _stream, _planes = Scratch(np.uint16), Scratch(np.int64), Scratch(), Scratch()
 
 
 def as_array(data: Bytes) -> np.ndarray:
@@ -33,24 +33,53 @@ def build_index(data: Bytes, *, share: float = 0.045) -> bytes | None:
         raise ValueError(f"share must be above 0 and at most 1, not {share!r}.")
     file = as_array(data)
     height, width, _, _ = parse_header(file)
-    if height * width < MIN_PIXELS or len(file) >= MAX_FILE_BYTES:
+    if not _is_served(file, height, width):
         return None
     index = np.empty(int(share * len(file)), np.uint8)
-    length = write_index(file, _tables.take(8 * TABLE_SIZE), _stream.take(len(file) + SLACK), index)
+    length = write_index(file, *_work_space(file), index)
     return index[:length].tobytes() if length else None
 
 
-def cut(file: np.ndarray, index: Bytes | None, box: Box, shrink: int) -> tuple[np.ndarray, Box] | None:
-    """A smaller JPEG that holds `box`, and its place in the picture; None if decoding all is the better way.
+def decode_box(
+    file: np.ndarray,
+    size: tuple[int, int],
+    index: Bytes | None,
+    box: Box,
+    shrink: int,
+    channels: int,
+    allocate: Callable[[int], np.ndarray],
+) -> np.ndarray | None:
+    """The HWC pixels of `box`, which lies inside the picture reduced by `shrink`. None if libjpeg must do the job.
 
-    `parse_header` accepts `file`. The result is valid until this thread's next call.
+    `size` is the height and width that `parse_header` gave. `allocate(n)` gives at least n bytes for the result.
     """
-    if len(file) >= MAX_FILE_BYTES:
+    if not _is_served(file, *size):
         return None
-    size = len(file) + SLACK
-    out = _out.take(2 * size + PADDING)
+    y, x, height, width = box
+    planes = _planes.take(planes_bytes(height * shrink, width * shrink))
     entries = _NO_INDEX if index is None else as_array(index)
-    length, *place = splice(
-        file, entries, *box, shrink, _tables.take(8 * TABLE_SIZE), _stream.take(size), _bits.take(size), out
+    top, left, plane, stride, rows, columns, across, down = read_planes(
+        file, entries, y * shrink, x * shrink, height * shrink, width * shrink, *_work_space(file), planes
     )
-    return (out[:length], place) if length else None  # type: ignore[return-value]
+    if not plane:
+        return None
+    if shrink > 1:
+        top, left, rows, columns = top // shrink, left // shrink, -(-rows // shrink), -(-columns // shrink)
+        reduce(planes, 0, stride, top, rows, columns, shrink, shrink)
+        if across:
+            for start in (plane, 2 * plane):
+                reduce(planes, start, stride, top, rows, columns, shrink // across, shrink // down)
+            across = down = 1
+    count = height * width * channels
+    out = allocate(count + RUN * channels)
+    paint(planes, plane, stride, rows, columns, across, down, y - top, x - left, height, width, channels, out)
+    return out[:count].reshape(height, width, channels)
+
+
+def _is_served(file: np.ndarray, height: int, width: int) -> bool:
+    # A tiny picture does not repay building the tables, and libjpeg upsamples a sliver in another way.
+    return height * width >= 64 * 64 and width > 4 and len(file) < MAX_FILE_BYTES
+
+
+def _work_space(file: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return _tables.take(TABLES_SIZE), _pairs.take(ALL_PAIRS_SIZE), _stream.take(len(file) + SLACK)

@@ -33,7 +33,7 @@ def parse_header(data: np.ndarray) -> tuple[int, int, int, int]:
                 exif = _exif_orientation(data, at + len(_EXIF), end)
             elif _holds(data, at, end, _XMP):
                 xmp = _xmp_orientation(data, at, end)
-        elif not (APP0 <= marker <= COM or marker == DHT or marker == DQT or marker == DRI):
+        elif not (APP0 <= marker <= COM or marker in (DHT, DQT, DRI)):
             return 0, 0, 0, 0
 
 

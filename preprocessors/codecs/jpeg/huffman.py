@@ -1,6 +1,16 @@
-"""Huffman tables, laid out for stepping over coefficients without decoding them.
+"""Huffman tables, laid out so that one look-up usually decodes two coefficients.
 
 A file's eight tables (DC 0 to 3, then AC 0 to 3) share one uint16 array, and a table is named by its offset there.
+Each AC table also has `PAIRS_SIZE` int64 *pairs*, one for each value of the stream's next `WINDOW` bits:
+
+    bits 0-7     how many bits the pair takes
+    bits 8-15    the zeros before the first coefficient; `NO_PAIR` if the code is too long for the window
+    bits 16-23   the places before the second coefficient; `END_OF_BLOCK` or more if the block ends instead
+    bits 32-47   the first coefficient
+    bits 48-63   what to add to the pair's bits, read as a number, to get the second coefficient
+
+So only the second coefficient's code and sign must lie in the window. Where just one coefficient fits, it is the
+second, and the first is a harmless 0.
 """
 
 import numpy as np
@@ -8,24 +18,22 @@ import numpy as np
 from preprocessors.codecs.jpeg.words import get, put, top
 from preprocessors.jit import helper
 
-MAX_WINDOW = 12  # bits that one look-up can cover
-_QUICK_BITS = 9
+WINDOW = 11
+PAIRS_SIZE = 1 << WINDOW
+NO_PAIR = 64
+END_OF_BLOCK = 80  # a damaged block can reach place 79 without ending
 
 # The parts of a table.
-SPEC = 0  # as in a DHT segment: how many codes have each length from 1 to 16, then their symbols
-_LIMITS = SPEC + 16 + 256  # by length: the first 16 bits of a stream are below this if its code is no longer
-_BASES = _LIMITS + 17  # by length: added to a code, gives its symbol's place
-_QUICK = _BASES + 17  # by the next `_QUICK_BITS` bits: symbol << 8 | length, or 0 for a longer code
-CODES = _QUICK + (1 << _QUICK_BITS)  # DC only, by size: its code, then its length
-SKIPS = CODES + 32  # AC only, by (1 << window) + the next `window` bits: see `step`
-TABLE_SIZE = SKIPS + (2 << MAX_WINDOW)
-
-END_OF_BLOCK = 64
-_NO_SKIP = 0xFF00  # advances past any block's end, so the walk takes a single step instead
+_QUICK_BITS = 9
+_SYMBOLS = 0  # in the order of their codes
+_LIMITS = _SYMBOLS + 256  # by length: the first 16 bits of a stream are below this if its code is no longer
+_BASES = _LIMITS + 32  # by length: added to a code, gives its symbol's place
+_QUICK = _BASES + 32  # by the next `_QUICK_BITS` bits: symbol << 8 | length, or 0 for a longer code
+TABLE_SIZE = _QUICK + (1 << _QUICK_BITS)
 
 
 @helper
-def read_table(data: np.ndarray, at: int, end: int, tables: np.ndarray, table: int) -> int:
+def read_table(data: np.ndarray, at: int, end: int, tables: np.ndarray, table: int, largest: int) -> int:
     """Load the table that `data[at:end]` starts with. Returns its number of symbols, or 0 if it is not valid."""
     if at + 16 > end:
         return 0
@@ -34,11 +42,12 @@ def read_table(data: np.ndarray, at: int, end: int, tables: np.ndarray, table: i
         added = get(data, at + length - 1)
         if code + added >= 1 << length or count + added > 256 or at + 16 + count + added > end:
             return 0
-        put(tables, table + SPEC + length - 1, added)
         put(tables, table + _BASES + length, count - code)
         for _ in range(added):
             symbol = get(data, at + 16 + count)
-            put(tables, table + SPEC + 16 + count, symbol)
+            if symbol > largest:
+                return 0
+            put(tables, table + _SYMBOLS + count, symbol)
             code, count = code + 1, count + 1
             while length <= _QUICK_BITS and filled < code << (_QUICK_BITS - length):
                 put(tables, table + _QUICK + filled, symbol << 8 | length)
@@ -58,57 +67,42 @@ def next_symbol(word: int, tables: np.ndarray, table: int) -> int:
     while not found and length <= 16:
         if top(word, 16) < get(tables, table + _LIMITS + length):
             place = (top(word, length) + get(tables, table + _BASES + length)) & 255
-            found = get(tables, table + SPEC + 16 + place) << 8 | length
+            found = get(tables, table + _SYMBOLS + place) << 8 | length
         length += 1
     return found
 
 
 @helper
-def step(symbol: int, length: int) -> int:
-    """What an AC symbol passes over: coefficients << 8 | END_OF_BLOCK | bits. The steps of a sequence add up."""
-    if symbol & 15 == 0 and symbol != 0xF0:
-        return 1 << 8 | END_OF_BLOCK | length
-    return ((symbol >> 4) + 1) << 8 | length + (symbol & 15)
+def single(word: int, found: int) -> int:
+    """The pair that holds just the coefficient at the start of `word`, whose symbol `next_symbol` found."""
+    length, size, zeros = found & 31, found >> 8 & 15, found >> 12
+    bias = -(top(word, length) << size) - (0 if word << length < 0 else (1 << size) - 1)
+    return bias << 48 | (zeros if size or zeros == 15 else END_OF_BLOCK) << 16 | length + size
 
 
 @helper
-def add_skips(tables: np.ndarray, table: int, window: int) -> None:
-    """For each `window` bits, add up the steps of all the codes that they hold, so that one look-up takes them all."""
-    for width in range(window + 1):  # each width is its first code plus an entry of a narrower one
-        at, place = table + SKIPS + (1 << width), table + SPEC + 16
-        for length in range(1, width + 1):
-            for _ in range(get(tables, table + SPEC + length - 1)):
-                first = step(get(tables, place), length)
-                rest = 0 if first & END_OF_BLOCK else max(width - (first & 63), 0)
-                narrower, mask = table + SKIPS + (1 << rest), (1 << rest) - 1
-                for i in range(1 << (width - length)):
-                    put(tables, at + i, first + get(tables, narrower + (i & mask)))
-                at, place = at + (1 << (width - length)), place + 1
-        for longer in range(at, table + SKIPS + (2 << width)):
-            put(tables, longer, _NO_SKIP if width == window else 0)
+def write_pairs(tables: np.ndarray, table: int, pairs: np.ndarray, start: int, singles: int) -> None:
+    """Fill the pairs from `start`. As many from `singles` are work space."""
+    at = 0
+    while at < PAIRS_SIZE:
+        word = at << (64 - WINDOW)
+        found = next_symbol(word, tables, table)
+        needed = (found & 31) + (1 if found & 0xF00 else 0)  # the code, and the sign if there is one
+        pair = single(word, found) | needed << 24 if 0 < needed <= WINDOW else 255 << 24 | NO_PAIR << 8 | WINDOW
+        stop = at + (1 << max(WINDOW - needed, 0) if found else 1)
+        for i in range(at, stop):
+            put(pairs, singles + i, pair)
+        at = stop
 
-
-@helper
-def add_codes(tables: np.ndarray, table: int) -> bool:
-    """Give every DC size a code, since a splice can need one that the file never used. False if they do not fit.
-
-    The new codes are 16 bits long, which leaves the old ones as they are.
-    """
-    code = place = known = 0
-    for length in range(1, 17):
-        code <<= 1
-        for _ in range(get(tables, table + SPEC + length - 1)):
-            size = get(tables, table + SPEC + 16 + place)
-            if size > 15 or known >> size & 1:
-                return False
-            put(tables, table + CODES + 2 * size, code)
-            put(tables, table + CODES + 2 * size + 1, length)
-            code, place, known = code + 1, place + 1, known | 1 << size
-    for size in range(12):
-        if not known >> size & 1:
-            put(tables, table + SPEC + 15, get(tables, table + SPEC + 15) + 1)
-            put(tables, table + SPEC + 16 + place, size)
-            put(tables, table + CODES + 2 * size, code)
-            put(tables, table + CODES + 2 * size + 1, 16)
-            code, place = code + 1, place + 1
-    return code < 1 << 16
+    at = 0
+    while at < PAIRS_SIZE:
+        first = get(pairs, singles + at)
+        bits, zeros = min(first & 255, WINDOW), first >> 16 & 255
+        spare = WINDOW - bits if zeros != END_OF_BLOCK else -1
+        prefix = at >> (WINDOW - bits)
+        head = ((first >> 48) + prefix & 0xFFFF) << 32 | (zeros + 1) << 16 | zeros << 8 | bits
+        for i in range(1 << (WINDOW - bits)):
+            second = get(pairs, singles + (i << bits))
+            both = second + head - (prefix << (second & 63) << 48)
+            put(pairs, start + at + i, both if second >> 24 & 255 <= spare else first)
+        at += 1 << (WINDOW - bits)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from preprocessors.codecs.jpeg.huffman import MAX_WINDOW
 from preprocessors.codecs.jpeg.scan import read_scan, unstuff
 from preprocessors.codecs.jpeg.walk import LOST, START, walk
 from preprocessors.codecs.jpeg.words import get, put
@@ -14,14 +13,13 @@ _MAX_SPACING = 0xFFFF
 
 
 @kernel
-def write_index(data: np.ndarray, tables: np.ndarray, stream: np.ndarray, index: np.ndarray) -> int:
+def write_index(data: np.ndarray, tables: np.ndarray, pairs: np.ndarray, stream: np.ndarray, index: np.ndarray) -> int:
     """Write the densest index that fits in `index`, and return its length; 0 if the file cannot have one."""
-    window = np.int64(MAX_WINDOW)
-    scan = read_scan(data, tables, window)
+    scan = read_scan(data, tables, pairs)
     length = unstuff(data, scan, stream, len(data)) if scan.start and len(index) >= 2 * WORD else 0
     if not length:
         return 0
-    mcus = -(-scan.height // scan.mcu_height) * -(-scan.width // scan.mcu_width)
+    mcus = -(-scan.height // (8 * scan.down)) * -(-scan.width // (8 * scan.across))
     spacing = -(-mcus // (len(index) // WORD))
     if spacing >= min(mcus, _MAX_SPACING + 1):
         return 0
@@ -29,8 +27,8 @@ def write_index(data: np.ndarray, tables: np.ndarray, stream: np.ndarray, index:
     for mcu in range(0, mcus, spacing):
         for i in range(WORD):
             put(index, at + i, word >> 8 * i)
-        stop = min(mcu + spacing, mcus) * scan.blocks
-        word = state = walk(stream, length, scan, tables, window, state, mcu * scan.blocks, stop)
+        stop = min(mcu + spacing, mcus)
+        word = state = walk(stream, length, scan, tables, pairs, state, mcu, stop, None, (0, 0, 0, 0))
         if state == LOST:
             return 0
         at += WORD

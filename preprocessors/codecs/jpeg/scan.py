@@ -4,68 +4,89 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preprocessors.codecs.jpeg.header import DHT, DRI, EOI, RST0, SOF0, SOF1, SOF2, SOS, next_segment
-from preprocessors.codecs.jpeg.huffman import TABLE_SIZE, add_codes, add_skips, read_table
+from preprocessors.codecs.jpeg.header import APP14, DHT, DQT, DRI, EOI, RST0, SOF0, SOF1, SOF2, SOS, next_segment
+from preprocessors.codecs.jpeg.huffman import END_OF_BLOCK, PAIRS_SIZE, TABLE_SIZE, read_table, write_pairs
 from preprocessors.codecs.jpeg.words import CHUNK, copy_until_ff, get, put
 from preprocessors.jit import helper
 
 # Spare bytes after a stream. The longest block is 248 bytes, so a walk checks its position only once a block.
 SLACK = 512
 
+# After the Huffman tables come four quantisers, and the coefficients of one block with a spare place.
+QUANTISERS = 8 * TABLE_SIZE
+BLOCK = QUANTISERS + 4 * 64
+TABLES_SIZE = BLOCK + 65
+ALL_PAIRS_SIZE = 5 * PAIRS_SIZE
+
+# From a coefficient's place in the stream to its place in the block. As in libjpeg, those that overshoot land on
+# the last. The end of a block lands on the spare place.
+_zigzag = sorted(range(64), key=lambda i: (i // 8 + i % 8, i if (i // 8 + i % 8) % 2 else -i))
+PLACES = np.array(_zigzag + [63] * (END_OF_BLOCK - 64) + [64] * (256 - END_OF_BLOCK), np.uint8)
+
 
 class Scan(NamedTuple):
-    start: int  # the byte where the coded data begins; 0 if the file cannot be walked
+    start: int  # the byte where the coded data begins; 0 if this decoder does not serve the file
     height: int
     width: int
-    mcu_height: int
-    mcu_width: int
-    blocks: int  # in an MCU
-    components: int  # 2 bits for each block of an MCU: its component
-    selectors: int  # 8 bits for each component: DC table << 4 | AC table
+    across: int  # an MCU holds `across` × `down` blocks of luma
+    down: int
+    chroma: int  # and this many of chroma: 0 or 2
+    selectors: int  # 16 bits for each component: quantiser << 8 | DC table << 4 | AC table
     interval: int  # MCUs between restart markers; 0 if there are none
 
 
 @helper
-def read_scan(data: np.ndarray, tables: np.ndarray, window: int) -> Scan:
-    """Check the header of a file that `parse_header` accepts, and build its tables with `window`-bit skips."""
-    unusable = Scan(0, 0, 0, 0, 0, 0, 0, 0, 0)
+def read_scan(data: np.ndarray, tables: np.ndarray, pairs: np.ndarray) -> Scan:
+    """Check the header of a file that `parse_header` accepts, and build its tables."""
+    unusable = Scan(0, 0, 0, 0, 0, 0, 0, 0)
     frame = interval = defined = marker = at = 0
-    end = 2
+    end, is_ycbcr = 2, True
     while marker != SOS:
         marker, at, end = next_segment(data, end)
-        if marker == 0 or marker == SOF2:
+        if marker == 0 or marker == SOF2 or (marker == DRI and end - at != 2):
             return unusable
-        if (marker == SOF0 or marker == SOF1) and end - at >= 9 and end - at == 6 + 3 * get(data, at + 5):
+        if SOF0 <= marker <= SOF1 and end - at >= 9 and end - at == 6 + 3 * get(data, at + 5):
             frame = at
-        if marker == DRI and end - at == 2:
+        elif marker == DRI:
             interval = get(data, at) << 8 | get(data, at + 1)
+        elif marker == APP14 and end - at >= 12:
+            is_ycbcr &= get(data, at + 11) == 1  # Adobe's colour transform
+        while marker == DQT and at < end:
+            number = get(data, at)
+            if number > 3 or at + 65 > end:
+                return unusable
+            for i in range(64):
+                put(tables, QUANTISERS + 64 * number + get(PLACES, i), get(data, at + 1 + i))
+            at, defined = at + 65, defined | 256 << number
         while marker == DHT and at < end:
             name = get(data, at)
             number = (name >> 2 & 4) | (name & 3)
-            count = read_table(data, at + 1, end, tables, number * TABLE_SIZE)
-            if name & ~0x13 or not count or (number < 4 and not add_codes(tables, number * TABLE_SIZE)):
+            count = read_table(data, at + 1, end, tables, number * TABLE_SIZE, 255 if number >= 4 else 15)
+            if name & ~0x13 or not count:
                 return unusable
-            if number >= 4:
-                add_skips(tables, number * TABLE_SIZE, window)
             at, defined = at + 17 + count, defined | 1 << number
 
     count = get(data, frame + 5) if frame else 0
     if (count != 1 and count != 3) or end - at != 4 + 2 * count:
         return unusable
-    across = down = 1
-    blocks = components = selectors = 0
+    selectors = samplings = needed = 0
     for component in range(count):
-        sampling = get(data, frame + 7 + 3 * component) if count > 1 else 0x11
-        selector, added = get(data, at + 2 + 2 * component), (sampling >> 4) * (sampling & 15)
-        needed = 1 << (selector >> 4 & 3) | 16 << (selector & 3)
-        in_order = get(data, at + 1 + 2 * component) == get(data, frame + 6 + 3 * component)
-        if not in_order or selector & ~0x33 or needed & ~defined or not added or blocks + added > 10:
+        name, sampling = get(data, frame + 6 + 3 * component), get(data, frame + 7 + 3 * component)
+        selector = get(data, frame + 8 + 3 * component) << 8 | get(data, at + 2 + 2 * component)
+        if name != get(data, at + 1 + 2 * component) or selector & ~0x333:
             return unusable
-        across, down = max(across, sampling >> 4), max(down, sampling & 15)
-        components |= (component * 0x55555 & (1 << 2 * added) - 1) << 2 * blocks
-        blocks, selectors = blocks + added, selectors | selector << 8 * component
+        needed |= 1 << (selector >> 4 & 3) | 16 << (selector & 3) | 256 << (selector >> 8)
+        selectors, samplings = selectors | selector << 16 * component, samplings << 8 | sampling
+    is_ycbcr &= get(data, frame + 6) != 0x52  # components named R, G and B
+    is_common = samplings in (0x111111, 0x211111, 0x221111)
+    if needed & ~defined or (count == 3 and not (is_ycbcr and is_common)):
+        return unusable
+    for number in range(4):
+        if needed & 16 << number:
+            write_pairs(tables, (4 + number) * TABLE_SIZE, pairs, number * PAIRS_SIZE, np.int64(4 * PAIRS_SIZE))
     height, width = get(data, frame + 1) << 8 | get(data, frame + 2), get(data, frame + 3) << 8 | get(data, frame + 4)
-    return Scan(end, height, width, 8 * down, 8 * across, blocks, components, selectors, interval)
+    across, down = max(samplings >> 20, 1), max(samplings >> 16 & 15, 1)
+    return Scan(end, height, width, across, down, count - 1, selectors, interval)
 
 
 @helper

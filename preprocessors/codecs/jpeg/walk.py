@@ -1,81 +1,92 @@
-"""Step over the blocks of a scan, keeping just what is needed to resume decoding at any of them.
+"""Decode a stretch of MCUs, or just step over them.
 
-That is a *state*, one int64: the bit position in the stream << 33, and each component's last DC value plus 1024
-in 11 bits, the first component lowest.
+All that is needed to resume at an MCU is a *state*, one int64: the bit position in the stream << 33, and each
+component's last DC value plus 1024 in 11 bits, the first component lowest.
 """
 
 import numpy as np
 
 from preprocessors.codecs.jpeg.header import RST0
-from preprocessors.codecs.jpeg.huffman import END_OF_BLOCK, SKIPS, TABLE_SIZE, next_symbol, step
-from preprocessors.codecs.jpeg.scan import Scan
-from preprocessors.codecs.jpeg.words import get, peek, top
+from preprocessors.codecs.jpeg.huffman import PAIRS_SIZE, TABLE_SIZE, WINDOW, next_symbol, single
+from preprocessors.codecs.jpeg.idct import clear_block, draw_block
+from preprocessors.codecs.jpeg.scan import BLOCK, PLACES, QUANTISERS, Scan
+from preprocessors.codecs.jpeg.words import get, peek, put, top
 from preprocessors.jit import helper
 
-DC_BITS = 11
-DC_MASK = (1 << DC_BITS) - 1
-POSITION_SHIFT = 3 * DC_BITS
-START = 1024 | 1024 << DC_BITS | 1024 << 2 * DC_BITS  # at position 0, with DC values of 0
+_DC_BITS = 11
+_DC_MASK = (1 << _DC_BITS) - 1
+POSITION_SHIFT = 3 * _DC_BITS
+START = 1024 | 1024 << _DC_BITS | 1024 << 2 * _DC_BITS  # at position 0, with DC values of 0
 LOST = -1  # not a state: the stream is damaged
 MAX_FILE_BYTES = 1 << (60 - POSITION_SHIFT)  # so that bit positions fit below the sign bit
 
 
 @helper
 def walk(
-    stream: np.ndarray, length: int, scan: Scan, tables: np.ndarray, window: int, state: int, block: int, stop: int
+    stream: np.ndarray,
+    length: int,
+    scan: Scan,
+    tables: np.ndarray,
+    pairs: np.ndarray,
+    state: int,
+    mcu: int,
+    stop: int,
+    planes: np.ndarray | None,
+    canvas: tuple[int, int, int, int],
 ) -> int:
-    """Given the state before `block`, find the state before block `stop`, or `LOST`.
+    """Given the state before `mcu`, find the state before MCU `stop` and any restart marker there; or `LOST`.
 
-    At a restart, that is the state before the marker; see `restart`.
+    `canvas` is the first MCU to draw, the row of MCUs in `planes` that it starts, their size and their stride.
     """
     position, values = state >> POSITION_SHIFT, state & (1 << POSITION_SHIFT) - 1
     if state < 0 or position > 8 * length:
         return LOST
-    period, slot = scan.interval * scan.blocks, block % scan.blocks
-    next_restart = max((block + period - 1) // period, 1) * period if period else -1
+    first, row, size, stride = canvas
+    luma, slot, overflowed = scan.across * scan.down, 0, 0
+    restart = max((mcu + scan.interval - 1) // scan.interval, 1) * scan.interval if scan.interval else -1
     word = peek(stream, position)
-    while block < stop:
-        if block == next_restart:
-            position, values, next_restart = restart(position), START, next_restart + period
-            if top(peek(stream, position - 16), 16) != 0xFF00 + RST0 + (block // period - 1) % 8:
+    while mcu < stop:
+        if mcu == restart:
+            position, values, restart = (position + 7 & ~7) + 16, START, restart + scan.interval
+            if top(peek(stream, position - 16), 16) != 0xFF00 + RST0 + (mcu // scan.interval - 1) % 8:
                 return LOST
             word = peek(stream, position)
-        component = scan.components >> 2 * slot & 3
-        selector = scan.selectors >> 8 * component
-        dc, ac = (selector >> 4 & 3) * TABLE_SIZE, (4 + (selector & 3)) * TABLE_SIZE
+        component = max(slot - luma + 1, 0)
+        selector = scan.selectors >> 16 * component
 
-        found = next_symbol(word, tables, dc)
-        word = peek(stream, position) << (found & 31)
-        change = dc_change(word, found >> 8)
-        if not found or (change + (values >> DC_BITS * component & DC_MASK)) & ~DC_MASK:
+        found = next_symbol(word, tables, (selector >> 4 & 3) * TABLE_SIZE)
+        word, bits = peek(stream, position) << (found & 31), found >> 8
+        change = (top(word, 16) >> (16 - bits)) - (0 if word < 0 else (1 << bits) - 1)
+        dc = change + (values >> _DC_BITS * component & _DC_MASK)
+        if not found or dc & ~_DC_MASK:
             return LOST
-        values += change << DC_BITS * component
-        word, position = word << (found >> 8), position + (found & 31) + (found >> 8)
+        values += change << _DC_BITS * component
+        word, position = word << bits, position + (found & 31) + bits
 
-        skips, coefficient = ac + SKIPS + (1 << window), 1
-        while coefficient < 64:
-            skip = get(tables, skips + top(word, window))
-            if coefficient + (skip >> 8) > 64:  # a full block has no end mark, so the skip may reach into the next
-                found = next_symbol(word, tables, ac)
+        if planes is not None:
+            clear_block(tables, BLOCK)
+            put(tables, BLOCK, dc - 1024)
+        ac, place = (selector & 3) * PAIRS_SIZE, 1
+        while place < 64:
+            pair = get(pairs, ac + top(word, WINDOW))
+            if place + (pair >> 8 & 255) >= 63:  # a full block has no end mark, so the pair may reach into the next
+                found = next_symbol(word, tables, (4 + (selector & 3)) * TABLE_SIZE)
                 if not found:
                     return LOST
-                skip = step(found >> 8, found & 31)
-            # Reloading at the old position lets the load overlap the look-up.
-            word, position = peek(stream, position) << (skip & 63), position + (skip & 63)
-            coefficient += (skip >> 8) + (skip & END_OF_BLOCK)
+                pair = single(word, found)
+            ahead = peek(stream, position)  # from the old position, so that the load overlaps the look-up
+            if planes is not None:
+                put(tables, BLOCK + get(PLACES, place + (pair >> 8 & 255)), pair >> 32)
+                put(tables, BLOCK + get(PLACES, place + (pair >> 16 & 255)), top(ahead, pair) + (pair >> 48))
+            word, position, place = ahead << (pair & 63), position + (pair & 255), place + (pair >> 16 & 255) + 1
         if position > 8 * length:
             return LOST
-        block, slot = block + 1, slot + 1 if slot + 1 < scan.blocks else 0
-    return position << POSITION_SHIFT | values
 
-
-@helper
-def restart(position: int) -> int:
-    """The position after the padding and the restart marker that come next. DC values start from 0 there."""
-    return (position + 7 & ~7) + 16
-
-
-@helper
-def dc_change(word: int, size: int) -> int:
-    """The signed number in the first `size` bits of `word`."""
-    return (top(word, 16) >> (16 - size)) - (0 if word < 0 else (1 << size) - 1)
+        if planes is not None and mcu >= first:
+            y, x = row * scan.down + (slot >> 1), (mcu - first) * scan.across + (slot & 1)
+            if component:
+                y, x = row, mcu - first
+            quantiser = QUANTISERS + 64 * (selector >> 8 & 3)
+            overflowed |= draw_block(tables, BLOCK, quantiser, planes, component * size + 8 * (y * stride + x), stride)
+        mcu, slot = (mcu, slot + 1) if slot + 1 < luma + scan.chroma else (mcu + 1, 0)
+    return LOST if overflowed else position << POSITION_SHIFT | values

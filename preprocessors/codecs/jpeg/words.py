@@ -18,12 +18,12 @@ CHUNK = 32  # bytes that `copy_until_ff` moves at once
 _I64 = ir.IntType(64)
 
 
-def _operation(emit: Callable[..., Any]) -> Any:
-    """Make `emit(builder, *arguments)` callable from kernels. It gets integers as i64, and arrays as `_Array`."""
+def operation(emit: Callable[..., Any]) -> Any:
+    """Make `emit(builder, *arguments)` callable from kernels. It gets integers as i64, and arrays as `Array`."""
 
     def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         arguments = [
-            _Array(context, builder, kind, value)
+            Array(context, builder, kind, value)
             if isinstance(kind, types.Array)
             else context.cast(builder, value, kind, types.int64)
             for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True)
@@ -37,7 +37,9 @@ def _operation(emit: Callable[..., Any]) -> Any:
     return intrinsic(declare)
 
 
-class _Array:
+class Array:
+    """A kernel's array, as an operation sees it."""
+
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self.context, self.builder = context, builder
         self.fields = context.make_array(kind)(context, builder, value)
@@ -54,39 +56,33 @@ def _big_endian(builder: Any, word: Any) -> Any:
     return builder.bswap(word) if sys.byteorder == "little" else word
 
 
-@_operation
-def get(builder: Any, array: _Array, at: Any) -> Any:
-    """`array[at]` of an unsigned array, without the cost of wrapping a negative index."""
+@operation
+def get(builder: Any, array: Array, at: Any) -> Any:
+    """`array[at]` of an unsigned or int64 array, without the cost of wrapping a negative index."""
     return builder.zext(builder.load(array.pointer(at, array.item, 1)), _I64)
 
 
-@_operation
-def put(builder: Any, array: _Array, at: Any, value: Any) -> None:
+@operation
+def put(builder: Any, array: Array, at: Any, value: Any) -> None:
     """`array[at] = value`, keeping the low bits."""
     builder.store(builder.trunc(value, array.item), array.pointer(at, array.item, 1))
 
 
-@_operation
-def peek(builder: Any, data: _Array, position: Any) -> Any:
+@operation
+def peek(builder: Any, data: Array, position: Any) -> Any:
     """The word that starts at a bit position. At least its first 57 bits are the stream's; 8 bytes are read."""
     word = builder.load(data.pointer(builder.ashr(position, _I64(3)), _I64, 8), align=1)
     return builder.shl(_big_endian(builder, word), builder.and_(position, _I64(7)))
 
 
-@_operation
-def poke(builder: Any, data: _Array, at: Any, word: Any) -> None:
-    """Write a word to the 8 bytes from byte `at`."""
-    builder.store(_big_endian(builder, word), data.pointer(at, _I64, 8), align=1)
-
-
-@_operation
+@operation
 def top(builder: Any, word: Any, count: Any) -> Any:
     """The first `count` bits of a word, for `count` from 1 to 64."""
-    return builder.lshr(word, builder.sub(_I64(64), count))
+    return builder.lshr(word, builder.and_(builder.neg(count), _I64(63)))
 
 
-@_operation
-def copy_until_ff(builder: Any, source: _Array, at: Any, target: _Array, to: Any) -> Any:
+@operation
+def copy_until_ff(builder: Any, source: Array, at: Any, target: Array, to: Any) -> Any:
     """Copy `CHUNK` bytes, and count those before the first 0xFF."""
     vector, mask = ir.VectorType(ir.IntType(8), CHUNK), ir.IntType(CHUNK)
     chunk = builder.load(source.pointer(at, vector, CHUNK), align=1)
