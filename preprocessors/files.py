@@ -15,18 +15,13 @@ _MOST_PER_READ = 0x7FFFF000  # Linux's limit
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     """The file's bytes. Raises BadImage if it is missing or unreadable."""
-    return read_with_status(path)[0]
-
-
-def read_with_status(path: str | os.PathLike[str]) -> tuple[bytes, os.stat_result | None]:
-    """As `read_file`, and for a local path also its status just before it was read."""
     path = os.fspath(path)
     try:
         if is_uri(path):
             system, inner = locate(path)
             if not isinstance(system, fs.LocalFileSystem):
                 with system.open_input_file(inner) as file:
-                    return file.read(), None
+                    return file.read()
             path = inner
         return _read_local(path)
     except FileNotFoundError as error:
@@ -38,15 +33,15 @@ def read_with_status(path: str | os.PathLike[str]) -> tuple[bytes, os.stat_resul
         ) from error
 
 
-def _read_local(path: str) -> tuple[bytes, os.stat_result]:
+def _read_local(path: str) -> bytes:
     # Four system calls; open().read() makes seven, and each one gives up the GIL.
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        status = os.fstat(descriptor)
-        data = os.read(descriptor, min(status.st_size + 1, _MOST_PER_READ))
-        if len(data) != status.st_size:
+        size = os.fstat(descriptor).st_size
+        data = os.read(descriptor, min(size + 1, _MOST_PER_READ))
+        if len(data) != size:
             data = b"".join([data, *iter(lambda: os.read(descriptor, 1 << 24), b"")])
-        return data, status
+        return data
     finally:
         os.close(descriptor)
 

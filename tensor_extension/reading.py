@@ -10,10 +10,8 @@ from tensor_extension.types import is_ragged_type, is_tensor_type
 if TYPE_CHECKING:
     import torch
 
-Column = pa.Array | pa.ChunkedArray
 
-
-def to_numpy(column: Column) -> np.ndarray | list[np.ndarray | None]:
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray | list[np.ndarray | None]:
     """One (N, ...) array for a fixed shape without nulls, otherwise a list of arrays with None for nulls.
 
     The results are read-only views of the column. Only bools, which Arrow keeps as bits, and one
@@ -30,7 +28,7 @@ def to_numpy(column: Column) -> np.ndarray | list[np.ndarray | None]:
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
-def to_torch(column: Column) -> "torch.Tensor | list[torch.Tensor | None]":
+def to_torch(column: pa.Array | pa.ChunkedArray) -> "torch.Tensor | list[torch.Tensor | None]":
     """As `to_numpy`, with CPU tensors. torch has no read-only tensors: clone one before changing it in place."""
     import torch  # Slow to load, and NumPy users do not need it.
 

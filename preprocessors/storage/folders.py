@@ -20,7 +20,7 @@ _IMAGES = frozenset(
 )
 # What usually lies beside images. Any other file that is left out gets a warning.
 _COMPANIONS = frozenset(
-    "cache csv db ini ipynb json jsonl log md py sh toml tsv txt xml xmp yaml yml".split()  # noqa: SIM905
+    "arrow cache csv db ini ipynb json jsonl log md py sh toml tsv txt xml xmp yaml yml".split()  # noqa: SIM905
 )
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 # Not TIFF's: cameras' raw files share it, and lie beside the JPEG of the same picture.
@@ -76,11 +76,16 @@ def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = No
     _warn(loose, f"lie beside the class folders of {name}, so they have no class and are left out. Move them into one")
 
     names, numbers = _number_classes(tree, classes, name)
-    tree = {
-        folder: tree[folder] for folder in sorted(tree, key=lambda f: (numbers.get(_top(f), -1), f)) if tree[folder]
-    }
+    tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (_top(f), f)) if tree[folder]}
     labels = np.repeat(np.array([numbers[_top(f)] for f in tree], np.int64), [len(found) for found in tree.values()])
     return Listing(_paths(root, tree), labels, names, root)
+
+
+def image_column(columns: Sequence[str]) -> str:
+    """The name that `columns` gives to a folder's images."""
+    if len(columns) != 1 or columns[0] in ("label", "path", "row_id"):
+        raise ValueError(f"A folder has one image column, besides 'label' and 'path', but columns={list(columns)}.")
+    return columns[0]
 
 
 def _walk_local(root: str) -> Tree:

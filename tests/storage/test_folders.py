@@ -70,7 +70,7 @@ def test_an_empty_class_keeps_its_number(tmp_path):
 def test_classes_fix_the_numbers(tmp_path):
     make(tmp_path, unicodedata.normalize("NFD", "café/1.jpg"), "ant/1.jpg")
     listing = list_folder(tmp_path, ["café", "bee", "ant"])
-    assert (listing.labels.tolist(), listing.classes) == ([0, 2], ["café", "bee", "ant"])
+    assert (listing.labels.tolist(), listing.classes) == ([2, 0], ["café", "bee", "ant"])
     with pytest.raises(ValueError, match="not in classes=: 'ant'"):
         list_folder(tmp_path, ["café"])
     with pytest.raises(ValueError, match="twice"):

@@ -1,0 +1,182 @@
+"""Read and write packed datasets with Ray Data."""
+
+import dataclasses
+import functools
+import itertools
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data.block import Block, BlockAccessor, BlockMetadata
+from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
+
+from preprocessors.errors import SKIP_HINT, BadRowError
+from preprocessors.storage import PackOptions, describe
+from preprocessors.storage.cells import array_rows
+from preprocessors.storage.columns import ARRAY, ENCODED, Column
+from preprocessors.storage.datasets import Input, with_classes
+from preprocessors.storage.destination import claim, commit
+from preprocessors.storage.directory import Directory
+from preprocessors.storage.layout import Layout
+from preprocessors.storage.manifest import ShardInfo, open_dataset
+from preprocessors.storage.shards import Shard, damage
+from preprocessors.storage.writer import Part, write_part
+from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
+
+CLASSES_KEY = b"tvprep.classes"
+_log = logging.getLogger("preprocessors")
+
+
+def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read_options: Any) -> ray.data.Dataset:
+    """A Dataset of the packed columns and "row_id". Images are encoded bytes, or HWC uint8 tensors if packed raw.
+
+    Every row's checksum is verified; `on_error="skip"` logs and drops the rows that fail.
+    Other options, such as `override_num_blocks`, go to `ray.data.read_datasource`.
+    """
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
+    return ray.data.read_datasource(PackedDatasource(Directory(path), on_error), **read_options)
+
+
+class PackedDatasource(Datasource):
+    def __init__(self, directory: Directory, on_error: str) -> None:
+        super().__init__()
+        self._directory, self._manifest, self._on_error = directory, open_dataset(directory), on_error
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._manifest.nbytes
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[ReadTask]:
+        manifest, tasks = self._manifest, []
+        reader = _Reader(self._directory, manifest.columns, manifest.classes, self._on_error)
+        for info, first in zip(manifest.shards, manifest.starts.tolist(), strict=False):
+            # Every task would download the whole of a remote shard.
+            pieces = 1 if self._directory.remote else min(info.rows, math.ceil(parallelism * info.rows / manifest.rows))
+            for start, stop in itertools.pairwise(info.rows * i // pieces for i in range(pieces + 1)):
+                count = None if self._on_error == "skip" else stop - start
+                metadata = BlockMetadata(count, info.bytes // pieces, None, input_files=None)
+                read = functools.partial(reader.read, info, first, start, stop)
+                tasks.append(ReadTask(read, metadata, reader.schema, per_task_row_limit))
+        return tasks
+
+
+@dataclasses.dataclass
+class _Reader:
+    directory: Directory
+    columns: Sequence[Column]
+    classes: list[str] | None
+    on_error: str
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        fields = [(column.name, _ray_type(column)) for column in self.columns]
+        metadata = None if self.classes is None else {CLASSES_KEY: json.dumps(self.classes)}
+        return pa.schema([*fields, ("row_id", pa.int64())], metadata)
+
+    def read(self, info: ShardInfo, first: int, start: int, stop: int) -> Iterator[pa.Table]:
+        """Rows `start` to `stop` of a shard whose own first row is `first` in the dataset."""
+        shard = Shard.open(self.directory, info, Layout(self.columns))
+        damaged = shard.damaged(start, stop).tolist()
+        for row in damaged:
+            message = f"Row {first + row} ({self.directory}): {damage(info)}"
+            if self.on_error == "raise":
+                raise BadRowError(f"{message} {SKIP_HINT}")
+            _log.warning("Skipped %s", message)
+        for before, end in itertools.pairwise([start - 1, *damaged, stop]):
+            if end > before + 1:
+                arrays = [_to_ray(column, shard.arrays[column.name][before + 1 : end]) for column in self.columns]
+                yield pa.table([*arrays, np.arange(first + before + 1, first + end)], schema=self.schema)
+
+
+def _ray_type(column: Column) -> pa.DataType:
+    kind = column.kind
+    if kind.encoding == ARRAY:
+        return to_arrow(np.zeros((0, *(n or 0 for n in kind.shape)), kind.dtype), ragged=kind.is_ragged).type
+    return pa.large_binary() if kind.encoding == ENCODED else kind.type
+
+
+def _to_ray(column: Column, stored: pa.Array) -> pa.Array:
+    if stored.null_count == len(stored):
+        return pa.nulls(len(stored), _ray_type(column))
+    if column.kind.encoding == ARRAY:
+        return to_arrow(array_rows(stored), ragged=column.kind.is_ragged)
+    return stored.flatten()[0] if column.kind.encoding == ENCODED else stored.cast(column.kind.type)
+
+
+def pack_dataset(
+    dataset: ray.data.Dataset,
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> dict[str, Any]:
+    """As `storage.pack`, with each block written by a Ray task that has `threads` CPUs, by default one."""
+    chosen, context = PackOptions(**options), dataset.context
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}.")
+    settings = context.execution_options.preserve_order, context.enable_progress_bars
+    with claim(path, overwrite) as directory:
+        sink = PackedDatasink(directory, chosen, classes, threads or 1)
+        try:
+            # Otherwise rows would be numbered in the order in which tasks happen to finish.
+            context.execution_options.preserve_order = True
+            context.enable_progress_bars = progress and context.enable_progress_bars
+            dataset.write_datasink(sink, ray_remote_args={"num_cpus": threads} if threads else None)
+        finally:
+            context.execution_options.preserve_order, context.enable_progress_bars = settings
+        commit(directory, sink.parts, chosen)
+    return describe(path)
+
+
+class PackedDatasink(Datasink[tuple[int, list[Part]]]):
+    """Writes shards, and collects what `commit` needs to make them a dataset."""
+
+    def __init__(self, directory: Directory, options: PackOptions, classes: Sequence[str] | None, threads: int) -> None:
+        self._directory, self._options, self._classes, self._threads = directory, options, classes, threads
+        self.parts: list[Part] = []
+
+    def write(self, blocks: Iterable[Block], ctx: Any) -> tuple[int, list[Part]]:
+        tables = (BlockAccessor.for_block(block).to_arrow() for block in blocks)
+        return ctx.task_idx, [self._write(table, ctx.task_idx, i) for i, table in enumerate(tables) if len(table)]
+
+    def on_write_complete(self, write_result: WriteResult[tuple[int, list[Part]]]) -> None:
+        self.parts = [part for _, parts in sorted(write_result.write_returns, key=lambda r: r[0]) for part in parts]
+
+    def _write(self, table: pa.Table, task: int, block: int) -> Part:
+        images = self._options.columns
+        cells = {name: _cells(table[name], name in images) for name in table.column_names}
+        own_classes = json.loads((table.schema.metadata or {}).get(CLASSES_KEY, "null"))
+        rows = Input(len(table), lambda i: {k: cell(i) for k, cell in cells.items()}, own_classes, f" of block {task}")
+        # A ragged column stays ragged even if its rows happen to match.
+        ragged = {
+            f.name: (None,) * f.type.ndim for f in table.schema if is_ragged_type(f.type) and f.name not in images
+        }
+        options = dataclasses.replace(self._options, shapes={**ragged, **self._options.shapes})
+        prefix = f"{task:06}-{block:04}-"
+        return write_part(
+            with_classes(rows, self._classes), self._directory, options, prefix=prefix, threads=self._threads
+        )
+
+
+def _cells(column: pa.ChunkedArray, is_image: bool) -> Callable[[int], Any]:
+    """How to get a row's value. Arrow scalars keep their exact type."""
+    if is_tensor_type(column.type):
+        arrays = to_numpy(column)
+        return arrays.__getitem__ if isinstance(arrays, list) else lambda i: arrays[i, ...]
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    column = column.cast(
+        {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(column.type, column.type)
+    )
+    return (lambda i: column[i].as_py()) if is_image else column.__getitem__

@@ -1,0 +1,117 @@
+"""Folders and indexable datasets as rows for the shard writer."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from torch.utils.data import Subset
+
+from preprocessors.storage.columns import LABEL
+from preprocessors.storage.folders import image_column, list_folder, match_classes
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Input:
+    """What is to be packed. Only one thread calls `row`, so it need not be thread-safe."""
+
+    count: int
+    row: Callable[[int], Row]
+    classes: list[str] | None = None
+    place: str = ""  # follows "Row 3" in messages
+
+
+class NotARow(TypeError):
+    """The dataset gives something that cannot be packed, so skipping rows would not help."""
+
+
+def to_input(source: Any, columns: Sequence[str], classes: Sequence[str] | None) -> Input:
+    if isinstance(source, str | os.PathLike):
+        return _from_folder(source, columns, classes)
+    if isinstance(source, Mapping) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        raise TypeError(
+            f"Cannot pack a {type(source).__name__}. Pass a folder, a Ray Dataset, or an object with __len__ and "
+            "__getitem__ that gives dicts or (image, label) pairs."
+        )
+    item, own_classes = _items(source)
+    return with_classes(Input(len(source), lambda i: _to_row(item(i), columns), own_classes), classes)
+
+
+def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
+    """Renumber labels to follow `classes`. Labels that have no names yet are taken to follow it already."""
+    if classes is None:
+        return rows
+    numbers = dict(enumerate(match_classes(rows.classes or [], classes, "The dataset")))
+
+    def renumbered(i: int) -> Row:
+        row = rows.row(i)
+        label = row.get(LABEL)
+        if isinstance(label, pa.Scalar):
+            label = row[LABEL] = label.as_py()
+        if isinstance(label, str):
+            row[LABEL] = match_classes([label], classes, "The row")[0]
+        elif numbers and label is not None:
+            row[LABEL] = numbers.get(int(label), int(label))
+        return row
+
+    return Input(rows.count, renumbered, list(classes), rows.place)
+
+
+def _from_folder(path: str | os.PathLike[str], columns: Sequence[str], classes: Sequence[str] | None) -> Input:
+    image, listing = image_column(columns), list_folder(path, classes)
+    names = listing.relative_paths()
+
+    def row(i: int) -> Row:
+        label = {} if listing.labels is None else {LABEL: int(listing.labels[i])}
+        return {image: listing.paths[i].as_py(), **label, "path": names[i]}
+
+    return Input(len(listing), row, listing.classes)
+
+
+def _items(dataset: Any) -> tuple[Callable[[int], Any], list[str] | None]:
+    """How to get an item, and the dataset's class names."""
+    from torchvision.datasets import folder  # slow to import, and folders do not need it
+
+    if type(dataset) is Subset:
+        item, classes = _items(dataset.dataset)
+        return lambda i: item(int(dataset.indices[i])), classes
+    names = getattr(dataset, "classes", None)
+    same_labels = getattr(dataset, "target_transform", None) is None
+    named = same_labels and isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    classes = list(names) if named and names else None
+    only_opens_files = (
+        type(dataset).__getitem__ is folder.DatasetFolder.__getitem__
+        and dataset.loader in (folder.default_loader, folder.pil_loader)
+        and dataset.transform is None
+        and same_labels
+    )
+    return (dataset.samples if only_opens_files else dataset).__getitem__, classes
+
+
+def _to_row(item: Any, columns: Sequence[str]) -> Row:
+    if isinstance(item, tuple) and hasattr(item, "_asdict"):
+        item = item._asdict()
+    elif isinstance(item, tuple | list):
+        if len(item) not in (len(columns), len(columns) + 1):
+            raise NotARow(f"its {len(item)} values are not {[*columns, LABEL]}; return a dict to name them")
+        item = dict(zip([*columns, LABEL], item, strict=False))
+    elif not isinstance(item, Mapping):
+        item = {columns[0]: item}
+    if not all(isinstance(name, str) for name in item):
+        raise NotARow(f"its keys {list(item)} are not all strings")
+    return {name: _detach(value) for name, value in item.items()}
+
+
+def _detach(value: Any) -> Any:
+    """A value that other threads can use later, even if the dataset reuses its buffer or its open file."""
+    if isinstance(value, torch.Tensor):
+        if value.dtype == torch.bfloat16:
+            raise NotARow("Arrow cannot hold bfloat16; convert it to float32")
+        value = value.numpy(force=True)
+    return value.copy() if isinstance(value, np.ndarray | Image.Image | list | dict | bytearray) else value

@@ -1,0 +1,91 @@
+"""The folder of a packed dataset, local or remote."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable
+
+import pyarrow as pa
+from pyarrow import fs
+
+from preprocessors import files
+
+TEMPORARY = ".tmp-"
+
+
+class Directory:
+    """Files by name. It holds only a path, so it survives pickling and forking."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        system, self.inner = files.locate(path)
+        self.remote = not isinstance(system, fs.LocalFileSystem)
+        self.path = os.fspath(path) if self.remote else self.inner
+
+    def __str__(self) -> str:
+        return files.shown(self.path)
+
+    @property
+    def system(self) -> fs.FileSystem:
+        return files.locate(self.path)[0]
+
+    @property
+    def is_file(self) -> bool:
+        """Whether the path names a file by mistake."""
+        return self.system.get_file_info(self.inner).is_file
+
+    def has(self, name: str) -> bool:
+        return self.system.get_file_info(f"{self.inner}/{name}").is_file
+
+    def sizes(self) -> dict[str, int | None]:
+        """Everything directly in the folder, with None for the size of a subfolder."""
+        selector = fs.FileSelector(self.inner, allow_not_found=True)
+        return {info.base_name: info.size for info in self.system.get_file_info(selector)}
+
+    def open(self, name: str) -> pa.NativeFile:
+        """A local file is mapped: its buffers stay valid after it is closed, and hold no file descriptor."""
+        path = f"{self.inner}/{name}"
+        return self.system.open_input_file(path) if self.remote else pa.memory_map(path)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def write(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
+        """Create or replace a file with what `fill` writes, wholly or not at all. Returns its size."""
+        try:
+            return self._upload(name, fill) if self.remote else self._write_local(name, fill)
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write {name} in {self} ({error}). Make room or restore access, "
+                "then pack again: finished shards are kept.",
+            ) from error
+
+    def _upload(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
+        # An object appears when its stream is closed, even by an exception. So there is only one write.
+        memory = pa.BufferOutputStream()
+        fill(memory)
+        with self.system.open_output_stream(f"{self.inner}/{name}", compression=None) as stream:
+            return stream.write(memory.getvalue())
+
+    def _write_local(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
+        temporary = f"{self.inner}/{TEMPORARY}{uuid.uuid4().hex}"
+        try:
+            with pa.OSFile(temporary, "w") as file:
+                fill(file)
+                os.fsync(file.fileno())
+                size = file.tell()
+            os.replace(temporary, f"{self.inner}/{name}")
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(temporary)
+        # Without this, a power cut could keep a later rename and lose this one.
+        folder = os.open(self.inner, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(folder)
+        os.close(folder)
+        return size
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.system.delete_file(f"{self.inner}/{name}")

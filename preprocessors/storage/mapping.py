@@ -1,0 +1,60 @@
+"""Keep the shards that are in use mapped."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from preprocessors.storage.cache import ShardCache
+from preprocessors.storage.directory import Directory
+from preprocessors.storage.layout import Layout
+from preprocessors.storage.manifest import DatasetError, Manifest
+from preprocessors.storage.shards import Shard
+
+_MOST_MAPS = 16384  # a quarter of what Linux allows a process by default
+
+
+class Mapped(NamedTuple):
+    """Shards that stay mapped for as long as this is held. It never changes, so threads and forks need no lock."""
+
+    shards: dict[int, Shard]
+    tables: np.ndarray  # for each shard of the dataset, its `address` or 0
+
+
+class Mapper:
+    def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache | None) -> None:
+        self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
+        self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64))
+
+    def including(self, numbers: Iterable[int]) -> Mapped:
+        known = self.current.shards
+        needed = {number: known.get(number) or self._open(number) for number in numbers}
+        if self._cache:
+            for number in needed:
+                self._cache.touch(self._infos[number])
+        current = self.current  # Other threads may have added some meanwhile.
+        if all(current.shards.get(number) is shard for number, shard in needed.items()):
+            return current
+        shards, tables = current.shards.copy(), current.tables.copy()
+        for number in self._surplus(list(shards), len(needed)):
+            del shards[number]
+            tables[number] = 0
+        for number, shard in needed.items():
+            shards[number], tables[number] = shard, shard.address
+        self.current = mapped = Mapped(shards, tables)
+        return mapped
+
+    def _surplus(self, mapped: list[int], coming: int) -> list[int]:
+        if self._cache:  # An evicted copy takes up disk space until it is unmapped.
+            return [number for number in mapped if not self._cache.holds(self._infos[number])]
+        return mapped[: max(0, len(mapped) + coming - _MOST_MAPS)]
+
+    def _open(self, number: int) -> Shard:
+        info = self._infos[number]
+        if self._cache is None:
+            return Shard.open(self._directory, info, self._layout)
+        try:
+            return Shard(self._cache.open(info), self._directory, info, self._layout)
+        except DatasetError:
+            self._cache.discard(info)
+            raise

@@ -1,0 +1,43 @@
+"""Open a packed dataset or a folder of images for a loader."""
+
+import os
+from collections.abc import Sequence
+
+from preprocessors.codecs import Decoding
+from preprocessors.storage.directory import Directory
+from preprocessors.storage.folder_source import FolderSource
+from preprocessors.storage.folders import image_column, list_folder
+from preprocessors.storage.manifest import MANIFEST, refuse_unfinished
+from preprocessors.storage.packed_source import PackedSource
+from preprocessors.storage.source import Source
+
+
+def open_source(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] = ("image",),
+    classes: Sequence[str] | None = None,
+    decoding: Decoding = Decoding(),  # noqa: B008  (immutable)
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int = 16 << 30,
+    index_bytes: int = 1 << 30,
+) -> Source:
+    """The rows at `path`, a local path or a URI.
+
+    Args:
+        columns: The columns to read as images. Other image columns come as bytes or tensors.
+        classes: Class names, in the order of the numbers that labels are to have.
+        decoding: Its `max_pixels` makes larger images bad rows.
+        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
+        index_bytes: The memory for the headers and seek indexes of a folder's files.
+    """
+    columns = [columns] if isinstance(columns, str) else list(columns)
+    directory = Directory(path)
+    if directory.has(MANIFEST):
+        return PackedSource(path, columns, classes, decoding, cache_dir, cache_bytes)
+    try:
+        listing = list_folder(path, classes)
+    except FileNotFoundError:
+        refuse_unfinished(directory)
+        raise
+    return FolderSource(listing, image_column(columns), decoding, index_bytes)

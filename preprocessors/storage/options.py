@@ -1,0 +1,58 @@
+"""How to pack."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from preprocessors.codecs import Decoding
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """The options of `pack` that decide what is written.
+
+    Args:
+        columns: The fields that hold images.
+        max_side: Shrink images whose longer side is above this.
+        quality: Store every image as a JPEG of this quality, 1 to 100.
+        raw: Store pixels instead of files.
+        mode, exif, max_pixels: How files are decoded, where they have to be; see `Decoding`.
+        layout: "HWC" or "CHW", for image arrays whose shape does not tell.
+        shapes: The shapes that array fields must have, with None for an axis that may vary.
+        on_error: "raise", or "skip" to leave out rows that cannot be read.
+        shard_bytes: A shard is closed once it holds this much.
+    """
+
+    columns: Sequence[str] = ("image",)
+    max_side: int | None = None
+    quality: int | None = None
+    raw: bool = False
+    mode: str = Decoding.mode
+    exif: bool = Decoding.exif
+    max_pixels: int = Decoding.max_pixels
+    layout: str | None = None
+    shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    on_error: str = "raise"
+    shard_bytes: int = 128 << 20
+    decoding: Decoding = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
+        object.__setattr__(self, "columns", columns)
+        object.__setattr__(self, "decoding", Decoding(self.mode, self.exif, max_pixels=self.max_pixels))
+        for name, most in (("max_side", 1 << 30), ("quality", 100), ("shard_bytes", 1 << 30)):
+            value = getattr(self, name)
+            if value is not None or name == "shard_bytes":
+                if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+                    raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
+                object.__setattr__(self, name, int(value))
+        if not columns or len(set(columns)) != len(columns):
+            raise ValueError(f"columns must name each image field once, not {list(columns)}.")
+        if self.raw and self.quality is not None:
+            raise ValueError("raw=True stores pixels and quality= stores JPEGs. Pass only one of them.")
+        if self.mode == "RGBA" and self.quality is not None:
+            raise ValueError("JPEG has no alpha channel. Leave out quality=, or use mode='RGB'.")
+        if self.layout not in (None, "HWC", "CHW"):
+            raise ValueError(f"layout must be 'HWC' or 'CHW', not {self.layout!r}.")
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}.")

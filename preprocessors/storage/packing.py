@@ -1,0 +1,48 @@
+"""Pack a folder or an indexable dataset on this machine."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from preprocessors.storage.datasets import to_input
+from preprocessors.storage.destination import claim, commit
+from preprocessors.storage.inspection import describe
+from preprocessors.storage.options import PackOptions
+from preprocessors.storage.progress import progress_bar
+from preprocessors.storage.writer import write_part
+
+
+def pack(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write `source` to `path` as a packed dataset, and return `describe(path)`.
+
+    Nothing at `path` changes for readers until the dataset is complete. After an interruption,
+    the same call carries on from the last finished shard.
+
+    Args:
+        source: A folder of images, or anything with `__len__` and `__getitem__` that gives dicts or
+            (image, label) pairs. Images are paths, encoded bytes, PIL images, arrays or tensors.
+        path: A new or empty folder, or the URI of one.
+        classes: Class names, in the order of their numbers.
+        overwrite: Replace a dataset that is already there.
+        threads: By default, one for each core that this process may use.
+        progress: Show a progress bar.
+        **options: `columns`, `max_side`, `quality`, `raw`, `on_error` and the rest of `PackOptions`.
+    """
+    chosen = PackOptions(**options)
+    if threads is None:
+        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}.")
+    rows = to_input(source, chosen.columns, classes)
+    with claim(path, overwrite) as directory, progress_bar("Packing", rows.count, progress) as advance:
+        commit(directory, [write_part(rows, directory, chosen, threads=threads, advance=advance)], chosen)
+    return describe(path)

@@ -1,0 +1,57 @@
+"""What a loader reads from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from preprocessors.errors import BadRow
+from preprocessors.images import Encoded, Pixels
+
+
+@dataclass(slots=True)
+class Rows:
+    """The good rows of one read, and why the others were left out."""
+
+    images: dict[str, Encoded | Pixels]  # may be read-only views of a mapped file, which they keep mapped
+    columns: dict[str, torch.Tensor | list[Any]]  # copies, which belong to the caller
+    kept: np.ndarray  # int64: for each row in `images` and `columns`, its position among those asked for
+    bad: list[BadRow]
+
+
+class Source(ABC):
+    """Rows by number. Safe to share between threads, to pickle and to fork; it needs no closing."""
+
+    classes: list[str] | None
+    shard_starts: np.ndarray  # int64: the first row of each run of rows that is best read together
+    remote: bool
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the dataset, wherever it lies."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The size of its files."""
+
+    @abstractmethod
+    def read(self, rows: np.ndarray) -> Rows:
+        """These rows, in this order. A shard that cannot be opened raises DatasetError."""
+
+    @abstractmethod
+    def column(self, name: str) -> np.ndarray:
+        """A whole column of numbers, without reading any image."""
+
+    @abstractmethod
+    def name(self, row: int) -> str:
+        """The row's number and file, to open a message with."""
+
+    def will_need(self, rows: np.ndarray) -> None:  # noqa: B027
+        """A hint that these rows will be read soon, the first ones first."""

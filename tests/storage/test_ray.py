@@ -1,0 +1,107 @@
+import datetime
+import decimal
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import ray.data
+
+from preprocessors import storage
+from preprocessors.ray_data.packed import pack_dataset, read_packed
+from tensor_extension import is_ragged_type, to_arrow, to_numpy
+from tests.storage.drawn import (
+    assert_mixed,
+    class_folder,
+    contents,
+    encoded,
+    flip_byte_of,
+    mixed_rows,
+    pack,
+    picture,
+    raw_images,
+    read_all,
+)
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def table_of(dataset):
+    """Fails unless all blocks have one schema."""
+    table = pa.concat_tables(ray.get(dataset.to_arrow_refs()))
+    return table.take(np.argsort(table["row_id"]))
+
+
+def test_every_column_goes_through_ray_and_back(tmp_path):
+    rows = mixed_rows()
+    dataset = read_packed(pack(rows, tmp_path / "first", shard_bytes=1500, classes=["a", "b", "c"]))
+    table = table_of(dataset)
+    assert table["row_id"].to_pylist() == list(range(7)) and dataset.count() == 7
+    assert table["image"].to_pylist() == [row["image"] for row in rows]
+    assert json.loads(table.schema.metadata[b"tvprep.classes"]) == ["a", "b", "c"]
+    assert to_numpy(table["vector"]).shape == (7, 2, 3) and is_ragged_type(table["boxes"].type)
+    for name in ("second", "third"):
+        assert pack_dataset(dataset, tmp_path / name)["classes"] == ["a", "b", "c"]
+    assert_mixed(read_all(tmp_path / "second").columns, rows)
+    assert contents(tmp_path / "second") == contents(tmp_path / "third")
+    assert not dataset.context.execution_options.preserve_order
+
+
+def test_arrow_types_and_nulls_stay_intact(tmp_path):
+    columns = {
+        "small": pa.array([1, None], pa.int8()),
+        "when": pa.array([datetime.datetime(2020, 1, 2), None], pa.timestamp("ms", "UTC")),
+        "price": pa.array([decimal.Decimal("1.50"), None]),
+        "text": pa.array(["a", None]),
+        "nested": pa.array([[{"a": [1, None]}], None]),
+        "pairs": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int32())),
+        "nothing": pa.nulls(2),
+        "boxes": to_arrow(np.zeros((2, 0, 4), np.float32), ragged=True),
+    }
+    source = pa.table(
+        {"image": [encoded(picture(0)), None], "kind": pa.array(["x", "x"]).dictionary_encode(), **columns}
+    )
+    pack_dataset(ray.data.from_arrow(source), tmp_path)
+    table = table_of(read_packed(tmp_path))
+    assert table.select(list(columns)).equals(pa.table(columns))
+    assert (table["kind"].to_pylist(), table["image"].null_count) == (["x", "x"], 1)
+
+
+def test_image_cells_of_every_kind(tmp_path):
+    (path,) = class_folder(tmp_path / "in", 1)
+    pixels, png = picture(5), encoded(picture(5), "PNG")
+    path.write_bytes(png)
+    cells = [
+        [str(path)],
+        [png],
+        to_arrow([pixels]),
+        [{"bytes": None, "path": str(path)}],
+        [{"bytes": png, "path": "x"}],
+    ]
+    blocks = [pa.table({"image": cell, "label": [i]}) for i, cell in enumerate(cells)]
+    pack_dataset(ray.data.from_arrow(blocks), tmp_path / "out", raw=True)
+    rows = read_all(tmp_path / "out")
+    assert rows.columns["label"].tolist() == list(range(5))
+    np.testing.assert_array_equal(raw_images(rows.images["image"]), [pixels] * 5)
+    np.testing.assert_array_equal(to_numpy(table_of(read_packed(tmp_path / "out"))["image"]), [pixels] * 5)
+
+
+def test_failures_leave_no_dataset(tmp_path):
+    good = encoded(picture(0))
+    with pytest.raises(Exception, match=r"Row 1 of block 0.*empty"):
+        pack_dataset(ray.data.from_arrow(pa.table({"image": [good, b""]})), tmp_path / "out")
+    blocks = [pa.table({"image": [good], "x": [value]}) for value in (1, "a")]
+    with pytest.raises(TypeError, match=r"row 1.*'x' is string.*int64"):
+        pack_dataset(ray.data.from_arrow(blocks), tmp_path / "out")
+    with pytest.raises(storage.DatasetError, match="did not finish"):
+        read_packed(tmp_path / "out")
+
+
+def test_damaged_rows_are_reported_or_skipped(tmp_path):
+    pictures = [picture(i, 8, 8 + i) for i in range(6)]
+    flip_byte_of(pack(pictures, tmp_path, raw=True), pictures[4].tobytes())
+    with pytest.raises(Exception, match=r"Row 4 .*damaged"):
+        read_packed(tmp_path).materialize()
+    table = table_of(read_packed(tmp_path, on_error="skip", override_num_blocks=1))
+    assert table["row_id"].to_pylist() == [0, 1, 2, 3, 5]
+    np.testing.assert_array_equal(to_numpy(table["image"])[4], pictures[5])
