@@ -41,13 +41,20 @@ class Pixels:
     dtype: torch.dtype
     owner: Any  # keeps the memory alive
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
+    # Where the views are only parts, int64 (N, 5): each image's full height and width, then its `origins`.
+    frames: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.views)
 
     @property
     def sizes(self) -> np.ndarray:
-        return self.views[:, HEIGHT : WIDTH + 1]
+        return self.views[:, HEIGHT : WIDTH + 1] if self.frames is None else self.frames[:, :2]
+
+    @property
+    def origins(self) -> np.ndarray:
+        """The top and left of each view in its image, on a grid reduced by the third column."""
+        return np.full((len(self), 3), (0, 0, 1)) if self.frames is None else self.frames[:, 2:].copy()
 
     def take(self, rows: np.ndarray) -> "Pixels":
-        return replace(self, views=self.views[rows])
+        return replace(self, views=self.views[rows], frames=None if self.frames is None else self.frames[rows])

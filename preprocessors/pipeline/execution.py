@@ -16,7 +16,8 @@ from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import Dice
 from preprocessors.pipeline import user_code
 from preprocessors.pipeline.buffers import Images
-from preprocessors.pipeline.fuse import Launch, Pass, Unfused
+from preprocessors.pipeline.fuse import Fused, Launch, Pass, Unfused
+from preprocessors.pipeline.placement import placed
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import Group, as_pixels, regroup
 
@@ -48,6 +49,24 @@ class Execution:
 
     def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows that were kept, and their results."""
+        try:
+            return self._whole_batch(self._each_row(sources))
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"{self._too_large(sources)} {error}") from error
+
+    def _too_large(self, sources: list[Group]) -> str:
+        sizes = np.zeros((len(self.keys), 2), np.int64)
+        for source in sources:
+            if source.form is not None:
+                sizes[source.rows] = source.sizes(self.decoding)
+        row = int(sizes.prod(axis=1).argmax())
+        return (
+            f"A batch of {len(sizes)} images does not fit in the memory of {self.backend.device}. The largest is "
+            f"{self.name(row)}, at {sizes[row, 0]}×{sizes[row, 1]}. Use a smaller batch, or smaller images."
+        )
+
+    def _each_row(self, sources: list[Group]) -> list[Group]:
+        """Everything before the first call on a whole batch."""
         groups = []
         for source in sources:
             if source.form is not None:
@@ -55,12 +74,16 @@ class Execution:
                 source = Group(source.rows, source.images, form)
             for chunk in self._chunks(source):
                 groups += self._through_rows(chunk)
+        return groups
+
+    def _whole_batch(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
         for run in range(self.each_row, len(self.plan.calls)):
             if groups:
                 kind = Kind.IMAGE if groups[0].form and groups[0].form.kind is Kind.IMAGE else Kind.TENSOR
                 rows, batch = self._merge(groups)
                 batch = batch if isinstance(batch, list) else user_code.hand_over(batch, kind)
-                result = user_code.call_on_batch(self.plan.calls[run], batch)
+                step = self.plan.calls[run]
+                result = user_code.call_on_batch(step, batch, placed(step.transform, self.backend.device))
                 groups = self._after_call(run + 1, rows, result)
         return self._merge(groups)
 
@@ -99,16 +122,17 @@ class Execution:
         """One native run. The list is empty if no row is left."""
         if group.form is None:  # such as the tuple from FiveCrop: only torchvision knows what to do with it
             values: Any = group.images
-            for placed in self.plan.runs[run]:
-                values = self._call(placed.step, group.rows, values)
+            for step, _ in self.plan.runs[run]:
+                values = self._call(step, group.rows, values)
             return [Group(group.rows, values, None)]
         try:
-            stages, form = self.plan.fused(run, group.form, _suits_kernels(group.images))
+            stages, form = self._fused(run, group)
         except BadImage as error:
             self.report([BadRow(row, str(error)) for row in group.rows.tolist()])
             return []
         last = run == len(self.plan.calls)
-        backend = self.backend if run >= self.each_row else self.cpu
+        resident = isinstance(group.images, Pixels) and group.images.device.type != "cpu"
+        backend = self.backend if run >= self.each_row or resident else self.cpu
         channels_last = self.channels_last if run >= self.each_row else form.kind is Kind.PIL
         for stage in stages:
             if isinstance(stage, Unfused):
@@ -121,6 +145,10 @@ class Execution:
         if not stages or isinstance(stages[-1], Unfused):  # these may still be views of the caller's data
             images = [image.clone() for image in images]
         return [Group(group.rows, images, form)]
+
+    def _fused(self, run: int, group: Group) -> Fused:
+        assert group.form is not None
+        return self.plan.fused(run, group.form, _suits_kernels(group.images))
 
     def _launch(self, passes: list[Pass], group: Group, backend: Backend, channels_last: bool) -> Group:
         def draw(sizes: np.ndarray, keys: np.ndarray) -> list[Launch]:
@@ -163,9 +191,9 @@ class Execution:
     def _merge(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows in order, as one tensor if they are alike."""
         if len(groups) == 1 and isinstance(groups[0].images, torch.Tensor | np.ndarray):
-            return groups[0].rows, self._finished(_plain(groups[0].images))
+            return groups[0].rows, self._finished(plain(groups[0].images))
         rows, values = _in_order(groups, lambda image, _: image)
-        values = [_plain(value) for value in values]
+        values = [plain(value) for value in values]
         if not all(isinstance(value, torch.Tensor) for value in values):
             return rows, values
         if len({(value.shape, value.dtype) for value in values}) == 1:
@@ -189,7 +217,7 @@ def _in_order(groups: list[Group], convert: Callable[[torch.Tensor, Kind], Any])
     return np.array([row for row, _ in pairs], np.int64), [value for _, value in pairs]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A result of user code as a plain tensor, if it is any kind of array."""
     if isinstance(value, PIL.Image.Image):
         return F.pil_to_tensor(value)

@@ -42,7 +42,12 @@ class OnCpu:
         count, encoded = len(images), isinstance(images, Encoded)
         whole = np.zeros((count, 3), np.int64)
         whole[:, 2] = 1
-        sources, origins = (np.empty((count, 6), np.int64), whole.copy()) if encoded else (images.views, whole)
+        if isinstance(images, Encoded):
+            sources, origins = np.empty((count, 6), np.int64), whole.copy()
+        elif images.device == self.device:
+            sources, origins = images.views, whole if images.frames is None else images.origins
+        else:
+            raise ValueError(f"The images are on {images.device}. Pass that as device=.")
         channels = self.decoding.channels if isinstance(images, Encoded) else images.channels
         between, block, scratch_bytes = _plan_scratch(launches[:-1], 1 if encoded else count)
         calls = []
@@ -55,7 +60,7 @@ class OnCpu:
             calls.append((source, origins, target, launch.window.table, fused.colours, *fused.settings, *tags, streams))
             origins, channels = whole, fused.channels
         bad: list[BadRow] = []
-        decode = self._decoder(images, launches[0], *calls[0][:2]) if isinstance(images, Encoded) else None
+        decode = self.decoder(images, launches[0], *calls[0][:2]) if isinstance(images, Encoded) else None
         local = threading.local()
 
         def work(start: int, stop: int) -> None:
@@ -78,7 +83,7 @@ class OnCpu:
         self.threads.share(work, count, grain)
         return sorted(bad, key=lambda row: row.position)
 
-    def _decoder(self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray):  # type: ignore[no-untyped-def]
+    def decoder(self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray):  # type: ignore[no-untyped-def]
         """A function that decodes what `launch` reads of one row, and notes where it is in `views` and `origins`."""
         decoding, files, indexes, channels = self.decoding, images.files, images.indexes, self.decoding.channels
         shrinks = draft_shrinks(launch) if decoding.draft else np.ones(len(images), np.int64)

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import row_keys
 from preprocessors.ops.lower import lower
-from preprocessors.pipeline import stored_layout, user_code
+from preprocessors.pipeline import halves, stored_layout, user_code
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
@@ -51,6 +51,7 @@ class Pipeline:
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         seed: With one, a draw depends only on the seed, epoch, row id and step. Without, every call is fresh.
         device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
+        decoder: "gpu" decodes plain JPEGs with nvJPEG, whose pixels differ a little from libjpeg-turbo's.
         mode: What encoded images are converted to: "RGB", "L" or "RGBA".
         layout: "HWC" or "CHW", for arrays whose shape does not tell.
         threads: By default `torch.get_num_threads()`. User code always runs on the calling thread.
@@ -70,6 +71,7 @@ class Pipeline:
         batch_transform: Callable[..., Any] | None = None,
         seed: int | None = None,
         device: str | torch.device = "cpu",
+        decoder: str = "cpu",
         mode: str = "RGB",
         layout: str | None = None,
         threads: int | None = None,
@@ -85,12 +87,15 @@ class Pipeline:
         check_choice("on_error", on_error, ("raise", "skip"))
         check_choice("memory_format", memory_format, (torch.contiguous_format, torch.channels_last))
         check_choice("device type", torch.device(device).type, ("cpu", "cuda"))
+        check_choice("decoder", decoder, ("cpu", "gpu"))
+        if decoder == "gpu" and torch.device(device).type != "cuda":
+            raise ValueError("decoder='gpu' needs device='cuda'. Pass both, or neither.")
         check_count("threads", threads)
         if not isinstance(seed, int | np.integer | None):
             raise TypeError(f"seed must be an integer or None, not {seed!r}.")
         self.transform, self.batch_transform = transform, batch_transform
         self.seed, self.device, self.layout, self.threads = seed, torch.device(device), layout, threads
-        self.on_error, self.callable_layout = on_error, callable_layout
+        self.on_error, self.callable_layout, self.decoder = on_error, callable_layout, decoder
         self.channels_last = memory_format == torch.channels_last
         self.decoding = codecs.Decoding(mode, exif, draft, max_pixels)
         self.skipped = 0
@@ -127,6 +132,11 @@ class Pipeline:
             form = groups[0].form or form
         return explain(plan, plan.opening_form(form, encoded), encoded, self.device.type == "cuda")
 
+    @property
+    def result_device(self) -> torch.device:
+        """`device` with its index, or the CPU where Triton's interpreter stands in for it."""
+        return self._backend.device
+
     def plan(self) -> Plan:
         """The plan for the transform as it is now."""
         steps = lower(self.transform) + lower(self.batch_transform, batched=True)
@@ -158,13 +168,50 @@ class Pipeline:
         among_colour: bool = False,
     ) -> Result:
         """The call that other interfaces make. `name` describes a position in the batch for an error."""
-        plan = plan or self.plan()
+        return self._execute(Execution, samples, keys, name, plan, among_colour)
+
+    def prepare(
+        self,
+        samples: Any,
+        keys: np.ndarray,
+        name: Callable[[int], str],
+        plan: Plan | None = None,
+        among_colour: bool = False,
+    ) -> halves.Prepared:
+        """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
+        (crops, table), kept, bad = self._execute(halves.FirstHalf, samples, keys, name, plan, among_colour)
+        return halves.Prepared(crops, table, kept, bad)
+
+    def finish(
+        self, crops: Sequence[Any], table: np.ndarray, name: Callable[[int], str], plan: Plan | None = None
+    ) -> Result:
+        """The second half of `run`, for any rows that pipelines with the same transform prepared."""
+        table, (report, bad) = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS), self._reporter(name)
+        backends, keys = (self._cpu, self._backend), table[:, halves.KEY].copy()
+        half = halves.SecondHalf(plan or self.plan(), keys, *backends, self.decoding, self.channels_last, name, report)
+        kept, images = half.resume_at(table)(halves.reassemble(crops, table))
+        return Result(images, kept, bad)
+
+    def _reporter(self, name: Callable[[int], str]) -> tuple[Callable[[list[BadRow]], None], list[BadRow]]:
+        """A function that raises for bad rows or else collects them, and their list."""
         bad: list[BadRow] = []
 
         def report(rows: list[BadRow]) -> None:
             self.check(rows, name)
             bad.extend(rows)
 
+        return report, bad
+
+    def _execute(
+        self,
+        kind: type[Execution],
+        samples: Any,
+        keys: np.ndarray,
+        name: Callable[[int], str],
+        plan: Plan | None,
+        among_colour: bool,
+    ) -> Result:
+        plan, (report, bad) = plan or self.plan(), self._reporter(name)
         if isinstance(samples, Encoded | Pixels):
             groups = [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
         elif stored_layout.applies(plan, samples, self.layout, self.callable_layout):
@@ -173,7 +220,7 @@ class Pipeline:
         else:
             groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
             report(unread)
-        execution = Execution(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report)
+        execution = kind(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report)
         kept, images = execution(groups)
         return Result(images, kept, bad)
 
@@ -197,7 +244,7 @@ class Pipeline:
         if self.device.type == "cuda":
             from preprocessors.pipeline.on_gpu import OnGpu  # loads Triton
 
-            self._backend = OnGpu(self.device, self._cpu)
+            self._backend = OnGpu(self.device, self._cpu, self.decoder)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_lock", "_plan", "_cpu", "_backend")}

@@ -36,7 +36,9 @@ def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None 
             f"The step {step.name} needs one batch, but the rows differ: {', '.join(kinds[:3])}. "
             "Resize or crop them to one size first, or run the step on each row."
         )
-    result = call(step.name, function or step.transform, batch, "A batch of {} rows".format, len(batch))
+    result = call(
+        step.name, step.transform if function is None else function, batch, "A batch of {} rows".format, len(batch)
+    )
     if not isinstance(result, torch.Tensor | np.ndarray) or result.shape[:1] != batch.shape[:1]:
         raise ValueError(
             f"The step {step.name} received {len(batch)} rows and returned {describe(result)}. "

@@ -1,0 +1,1 @@
+"""Pixel kernels for NVIDIA GPUs, in Triton."""

@@ -1,0 +1,163 @@
+"""The twin of `cpu/resample.py`: crop, resize, flip, pad, scale and change layout in one pass.
+
+A program writes one tile of one image, for one or three channels. A warp spans a line of the tile, so its
+reads share cache lines and its writes are whole ones. Nothing passes through shared memory, and bytes are
+filtered as integers, since converting each tap to a float would cost more than the memory traffic.
+"""
+
+import triton
+import triton.language as tl
+
+from preprocessors.gpu.table import (
+    ADDRESS,
+    BITS,
+    CHANNEL_STRIDE,
+    COLUMNS,
+    COUNT,
+    FIRSTS,
+    HEIGHT,
+    PIXEL_STRIDE,
+    ROW_STRIDE,
+    SOURCE,
+    TAPS,
+    TARGET,
+    WIDTH,
+)
+
+OPTIONS = {"num_warps": 8}
+
+
+@triton.jit(do_not_specialize=["rows", "channels", "down", "across"])
+def resample(
+    table: tl.tensor,
+    memory: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    SOURCE_TYPE: tl.constexpr,
+    TARGET_TYPE: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program for each of `rows` × `channels // GROUP` × `down` × `across` tiles. `fill_taps` wrote `memory`."""
+    tile, plane = tl.program_id(0) % (down * across), tl.program_id(0) // (down * across)
+    row, channel = table + (plane // (channels // GROUP)).to(tl.int64) * COLUMNS, plane % (channels // GROUP) * GROUP
+    top, left = tile // across * TILE, tile % across * TILE
+    height, width = tl.load(row + TARGET + HEIGHT).to(tl.int32), tl.load(row + TARGET + WIDTH).to(tl.int32)
+    if (top < height) & (left < width):
+        y, x = top + tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]
+        vertical, ys, y_padding = _taps(memory + tl.load(row + TAPS), y, height)
+        horizontal, xs, x_padding = _taps(memory + tl.load(row + TAPS + 1), x, width)
+        corners, line, pixel, apart = _locate(row + SOURCE, channel, ys, xs, SOURCE_TYPE)
+        if GROUP == 3 and apart == 1:  # as a constant, it lets one address serve all three channels
+            a, b, c = _filter(corners, line, pixel, 1, vertical, horizontal, ROUNDS, GROUP)
+        else:
+            a, b, c = _filter(corners, line, pixel, apart, vertical, horizontal, ROUNDS, GROUP)
+
+        out, _, _, step = _locate(row + TARGET, channel, y, x, TARGET_TYPE)
+        colours = table + rows.to(tl.int64) * COLUMNS + channel
+        padding, inside = y_padding | x_padding, (y < height) & (x < width)
+        _write(out, a, colours, channels, padding, inside, TARGET_TYPE)
+        if GROUP == 3:
+            _write(out + step, b, colours + 1, channels, padding, inside, TARGET_TYPE)
+            _write(out + 2 * step, c, colours + 2, channels, padding, inside, TARGET_TYPE)
+
+
+@triton.jit
+def _taps(taps: tl.tensor, i: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Lanes past the image repeat its last pixel, so that no read needs a mask."""
+    firsts = taps + FIRSTS + tl.minimum(i, size - 1)
+    first = tl.load(firsts)
+    axis = (firsts + size, size, tl.load(taps + COUNT), tl.load(taps + BITS))
+    return axis, tl.where(first < 0, -1 - first, first), first < 0
+
+
+@triton.jit
+def _locate(view: tl.tensor, channel: tl.tensor, y: tl.tensor, x: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
+    """Pointers to some pixels of a view, and its three strides."""
+    line, pixel, apart = tl.load(view + ROW_STRIDE), tl.load(view + PIXEL_STRIDE), tl.load(view + CHANNEL_STRIDE)
+    first = tl.load(view + ADDRESS).to(tl.pointer_type(TYPE)) + channel * apart
+    return first + y * line + x * pixel, line, pixel, apart
+
+
+@triton.jit
+def _filter(
+    corners: tl.tensor,
+    line: tl.tensor,
+    pixel: tl.tensor,
+    apart: tl.tensor,
+    vertical: tl.tuple,
+    horizontal: tl.tuple,
+    ROUNDS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    y_weights, height, y_taps, y_bits = vertical
+    x_weights, width, x_taps, x_bits = horizontal
+    a = _empty_sum(corners, y_bits, ROUNDS)
+    b, c = a, a
+    j = tl.zeros((), tl.int32)
+    while j < y_taps:
+        line_a = _empty_sum(corners, x_bits, ROUNDS)
+        line_b, line_c = line_a, line_a
+        k = tl.zeros((), tl.int32)
+        while k < x_taps:
+            at, weight = corners + (j * line + k * pixel), _weight(x_weights + k * width, ROUNDS)
+            line_a += weight * _read(at).to(weight.dtype)
+            if GROUP == 3:
+                line_b += weight * _read(at + apart).to(weight.dtype)
+                line_c += weight * _read(at + 2 * apart).to(weight.dtype)
+            k += 1
+        share = _weight(y_weights + j * height, ROUNDS)
+        a += share * _level(line_a, x_bits, ROUNDS)
+        b += share * _level(line_b, x_bits, ROUNDS)
+        c += share * _level(line_c, x_bits, ROUNDS)
+        j += 1
+    return _level(a, y_bits, ROUNDS), _level(b, y_bits, ROUNDS), _level(c, y_bits, ROUNDS)
+
+
+@triton.jit
+def _read(pointers: tl.tensor) -> tl.tensor:
+    """Flat, as is the store: given two axes, some Triton releases run a warp down the columns."""
+    return tl.reshape(tl.load(tl.ravel(pointers)), pointers.shape)
+
+
+@triton.jit
+def _empty_sum(like: tl.tensor, bits: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """In fixed point it starts at a half, so that `_level` rounds."""
+    return tl.zeros(like.shape, tl.int32) + ((1 << bits) >> 1) if ROUNDS else tl.zeros(like.shape, tl.float32)
+
+
+@triton.jit
+def _weight(pointer: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    return tl.load(pointer) if ROUNDS else tl.load(pointer).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _level(total: tl.tensor, bits: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(total >> bits, 0), 255) if ROUNDS else total
+
+
+@triton.jit
+def _write(
+    out: tl.tensor,
+    value: tl.tensor,
+    colours: tl.tensor,
+    channels: tl.tensor,
+    padding: tl.tensor,
+    inside: tl.tensor,
+    TYPE: tl.constexpr,
+) -> None:
+    gain, bias, fill = _float(colours), _float(colours + channels), _float(colours + 2 * channels)
+    value = tl.where(padding, fill, value.to(tl.float32) * gain + bias)
+    if TYPE.is_bf16():  # rounded to even by hand, because Triton's interpreter truncates
+        bits = value.to(tl.int32, bitcast=True)
+        upper = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        value = upper.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(tl.ravel(out), tl.ravel(value.to(TYPE)), tl.ravel(inside))
+
+
+@triton.jit
+def _float(pointer: tl.tensor) -> tl.tensor:
+    return tl.load(pointer).to(tl.int32).to(tl.float32, bitcast=True)

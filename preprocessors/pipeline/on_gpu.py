@@ -1,0 +1,126 @@
+"""Run launches with the Triton kernels. They are queued on the current stream, like any torch operation."""
+
+import contextlib
+import threading
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from preprocessors.codecs import nvjpeg, upright_sizes
+from preprocessors.errors import BadRow
+from preprocessors.images import ADDRESS, Encoded, Pixels
+from preprocessors.ops.window import Window
+from preprocessors.pipeline.buffers import Images, dense_images, dense_views
+from preprocessors.pipeline.crops import cut_out
+from preprocessors.pipeline.fuse import Launch
+from preprocessors.pipeline.on_cpu import OnCpu, broadcast
+from preprocessors.pipeline.samples import as_pixels
+from preprocessors.pipeline.staging import Staging, upload_table
+from preprocessors.pipeline.streams import on_side_stream
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("device='cuda' needs Triton, which torch's CUDA builds for Linux install.") from error
+
+from preprocessors.gpu import resample, taps
+from preprocessors.gpu.table import build_table
+
+INTERPRETED = not isinstance(resample.resample, triton.JITFunction)
+GPU_TILE = 32  # a warp wide, and four pixels for each thread
+
+_TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_tile = 128 if INTERPRETED else GPU_TILE  # the interpreter takes its time for each program, not for each pixel
+_launching = threading.Lock()  # the interpreter has global state, and threads need not compile a kernel twice
+
+
+class OnGpu:
+    """Under TRITON_INTERPRET=1, `device` is the CPU and everything else is the same."""
+
+    def __init__(self, device: torch.device, cpu: OnCpu, decoder: str = "cpu") -> None:
+        self.device, self.cpu = _resolve(device), cpu
+        self.nvjpeg = nvjpeg.Decoder(cpu.decoding, self.device) if decoder == "gpu" else None
+
+    def run(self, images: Encoded | Pixels, launches: list[Launch], channels_last: bool) -> tuple[Images, list[BadRow]]:
+        """The result has a place for every row, with garbage in those of the bad ones."""
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            pixels, bad = self._fetch(images, launches[0])
+            for launch in launches:
+                pixels = self._resample(pixels, launch, channels_last and launch is launches[-1])
+        return dense_images(pixels.owner.view(pixels.dtype), pixels.sizes, pixels.channels, channels_last), bad
+
+    def _fetch(self, images: Encoded | Pixels, launch: Launch) -> tuple[Pixels, list[BadRow]]:
+        """What `launch` reads, on the device and ready for the current stream."""
+        if isinstance(images, Encoded):
+            return self._decode(images, launch, self.nvjpeg) if self.nvjpeg else self._upload(images, launch)
+        if images.device.type == "cpu":
+            return self._upload(images, launch)
+        if images.device.index not in (None, self.device.index):
+            raise ValueError(f"The images are on {images.device} and the pipeline on {self.device}. Use one device.")
+        if isinstance(images.owner, torch.Tensor) and images.owner.is_cuda:  # it may have been made on another stream
+            images.owner.record_stream(torch.cuda.current_stream(self.device))
+        return images, []
+
+    def _upload(self, images: Encoded | Pixels, launch: Launch) -> tuple[Pixels, list[BadRow]]:
+        staging = Staging(self.device)
+        crops, bad = cut_out(self.cpu, images, launch, staging.take)
+        memory = on_side_stream(self.device, staging.upload)()
+        crops.views[:, ADDRESS] += memory.data_ptr()
+        return replace(crops, owner=memory, device=self.device), bad
+
+    def _decode(self, images: Encoded, launch: Launch, decoder: nvjpeg.Decoder) -> tuple[Pixels, list[BadRow]]:
+        """Whole images from nvJPEG, and crops from the CPU for the files that it leaves."""
+        decoded = on_side_stream(self.device, lambda: decoder.decode(images.files, images.headers))()
+        if not decoded:
+            return self._upload(images, launch)
+        whole = as_pixels(list(decoded.values()))
+        if len(decoded) == len(images):
+            return whole, []
+        taken, left = list(decoded), np.delete(np.arange(len(images)), list(decoded))
+        crops, bad = self._upload(images.take(left), _rows_of(launch, left))
+        order = np.argsort(np.concatenate([taken, left]))
+        views, origins = np.concatenate([whole.views, crops.views]), np.concatenate([whole.origins, crops.origins])
+        frames = np.concatenate([upright_sizes(images.headers, self.cpu.decoding), origins[order]], axis=1)
+        pixels = replace(crops, views=views[order], frames=frames, owner=(whole.owner, crops.owner))
+        return pixels, [BadRow(int(left[row.position]), row.cause) for row in bad]
+
+    def _resample(self, pixels: Pixels, launch: Launch, channels_last: bool) -> Pixels:
+        fused, sizes, rows = launch.fused, launch.window.sizes, len(pixels)
+        targets, size = dense_views(sizes, fused.channels, fused.dtype.itemsize, channels_last)
+        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        targets[:, ADDRESS] += buffer.data_ptr()
+        sources = pixels.views if pixels.channels == fused.channels else broadcast(pixels.views)
+        values, room = build_table(sources, pixels.origins, targets, launch.window.table, fused.colours)
+        table, memory = upload_table(values, self.device), torch.empty(room, dtype=torch.int32, device=self.device)
+        rounds, group = fused.middle == torch.uint8, 1 if fused.channels % 3 else 3
+        down, across = -(-int(sizes[:, 0].max()) // _tile), -(-int(sizes[:, 1].max()) // _tile)
+        variant = _TYPES[fused.source], _TYPES[fused.dtype], rounds, group, _tile
+        with _launching:
+            taps.fill_taps[rows, 2](table, memory, *map(int, (*fused.settings, rounds)), **taps.OPTIONS)
+            resample.resample[(rows * fused.channels // group * down * across,)](
+                table, memory, rows, fused.channels, down, across, *variant, **resample.OPTIONS
+            )
+        return Pixels(targets, fused.channels, fused.dtype, buffer, self.device)
+
+
+def _rows_of(launch: Launch, rows: np.ndarray) -> Launch:
+    window = Window(launch.window.sizes[rows])
+    window.table[:] = launch.window.table[:, rows]
+    return Launch(launch.fused, window)
+
+
+def _resolve(device: torch.device) -> torch.device:
+    """With its index, since other threads have a current device of their own."""
+    if INTERPRETED:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"device={str(device)!r} needs an NVIDIA GPU, and torch finds none. Use device='cpu', or set "
+            "TRITON_INTERPRET=1 before Python starts to run the GPU kernels slowly on the CPU."
+        )
+    index = torch.cuda.current_device() if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"There is no {device}: torch finds {torch.cuda.device_count()} GPUs, numbered from 0.")
+    return torch.device("cuda", index)

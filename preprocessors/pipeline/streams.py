@@ -1,0 +1,49 @@
+"""Do GPU work beside the model's, and hand the result over without blocking the host."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def on_side_stream(device: torch.device, make: Callable[[], T]) -> Callable[[], T]:
+    """Call `make` now, with its CUDA work queued on a side stream, and return a function that gives its result.
+
+    That function may be called later, on any thread. It makes the result's tensors safe to use and to drop on
+    the stream that is current there. The side stream waits for no other, so whatever `make` reads on the
+    device must be finished already. For the CPU, this only calls `make`.
+    """
+    if device.type != "cuda":
+        made = make()
+        return lambda: made
+    side = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
+    with torch.cuda.stream(side):
+        made = make()
+    ready = side.record_event()
+
+    def receive() -> T:
+        current = torch.cuda.current_stream(side.device)
+        current.wait_event(ready)
+        for tensor in _tensors(made):
+            if tensor.is_cuda:
+                tensor.record_stream(current)  # or the side stream could reuse its memory while `current` reads it
+        return made
+
+    return receive
+
+
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for all threads, because torch's allocator keeps a separate pool for each stream."""
+    return torch.cuda.Stream(index, priority=-1)
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(member)
