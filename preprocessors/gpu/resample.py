@@ -27,13 +27,12 @@ from preprocessors.gpu.table import (
 OPTIONS = {"num_warps": 8}
 
 
-@triton.jit(do_not_specialize=["rows", "channels", "down", "across"])
+@triton.jit(do_not_specialize=["rows", "channels", "across"])
 def resample(
     table: tl.tensor,
     memory: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-    down: tl.tensor,
     across: tl.tensor,
     SOURCE_TYPE: tl.constexpr,
     TARGET_TYPE: tl.constexpr,
@@ -41,10 +40,9 @@ def resample(
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program for each of `rows` × `channels // GROUP` × `down` × `across` tiles. `fill_taps` wrote `memory`."""
-    tile, plane = tl.program_id(0) % (down * across), tl.program_id(0) // (down * across)
-    row, channel = table + (plane // (channels // GROUP)).to(tl.int64) * COLUMNS, plane % (channels // GROUP) * GROUP
-    top, left = tile // across * TILE, tile % across * TILE
+    """The grid is `rows` × `across` tiles, tiles down, and `channels // GROUP`. `fill_taps` wrote `memory`."""
+    row = table + (tl.program_id(0) // across).to(tl.int64) * COLUMNS
+    left, top, channel = tl.program_id(0) % across * TILE, tl.program_id(1) * TILE, tl.program_id(2) * GROUP
     height, width = tl.load(row + TARGET + HEIGHT).to(tl.int32), tl.load(row + TARGET + WIDTH).to(tl.int32)
     if (top < height) & (left < width):
         y, x = top + tl.arange(0, TILE)[:, None], left + tl.arange(0, TILE)[None, :]

@@ -99,8 +99,8 @@ class OnGpu:
         variant = _TYPES[fused.source], _TYPES[fused.dtype], rounds, group, _tile
         with _launching:
             taps.fill_taps[rows, 2](table, memory, *map(int, (*fused.settings, rounds)), **taps.OPTIONS)
-            resample.resample[(rows * fused.channels // group * down * across,)](
-                table, memory, rows, fused.channels, down, across, *variant, **resample.OPTIONS
+            resample.resample[rows * across, down, fused.channels // group](
+                table, memory, rows, fused.channels, across, *variant, **resample.OPTIONS
             )
         return Pixels(targets, fused.channels, fused.dtype, buffer, self.device)
 
