@@ -43,6 +43,14 @@ def subroutine(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def pointer_at(builder: Any, address: Any, kind: Any) -> Any:
+    """For an intrinsic: an integer address as a pointer to the LLVM type `kind`."""
+    # LLVM's code generator rewrites such a pointer as an offset from null, and numba optimises that result
+    # again when it inlines a helper. Without this attribute, which llvmlite does not list, the access is dropped.
+    set.add(builder.function.attributes, "null_pointer_is_valid")
+    return builder.inttoptr(address, kind.as_pointer())
+
+
 def _compile_alone(compile_or_load: Callable[[Any], Any], folder: Path, signature: Any) -> Any:
     # numba numbers its cache files without a lock, so two processes can store different
     # signatures under one name. With the lock, one worker compiles and the others load its result.

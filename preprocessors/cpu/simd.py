@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+from preprocessors.jit import pointer_at
+
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
 BYTES = 4 * LANES
@@ -53,11 +55,11 @@ def _emits(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[...,
 
 
 def _load(builder: Any, address: Any, kind: Any = _FLOATS, offset: int = 0) -> Any:
-    return builder.load(builder.inttoptr(builder.add(address, _I64(offset)), kind.as_pointer()), align=1)
+    return builder.load(pointer_at(builder, builder.add(address, _I64(offset)), kind), align=1)
 
 
 def _store(builder: Any, value: Any, address: Any, offset: int = 0, align: int = 1) -> Any:
-    pointer = builder.inttoptr(builder.add(address, _I64(offset)), value.type.as_pointer())
+    pointer = pointer_at(builder, builder.add(address, _I64(offset)), value.type)
     return builder.store(value, pointer, align=align)
 
 
@@ -139,7 +141,7 @@ def poke(_: Any, address: Any, value: Any) -> Any:
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(builder: Any, target: Any, source: Any, count: Any) -> None:
-        pointers = [builder.inttoptr(address, _I8.as_pointer()) for address in (target, source)]
+        pointers = [pointer_at(builder, address, _I8) for address in (target, source)]
         cgutils.raw_memcpy(builder, *pointers, count, 1)
 
     return _emits(types.void(_address, _address, types.int64), emit)
@@ -152,7 +154,7 @@ def prefetch(_: Any, address: Any) -> Any:
     def emit(builder: Any, address: Any) -> None:
         signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(address, _I8.as_pointer()), _I32(0), _I32(2), _I32(1)])
+        builder.call(function, [pointer_at(builder, address, _I8), _I32(0), _I32(2), _I32(1)])
 
     return _emits(types.void(_address), emit)
 

@@ -7,6 +7,8 @@ import xxhash
 from llvmlite import ir
 from numba import extending, types
 
+from preprocessors.jit import pointer_at
+
 intrinsic: Any = extending.intrinsic  # Its annotations count the typing context as an argument.
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
 
@@ -15,7 +17,7 @@ def _loader(bits: int, signed: bool) -> Any:
     @intrinsic
     def load(_: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = builder.load(builder.inttoptr(args[0], ir.IntType(bits).as_pointer()), align=1)
+            value = builder.load(pointer_at(builder, args[0], ir.IntType(bits)), align=1)
             return (builder.sext if signed else builder.zext)(value, _WORD)
 
         return types.int64(types.int64), generate
@@ -29,7 +31,7 @@ load_uint8, load_int32, load_int64 = _loader(8, False), _loader(32, True), _load
 @intrinsic
 def set_flag(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(_BYTE(1), builder.inttoptr(args[0], _BYTE.as_pointer()))
+        builder.store(_BYTE(1), pointer_at(builder, args[0], _BYTE))
 
     return types.void(types.int64), generate
 
@@ -37,7 +39,7 @@ def set_flag(_: Any, address: Any) -> Any:
 @intrinsic
 def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = [builder.inttoptr(address, _BYTE.as_pointer()) for address in args[:2]]
+        pointers = [pointer_at(builder, address, _BYTE) for address in args[:2]]
         memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE.as_pointer(), _BYTE.as_pointer(), _WORD])
         builder.call(memcpy, [*pointers, args[2], ir.IntType(1)(0)])
 
@@ -50,8 +52,8 @@ def call_hash(_: Any, function: Any, address: Any, size: Any, seed: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         prototype = ir.FunctionType(_WORD, [_BYTE.as_pointer(), _WORD, _WORD])
-        data = builder.inttoptr(args[1], _BYTE.as_pointer())
-        return builder.call(builder.inttoptr(args[0], prototype.as_pointer()), [data, *args[2:]])
+        data = pointer_at(builder, args[1], _BYTE)
+        return builder.call(pointer_at(builder, args[0], prototype), [data, *args[2:]])
 
     return types.int64(types.int64, types.int64, types.int64, types.int64), generate
 
