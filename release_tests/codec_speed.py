@@ -5,6 +5,7 @@ python release_tests/codec_speed.py PHOTOS
 
 import argparse
 import io
+import itertools
 import math
 import random
 import time
@@ -12,11 +13,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+import simplejpeg
+from PIL import ExifTags, Image
 
 from preprocessors.codecs import Decoding, build_index, decode, decode_region, encode_jpeg, read_header
 
 OPTIONS = Decoding()
+PASSES = 4
 
 
 def random_resized_crop(rng: random.Random, height: int, width: int) -> tuple[int, int, int, int]:
@@ -40,11 +43,11 @@ def reencode(file: bytes) -> bytes:
     return encode_jpeg(np.asarray(image), 90)
 
 
-def microseconds(function: Callable[..., object], calls: Sequence[tuple], passes: int) -> float:
+def microseconds(function: Callable[..., object], calls: Sequence[tuple]) -> float:
     """The mean time of a call in the fastest pass."""
     function(*calls[0])
     best = math.inf
-    for _ in range(passes):
+    for _ in range(PASSES):
         start = time.perf_counter()
         for arguments in calls:
             function(*arguments)
@@ -52,7 +55,11 @@ def microseconds(function: Callable[..., object], calls: Sequence[tuple], passes
     return best / len(calls) * 1e6
 
 
-def report(title: str, files: list[bytes], passes: int) -> None:
+def row(name: str, function: Callable[..., object], calls: Sequence[tuple]) -> None:
+    print(f"  {name:52}{microseconds(function, calls):9.1f} µs")
+
+
+def report(title: str, files: list[bytes]) -> None:
     rng = random.Random(0)
     sizes = [decode(file, OPTIONS).shape[:2] for file in files]
     indexes = [build_index(file) for file in files]
@@ -60,10 +67,8 @@ def report(title: str, files: list[bytes], passes: int) -> None:
     share = sum(len(index or b"") for index in indexes) / total
     print(f"{title}: {len(files)} files of {total / len(files) / 1000:.0f} kB, index {share:.2%}")
 
-    def row(name: str, function: Callable[..., object], calls: Sequence[tuple]) -> None:
-        print(f"  {name:52}{microseconds(function, calls, passes):9.1f} µs")
-
     row("read_header", read_header, [(file, OPTIONS) for file in files])
+    row("simplejpeg, whole", simplejpeg.decode_jpeg, [(file,) for file in files])
     row("decode", decode, [(file, OPTIONS) for file in files])
     row("build_index", build_index, [(file,) for file in files])
     for name, boxes in [
@@ -76,15 +81,35 @@ def report(title: str, files: list[bytes], passes: int) -> None:
         row(f"decode_region, {name} ({kept:.0%}), no index", decode_region, [call[:3] for call in calls])
 
 
+def report_large(files: list[bytes]) -> None:
+    """A 12-megapixel file tiled from the photos, so that it is as dense in detail."""
+    mosaic = Image.new("RGB", (4000, 3000))
+    for i, file in zip(range(80), itertools.cycle(files)):
+        mosaic.paste(Image.open(io.BytesIO(file)).convert("RGB").resize((500, 300)), (i % 8 * 500, i // 8 * 300))
+    file, turned, exif = encode_jpeg(np.asarray(mosaic), 90), io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    mosaic.save(turned, "JPEG", quality=90, exif=exif)
+    index, rng = build_index(file), random.Random(0)
+    boxes = [random_resized_crop(rng, 3000, 4000) for _ in range(8)]
+    print(f"12 megapixels: {len(file) / 1000:.0f} kB")
+    row("simplejpeg, whole", simplejpeg.decode_jpeg, [(file,)])
+    row("decode", decode, [(file, OPTIONS)])
+    row("decode, orientation 6", decode, [(turned.getvalue(), OPTIONS)])
+    row("build_index", build_index, [(file,)])
+    for shrink in (1, 4):
+        calls = [(file, OPTIONS, box, index, shrink) for box in boxes]
+        row(f"decode_region, RandomResizedCrop, index, shrink {shrink}", decode_region, calls)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--passes", type=int, default=5)
     arguments = parser.parse_args()
     paths = sorted(path for path in arguments.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     files = [path.read_bytes() for path in paths]
-    report("As they are", files, arguments.passes)
-    report("Quality 90, longest side 500", [reencode(file) for file in files], arguments.passes)
+    report("As they are", files)
+    report("Quality 90, longest side 500", [reencode(file) for file in files])
+    report_large(files)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Huffman tables, laid out so that one look-up usually decodes two coefficients.
 
 A file's eight tables (DC 0 to 3, then AC 0 to 3) share one uint16 array, and a table is named by its offset there.
-Each AC table also has `PAIRS_SIZE` int64 *pairs*, one for each value of the stream's next `WINDOW` bits:
+Each AC table also has int64 *pairs*, one for each value of the stream's next `WINDOW` bits:
 
     bits 0-7     how many bits the pair takes
     bits 8-15    the zeros before the first coefficient; `NO_PAIR` if the code is too long for the window
     bits 16-23   the places before the second coefficient; `END_OF_BLOCK` or more if the block ends instead
+    bits 24-31   only while building: how much of the window a coefficient needs
     bits 32-47   the first coefficient
     bits 48-63   what to add to the pair's bits, read as a number, to get the second coefficient
 
@@ -19,9 +20,9 @@ from preprocessors.codecs.jpeg.words import get, put, top
 from preprocessors.jit import helper
 
 WINDOW = 11
-PAIRS_SIZE = 1 << WINDOW
+PAIRS_SIZE = (1 << WINDOW) + 8  # at a power of two, LLVM joins table and index with a slow double shift
 NO_PAIR = 64
-END_OF_BLOCK = 80  # a damaged block can reach place 79 without ending
+END_OF_BLOCK = 64
 
 # The parts of a table.
 _QUICK_BITS = 9
@@ -84,7 +85,7 @@ def single(word: int, found: int) -> int:
 def write_pairs(tables: np.ndarray, table: int, pairs: np.ndarray, start: int, singles: int) -> None:
     """Fill the pairs from `start`. As many from `singles` are work space."""
     at = 0
-    while at < PAIRS_SIZE:
+    while at < 1 << WINDOW:
         word = at << (64 - WINDOW)
         found = next_symbol(word, tables, table)
         needed = (found & 31) + (1 if found & 0xF00 else 0)  # the code, and the sign if there is one
@@ -94,8 +95,8 @@ def write_pairs(tables: np.ndarray, table: int, pairs: np.ndarray, start: int, s
             put(pairs, singles + i, pair)
         at = stop
 
-    at = 0
-    while at < PAIRS_SIZE:
+    at = 0  # now follow each first coefficient with whatever the rest of the window holds
+    while at < 1 << WINDOW:
         first = get(pairs, singles + at)
         bits, zeros = min(first & 255, WINDOW), first >> 16 & 255
         spare = WINDOW - bits if zeros != END_OF_BLOCK else -1

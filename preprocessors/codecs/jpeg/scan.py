@@ -5,23 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from preprocessors.codecs.jpeg.header import APP14, DHT, DQT, DRI, EOI, RST0, SOF0, SOF1, SOF2, SOS, next_segment
-from preprocessors.codecs.jpeg.huffman import END_OF_BLOCK, PAIRS_SIZE, TABLE_SIZE, read_table, write_pairs
+from preprocessors.codecs.jpeg.huffman import PAIRS_SIZE, TABLE_SIZE, read_table, write_pairs
 from preprocessors.codecs.jpeg.words import CHUNK, copy_until_ff, get, put
 from preprocessors.jit import helper
 
 # Spare bytes after a stream. The longest block is 248 bytes, so a walk checks its position only once a block.
 SLACK = 512
 
-# After the Huffman tables come four quantisers, and the coefficients of one block with a spare place.
+# After the Huffman tables come four quantisers, and the coefficients of one block.
 QUANTISERS = 8 * TABLE_SIZE
 BLOCK = QUANTISERS + 4 * 64
-TABLES_SIZE = BLOCK + 65
-ALL_PAIRS_SIZE = 5 * PAIRS_SIZE
+TABLES_SIZE = BLOCK + 64
+ALL_PAIRS_SIZE = 5 * PAIRS_SIZE  # four AC tables, and work space
 
 # From a coefficient's place in the stream to its place in the block. As in libjpeg, those that overshoot land on
-# the last. The end of a block lands on the spare place.
+# the last. So does the 0 that an end of block decodes to.
 _zigzag = sorted(range(64), key=lambda i: (i // 8 + i % 8, i if (i // 8 + i % 8) % 2 else -i))
-PLACES = np.array(_zigzag + [63] * (END_OF_BLOCK - 64) + [64] * (256 - END_OF_BLOCK), np.uint8)
+PLACES = np.array(_zigzag + [63] * 192, np.uint8)
 
 
 class Scan(NamedTuple):

@@ -36,7 +36,8 @@ def walk(
 ) -> int:
     """Given the state before `mcu`, find the state before MCU `stop` and any restart marker there; or `LOST`.
 
-    `canvas` is the first MCU to draw, the row of MCUs in `planes` that it starts, their size and their stride.
+    Given `planes`, it also draws. `canvas` is the first MCU to draw, the row of MCUs in the planes that starts with
+    it, and the planes' size and stride.
     """
     position, values = state >> POSITION_SHIFT, state & (1 << POSITION_SHIFT) - 1
     if state < 0 or position > 8 * length:
