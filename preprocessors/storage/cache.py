@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.manifest import ShardInfo, check_size
+from preprocessors.storage.shards import open_file
 
 _COPY = "[0-9a-f]" * 32 + ".shard"
 _DOWNLOAD = "[0-9a-f]" * 2 + ".download"
@@ -84,11 +85,7 @@ class ShardCache:
         return self._folder / f"{xxhash.xxh3_128_hexdigest(f'{self._directory.path}/{shard.file}'.encode())}.shard"
 
     def _download(self, shard: ShardInfo, target: Path) -> None:
-        try:
-            remote = self._directory.open(shard.file)
-        except FileNotFoundError:
-            check_size(self._directory, shard, None)
-        with remote, open(target, "wb") as file:
+        with open_file(self._directory, shard) as remote, open(target, "wb") as file:
             check_size(self._directory, shard, remote.size())
             with FileLock(self._folder / "room.lock"):
                 file.truncate(shard.bytes)  # so that others count it from now on

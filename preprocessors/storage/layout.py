@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from preprocessors.storage.columns import Column, is_list
+from preprocessors.storage.columns import ENCODED, Column, is_list
 
 Key = tuple[str, ...]  # a column, the struct fields within it, and "validity", "offsets" or "values"
 
@@ -27,12 +27,14 @@ class Layout:
         self.step = {buffer.key: i for i, buffer in enumerate(buffers)}
         lines = [(self.step[b.parent] if b.parent else -1, b.scale, b.bits, b.key[-1] == "offsets") for b in buffers]
         self.steps = np.array(lines, np.int64).reshape(-1, 4)
+        encoded = [column.name for column in columns if column.kind.encoding == ENCODED]
+        self.file_steps = [self.step[name, field, "values"] for name in encoded for field in ("data", "index")]
 
-    def table(self, arrays: Sequence[pa.Array]) -> tuple[np.ndarray, list[pa.Buffer | None]]:
-        """Where the buffers of a shard's columns lie, as the kernels take it, and the buffers themselves."""
-        buffers = list(self._buffers(arrays))
+    def table(self, arrays: Sequence[pa.Array]) -> np.ndarray:
+        """Where the buffers of a shard's columns lie, as the kernels take it."""
+        buffers = self._buffers(arrays)
         lines = [(b.memory.address, b.memory.size * 8 // b.bits, b.limit) if b.memory else (0, 0, 0) for b in buffers]
-        return np.array([*lines, (0, 0, 0)], np.int64), [buffer.memory for buffer in buffers]
+        return np.array([*lines, (0, 0, 0)], np.int64)
 
     def _buffers(self, arrays: Sequence[pa.Array | None]) -> Iterator[_Buffer]:
         for column, array in zip(self.columns, arrays, strict=True):

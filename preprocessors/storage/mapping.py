@@ -1,15 +1,19 @@
 """Keep the shards that are in use mapped."""
 
+import ctypes
+import mmap
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from preprocessors.storage.cache import ShardCache
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.layout import Layout
 from preprocessors.storage.manifest import DatasetError, Manifest
-from preprocessors.storage.shards import Shard
+from preprocessors.storage.shards import Shard, open_file, read_whole
 
 _MOST_MAPS = 16384  # a quarter of what Linux allows a process by default
 
@@ -25,6 +29,7 @@ class Mapper:
     def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache | None) -> None:
         self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
         self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64))
+        self._fits_in_memory = manifest.nbytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
 
     def including(self, numbers: Iterable[int]) -> Mapped:
         known = self.current.shards
@@ -51,10 +56,21 @@ class Mapper:
 
     def _open(self, number: int) -> Shard:
         info = self._infos[number]
-        if self._cache is None:
-            return Shard.open(self._directory, info, self._layout)
+        data = read_whole(self._cache.open(info) if self._cache else open_file(self._directory, info))
+        if self._fits_in_memory:
+            _prefer_huge_pages(data)
         try:
-            return Shard(self._cache.open(info), self._directory, info, self._layout)
+            return Shard(data, self._directory, info, self._layout)
         except DatasetError:
-            self._cache.discard(info)
+            if self._cache:
+                self._cache.discard(info)
             raise
+
+
+def _prefer_huge_pages(data: pa.Buffer) -> None:
+    """Have Linux read and map 2 MB at a time: small pages cost more in faults than checking their bytes does.
+
+    A dataset that does not stay in memory would pay for all of those 2 MB with every row.
+    """
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(data.address), ctypes.c_size_t(data.size), mmap.MADV_HUGEPAGE)

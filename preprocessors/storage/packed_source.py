@@ -24,7 +24,7 @@ from preprocessors.storage.layout import Layout
 from preprocessors.storage.manifest import DatasetError, open_dataset
 from preprocessors.storage.mapping import Mapped, Mapper
 from preprocessors.storage.native import HASH
-from preprocessors.storage.shards import damage, read_batch
+from preprocessors.storage.shards import damage, open_file, read_batch
 from preprocessors.storage.source import Rows, Source
 
 
@@ -115,7 +115,7 @@ class PackedSource(Source):
         kind, position = self._columns[name].kind, list(self._columns).index(name)
         values = np.empty(len(self), kind.dtype)
         for info, start in zip(self._manifest.shards, self._starts, strict=False):
-            with self._directory.open(info.file) as file:
+            with open_file(self._directory, info) as file:
                 stored = read_batch(file, self._directory, info, self._manifest.columns, position).column(0)
             stored = stored.field("data").values if kind.encoding == ARRAY else stored
             values[start : start + info.rows] = stored.to_numpy(zero_copy_only=False)

@@ -1,5 +1,6 @@
 """One shard: an Arrow IPC file of one record batch, with a checksum in every row."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -21,19 +22,32 @@ _NOTHING = np.zeros((0, 3), np.int64)
 
 def write_shard(directory: Directory, stem: str, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> ShardInfo:
     layout, count = Layout(columns), len(arrays[0])
-    table, _ = layout.table(arrays)
+    table = layout.table(arrays)
     checksums = kernels.checksums(layout.steps, np.full(count, table.ctypes.data), np.arange(count), HASH)
     batch = pa.record_batch([*arrays, checksums.view(np.uint64)], [*(column.name for column in columns), CHECKSUM])
     digest = xxhash.xxh3_128_hexdigest(batch.schema.serialize().to_pybytes() + checksums.tobytes())
     batch = batch.replace_schema_metadata({_DIGEST: digest})
 
     def fill(file: pa.NativeFile) -> None:
-        with pa.ipc.new_file(file, batch.schema, options=pa.ipc.IpcWriteOptions()) as writer:
+        with pa.ipc.new_file(file, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
             writer.write_batch(batch)
 
     # Named after its content, a new shard never replaces a different one that an older dataset still needs.
     name = f"{stem}-{digest}.arrow"
     return ShardInfo(name, count, directory.write(name, fill), digest)
+
+
+def open_file(directory: Directory, info: ShardInfo) -> pa.NativeFile:
+    try:
+        return directory.open(info.file)
+    except FileNotFoundError as error:
+        raise DatasetError(f"The shard {directory}/{info.file} is missing. {RESTORE}") from error
+
+
+def read_whole(file: pa.NativeFile) -> pa.Buffer:
+    """For a mapped file this copies nothing, and the map lasts as long as the buffer."""
+    with file:
+        return file.read_buffer()
 
 
 def read_batch(
@@ -66,36 +80,40 @@ def read_batch(
 class Shard:
     """A shard in memory or mapped, ready for the kernels. Its memory goes with the last reference."""
 
-    def __init__(self, file: pa.NativeFile, directory: Directory, info: ShardInfo, layout: Layout) -> None:
-        with file:
-            batch = read_batch(file, directory, info, layout.columns)
-        *arrays, self._checksums = batch.columns
-        self.layout = layout
-        self.arrays = {column.name: array for column, array in zip(layout.columns, arrays, strict=True)}
+    def __init__(self, data: pa.Buffer, directory: Directory, info: ShardInfo, layout: Layout) -> None:
+        self._data, self._directory, self._info, self._layout = data, directory, info, layout
+        *arrays, checksums = self._batch().columns
+        self._table = table = layout.table(arrays)
         self._verified = np.zeros(info.rows, np.uint8)
-        self._table, buffers = layout.table(arrays)
-        self._table[-1, kernels.CHECKSUMS] = self._checksums.buffers()[1].address
-        self._table[-1, kernels.VERIFIED] = self._verified.ctypes.data
-        self.address = self._table.ctypes.data
-        self.memory = [memoryview(buffer or b"").cast("B").toreadonly() for buffer in buffers]  # by step
+        table[-1, kernels.CHECKSUMS] = checksums.buffers()[1].address
+        starts = table[:, kernels.ADDRESS] - data.address
+        # Only `data` is kept, so a buffer that pyarrow had to decompress or copy would soon be freed.
+        if ((table[:, kernels.ADDRESS] != 0) & ((starts < 0) | (starts >= data.size))).any():
+            raise DatasetError(f"The shard {directory}/{info.file} is compressed or misaligned. {RESTORE}")
+        table[-1, kernels.VERIFIED] = self._verified.ctypes.data
+        self.address = table.ctypes.data
+        whole = memoryview(data).cast("B").toreadonly()
+        self.memory = {step: whole[starts[step] :] for step in layout.file_steps}
 
     @classmethod
     def open(cls, directory: Directory, info: ShardInfo, layout: Layout) -> "Shard":
         """Map a local shard, or read a remote one into memory."""
-        try:
-            file = directory.open(info.file)
-        except FileNotFoundError:
-            check_size(directory, info, None)
-        if directory.remote:
-            with file as remote:
-                file = pa.BufferReader(remote.read_buffer())
-        return cls(file, directory, info, layout)
+        return cls(read_whole(open_file(directory, info)), directory, info, layout)
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, pa.Array]:
+        """Made on demand: for thousands of shards, Arrow's objects add up to more than 10 bytes a row."""
+        batch = self._batch()
+        return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+    def _batch(self) -> pa.RecordBatch:
+        return read_batch(pa.BufferReader(self._data), self._directory, self._info, self._layout.columns)
 
     def damaged(self, start: int, stop: int) -> np.ndarray:
         """Which of these rows of the shard fail their check."""
         rows, starts = np.arange(start, stop), np.array([0, len(self._verified)])
         tables = np.array([self.address])
-        _, places, *_ = kernels.gather(rows, starts, tables, self.layout.steps, _NOTHING, _NOTHING, math.inf, HASH)
+        _, places, *_ = kernels.gather(rows, starts, tables, self._layout.steps, _NOTHING, _NOTHING, math.inf, HASH)
         return rows[places[0] != kernels.GOOD]
 
 
