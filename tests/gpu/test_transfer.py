@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,13 +147,17 @@ def test_a_batch_on_the_device_is_read_in_place_in_order_and_without_synchronisi
     assert_same(result, Pipeline(train(), seed=0)(host))
 
 
-@needs_cuda
-def test_resident_images_reach_user_code_and_never_the_cpu_kernels():
-    host, keys = chw(noise(20, 20))[None], np.zeros(1, np.int64)
-    transform, resident = v2.Compose([v2.CenterCrop(9), torch.bitwise_not]), as_pixels(host.cuda())
-    assert_same(Pipeline(transform, device="cuda").run(resident, keys, str).images, transform(host))
+@pytest.mark.parametrize("last", [v2.Pad(1), torch.bitwise_not])
+def test_resident_images_are_read_in_place_and_never_by_the_cpu_kernels(last, monkeypatch):
+    host, keys, transform = chw(noise(20, 20))[None], np.zeros(1, np.int64), v2.Compose([v2.CenterCrop(9), last])
+    pipe = Pipeline(transform, device="cuda")
+    resident = replace(as_pixels(host.to(pipe.result_device)), device=torch.device("cuda"))
+    monkeypatch.delattr(staging.Staging, "upload")
+    assert_same(pipe.run(resident, keys, str).images, transform(host))
     with pytest.raises(ValueError, match="The images are on cuda"):
         Pipeline(transform).run(resident, keys, str)
+    with pytest.raises(ValueError, match="The images are on cuda:7"):
+        pipe.run(replace(resident, device=torch.device("cuda:7")), keys, str)
 
 
 @needs_cuda
