@@ -11,8 +11,11 @@ from typing import Any
 
 import numba
 from filelock import FileLock
+from numba import extending
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
+
+intrinsic: Any = extending.intrinsic  # its annotations count the typing context as an argument
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = False
