@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
+    from preprocessors.packing import pack
     from preprocessors.pipeline import Pipeline
     from preprocessors.ray_data.folders import read_image_folder
+    from preprocessors.ray_data.packed import read_packed
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 
 # Each name is imported on first use, so that only those who need Ray load it.
@@ -14,9 +16,11 @@ _HOMES = {
     "BadRowError": "errors",
     "Pipeline": "pipeline",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
+    "pack": "packing",
     "read_image_folder": "ray_data.folders",
+    "read_packed": "ray_data.packed",
 }
-__all__ = ["BadRowError", "Pipeline", "TorchVisionPreprocessor", "read_image_folder"]
+__all__ = ["BadRowError", "Pipeline", "TorchVisionPreprocessor", "pack", "read_image_folder", "read_packed"]
 
 
 def __getattr__(name: str) -> Any:

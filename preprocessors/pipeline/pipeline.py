@@ -150,6 +150,10 @@ class Pipeline:
         other.__setstate__(self.__getstate__() | {"threads": threads, "skipped": 0})
         return other
 
+    def use_pool(self, pool: BufferPool) -> None:
+        """Take batch memory from `pool`, for a caller that holds more than two batches at a time."""
+        self._cpu.pool = pool
+
     def count_rows(self, count: int) -> np.ndarray:
         """Ids for rows that have none."""
         with self._lock:

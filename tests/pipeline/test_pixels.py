@@ -123,7 +123,9 @@ def test_resizing_a_pil_image_follows_pil(height, width, size, mode, antialias):
     transform = v1.Compose([v1.Resize(size, mode, antialias=antialias or None), v1.PILToTensor()])
     error = (Pipeline(transform)([image])[0].int() - transform(image).int()).abs()
     if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
-        rows, columns = ((2 * np.arange(new) + 1) * old % (2 * new) != 0 for old, new in zip((height, width), size, strict=True))
+        rows, columns = (
+            (2 * np.arange(new) + 1) * old % (2 * new) != 0 for old, new in zip((height, width), size, strict=True)
+        )
         assert not error[:, rows][:, :, columns].any()  # all but exact ties
     else:  # PIL filters whatever `antialias` says
         filtered = by_torchvision([v2.Resize(size, mode, antialias=True)], chw(np.asarray(image)))
@@ -161,7 +163,9 @@ def test_other_dtypes_take_torchvisions_functions(dtype):
 
 def test_going_back_to_uint8():
     image = chw(noise(20, 30))
-    transform = v2.Compose([v2.ToDtype(torch.float32, True), v2.CenterCrop(9), v2.ToDtype(torch.uint8, True), v2.Pad(2)])
+    transform = v2.Compose(
+        [v2.ToDtype(torch.float32, True), v2.CenterCrop(9), v2.ToDtype(torch.uint8, True), v2.Pad(2)]
+    )
     assert torch.equal(Pipeline(transform)([image])[0], transform(image))
 
 

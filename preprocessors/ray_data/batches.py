@@ -1,0 +1,118 @@
+"""Read cells from, and write results to, each kind of batch that Ray passes around."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from ray.data.extensions import TensorArray
+
+from preprocessors.pipeline.user_code import describe
+from tensor_extension import is_tensor_type, to_arrow, to_numpy
+
+Batch = pa.Table | pd.DataFrame | Mapping[str, Any]
+Cells = np.ndarray | torch.Tensor | list[Any]
+
+BFLOAT16 = "Ray's columns cannot hold bfloat16. Use torch.float16, or convert after iter_torch_batches."
+
+
+def column_names(batch: Batch) -> list[str]:
+    return batch.column_names if isinstance(batch, pa.Table) else list(batch)
+
+
+def cells_of(column: Any) -> Cells:
+    """A column as samples for a `Pipeline`, without copying pixels or files."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return _arrow_cells(column)
+    if isinstance(column, pd.Series):
+        if isinstance(column.dtype, pd.ArrowDtype):
+            return _arrow_cells(pa.array(column))
+        column = column.to_numpy()
+    if isinstance(column, torch.Tensor) or (isinstance(column, np.ndarray) and column.dtype.kind in "biuf"):
+        return column
+    return [_cell(value) for value in column]
+
+
+def holds_images(kind: Any) -> bool:
+    """False only for types that certainly do not."""
+    return not isinstance(kind, pa.DataType) or not pa.types.is_primitive(kind) or pa.types.is_null(kind)
+
+
+def values_of(column: Any) -> Any:
+    """An id column as an array or a list."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column.to_numpy() if pa.types.is_integer(column.type) and not column.null_count else column.to_pylist()
+    return column.to_numpy() if isinstance(column, pd.Series) else column
+
+
+def with_results(batch: Batch, kept: np.ndarray | None, results: dict[str, Any]) -> Batch:
+    """A new batch of the same kind, with only the rows `kept`, and `results` as columns."""
+    arrays = {name: as_numpy(images) for name, images in results.items()}
+    if isinstance(batch, pa.Table):
+        return _with_arrow_results(batch if kept is None else batch.take(kept), arrays)
+    if isinstance(batch, pd.DataFrame):
+        frame = batch.copy(deep=False) if kept is None else batch.take(kept)
+        for name, array in arrays.items():
+            frame[name] = array if array.dtype == object else TensorArray(array)
+        return frame
+    if kept is not None:
+        batch = {name: [at[i] for i in kept] if isinstance(at, list) else at[kept] for name, at in batch.items()}
+    return {**batch, **arrays}
+
+
+def as_numpy(images: Any) -> np.ndarray:
+    """One array, or an object array of them where the rows differ."""
+    if not isinstance(images, list):
+        return _array(images)
+    rows = np.empty(len(images), object)
+    for i, image in enumerate(images):
+        rows[i] = _array(image)
+    return rows
+
+
+def _array(image: Any) -> np.ndarray:
+    if not isinstance(image, torch.Tensor):
+        raise ValueError(
+            f"The transform must return a tensor, an array or a PIL image, but returned {describe(image)}."
+        )
+    if image.dtype == torch.bfloat16:
+        raise TypeError(BFLOAT16)
+    return image.numpy(force=True)
+
+
+def _with_arrow_results(table: pa.Table, arrays: dict[str, np.ndarray]) -> pa.Table:
+    for name, array in arrays.items():
+        column = pa.array(array) if array.ndim == 1 and array.dtype != object else to_arrow(array)
+        at = table.schema.get_field_index(name)
+        table = table.append_column(name, column) if at < 0 else table.set_column(at, name, column)
+    # These describe the columns that were replaced, and would make readers convert the new ones back.
+    stale = (b"pandas", b"huggingface")
+    metadata = {key: value for key, value in (table.schema.metadata or {}).items() if key not in stale}
+    return table.replace_schema_metadata(metadata or None)
+
+
+def _arrow_cells(column: pa.Array | pa.ChunkedArray) -> Cells:
+    kind = column.type
+    if is_tensor_type(kind):
+        return to_numpy(column)
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        return [memoryview(cell.as_buffer()).cast("B") if cell.is_valid else None for cell in column]
+    if pa.types.is_struct(kind) and "bytes" in kind.names:
+        fields = dict(zip(kind.names, column.flatten(), strict=True))
+        paths = fields["path"].to_pylist() if "path" in fields else [None] * len(column)
+        return [path if data is None else data for data, path in zip(_arrow_cells(fields["bytes"]), paths, strict=True)]
+    if hasattr(kind, "value_type") and pa.types.is_nested(kind):  # pixels as nested lists
+        while pa.types.is_nested(kind):
+            kind = kind.value_type
+        return [None if rows is None else np.array(rows, kind.to_pandas_dtype()) for rows in column.to_pylist()]
+    return [_cell(value) for value in column.to_pylist()]
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, Mapping) and ("bytes" in value or "path" in value):  # as in Hugging Face's Parquet files
+        return value.get("path") if value.get("bytes") is None else value["bytes"]
+    if value is pd.NA or (isinstance(value, float) and value != value):
+        return None
+    return value.to_numpy() if hasattr(value, "to_numpy") else value

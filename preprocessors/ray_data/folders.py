@@ -1,0 +1,62 @@
+"""A folder of images as a Dataset."""
+
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray.data import Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from preprocessors.ray_data.packed import CLASSES_KEY
+from preprocessors.storage import Listing, list_folder
+
+_ROWS_PER_BLOCK = 1024  # about a second of work: enough to hide a task's start, little to redo
+
+
+def read_image_folder(
+    path: str | os.PathLike[str], classes: Sequence[str] | None = None, *, override_num_blocks: int | None = None
+) -> Dataset:
+    """The images below `path`, with the columns "image", "label", "path" and "row_id".
+
+    "image" holds the path too. `TorchVisionPreprocessor` reads the file in its own task, so that a shuffle
+    before it moves only names. Each subfolder is a class, `classes` fixes their numbers, and a flat folder
+    has no "label". The class names are JSON in the schema's metadata, under "tvprep.classes".
+    """
+    listing = list_folder(path, classes)
+    if not ray.is_initialized():
+        ray.init()
+    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    waves = -(-len(listing) // (_ROWS_PER_BLOCK * cpus))
+    blocks = min(override_num_blocks or max(waves, 2) * cpus, len(listing))
+    return ray.data.read_datasource(ImageFolder(listing), override_num_blocks=blocks)
+
+
+class ImageFolder(Datasource):
+    def __init__(self, listing: Listing) -> None:
+        super().__init__()
+        labels = {} if listing.labels is None else {"label": listing.labels}
+        metadata = None if listing.classes is None else {CLASSES_KEY: json.dumps(listing.classes)}
+        paths = listing.paths
+        self._table = pa.table(
+            {"image": paths, **labels, "path": paths, "row_id": np.arange(len(paths))}, metadata=metadata
+        )
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._table.nbytes
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[ReadTask]:
+        edges = np.unique(np.linspace(0, len(self._table), parallelism + 1).astype(int)).tolist()
+        return [_task(self._table[start:stop], per_task_row_limit) for start, stop in itertools.pairwise(edges)]
+
+
+def _task(rows: pa.Table, limit: int | None) -> ReadTask:
+    rows = rows.take(np.arange(len(rows)))  # a slice would be pickled with the whole table
+    metadata = BlockMetadata(num_rows=len(rows), size_bytes=rows.nbytes, exec_stats=None, input_files=None)
+    return ReadTask(lambda: [rows], metadata, schema=rows.schema, per_task_row_limit=limit)
