@@ -1,0 +1,37 @@
+"""The `tvprep` command."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from preprocessors.cli import output
+from preprocessors.cli.commands import app
+
+# The library's messages name keyword arguments.
+_FLAGS = {
+    "overwrite=True": "--overwrite",
+    "on_error='skip'": "--skip-bad",
+    "raw=True": "--raw",
+    "quality=": "--quality",
+    "classes=": "--class",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake is one line on standard error."""
+    try:
+        with warnings.catch_warnings(), output.logging_from(logging.getLogger("preprocessors")):
+            warnings.showwarning = lambda message, *_: output.warn(str(message))
+            return app(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], standalone_mode=False) or 0
+    except typer.TyperException as error:
+        output.warn(f"{error.format_message()} See tvprep --help.")
+        return 2
+    except (ValueError, OSError, ImportError) as error:
+        message = str(error)
+        for keyword, flag in _FLAGS.items():
+            message = message.replace(keyword, flag)
+        output.warn(message)
+        return 1

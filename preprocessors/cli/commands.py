@@ -1,0 +1,107 @@
+"""The commands and their options. Each imports what it needs, so that `--help` waits for neither torch nor Ray."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from preprocessors.cli import output
+
+app = typer.Typer(
+    name="tvprep",
+    help="Run torchvision transforms as fused kernels.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+# Text, as a Path would drop one of the slashes in a URI.
+Packed = Annotated[str, Argument(help="The packed dataset: a folder or a URI.")]
+_CLASSES_SHOWN = 10
+
+
+@app.command()
+def demo(
+    folder: Annotated[str | None, Argument(help="Photos, loose or in class folders. By default, drawn ones.")] = None,
+    sheet: Annotated[Path, Option(dir_okay=False, help="Where the contact sheet goes.")] = Path("tvprep-demo.png"),
+    rows: Annotated[int, Option(min=1, help="Images in each timed pass; fewer if they are large.")] = 2000,
+) -> None:
+    """Augment photos on a local Ray, beside Ray's own preprocessor, and save a contact sheet."""
+    from preprocessors.cli.demo import run
+
+    run(folder, sheet, rows)
+
+
+@app.command()
+def pack(
+    folder: Annotated[str, Argument(help="Images, loose or in class folders.")],
+    path: Annotated[str, Argument(help="A new or empty folder, or the URI of one.")],
+    max_side: Annotated[int | None, Option(min=1, help="Shrink images whose longer side is above this.")] = None,
+    quality: Annotated[int | None, Option(min=1, max=100, help="Re-encode as JPEG of this quality.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Store pixels instead of files.")] = False,
+    classes: Annotated[list[str] | None, Option("--class", help="Repeat it to number the classes in order.")] = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out files that cannot be read.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset at the path.")] = False,
+    threads: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
+) -> None:
+    """Pack a folder of images. By default their bytes are kept. Repeat the command to resume it."""
+    from preprocessors import storage
+
+    facts = storage.pack(
+        folder,
+        path,
+        max_side=max_side,
+        quality=quality,
+        raw=raw,
+        classes=classes,
+        on_error="skip" if skip_bad else "raise",
+        overwrite=overwrite,
+        threads=threads,
+        progress=output.is_watched(),
+    )
+    _show(facts)
+
+
+@app.command()
+def info(path: Packed, as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False) -> None:
+    """Say what a packed dataset holds."""
+    from preprocessors import storage
+
+    facts = storage.describe(path)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        _show(facts)
+
+
+@app.command()
+def verify(path: Packed) -> None:
+    """Check every row of a packed dataset. The exit status is 1 if any is damaged."""
+    from preprocessors import storage
+
+    if problems := storage.verify(path, progress=output.is_watched()):
+        output.say(*problems)
+        raise typer.Exit(1)
+    output.say(f"All {storage.describe(path)['rows']:,} rows are intact.")
+
+
+def _show(facts: dict[str, Any]) -> None:
+    from rich.filesize import decimal
+
+    classes = facts["classes"] or []
+    names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
+    packing = {name: value for name, value in facts["packing"].items() if value is not None}
+    output.table(
+        [
+            ("path", facts["path"]),
+            ("rows", f"{facts['rows']:,}"),
+            ("size", decimal(facts["bytes"])),
+            ("shards", f"{facts['shards']:,}"),
+            ("columns", ", ".join(f"{name} ({column['role']})" for name, column in facts["columns"].items())),
+            ("classes", f"{len(classes):,}: {names}" if classes else "none"),
+            ("packing", ", ".join(f"{name}={value}" for name, value in packing.items())),
+            ("version", str(facts["version"])),
+            ("fingerprint", facts["fingerprint"]),
+        ]
+    )

@@ -1,0 +1,81 @@
+"""`tvprep demo`: the train recipe on Ray Data, with our preprocessor and with Ray's."""
+
+import importlib.util
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision.transforms import v2
+from torchvision.utils import save_image
+
+from preprocessors.cli import drawing, output, sampling
+from preprocessors.pipeline import Pipeline
+
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+TRAIN = v2.Compose(
+    [
+        v2.ToImage(),
+        v2.RandomResizedCrop(224),
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(MEAN, STD),
+    ]
+)
+_ROUNDS = 3
+_SHEET_ROWS, _SHEET_COLUMNS = 4, 8
+
+
+def run(folder: str | None, sheet: Path, rows: int) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise ImportError("The demo needs Ray. Install tvprep with its `ray` extra.")
+    if sheet.suffix.lower() not in (".png", ".jpg", ".jpeg") or not sheet.parent.is_dir():
+        raise ValueError(f"Cannot save {sheet}. Give --sheet a .png or .jpg file in a folder that exists.")
+    from preprocessors.ray_data import side_by_side
+
+    with tempfile.TemporaryDirectory(prefix="tvprep-demo-") as temporary:
+        photos = Path(temporary, "photos")
+        with output.working("Gathering the images"):
+            sample = sampling.lay_out(folder or drawing.draw_pictures(Path(temporary, "drawn")), photos, rows)
+        if sample.left_out:
+            output.warn(f"Files left out of both sides: {len(sample.left_out):,}. The first: {sample.left_out[0]}")
+        if sample.converted:
+            output.warn(f"Files that Ray cannot read, timed as PNG on both sides: {sample.converted:,}.")
+        output.say("Plan", style="bold")
+        output.say(*Pipeline(TRAIN).explain().splitlines(), "")
+
+        with output.working("Starting Ray, warming up and timing"), side_by_side.local_ray() as cpus:
+            ours, rays = side_by_side.with_ours(photos, TRAIN), side_by_side.with_rays(photos, TRAIN)
+            _save_sheet(ours, sheet)
+            fast, slow = _rates([ours, rays], sample.rows)
+
+    output.say(f"Speed, from file to float32 batch, on {cpus} CPUs", style="bold")
+    output.table([("tvprep", f"{fast:6,.0f} images/s"), ("Ray's own class", f"{slow:6,.0f} images/s")])
+    output.say(
+        f"tvprep ran at {fast / slow:.1f}× the speed: the median of {_ROUNDS} alternating passes, after a warm-up, "
+        f"over {sample.rows:,} rows from {sample.files:,} {'files' if folder else 'drawn pictures'}.",
+        "",
+        f"Contact sheet: {sheet}",
+    )
+
+
+def _rates(datasets: list[Any], rows: int) -> list[float]:
+    """Images a second. The first round starts the workers and compiles, and is not counted."""
+    rounds = [[_seconds(dataset, rows) for dataset in datasets] for _ in range(1 + _ROUNDS)]
+    return [rows / statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
+
+
+def _seconds(dataset: Any, rows: int) -> float:
+    start = time.perf_counter()
+    count = sum(len(batch["image"]) for batch in dataset.iter_batches(batch_size=64))
+    if count != rows:
+        raise RuntimeError(f"A pass gave {count} rows of {rows}, so the speeds cannot be compared.")
+    return time.perf_counter() - start
+
+
+def _save_sheet(dataset: Any, path: Path) -> None:
+    images = torch.tensor(dataset.take_batch(_SHEET_ROWS * _SHEET_COLUMNS)["image"])
+    mean, std = torch.tensor([MEAN, STD])[..., None, None]
+    save_image(images * std + mean, path, nrow=_SHEET_COLUMNS, padding=4, pad_value=1)

@@ -1,0 +1,56 @@
+"""Print text that may hold file and class names, so that none of it is read as markup or a terminal's code."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+from rich.table import Column, Table
+
+_out = Console(markup=False, emoji=False, highlight=False)
+_err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def say(*lines: str, style: str | None = None) -> None:
+    for line in lines:
+        _out.print(_printable(line), style=style, soft_wrap=True)
+
+
+def warn(line: str) -> None:
+    _err.print(f"tvprep: {_printable(line)}", soft_wrap=True)
+
+
+def table(rows: Iterable[tuple[str, str]]) -> None:
+    """Names and their values."""
+    grid = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(_printable, row))
+    _out.print(grid)
+
+
+def is_watched() -> bool:
+    """Whether a progress bar would be seen. In a log it is only noise."""
+    return _err.is_terminal
+
+
+def working(title: str) -> contextlib.AbstractContextManager[object]:
+    """A spinner, where there is a terminal."""
+    return _err.status(title)
+
+
+@contextlib.contextmanager
+def logging_from(logger: logging.Logger) -> Iterator[None]:
+    logger.addHandler(handler := _Handler())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

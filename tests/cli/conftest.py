@@ -1,0 +1,15 @@
+from types import SimpleNamespace
+
+import pytest
+
+from preprocessors.cli import main
+
+
+@pytest.fixture
+def tvprep(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
