@@ -5,22 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
+    from preprocessors.loader import Loader
     from preprocessors.packing import pack
     from preprocessors.pipeline import Pipeline
     from preprocessors.ray_data.folders import read_image_folder
+    from preprocessors.ray_data.inference import predict
     from preprocessors.ray_data.packed import read_packed
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 
 # Each name is imported on first use, so that only those who need Ray load it.
 _HOMES = {
     "BadRowError": "errors",
+    "Loader": "loader",
     "Pipeline": "pipeline",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
     "pack": "packing",
+    "predict": "ray_data.inference",
     "read_image_folder": "ray_data.folders",
     "read_packed": "ray_data.packed",
 }
-__all__ = ["BadRowError", "Pipeline", "TorchVisionPreprocessor", "pack", "read_image_folder", "read_packed"]
+__all__ = ["BadRowError", "Loader", "Pipeline", "TorchVisionPreprocessor", "pack", "read_image_folder", "read_packed"]
 
 
 def __getattr__(name: str) -> Any:

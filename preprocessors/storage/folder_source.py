@@ -67,6 +67,9 @@ class FolderSource(Source):
     def name(self, row: int) -> str:
         return f"Row {row} ({files.shown(self._listing.paths[int(row)].as_py())})"
 
+    def share_memory(self, processes: int) -> None:
+        self._room //= processes
+
     def read(self, rows: np.ndarray) -> Rows:
         rows = np.asarray(rows, np.int64)
         paths = self._listing.paths.take(rows).to_pylist()

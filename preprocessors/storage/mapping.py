@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 from preprocessors.storage.cache import ShardCache
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.layout import Layout
+from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.manifest import DatasetError, Manifest
 from preprocessors.storage.shards import Shard, open_file, read_whole
 
@@ -29,7 +29,7 @@ class Mapper:
     def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache | None) -> None:
         self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
         self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64))
-        self._fits_in_memory = manifest.nbytes < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        self._fits_in_memory = manifest.nbytes < memory_bytes() // 2
 
     def including(self, numbers: Iterable[int]) -> Mapped:
         known = self.current.shards

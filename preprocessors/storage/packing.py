@@ -7,6 +7,7 @@ from typing import Any
 from preprocessors.storage.datasets import to_input
 from preprocessors.storage.destination import claim, commit
 from preprocessors.storage.inspection import describe
+from preprocessors.storage.machine import usable_cores
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.progress import progress_bar
 from preprocessors.storage.writer import write_part
@@ -39,7 +40,7 @@ def pack(
     """
     chosen = PackOptions(**options)
     if threads is None:
-        threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = usable_cores()
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")
     rows = to_input(source, chosen.columns, classes)

@@ -55,3 +55,6 @@ class Source(ABC):
 
     def will_need(self, rows: np.ndarray) -> None:  # noqa: B027
         """A hint that these rows will be read soon, the first ones first."""
+
+    def share_memory(self, processes: int) -> None:  # noqa: B027
+        """Called in each of several forked processes, which together keep to this source's bound on memory."""

@@ -1,0 +1,311 @@
+"""The Loader: its options, and the passes over its data."""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from preprocessors import codecs, storage
+from preprocessors.loader import ranks, state
+from preprocessors.loader.batches import BatchMaker
+from preprocessors.loader.crew import Budget
+from preprocessors.loader.prefetch import Prefetcher
+from preprocessors.loader.resident import ResidentSource
+from preprocessors.loader.schedule import Blocks, Epoch, Schedule
+from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
+from preprocessors.loader.state import Place
+from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.pipeline import check_choice, check_count
+from preprocessors.storage.columns import LABEL
+from preprocessors.storage.machine import memory_bytes
+from preprocessors.storage.packed_source import PackedSource
+
+logger = logging.getLogger("tvprep")
+
+Transform = Callable[..., Any] | None
+
+_WINDOW = 16
+_RANKS_TO_A_CACHE = 8
+
+
+class Loader:
+    """Batches of a packed dataset or a folder of images, through a torchvision transform that is compiled.
+
+    A batch is a dict of the dataset's columns and "row_id". Each pass is the next epoch. Edits to the transform
+    take effect from the next batch. It needs no closing.
+
+    Args:
+        source: A packed dataset or a folder, as a path or a URI.
+        batch_size: Rows in a batch, for each rank.
+        shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. True means
+            "blocks" for a remote packed dataset that is larger than the cache.
+        seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
+        columns: The image columns to transform, each with draws of its own.
+        as_tuple: True for batches of the images and the label, or the names of the columns to give as a tuple.
+        indices: The rows to use.
+        class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
+            drawn with replacement, each with the weight of its class.
+        sampler: A torch `Sampler` or other iterable of row numbers. It is never shared out among ranks.
+        distributed: Whether the ranks of `torch.distributed` share the rows. It must be said if there are several.
+        rank, world_size: Share the rows among ranks of the caller's own numbering.
+        classes: Class names, in the order of their numbers.
+        device: Where the tensors of a batch are.
+        resident: Keep a raw dataset's pixels on the GPU.
+        threads: The cores to use. By default, this rank's share of those available.
+        processes: Whether Python code for single rows runs in forked processes rather than on threads.
+        prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
+        cache_dir, cache_bytes, index_bytes: As for `storage.open_source`.
+        batch_transform, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for `Pipeline`.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        transform: Transform = None,
+        *,
+        batch_size: int,
+        shuffle: bool | str = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        columns: Sequence[str] = ("image",),
+        batch_transform: Transform = None,
+        as_tuple: bool | Sequence[str] = False,
+        indices: Any = None,
+        class_weights: Any = None,
+        sampler: Any = None,
+        window: int | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        classes: Sequence[str] | None = None,
+        device: str | torch.device = "cpu",
+        decoder: str = "cpu",
+        resident: bool = False,
+        threads: int | None = None,
+        processes: bool = True,
+        prefetch_bytes: int = 2 << 30,
+        mode: str = "RGB",
+        layout: str | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        exif: bool = True,
+        draft: bool = False,
+        max_pixels: int = codecs.Decoding.max_pixels,
+        on_error: str = "raise",
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int = 16 << 30,
+        index_bytes: int = 1 << 30,
+    ) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source must be a path or a URI, not a {type(source).__name__}. Use pack() on a dataset.")
+        check_count("batch_size", batch_size or 0)
+        for option, count in (("window", window), ("world_size", world_size), ("prefetch_bytes", prefetch_bytes)):
+            check_count(option, count)
+        check_choice("shuffle", shuffle, (False, True, "blocks"))
+        check_choice("distributed", distributed, (None, False, True))
+        if sampler is not None and (shuffle or indices is not None or class_weights is not None):
+            raise ValueError(
+                "A sampler decides the rows and their order. Leave out shuffle, indices and class_weights."
+            )
+        if resident and torch.device(device).type != "cuda":
+            raise ValueError("resident=True needs device='cuda'. Pass both, or neither.")
+        self._whom = distributed, rank, world_size, sampler is not None
+        ranks.find_ranks(*self._whom)
+
+        options: dict[str, Any] = {"device": device, "decoder": decoder, "layout": layout, "on_error": on_error}
+        options |= {"mode": mode, "exif": exif, "draft": draft, "max_pixels": max_pixels}
+        options |= {"memory_format": memory_format, "threads": ranks.default_threads() if threads is None else threads}
+        pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
+        self._columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+        rows = storage.open_source(
+            source,
+            columns=self._columns,
+            classes=classes,
+            decoding=pipe.decoding,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+            index_bytes=index_bytes,
+        )
+
+        self._shuffle = _choose_shuffle(shuffle or class_weights is not None, rows, cache_bytes)
+        self._selection: Selection
+        if sampler is not None:
+            self._selection = Sampled(rows, sampler)
+        elif class_weights is not None:
+            self._selection = Weighted(rows, indices, class_weights)
+        else:
+            self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
+        rows = ResidentSource(rows, pipe.result_device) if resident else rows
+        self._maker = BatchMaker(rows, pipe, options, len(self._columns))
+        self._batch_size, self._drop_last, self._as_tuple = int(batch_size), bool(drop_last), as_tuple
+        self._window, self._cache_bytes, self._sampler = window, cache_bytes, sampler
+        self._threads, self._processes, self._prefetch_bytes = threads, processes, prefetch_bytes
+
+        self._seed = None if seed is None else int(seed)  # None until it is given or restored
+        self._last_schedule: Schedule | None = None
+        self._spare: Prefetcher | None = None  # left by a finished pass, with the next one's first batches
+        self._place = self._start = Place(0)  # of the latest batch, and of the next pass
+        self._epoch_was_set = False
+        self._schedule()
+
+    @property
+    def transform(self) -> Transform:
+        return self._maker.pipe.transform
+
+    @transform.setter
+    def transform(self, transform: Transform) -> None:
+        self._maker.pipe.transform = transform
+
+    @property
+    def batch_transform(self) -> Transform:
+        return self._maker.pipe.batch_transform
+
+    @batch_transform.setter
+    def batch_transform(self, transform: Transform) -> None:
+        self._maker.pipe.batch_transform = transform
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def sampler(self) -> Any:
+        return self._sampler
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self._maker.source.classes
+
+    @property
+    def seed(self) -> int:
+        return self._schedule().seed
+
+    @property
+    def epoch(self) -> int:
+        """That of the pass in progress, or else of the next."""
+        return self._place.epoch
+
+    @property
+    def skipped(self) -> int:
+        """How many bad rows were left out of the batches so far."""
+        return self._maker.pipe.skipped
+
+    def explain(self) -> str:
+        """The plan for encoded images, as `Pipeline.explain` gives it."""
+        return self._maker.pipe.explain()
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._schedule().pace.steps(len(self._selection))
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule = self._schedule()
+        epoch, place = self._begin(schedule)
+        prefetcher, self._spare = self._spare, None
+        if prefetcher is None or prefetcher.schedule is not schedule:
+            budget = Budget(self._threads or ranks.default_threads(), self._processes, self._prefetch_bytes)
+            prefetcher = Prefetcher(self._maker, schedule, budget)
+        step = epoch.step_at(place.position)
+        try:
+            while step:
+                batch = prefetcher.take(step)
+                self._maker.pipe.note_skipped(batch.skipped, self._maker.source.name)
+                self._place, step = place._replace(position=step.stop), step.next()
+                yield self._shaped(batch.columns)
+        except BaseException as error:
+            if step or not isinstance(error, GeneratorExit):
+                prefetcher.stop(wait=not isinstance(error, KeyboardInterrupt))
+                raise
+        else:
+            self._place = self._start
+        self._spare = prefetcher
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
+        if not isinstance(epoch, int | np.integer) or epoch < 0:
+            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+        self._place = self._start = self._start if self._start.epoch == epoch else Place(int(epoch))
+        self._epoch_was_set = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
+        return state.save(self._place, self.seed, *self._identity())
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
+        place, self._seed = state.restore(saved, *self._identity())
+        self._place = self._start = place
+        self._last_schedule, self._spare, self._epoch_was_set = None, None, False
+        if isinstance(self._selection, Sampled):
+            self._selection.catch_up(place.epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
+
+    def _begin(self, schedule: Schedule) -> tuple[Epoch, Place]:
+        place = self._start
+        epoch = schedule.epoch(place.epoch, place.blocks)
+        if place.position and epoch.is_over_at(place.position) and not self._epoch_was_set:
+            place = Place(place.epoch + 1)
+            epoch = schedule.epoch(place.epoch)
+        sampled = None
+        if schedule.sampled:
+            sampled = schedule.ranks.rank, epoch.members.size, epoch.members.fingerprint
+            state.check_sampled(place, sampled)
+        self._place, self._start, self._epoch_was_set = place, Place(place.epoch + 1), False
+        return epoch, place._replace(blocks=place.blocks or schedule.blocks, sampled=sampled)
+
+    def _schedule(self) -> Schedule:
+        """For the ranks as they are now."""
+        among, source = ranks.find_ranks(*self._whom), self._maker.source
+        if self._last_schedule is None or self._last_schedule.ranks != among:
+            seed = self._maker.pipe.seed = self._draw_seed(among) if self._seed is None else self._seed
+            blocks = (
+                Blocks(self._window or self._fitting_window(among), among.size) if self._shuffle == "blocks" else None
+            )
+            order = self._selection, bool(self._shuffle), blocks, source.shard_starts
+            self._last_schedule = Schedule(*order, seed, among, self._batch_size, self._drop_last)
+        return self._last_schedule
+
+    def _draw_seed(self, among: ranks.Ranks) -> int:
+        seed = secrets.randbits(53)  # JSON's integers are exact up to here
+        if among.size == 1:
+            return seed
+        return ranks.agreed_seed(seed, "/".join(self._identity())) if ranks.in_group() else 0
+
+    def _fitting_window(self, among: ranks.Ranks) -> int:
+        """The cache has to hold the present window and the next, for each rank on the machine."""
+        source = self._maker.source
+        if not source.remote:
+            return _WINDOW
+        shards = self._cache_bytes * len(source.shard_starts) // max(1, source.nbytes)
+        return max(1, min(_WINDOW, shards // (3 * min(among.size, _RANKS_TO_A_CACHE))))
+
+    def _identity(self) -> tuple[str, str]:
+        """What a state must share with this Loader: the dataset, and the kind of order."""
+        order = {False: "sequential", True: "random", "blocks": "blocks"}[self._shuffle]
+        return self._maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
+
+    def _shaped(self, columns: dict[str, Any]) -> Any:
+        names = self._as_tuple
+        if not names:
+            return columns
+        if names is True:
+            names = [*self._columns, *[LABEL] * (LABEL in columns)]
+        if missing := [name for name in names if name not in columns]:
+            raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
+        return tuple(columns[name] for name in names)
+
+
+def _choose_shuffle(shuffle: bool | str, source: storage.Source, cache_bytes: int) -> bool | str:
+    """It cannot go by this machine's memory, since all ranks must choose alike."""
+    if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
+        return shuffle
+    if source.remote:
+        return "blocks" if source.nbytes > cache_bytes else True
+    if source.nbytes > memory_bytes():
+        logger.info("The dataset is larger than memory. If its disk is slow to seek, pass shuffle='blocks'.")
+    return True

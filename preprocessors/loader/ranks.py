@@ -1,0 +1,55 @@
+"""This process's place in a job of several."""
+
+import os
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from preprocessors.storage.machine import usable_cores
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+
+def find_ranks(distributed: bool | None, rank: int | None, world_size: int | None, sampled: bool) -> Ranks:
+    """Among whom the rows are shared, as things are now: the process group may start after a Loader is made."""
+    if rank is not None or world_size is not None:
+        if rank is None or world_size is None or not 0 <= rank < world_size:
+            raise ValueError(f"Give both rank and world_size, with 0 <= rank < world_size, not {rank}, {world_size}.")
+        if distributed is False and world_size > 1:
+            raise ValueError("distributed=False contradicts rank= and world_size=. Pass one or the other.")
+        return Ranks(rank, world_size)
+    if distributed is False:
+        return Ranks()
+    if in_group():
+        if distributed is None and not sampled:
+            raise ValueError(
+                f"torch.distributed has {dist.get_world_size()} ranks. Pass distributed=True to give each rank its "
+                "share of the rows, or distributed=False to give this one all of them."
+            )
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    if distributed and "RANK" in os.environ:
+        return Ranks(int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1)))
+    return Ranks()
+
+
+def in_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def agreed_seed(proposal: int, topic: str) -> int:
+    """The first proposal that any rank makes for its n-th Loader on `topic`. No rank waits for another."""
+    store = dist.distributed_c10d._get_default_store()
+    turn = store.add(f"tvprep/{topic}/turn/{dist.get_rank()}", 1)
+    return int(store.compare_set(f"tvprep/{topic}/seed/{turn}", "", str(proposal)))
+
+
+def default_threads() -> int:
+    """This rank's share of the machine."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    if not neighbours and in_group():
+        neighbours = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
+    return max(1, usable_cores() // max(1, neighbours))

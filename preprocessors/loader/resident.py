@@ -1,0 +1,91 @@
+"""Keep a raw dataset's pixels in a GPU's memory."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from preprocessors.images import ADDRESS, Pixels
+from preprocessors.storage import Rows, Source
+
+_CHUNK_BYTES = 64 << 20
+
+
+class ResidentSource(Source):
+    """Reads like `source`, but its images are copies on `device`. Other columns still come from the files."""
+
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._source, self._device = source, device
+        self.classes, self.shard_starts, self.remote = source.classes, source.shard_starts, source.remote
+        self._memory = _allocate(sum(int(_sizes(images).sum()) for _, _, images in self._chunks()), device)
+        self._addresses: dict[str, np.ndarray] = {}
+        used = 0
+        for column, rows, images in self._chunks():
+            sizes = _sizes(images)
+            starts, staged = sizes.cumsum() - sizes, torch.empty(int(sizes.sum()), dtype=torch.uint8, device="cpu")
+            for start, address, size in np.stack([starts, images.views[:, ADDRESS], sizes], axis=1).tolist():
+                ctypes.memmove(staged.data_ptr() + start, address, size)
+            self._memory[used : used + len(staged)].copy_(staged)
+            if column not in self._addresses:
+                self._addresses[column] = np.zeros(len(source), np.int64)
+            self._addresses[column][rows] = self._memory.data_ptr() + used + starts
+            used += len(staged)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # batches are made on a stream that waits for no other
+
+    def _chunks(self) -> Iterator[tuple[str, np.ndarray, Pixels]]:
+        count = max(1, _CHUNK_BYTES * len(self) // max(1, self.nbytes))
+        for first in range(0, len(self), count):
+            read = self._source.read(np.arange(first, min(first + count, len(self))))
+            for column, images in read.images.items():
+                if not isinstance(images, Pixels):
+                    raise ValueError(f"resident=True needs pixels, and {column!r} holds files. Pack it with raw=True.")
+                yield column, first + read.kept, images
+
+    def read(self, rows: np.ndarray) -> Rows:
+        read = self._source.read(rows)
+        for column, images in read.images.items():
+            assert isinstance(images, Pixels)
+            views = images.views.copy()
+            views[:, ADDRESS] = self._addresses[column][rows[read.kept]]
+            if not views[:, ADDRESS].all():
+                raise RuntimeError("The dataset was repaired after it was copied to the GPU. Make a new Loader.")
+            read.images[column] = replace(images, views=views, owner=self._memory, device=self._device)
+        return read
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ResidentSource, (self._source, self._device)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._source.fingerprint
+
+    @property
+    def nbytes(self) -> int:
+        return self._source.nbytes
+
+    def column(self, name: str) -> np.ndarray:
+        return self._source.column(name)
+
+    def name(self, row: int) -> str:
+        return self._source.name(row)
+
+
+def _sizes(images: Pixels) -> np.ndarray:
+    return images.sizes.prod(axis=1) * images.channels
+
+
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise torch.OutOfMemoryError(
+            f"The dataset's {size / 2**30:.1f} GiB of pixels do not fit in the memory of {device}. "
+            "Leave out resident=True, or pack it with a smaller max_side."
+        ) from error

@@ -1,0 +1,144 @@
+"""Which rows an epoch holds: all of them, some, a weighted draw, or what a sampler gives."""
+
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from preprocessors.loader.generators import seeded
+from preprocessors.storage import Source
+from preprocessors.storage.columns import LABEL
+
+
+class Members(NamedTuple):
+    size: int
+    rows: np.ndarray | None = None  # None stands for every row, once
+    repeats: np.ndarray | None = None  # how many times each one's row came before it; None if no row comes twice
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Members":
+        order = np.argsort(rows, kind="stable")
+        ordered = rows[order]
+        repeats = np.empty_like(order)
+        repeats[order] = np.arange(len(rows)) - np.searchsorted(ordered, ordered)
+        return cls(len(rows), _compact(rows), _compact(repeats) if repeats.any() else None)
+
+    @property
+    def fingerprint(self) -> str:
+        return "all" if self.rows is None else xxhash.xxh3_64_hexdigest(self.rows.tobytes())
+
+    def at(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return (
+            places if self.rows is None else self.rows[places].astype(np.int64),
+            None if self.repeats is None else self.repeats[places].astype(np.int64),
+        )
+
+
+class Fixed:
+    """Every row, or `indices`."""
+
+    def __init__(self, source: Source, indices: Any, ascending: bool) -> None:
+        self._members = Members(len(source))
+        if indices is not None:
+            rows = _checked_rows(indices, len(source), "indices")
+            self._members = Members.of(np.sort(rows) if ascending else rows)
+        self.fingerprint = self._members.fingerprint
+
+    def __len__(self) -> int:
+        return self._members.size
+
+    def members(self, epoch: int, key: int) -> Members:
+        return self._members
+
+
+class Weighted:
+    """As many rows as there are, drawn with replacement, each with the weight of its class. They come ascending."""
+
+    def __init__(self, source: Source, indices: Any, class_weights: Any) -> None:
+        labels = source.column(LABEL)
+        if labels.dtype.kind not in "iub":
+            raise ValueError(f"class_weights needs integer labels, and these are {labels.dtype}. Use a sampler.")
+        rows = np.arange(len(source)) if indices is None else np.sort(_checked_rows(indices, len(source), "indices"))
+        classes, places, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
+        weights = _class_weights(class_weights, classes.astype(np.int64).tolist(), counts, source.classes)
+        self._rows, self._places = _compact(rows), _compact(places)
+        self._chances = weights / (weights @ counts or 1)
+        self.fingerprint = xxhash.xxh3_64_hexdigest(self._rows.tobytes() + weights.tobytes())
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def members(self, epoch: int, key: int) -> Members:
+        if not len(self):
+            return Members(0)
+        draws = np.random.default_rng(key % 2**64).choice(len(self), len(self), p=self._chances[self._places])
+        return Members.of(self._rows[np.sort(draws)])
+
+
+class Sampled:
+    """Whatever a torch `Sampler`, or any iterable of row numbers, gives on each pass."""
+
+    fingerprint = "sampler"
+
+    def __init__(self, source: Source, sampler: Any) -> None:
+        if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
+            raise TypeError(f"sampler must give row numbers on every pass, as a Sampler or a list does: {sampler!r}.")
+        self._sampler, self._limit = sampler, len(source)
+        self._passes = self._epoch_told = 0
+
+    def __len__(self) -> int:
+        if not isinstance(self._sampler, Sized):
+            raise TypeError("The sampler has no length, so the Loader has none.")
+        return len(self._sampler)
+
+    def members(self, epoch: int, key: int) -> Members:
+        sampler = self._sampler
+        if hasattr(sampler, "set_epoch"):
+            if getattr(sampler, "epoch", self._epoch_told) == self._epoch_told:  # or else the caller is setting it
+                sampler.set_epoch(epoch)
+            self._epoch_told = getattr(sampler, "epoch", epoch)
+        self._passes += 1
+        with seeded(key):  # so that a sampler which uses the global generators can be resumed
+            return Members.of(_checked_rows(iter(sampler), self._limit, "The sampler's values"))
+
+    def catch_up(self, epoch: int) -> None:
+        """Run the passes before `epoch`, since a sampler may have a generator of its own."""
+        if not hasattr(self._sampler, "set_epoch"):
+            while self._passes < epoch:
+                self.members(self._passes, 0)
+
+
+Selection = Fixed | Weighted | Sampled
+
+
+def _checked_rows(values: Any, limit: int, what: str) -> np.ndarray:
+    rows = np.asarray(values if hasattr(values, "__array__") else list(values))
+    if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+        raise TypeError(f"{what} must be single row numbers, not {rows.dtype} of shape {rows.shape}.")
+    if len(outside := rows[(rows < 0) | (rows >= limit)]):
+        raise IndexError(f"{what} include {outside[0]}, but the dataset has {limit} rows, numbered from 0.")
+    return rows.astype(np.int64)
+
+
+def _class_weights(given: Any, labels: list[int], counts: np.ndarray, names: list[str] | None) -> np.ndarray:
+    """The weight of each of `labels`."""
+    if isinstance(given, str):
+        if given != "balanced":
+            raise ValueError(f"class_weights must be 'balanced', a list or a dict, not {given!r}.")
+        return 1 / counts
+    numbers = {name: number for number, name in enumerate(names or [])}
+    pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
+    by_label = {numbers.get(key, key): float(weight) for key, weight in pairs}
+    if unknown := [key for key in by_label if isinstance(key, str)]:
+        raise ValueError(f"class_weights names the class {unknown[0]!r}, which is not in loader.classes.")
+    if missing := [label for label in labels if label not in by_label]:
+        raise ValueError(f"class_weights has no weight for the label {missing[0]}. Give one for each class.")
+    weights = np.array([by_label[label] for label in labels])
+    if len(weights) and not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
+        raise ValueError("class_weights must be finite and not negative, and some row's must be above zero.")
+    return weights
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))

@@ -1,0 +1,100 @@
+"""Worker processes, for steps that hold the GIL.
+
+They are forked, so steps need not be picklable and scripts need no main guard. `multiprocessing` is not used to
+start them, because it refuses to inside a daemonic process.
+"""
+
+import contextlib
+import gc
+import os
+import queue
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
+
+import torch
+from numba.core.compiler_lock import global_compiler_lock
+
+from preprocessors.loader import transport
+
+Work = Callable[[Any], Any]
+
+
+class Workers:
+    """Call it from up to `count` threads at once. Each worker runs `start()` once, to get its function."""
+
+    def __init__(self, count: int, start: Callable[[], Work], slots: transport.Slots) -> None:
+        self._slots, self._pids = slots, []
+        self._idle: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
+        try:
+            for _ in range(count):
+                ours, theirs = Pipe()
+                _flush()
+                with global_compiler_lock:  # or another thread could hold it for ever in the child
+                    pid = os.fork()
+                if not pid:
+                    ours.close()
+                    _serve(theirs, start, slots)
+                theirs.close()
+                self._pids.append(pid)
+                self._idle.put((pid, ours))
+        except BaseException:
+            self.stop()
+            raise
+
+    def __call__(self, request: Any) -> Any:
+        pid, connection = worker = self._idle.get()
+        slot, memory = self._slots.lend()
+        try:
+            connection.send((request, slot))
+            reply = connection.recv_bytes()
+        except (EOFError, OSError):
+            raise RuntimeError(
+                f"The Loader's worker process {pid} died: a step crashed or exited, or memory ran out. "
+                "Pass processes=False to run the steps in this process."
+            ) from None
+        finally:
+            self._idle.put(worker)
+        result = transport.loads(reply, memory)
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def stop(self) -> None:
+        pids, self._pids = self._pids, []
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def _serve(connection: Connection, start: Callable[[], Work], slots: transport.Slots) -> NoReturn:
+    """Ends when the parent does, which closes the connection."""
+    try:
+        gc.freeze()  # the parent's garbage may hold CUDA memory, which a child must not free
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        work = None
+        while True:
+            request, slot = connection.recv()
+            try:
+                work = work or start()
+                reply = transport.dumps(work(request), slots.memory(slot))
+            except BaseException as error:
+                reply = transport.dumps(transport.portable(error), slots.memory(None))
+            _flush()
+            connection.send_bytes(reply)
+    finally:
+        os._exit(0)
+
+
+def _flush() -> None:
+    """Buffered output would be written twice after a fork, and not at all after a kill."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
