@@ -54,7 +54,24 @@ class Pixels:
     @property
     def origins(self) -> np.ndarray:
         """The top and left of each view in its image, on a grid reduced by the third column."""
-        return np.full((len(self), 3), (0, 0, 1)) if self.frames is None else self.frames[:, 2:].copy()
+        return whole_origins(len(self)) if self.frames is None else self.frames[:, 2:].copy()
+
+    def is_dense_on(self, device: torch.device) -> bool:
+        """Whether these are whole images on `device`, each one CHW without gaps."""
+        views = self.views
+        if self.frames is not None or self.device != device or views[0, PIXEL_STRIDE] != 1:
+            return False
+        dense = (views[:, PIXEL_STRIDE] == 1) & (views[:, ROW_STRIDE] == views[:, WIDTH])
+        if self.channels > 1:
+            dense &= views[:, CHANNEL_STRIDE] == views[:, HEIGHT] * views[:, WIDTH]
+        return bool(dense.all())
 
     def take(self, rows: np.ndarray) -> "Pixels":
         return replace(self, views=self.views[rows], frames=None if self.frames is None else self.frames[rows])
+
+
+def whole_origins(count: int) -> np.ndarray:
+    """`Pixels.origins` for views of whole images."""
+    origins = np.zeros((count, 3), np.int64)
+    origins[:, 2] = 1
+    return origins

@@ -17,33 +17,35 @@ from numba.core.compiler_lock import global_compiler_lock
 
 intrinsic: Any = extending.intrinsic  # its annotations count the typing context as an argument
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_njit: Any = numba.njit
+_config: Any = numba.config
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = False
 _announced = False
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A compiled function that Python calls. It releases the GIL and is cached on disk."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = _njit(**_OPTIONS)(function)
     folder = _cache_folder(Path(function.__code__.co_filename).parent)
-    if folder is not None and not numba.config.DISABLE_JIT:
-        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    if folder is not None and not _config.DISABLE_JIT:
+        users_folder, _config.CACHE_DIR = _config.CACHE_DIR, str(folder)
         try:
             dispatcher.enable_caching()
         finally:
-            numba.config.CACHE_DIR = users_folder
+            _config.CACHE_DIR = users_folder
         dispatcher.compile = functools.partial(_compile_alone, dispatcher.compile, folder)
     return dispatcher
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """A compiled function that only kernels in the same folder call. It is cached as part of them."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A `helper` that is too large to inline."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return _njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def pointer_at(builder: Any, address: Any, kind: Any) -> Any:
@@ -86,7 +88,7 @@ def _cache_folder(sources: Path) -> Path | None:
     root = _cache_root()
     if root is None:
         return None
-    digest = hashlib.sha256(repr(numba.config.BOUNDSCHECK).encode())
+    digest = hashlib.sha256(repr(_config.BOUNDSCHECK).encode())
     for file in [Path(__file__), *sorted(sources.glob("*.py"))]:
         digest.update(file.read_bytes())
     folder = root / f"{sources.name}-{digest.hexdigest()[:16]}"

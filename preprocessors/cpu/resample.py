@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.simd import BYTES, LANES
 from preprocessors.cpu.taps import PADDING, axis_taps
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
@@ -98,13 +99,19 @@ def resample(
             simd.poke(cached + 8 * slot, -1)
         _spread_colours(xs, colours, planes, paint, paint_bytes)
 
-        out = _resolve(target[ADDRESS], scratch)
+        out = resolve(target[ADDRESS], scratch)
         aligned = streams and length % LANES == 0 and out % (LANES * target_size) == 0
+        # Where nothing moves sideways, the vertical filter reads the source's own lines.
+        direct = source_size == middle_size and source.planes == planes and source.span == length >= LANES
+        direct = direct and x_taps == 1 and xs[0] == 0 and xs[-1] == len(xs) - 1
+        plane_bytes = source.plane_bytes if direct else length * middle_size
         fetched = LANES
         for y in range(len(ys)):
             fetched = _prefetch(source, fetched, ys[y] + y_taps + LANES, source_size)
             taps = y_taps if ys[y] != PADDING and source.height else 0
-            for k in range(taps):
+            for k in range(taps if direct else 0):
+                simd.poke(lines + 8 * k, source.corner + (ys[y] + k) * source.row_bytes)
+            for k in range(0 if direct else taps):
                 strip, lane = (ys[y] + k) // LANES, (ys[y] + k) % LANES
                 slot = strip & 1 if slots == 2 else strip % slots
                 simd.poke(lines + 8 * k, cache + (slot * LANES + lane) * pitch)
@@ -119,12 +126,13 @@ def resample(
             for plane in range(planes):
                 line = out + (plane * target[CHANNEL_STRIDE] + y * target[ROW_STRIDE]) * target_size
                 gains = paint + 4 * plane * length + (0 if taps else 2 * paint_bytes)
-                inputs = lines, plane * length * middle_size, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0]
+                inputs = lines, plane * plane_bytes, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0]
                 output = gains, gains + paint_bytes, line if length >= LANES else filtered, max(length, LANES), aligned
                 _filter_line(inputs, taps, output, middle_tag, target_tag)
                 if length < LANES:
                     simd.copy_bytes(line, filtered, length * target_size)
-        _keep(memory, y_weights)
+        keep(memory)
+        keep(y_weights)
     simd.fence()
 
 
@@ -137,25 +145,15 @@ def _source(
     if top < 0 or left < 0 or top + height > view[HEIGHT] or left + width > view[WIDTH]:
         raise AssertionError("The window reaches outside its source.")
     stride = view[PIXEL_STRIDE]
-    corner = _resolve(view[ADDRESS], scratch) + (top * view[ROW_STRIDE] + left * stride) * size
+    corner = resolve(view[ADDRESS], scratch) + (top * view[ROW_STRIDE] + left * stride) * size
     planes = channels if stride == 1 else 1
     span = (width - 1) * stride + channels // planes
     return _Source(corner, height, span, planes, view[ROW_STRIDE] * size, view[CHANNEL_STRIDE] * size, stride)
 
 
 @helper
-def _resolve(address: int, scratch: int) -> int:
-    return address if address > 0 else scratch - address
-
-
-@helper
 def _aligned(count: int) -> int:
     return (count + 63) & -64
-
-
-@helper
-def _keep(first: np.ndarray, second: np.ndarray) -> None:
-    """numba frees an array after its last use, and its address does not count as one."""
 
 
 @helper
@@ -251,7 +249,9 @@ def _blend_columns(reading: Any, writing: Any, table: Any, channels: int, taps: 
 
 @helper
 def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
-    if taps == 2:
+    if taps == 1:
+        _blend_lines(inputs, 1, output, middle_tag, tag)
+    elif taps == 2:
         _blend_lines(inputs, 2, output, middle_tag, tag)
     elif taps == 3:
         _blend_lines(inputs, 3, output, middle_tag, tag)

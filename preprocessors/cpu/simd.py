@@ -18,7 +18,8 @@ from numba.extending import models, register_model
 
 from preprocessors.jit import intrinsic, pointer_at
 
-_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+_CHOSEN = vars(numba.config)["CPU_FEATURES"]
+_FEATURES = get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8
 BYTES = 4 * LANES
 
@@ -141,8 +142,7 @@ def poke(_: Any, address: Any, value: Any) -> Any:
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(builder: Any, target: Any, source: Any, count: Any) -> None:
-        pointers = [pointer_at(builder, address, _I8) for address in (target, source)]
-        cgutils.raw_memcpy(builder, *pointers, count, 1)
+        cgutils.raw_memcpy(builder, pointer_at(builder, target, _I8), pointer_at(builder, source, _I8), count, 1)
 
     return _emits(types.void(_address, _address, types.int64), emit)
 

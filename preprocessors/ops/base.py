@@ -21,6 +21,7 @@ class Kind(Enum):
     ARRAY = np.ndarray
     TENSOR = torch.Tensor
     IMAGE = tv_tensors.Image
+    VIDEO = tv_tensors.Video
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Op:
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         """The op on one (..., C, H, W) tensor, by torchvision. It serves dtypes that no kernel reads."""
         raise NotImplementedError
+
+    def references(self, images: Any, params: np.ndarray) -> Any:
+        """`reference` for each row of a tensor or a list."""
+        return list(map(self.reference, images, params.tolist()))
 
 
 @dataclass(frozen=True)

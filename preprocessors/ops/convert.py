@@ -19,7 +19,7 @@ class Become(Op):
     """Change the Python type of images whose kind is in `sources`."""
 
     kind: Kind
-    sources: tuple[Kind, ...] = tuple(Kind)
+    sources: tuple[Kind, ...]
 
     def on(self, form: Form) -> tuple[None, Form]:
         return None, replace(form, kind=self.kind) if form.kind in self.sources else form
@@ -83,6 +83,19 @@ class Normalize(Op):
         return F.normalize(image, list(self.mean), list(self.std))
 
 
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """Repeat a grey image in each of `channels`, and leave any other alone."""
+
+    channels: int
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        return (self, replace(form, channels=self.channels)) if form.channels == 1 else (None, form)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return image.repeat_interleave(self.channels, dim=-3)
+
+
 def normalize(mean: Any, std: Any) -> Normalize:
     means, stds = _per_channel(mean), _per_channel(std)
     if not all(stds):
@@ -98,7 +111,7 @@ def _per_channel(values: Any) -> tuple[float, ...]:
 
 
 def _tensor(kind: Kind) -> Kind:
-    return kind if kind is Kind.IMAGE else Kind.TENSOR
+    return kind if kind in (Kind.IMAGE, Kind.VIDEO) else Kind.TENSOR
 
 
 @lowers(v1.ToTensor, v2.ToTensor)
@@ -114,12 +127,17 @@ def _pil_to_tensor(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v2.ToImage)
 def _to_image(transform: Any) -> tuple[Op, ...]:
-    return (Become(Kind.IMAGE),)
+    return (Become(Kind.IMAGE, (Kind.PIL, Kind.ARRAY, Kind.TENSOR)),)
 
 
 @lowers(v2.ToPureTensor)
 def _to_pure_tensor(transform: Any) -> tuple[Op, ...]:
-    return (Become(Kind.TENSOR, (Kind.IMAGE,)),)
+    return (Become(Kind.TENSOR, (Kind.IMAGE, Kind.VIDEO)),)
+
+
+@lowers(v2.RGB)
+def _rgb(transform: Any) -> tuple[Op, ...]:
+    return (Broadcast(3),)
 
 
 @lowers(v2.Identity, torch.nn.Identity)

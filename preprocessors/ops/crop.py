@@ -101,7 +101,8 @@ def _center_crop(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v1.RandomCrop, v2.RandomCrop)
 def _random_crop(transform: Any) -> tuple[Op, ...]:
-    size, padding = _crop_size(transform.size), transform.padding or 0
+    size = _crop_size(transform.size)
+    padding: Any = transform.padding or 0
     at_least = size if transform.pad_if_needed else None
     if type(transform) is v2.RandomCrop and hasattr(padding, "__len__") and len(padding) == 4:
         padding = [padding[i] for i in (0, 2, 1, 3)]  # v2 keeps left, right, top, bottom

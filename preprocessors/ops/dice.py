@@ -15,6 +15,10 @@ class Dice(NamedTuple):
 
     keys: np.ndarray  # int64 (N,), from `row_keys`
     salt: int  # names the step
+    frames: np.ndarray | None = None  # where rows are the frames of clips, and so share keys: each one's number
+
+    def of(self, rows: np.ndarray | slice, salt: int) -> "Dice":
+        return Dice(self.keys[rows], salt, None if self.frames is None else self.frames[rows])
 
     def uniform(self, count: int) -> np.ndarray:
         """float64 (N, count) in [0, 1)."""

@@ -27,6 +27,7 @@ class Native:
     name: str
     ops: tuple[Op, ...]
     transform: Any = field(compare=False)
+    batched: bool = False  # whether user code in its branches is called on batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ def _step(transform: Any, batched: bool) -> Step:
     try:
         if _is_patched(transform):
             raise NotNative("it has hooks or replaced methods")
-        return Native(name, lowering(transform), transform)
+        return Native(name, lowering(transform), transform, batched)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
 

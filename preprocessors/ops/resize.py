@@ -12,7 +12,7 @@ from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter, Resample
 from preprocessors.ops.lower import NotNative, lowers
 
-_FILTERS = {  # by torchvision's name and by Pillow's number
+_FILTERS: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
     **{member.name.lower().replace("_", "-"): member for member in Filter},
     0: Filter.NEAREST,
     2: Filter.BILINEAR,

@@ -9,7 +9,7 @@ from preprocessors.codecs import upright_sizes
 from preprocessors.cpu.boxes import copy_boxes
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH, Encoded, Pixels
-from preprocessors.pipeline.fuse import Launch
+from preprocessors.pipeline.job import Launch
 from preprocessors.pipeline.on_cpu import OnCpu, reach
 
 _SHARE_BYTES = 1 << 21  # the least copying worth handing to another thread
@@ -28,7 +28,7 @@ def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pi
     count, channels = len(images), cpu.decoding.channels
     views, origins = np.zeros((count, 6), np.int64), np.ones((count, 3), np.int64)
     decode = cpu.decoder(images, launch, np.empty_like(views), origins)
-    boxes = reach(launch, origins[:, 2]).tolist()
+    boxes = reach(launch).tolist()
     bad = []
 
     def work(row: int, _: int) -> None:
@@ -56,7 +56,7 @@ def _copy(cpu: OnCpu, images: Pixels, launch: Launch, take: Take) -> Pixels:
     origins, views, itemsize = images.origins, images.views.copy(), images.dtype.itemsize
     corners = np.zeros((len(images), 2), np.int64)
     if images.frames is None:  # otherwise they are crops already
-        boxes = reach(launch, origins[:, 2])
+        boxes = reach(launch)
         corners[:], views[:, HEIGHT : WIDTH + 1] = boxes[:, :2], boxes[:, 2:]
     planar = views[:, PIXEL_STRIDE] == 1
     views[:, ROW_STRIDE] = views[:, WIDTH] * views[:, PIXEL_STRIDE]

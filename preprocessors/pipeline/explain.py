@@ -1,5 +1,6 @@
 """A plan as text."""
 
+import itertools
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,54 +8,90 @@ from dataclasses import replace
 import torch
 
 from preprocessors.ops.base import Form, Kind
-from preprocessors.pipeline.fuse import Fused, Pass, Unfused
+from preprocessors.ops.lower import Call, Native
+from preprocessors.ops.pixels import Choose
+from preprocessors.pipeline.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run
 from preprocessors.pipeline.plan import Plan
 
-_RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image"}
+_RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image", Kind.VIDEO: "a TCHW tv_tensors.Video"}
 
 
 def explain(plan: Plan, form: Form, encoded: bool, on_gpu: bool) -> str:
     source = "encoded images, decoded to" if encoded else "decoded images,"
-    stages = [f"{number}. {text}" for number, text in enumerate(_stages(plan, form, encoded, on_gpu), start=1)]
-    return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *stages, "Targets: images only"])
+    walk = _Walk(form, encoded)
+    stages = [*walk.chain(plan.front, "numba"), *walk.chain(plan.middle + plan.back, "Triton" if on_gpu else "numba")]
+    lines = [f"{number}. {text}" for number, text in enumerate(stages, start=1)]
+    return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, "Targets: images only"])
 
 
-def _stages(plan: Plan, form: Form, encoded: bool, on_gpu: bool) -> Iterator[str]:
-    each_row = sum(not step.batched for step in plan.calls)
-    for run, steps in enumerate(plan.runs):
-        if steps or run == 0:
-            stages, form = _fused(plan, run, form)
-            for stage in stages:
-                if isinstance(stage, Unfused):
-                    yield _listed("torchvision's own function, as no kernel has this dtype", stage)
-                for fused in stage if isinstance(stage, list) else ():
-                    yield _pass(fused, "Triton" if on_gpu and run >= each_row else "numba", encoded)
-                    encoded = False
-        if run < len(plan.calls):
-            step = plan.calls[run]
-            receives = "an NCHW tensor" if step.batched else _RECEIVES.get(form.kind, "a CHW tensor")
-            if run and not steps:
-                receives = "what the step before returns"
-            yield f"as written: {step.name}, because {step.reason}. It receives {receives}."
-
-
-def _fused(plan: Plan, run: int, form: Form) -> Fused:
+class _Walk:
     """User code is taken to keep the form, unless the next steps show that it makes floats."""
-    try:
-        return plan.fused(run, form, True)
-    except TypeError:
-        if run == 0:
-            raise
-        return plan.fused(run, replace(form, kind=Kind.TENSOR, dtype=torch.float32), True)
+
+    def __init__(self, form: Form, encoded: bool) -> None:
+        self.form, self.encoded, self.after_call = form, encoded, False
+
+    def chain(self, chain: Chain, compiler: str) -> Iterator[str]:
+        for part in chain:
+            if isinstance(part, Call):
+                yield self._call(part)
+            elif isinstance(part, Node):
+                yield self._node(part, compiler)
+            else:
+                yield from self._run(part, compiler)
+            self.after_call = not isinstance(part, Run)
+
+    def _call(self, step: Call) -> str:
+        receives = "what the step before returns" if self.after_call else _RECEIVES.get(self.form.kind, "a CHW tensor")
+        receives = "an NCHW tensor" if step.batched else receives
+        return f"as written: {step.name}, because {step.reason}. It receives {receives}."
+
+    def _run(self, run: Run | None, compiler: str) -> Iterator[str]:
+        while run:
+            start, after, run = self._fused(run)
+            if isinstance(start, Node):
+                yield self._node(start, compiler)
+            for stage in start if isinstance(start, list) else ():
+                decoding = "decode the region needed, then " if self.encoded else ""
+                yield _listed(f"fused: {decoding}{_stage(stage, compiler)}", stage.steps)
+                self.encoded = False
+            self.form = after
+
+    def _fused(self, run: Run) -> Fused:
+        try:
+            return run.fused(self.form)
+        except TypeError:
+            if run.copies:
+                raise
+            return run.fused(replace(self.form, kind=Kind.TENSOR, dtype=torch.float32))
+
+    def _node(self, node: Node, compiler: str) -> str:
+        if not node.branches:
+            return _listed("by torchvision's own function, with our draw for each row", [node.step])
+        how = "each row takes only its own branches" if isinstance(node.op, Choose) else "each row takes every branch"
+        lines = [f"{node.step.name}: {how}"]
+        for number, chain in enumerate(node.branches):
+            text = "\n".join(_Walk(self.form, False).chain(chain, compiler)) or "nothing"
+            lines.append(textwrap.indent(f"branch {number}: {text}", "     "))
+        return "\n".join(lines)
 
 
-def _pass(fused: Pass, compiler: str, decodes: bool) -> str:
-    decoding = "decode the region needed, then " if decodes else ""
-    return _listed(f"fused: {decoding}one {compiler} pass from {_name(fused.source)} to {_name(fused.dtype)}", fused)
+def _stage(stage: Pass | Apply | Fork, compiler: str) -> str:
+    if isinstance(stage, Pass):
+        return f"one {compiler} pass from {_name(stage.source)} to {_name(stage.dtype)}"
+    kernels = ", ".join(dict.fromkeys(_kernels([stage])))
+    return f"{'a branch for each row, with ' if isinstance(stage, Fork) else ''}{compiler} kernels: {kernels or 'none'}"
 
 
-def _listed(title: str, stage: Pass | Unfused) -> str:
-    shown = [textwrap.shorten(repr(step.transform), 110, placeholder=" ...") for step, _ in stage.steps if step.name]
+def _kernels(program: Program) -> Iterator[str]:
+    for stage in program:
+        if not isinstance(stage, Pass):
+            yield from _kernels(list(itertools.chain(*stage.branches)))
+        if not isinstance(stage, Fork):
+            yield "resample" if isinstance(stage, Pass) else stage.op.kernel
+
+
+def _listed(title: str, steps: list[Native]) -> str:
+    shown = [textwrap.shorten(repr(step.transform), 110, placeholder=" ...") for step in steps if step.name]
     return "\n     ".join([title, *shown])
 
 

@@ -1,6 +1,6 @@
-"""Rewrite a run of native steps into as few passes over the pixels as the pixel contract allows."""
+"""Rewrite a run of native ops into as few passes over the pixels as the pixel contract allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,34 +8,60 @@ import torch
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Op
-from preprocessors.ops.convert import Cast, Normalize
-from preprocessors.ops.dice import Dice, digest
+from preprocessors.ops.convert import Broadcast, Cast, Normalize
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
-from preprocessors.ops.lower import Native
-from preprocessors.ops.window import Window
+from preprocessors.ops.lower import Call, Native
+from preprocessors.ops.pixels import Choose, PixelOp
 
 READABLE = (torch.uint8, torch.float32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Placed(NamedTuple):
-    """A native step, and how many steps of its name come before it."""
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An op in its place in the transform."""
 
+    op: Op
+    salt: int
     step: Native
-    place: int
+    branches: tuple["Chain", ...] = ()
+
+
+class Run:
+    """Nodes with no user code among them. With `copies`, the result never shares memory with the source."""
+
+    def __init__(self, nodes: tuple[Node, ...], copies: bool = False) -> None:
+        self.nodes, self.copies = nodes, copies
+        self._fused: dict[tuple[Form, bool], Fused] = {}
+
+    def fused(self, form: Form, kernels: bool = True) -> "Fused":
+        """Without `kernels`, every op is left to its reference."""
+        if (form, kernels) not in self._fused:
+            self._fused[form, kernels] = _fuse(self, form, kernels)
+        return self._fused[form, kernels]
+
+
+Chain = tuple[Run | Call | Node, ...]  # a Node here has user code in a branch
 
 
 class Pass:
     """One call of the resample kernel: a `Window`, then a gain and bias for each channel."""
 
-    def __init__(self, source: torch.dtype, dtype: torch.dtype, channels: int) -> None:
-        self.source, self.dtype = source, dtype
-        self.steps: list[Placed] = []
+    def __init__(self, form: Form, source: torch.dtype | None = None) -> None:
+        self.source, self.dtype, self.source_channels = source or form.dtype, form.dtype, form.channels
+        self.middle = self.source  # between the two filters, and so whether they round
+        self.steps: list[Native] = []
         self.geometry: list[tuple[Geometry, int]] = []
         self.resample: Resample | None = None
         self.pad: Pad | None = None
-        self.middle = source  # between the two filters, and so whether they round
-        self._colours = np.array([[1.0], [0.0], [0.0]]).repeat(channels, axis=1)
+        self.is_copy = True
+        self._set_colours(np.array([[1.0], [0.0], [0.0]]).repeat(form.channels, axis=1))
+
+    @property
+    def settings(self) -> tuple[int, bool, int]:
+        """The filter, whether it antialiases, and the border."""
+        border = int(self.pad.border if self.pad else Border.CONSTANT)
+        return (int(self.resample.filter), self.resample.antialias, border) if self.resample else (0, False, border)
 
     def absorb(self, op: Op, salt: int) -> bool:
         """Take `op` into this pass if the pixels stay the same."""
@@ -49,98 +75,113 @@ class Pass:
         elif isinstance(op, Pad):
             if self.pad:
                 return False
-            self.pad, self._colours[2] = op, op.fill
+            self.pad = op
+            self._set_colours(np.array([*self._exact[:2], op.fill]))
         elif isinstance(op, Cast) and op.dtype in _FLOATS:
-            self._colours *= 1 / 255 if op.scale and self.dtype == torch.uint8 else 1
+            self._set_colours(self._exact * (1 / 255 if op.scale and self.dtype == torch.uint8 else 1))
             self.dtype = op.dtype
         elif isinstance(op, Normalize):
-            self._colours = (self._colours - np.outer([0, 1, 1], op.mean)) / op.std
+            self._set_colours((self._exact - np.outer([0, 1, 1], op.mean)) / op.std)
+        elif isinstance(op, Broadcast):
+            self._set_colours(self._exact.repeat(op.channels, axis=1))
         elif not isinstance(op, Geometry):
             return False
         if isinstance(op, Geometry):
             self.geometry.append((op, salt))
+        self.is_copy = False
         return True
 
-    def seal(self) -> None:
-        """Put the settings in the form that kernels take."""
-        self.channels = self._colours.shape[1]
-        self.colours = self._colours.astype(np.float32)  # gain, bias and fill
-        self.filter = self.resample.filter if self.resample else Filter.NEAREST
-        self.antialias = bool(self.resample and self.resample.antialias)
-        self.border = self.pad.border if self.pad else Border.CONSTANT
-        self.settings = int(self.filter), self.antialias, int(self.border)
-
-    def draw(self, sizes: np.ndarray, keys: np.ndarray) -> "Launch":
-        window = Window(sizes)
-        for op, salt in self.geometry:
-            op.fold(window, op.draw(window.sizes, Dice(keys, salt)))
-        return Launch(self, window)
-
-
-class Launch(NamedTuple):
-    """A pass, drawn for a batch."""
-
-    fused: Pass
-    window: Window
+    def _set_colours(self, exact: np.ndarray) -> None:
+        """The gain, bias and fill of each channel."""
+        self._exact, self.colours, self.channels = exact, exact.astype(np.float32), exact.shape[1]
 
 
 @dataclass(frozen=True)
-class Unfused:
-    """An op on a dtype that no kernel has. It is drawn as usual, and applied by its reference."""
+class Apply:
+    """One call of a `PixelOp`'s kernel, after its branches if it is a `Fan`."""
 
-    op: Op
+    op: PixelOp
     salt: int
-    steps: list[Placed]
+    source: Form
+    dtype: torch.dtype
+    channels: int
+    branches: list["Program"]
+    steps: list[Native] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A choice among programs that all keep the form."""
+
+    op: Choose
+    salt: int
+    branches: list["Program"]
+    steps: list[Native] = field(default_factory=list)
+
+
+Program = list[Pass | Apply | Fork]
 
 
 class Fused(NamedTuple):
-    stages: list[list[Pass] | Unfused]
-    form: Form  # of the result
+    """How a run starts: with kernels, or with one node that they cannot do."""
+
+    start: Program | Node
+    form: Form  # after the start; for a node with branches, they decide it
+    rest: Run | None
 
 
-def fuse(steps: tuple[Placed, ...], form: Form, kernels: bool = True) -> Fused:
-    """Without `kernels`, every op is left to its reference. With them, the source is always copied by one."""
-    stages: list[list[Pass] | Unfused] = []
-    if kernels and form.dtype in READABLE:
-        stages.append([Pass(form.dtype, form.dtype, form.channels)])
-    for placed in steps:
-        for general in placed.step.ops:
-            before = form
-            op, form = _specialise(general, form, placed.step.name)
-            if op is not None:
-                salt = digest(placed.step.name, placed.place, type(op).__name__)
-                if not (kernels and _join(stages, op, salt, before)):
-                    stages.append(Unfused(op, salt, []))
-            if stages:
-                holder = stages[-1] if isinstance(stages[-1], Unfused) else stages[-1][-1]
-                if not (holder.steps and holder.steps[-1] is placed):
-                    holder.steps.append(placed)
-    for stage in stages:
-        for fused in stage if isinstance(stage, list) else ():
-            fused.seal()
-    return Fused(stages, form)
+def _fuse(run: Run, form: Form, kernels: bool) -> Fused:
+    program: Program = [Pass(form)] if run.copies and kernels and form.dtype in READABLE else []
+    for i, general in enumerate(run.nodes):
+        op, after = _specialise(general, form)
+        if op is not None:
+            node = replace(general, op=op)
+            if not (kernels and _join(program, node, form, after)):
+                rest = run.nodes[i:] if program else run.nodes[i + 1 :]
+                return Fused(program or node, form if program else after, Run(rest) if rest else None)
+        if program and not (program[-1].steps and program[-1].steps[-1] is general.step):
+            program[-1].steps.append(general.step)
+        form = after
+    return Fused(program, form, None)
 
 
-def _specialise(op: Op, form: Form, name: str) -> tuple[Op | None, Form]:
+def _specialise(node: Node, form: Form) -> tuple[Op | None, Form]:
     try:
-        return op.on(form)
+        return node.op.on(form)
     except (BadImage, TypeError, ValueError) as error:
-        raise type(error)(f"{name} cannot take the image: {error}") from None
+        raise type(error)(f"{node.step.name} cannot take the image: {error}") from None
 
 
-def _join(stages: list[list[Pass] | Unfused], op: Op, salt: int, form: Form) -> bool:
-    """Put `op` in the last pass, or else in a new one."""
-    passes = stages[-1] if stages and isinstance(stages[-1], list) else []
-    if passes and passes[-1].absorb(op, salt):
+def _join(program: Program, node: Node, form: Form, after: Form) -> bool:
+    """Add `node` to the program's last pass, or else as a stage of its own."""
+    op, last = node.op, program[-1] if program and isinstance(program[-1], Pass) else None
+    if isinstance(op, PixelOp | Choose):
+        branches = _programs(node, form) if form.dtype in READABLE else None
+        if branches is None or (isinstance(op, PixelOp) and not op.runs_on(form)):
+            return False
+        if isinstance(op, PixelOp):
+            program.append(Apply(op, node.salt, form, after.dtype, after.channels, branches))
+        else:
+            program.append(Fork(op, node.salt, branches))
+        return True
+    if last and last.absorb(op, node.salt):
         return True
     # Kernels read no 16-bit floats, so between passes those stay float32.
-    source = torch.float32 if passes and form.dtype in _FLOATS else form.dtype
-    fresh = Pass(source, form.dtype, form.channels)
-    if source not in READABLE or not fresh.absorb(op, salt):
+    fresh = Pass(form, torch.float32 if last and form.dtype in _FLOATS else form.dtype)
+    if fresh.source not in READABLE or not fresh.absorb(op, node.salt):
         return False
-    if passes:
-        passes[-1].dtype = source
-        passes.append(fresh)
-    else:
-        stages.append([fresh])
+    if last:
+        last.dtype = fresh.source
+    program.append(fresh)
     return True
+
+
+def _programs(node: Node, form: Form) -> list[Program] | None:
+    """The node's branches, if kernels can do each of them whole and it keeps the form."""
+    programs: list[Program] = []
+    for chain in node.branches:
+        start, after, rest = chain[0].fused(form) if chain and isinstance(chain[0], Run) else Fused([], form, None)
+        if rest or after != form or not isinstance(start, list):
+            return None
+        programs.append(start)
+    return programs

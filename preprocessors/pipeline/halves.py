@@ -4,7 +4,7 @@ Draws depend only on a row's key and its full size, so the second half draws the
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,17 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline.crops import cut_out
-from preprocessors.pipeline.execution import Execution, plain
-from preprocessors.pipeline.fuse import Launch, Unfused
+from preprocessors.pipeline.execution import Execution, suits_kernels
+from preprocessors.pipeline.fuse import Pass, Run
+from preprocessors.pipeline.groups import Group, plain
+from preprocessors.pipeline.job import Job
 from preprocessors.pipeline.on_cpu import OnCpu
-from preprocessors.pipeline.samples import Group, as_chw, as_pixels
+from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.samples import as_chw, as_pixels, regroup
 
-# Columns of the table: the row's key, how many batch calls are still to come, its place in _KINDS, and its row
+# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, and its row
 # of `Pixels.frames`, which is all zero for an image that travels whole.
-KEY, CALLS_LEFT, KIND, FRAME = 0, 1, 2, slice(3, 8)
+KEY, STEPS, KIND, FRAME = 0, 1, 2, slice(3, 8)
 COLUMNS = 8
 _KINDS = (None, *Kind)  # None: only batch calls are left to do, so the value travels as user code gave it
 _WHOLE = (0, 0, 0, 0, 0)
@@ -40,49 +43,52 @@ class _Piece(NamedTuple):
 
 
 class FirstHalf(Execution):
-    """Runs everything up to the last user code on single rows, and cuts out what the next run reads."""
+    """Runs the plan's front, and cuts out what its middle reads."""
 
     def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows that were kept, and their crops and table."""
         found = {}
-        for group in self._each_row(sources):
-            values: Any = group.images
-            kind = _KINDS.index(group.form and group.form.kind)
-            for row, value in zip(group.rows.tolist(), values, strict=True):
-                value, frame = value if group.form else (_portable(plain(value)), _WHOLE)
-                found[row] = value, (self.keys[row], len(self.plan.calls) - self.each_row, kind, *frame)
+        for chunk in self._fronts(sources):
+            parts = [
+                part for group in chunk for part in (regroup(group) if self.plan.middle and not group.form else [group])
+            ]
+            for group in [pieces for part in parts for pieces in self._cut(part)]:
+                kind = _KINDS.index(group.form and group.form.kind)
+                for row, (value, frame) in zip(group.rows.tolist(), group.images, strict=True):
+                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, *frame)
         rows = sorted(found)
         table = np.array([found[row][1] for row in rows], np.int64).reshape(-1, COLUMNS)
         return np.array(rows, np.int64), ([found[row][0] for row in rows], table)
 
-    def _run(self, run: int, group: Group) -> list[Group]:
-        if run < self.each_row or group.form is None:
-            return super()._run(run, group)
-        try:
-            stages = self._fused(run, group).stages
-        except BadImage:
-            return super()._run(run, group)  # which reports the rows
-        if stages and not isinstance(stages[0], Unfused):
-            assert isinstance(self.cpu, OnCpu)
-            return [self._launch(stages[0], group, _Cutter(self.cpu), False)]
-        images: Any = group.images
-        pieces = [_Piece(_portable(image.movedim(-3, -1).clone()), _WHOLE) for image in images]
+    def _cut(self, group: Group) -> list[Group]:
+        if group.form is None:
+            return [Group(group.rows, [_Piece(_portable(plain(value)), _WHOLE) for value in group.images], None)]
+        middle = self.plan.middle[0] if self.plan.middle else None
+        if isinstance(middle, Run) and group.axes == 3:
+            try:
+                start = middle.fused(group.form, suits_kernels(group)).start
+            except BadImage:
+                return self._run_group(middle, group, False)  # which reports the rows
+            if start and isinstance(start, list) and isinstance(start[0], Pass):
+                assert isinstance(self.cpu, OnCpu)
+                return self._launch(start[:1], group.form, group, _Cutter(self.cpu), False)
+        pieces = [_Piece(_portable(image.movedim(-3, -1).clone()), _WHOLE) for image in group.images]
         return [Group(group.rows, pieces, group.form)]
 
 
 class SecondHalf(Execution):
-    """Takes over from `FirstHalf`. `each_row` must be set by `resume_at`."""
+    """Takes over from `FirstHalf`."""
 
-    def resume_at(self, table: np.ndarray) -> "SecondHalf":
-        """The first half makes one batch call itself where that expects the cells as they are stored."""
-        left = set(table[:, CALLS_LEFT].tolist()) or {0}
-        if len(left) > 1 or not 0 <= max(left) <= len(self.plan.calls) - self.each_row:
-            raise ValueError("These rows were not all prepared with this transform. Use one for both halves.")
-        self.each_row = len(self.plan.calls) - left.pop()
-        return self
+    def _fronts(self, sources: list[Group]) -> Iterator[list[Group]]:
+        return ([group] for group in sources)
 
-    def _each_row(self, sources: list[Group]) -> list[Group]:
-        return [done for group in sources for done in (self._run(self.each_row, group) if group.form else [group])]
+
+def plan_left(plan: Plan, table: np.ndarray) -> Plan:
+    """The first half runs the first step apart from the plan, where that expects the cells as they are stored."""
+    steps = set(table[:, STEPS].tolist()) or {len(plan.steps)}
+    if not steps <= {len(plan.steps), len(plan.steps) - 1} or (len(steps) > 1 and not plan.front):
+        raise ValueError("These rows were not all prepared with this transform. Use one for both halves.")
+    return plan if len(plan.steps) in steps else plan.after_first_step
 
 
 def reassemble(crops: Sequence[Any], table: np.ndarray) -> list[Group]:
@@ -109,7 +115,7 @@ class _Cutter:
     def __init__(self, cpu: OnCpu) -> None:
         self.cpu = cpu
 
-    def run(self, images: Encoded | Pixels, launches: list[Launch], channels_last: bool) -> tuple[Any, list[BadRow]]:
+    def run(self, images: Encoded | Pixels, job: Job) -> tuple[Any, list[BadRow]]:
         memories = {}
 
         def take(size: int) -> tuple[np.ndarray, int]:
@@ -117,7 +123,7 @@ class _Cutter:
             memories[memory.ctypes.data] = memory
             return memory, memory.ctypes.data
 
-        crops, bad = cut_out(self.cpu, images, launches[0], take)
+        crops, bad = cut_out(self.cpu, images, job.launches[0], take)
         assert crops.frames is not None
         dtype, pieces = np.dtype(np.uint8 if crops.dtype == torch.uint8 else np.float32), []
         for (address, height, width, *steps), frame in zip(crops.views.tolist(), crops.frames.tolist(), strict=True):

@@ -1,6 +1,7 @@
 """Run launches with the Triton kernels. They are queued on the current stream, like any torch operation."""
 
 import contextlib
+import importlib
 import threading
 from dataclasses import replace
 
@@ -9,12 +10,13 @@ import torch
 
 from preprocessors.codecs import nvjpeg, upright_sizes
 from preprocessors.errors import BadRow
-from preprocessors.images import ADDRESS, Encoded, Pixels
-from preprocessors.ops.window import Window
+from preprocessors.images import ADDRESS, HEIGHT, WIDTH, Encoded, Pixels, whole_origins
+from preprocessors.ops.pixels import Work
 from preprocessors.pipeline.buffers import Images, dense_images, dense_views
 from preprocessors.pipeline.crops import cut_out
-from preprocessors.pipeline.fuse import Launch
-from preprocessors.pipeline.on_cpu import OnCpu, broadcast
+from preprocessors.pipeline.fuse import Pass
+from preprocessors.pipeline.job import Job, Launch
+from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.samples import as_pixels
 from preprocessors.pipeline.staging import Staging, upload_table
 from preprocessors.pipeline.streams import on_side_stream
@@ -43,13 +45,36 @@ class OnGpu:
         self.device, self.cpu = _resolve(device), cpu
         self.nvjpeg = nvjpeg.Decoder(cpu.decoding, self.device) if decoder == "gpu" else None
 
-    def run(self, images: Encoded | Pixels, launches: list[Launch], channels_last: bool) -> tuple[Images, list[BadRow]]:
-        """The result has a place for every row, with garbage in those of the bad ones."""
+    def run(self, images: Encoded | Pixels, job: Job) -> tuple[Images, list[BadRow]]:
+        form, memories = job.form, []
+
+        def allocate(size: int) -> int:
+            memories.append(torch.empty(size, dtype=torch.uint8, device=self.device))
+            return memories[-1].data_ptr()
+
+        def place(rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+            rooms = np.zeros(job.count, np.int64)
+            np.maximum.at(rooms, rows, sizes)
+            total = int(rooms.sum())
+            return allocate(total * (int(slots.max()) + 1)) + slots * total + (rooms.cumsum() - rooms)[rows]
+
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
-            pixels, bad = self._fetch(images, launches[0])
-            for launch in launches:
-                pixels = self._resample(pixels, launch, channels_last and launch is launches[-1])
-        return dense_images(pixels.owner.view(pixels.dtype), pixels.sizes, pixels.channels, channels_last), bad
+            pixels, bad = self._fetch(images, job.launches[0])
+            targets, size = dense_views(job.sizes, form.channels, form.dtype.itemsize, job.channels_last)
+            targets[:, ADDRESS] += allocate(size)
+            for launch, (sources, made) in zip(job.launches, job.wire(pixels.views, targets, place), strict=True):
+                stage = launch.stage
+                with _launching:
+                    if isinstance(stage, Pass):
+                        origins = pixels.origins if launch is job.launches[0] else whole_origins(len(made))
+                        self._resample(stage, sources, origins[: len(made)], made, launch.params)
+                    else:
+                        module = importlib.import_module(f"preprocessors.gpu.{stage.op.kernel}")
+                        module.launch(Work(stage.op, stage.source, sources, made, launch.params), self._upload_table)
+        return dense_images(memories[0].view(form.dtype), job.sizes, form.channels, job.channels_last), bad
+
+    def _upload_table(self, table: np.ndarray) -> torch.Tensor:
+        return upload_table(table, self.device)
 
     def _fetch(self, images: Encoded | Pixels, launch: Launch) -> tuple[Pixels, list[BadRow]]:
         """What `launch` reads, on the device and ready for the current stream."""
@@ -79,36 +104,27 @@ class OnGpu:
         if len(decoded) == len(images):
             return whole, []
         taken, left = list(decoded), np.delete(np.arange(len(images)), list(decoded))
-        crops, bad = self._upload(images.take(left), _rows_of(launch, left))
+        crops, bad = self._upload(
+            images.take(left), launch._replace(makes=launch.makes[left], params=launch.params.take(left, axis=1))
+        )
         order = np.argsort(np.concatenate([taken, left]))
         views, origins = np.concatenate([whole.views, crops.views]), np.concatenate([whole.origins, crops.origins])
         frames = np.concatenate([upright_sizes(images.headers, self.cpu.decoding), origins[order]], axis=1)
         pixels = replace(crops, views=views[order], frames=frames, owner=(whole.owner, crops.owner))
         return pixels, [BadRow(int(left[row.position]), row.cause) for row in bad]
 
-    def _resample(self, pixels: Pixels, launch: Launch, channels_last: bool) -> Pixels:
-        fused, sizes, rows = launch.fused, launch.window.sizes, len(pixels)
-        targets, size = dense_views(sizes, fused.channels, fused.dtype.itemsize, channels_last)
-        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-        targets[:, ADDRESS] += buffer.data_ptr()
-        sources = pixels.views if pixels.channels == fused.channels else broadcast(pixels.views)
-        values, room = build_table(sources, pixels.origins, targets, launch.window.table, fused.colours)
-        table, memory = upload_table(values, self.device), torch.empty(room, dtype=torch.int32, device=self.device)
-        rounds, group = fused.middle == torch.uint8, 1 if fused.channels % 3 else 3
-        down, across = -(-int(sizes[:, 0].max()) // _tile), -(-int(sizes[:, 1].max()) // _tile)
+    def _resample(
+        self, fused: Pass, sources: np.ndarray, origins: np.ndarray, targets: np.ndarray, windows: np.ndarray
+    ) -> None:
+        values, room = build_table(sources, origins, targets, windows, fused.colours)
+        table, memory = self._upload_table(values), torch.empty(room, dtype=torch.int32, device=self.device)
+        rows, rounds, group = len(targets), fused.middle == torch.uint8, 1 if fused.channels % 3 else 3
+        down, across = -(-int(targets[:, HEIGHT].max()) // _tile), -(-int(targets[:, WIDTH].max()) // _tile)
         variant = _TYPES[fused.source], _TYPES[fused.dtype], rounds, group, _tile
-        with _launching:
-            taps.fill_taps[rows, 2](table, memory, *map(int, (*fused.settings, rounds)), **taps.OPTIONS)
-            resample.resample[rows * across, down, fused.channels // group](
-                table, memory, rows, fused.channels, across, *variant, **resample.OPTIONS
-            )
-        return Pixels(targets, fused.channels, fused.dtype, buffer, self.device)
-
-
-def _rows_of(launch: Launch, rows: np.ndarray) -> Launch:
-    window = Window(launch.window.sizes[rows])
-    window.table[:] = launch.window.table[:, rows]
-    return Launch(launch.fused, window)
+        taps.fill_taps[rows, 2](table, memory, *map(int, (*fused.settings, rounds)), **taps.OPTIONS)
+        resample.resample[rows * across, down, fused.channels // group](
+            table, memory, rows, fused.channels, across, *variant, **resample.OPTIONS
+        )
 
 
 def _resolve(device: torch.device) -> torch.device:

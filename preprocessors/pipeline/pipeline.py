@@ -22,9 +22,10 @@ from preprocessors.pipeline import halves, stored_layout, user_code
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
+from preprocessors.pipeline.groups import Group
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.samples import FILES, NO_IMAGE, Group, gather
+from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.threads import Threads
 
 logger = logging.getLogger("tvprep")
@@ -63,6 +64,8 @@ class Pipeline:
         callable_layout: What a function that opens the transform receives of an HWC array: "CHW", "HWC",
             or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
     """
+
+    _plan: Plan
 
     def __init__(
         self,
@@ -192,8 +195,9 @@ class Pipeline:
         """The second half of `run`, for any rows that pipelines with the same transform prepared."""
         table, (report, bad) = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS), self._reporter(name)
         backends, keys = (self._cpu, self._backend), table[:, halves.KEY].copy()
-        half = halves.SecondHalf(plan or self.plan(), keys, *backends, self.decoding, self.channels_last, name, report)
-        kept, images = half.resume_at(table)(halves.reassemble(crops, table))
+        plan = halves.plan_left(plan or self.plan(), table)
+        half = halves.SecondHalf(plan, keys, *backends, self.decoding, self.channels_last, name, report)
+        kept, images = half(halves.reassemble(crops, table))
         return Result(images, kept, bad)
 
     def _reporter(self, name: Callable[[int], str]) -> tuple[Callable[[list[BadRow]], None], list[BadRow]]:

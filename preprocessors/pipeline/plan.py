@@ -1,8 +1,8 @@
-"""A transform's steps, split into native runs and the user code between them."""
+"""A transform's steps, arranged into native runs and the user code between them."""
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,46 +12,42 @@ from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.convert import Become
+from preprocessors.ops.dice import digest
 from preprocessors.ops.lower import Call, Native, Step
 from preprocessors.ops.presets import PRESETS
-from preprocessors.pipeline.fuse import Fused, Placed, fuse
+from preprocessors.pipeline.fuse import Chain, Node, Run
 
 _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
 _FROM_ANY = (v2.ToImage, *PRESETS)
 _TO_PIL = (v1.ToPILImage, v2.ToPILImage)
-_AS_TENSOR = Placed(Native("", (Become(Kind.TENSOR, (Kind.PIL,)),), lambda image: image), 0)
+_AS_TENSOR = Node(Become(Kind.TENSOR, (Kind.PIL,)), 0, Native("", (), lambda image: image))
 
 
 class Plan:
-    """`runs[i]` comes before `calls[i]`, and the last run after the last call. A run may be empty."""
+    """Three chains, one after another.
+
+    `front` ends with the last user code on single rows, and runs on the CPU. `middle` is the native run that
+    follows, if any. `back` starts with the first user code on a whole batch.
+    """
 
     def __init__(self, steps: tuple[Step, ...]) -> None:
         self.steps = steps
-        self.calls = [step for step in steps if isinstance(step, Call)]
-        self.runs: list[tuple[Placed, ...]] = [()]
-        seen: Counter[str] = Counter()
-        for step in steps:
-            if isinstance(step, Call):
-                self.runs.append(())
-            else:  # counted by name, so that adding another kind of step changes no draw
-                self.runs[-1] += (Placed(step, seen[step.name]),)
-                seen[step.name] += 1
         self.conversion = _first_conversion(step.transform for step in steps)
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
+        chain = _chain(steps, (), False)
+        self.calls = list(_calls(chain))
+        opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
-            self.runs[0] += (_AS_TENSOR,)
-        self._fused: dict[tuple[int, Form, bool], Fused] = {}
+            opening += (_AS_TENSOR,)
+        chain = (Run(opening, copies=True), *chain)
+        middle = max((i + 1 for i, part in enumerate(chain) if any(not c.batched for c in _calls([part]))), default=0)
+        back = middle + (middle < len(chain) and isinstance(chain[middle], Run))
+        self.front, self.middle, self.back = chain[:middle], chain[middle:back], chain[back:]
 
     @functools.cached_property
     def after_first_step(self) -> "Plan":
         return Plan(self.steps[1:])
-
-    def fused(self, run: int, form: Form, kernels: bool) -> Fused:
-        key = run, form, kernels
-        if key not in self._fused:
-            self._fused[key] = fuse(self.runs[run], form, kernels)
-        return self._fused[key]
 
     def opening_form(self, form: Form, encoded: bool) -> Form:
         """The form in which torchvision would have had this source. The conversion that follows tells."""
@@ -61,6 +57,38 @@ class Plan:
         if expects_pil and form.dtype == torch.uint8 and form.channels <= 4:
             return replace(form, kind=Kind.PIL)
         return form
+
+
+def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool) -> Chain:
+    parts: list[Run | Call | Node] = []
+    seen: Counter[str] = Counter()  # steps are counted by name, so that adding another kind changes no draw
+    for step in steps:
+        if isinstance(step, Call):
+            parts.append(replace(step, batched=True) if batched else step)
+            continue
+        for op in step.ops:
+            kind = f"{step.name}.{type(op).__name__}"
+            salt = digest(*path, kind, seen[kind])
+            seen[kind] += 1
+            branches = getattr(op, "branches", ())
+            chains = tuple(_chain(branch, (salt, i), batched or step.batched) for i, branch in enumerate(branches))
+            node = Node(op, salt, step, chains)
+            if any(_calls([node])):
+                parts.append(node)
+            elif parts and isinstance(parts[-1], Run):
+                parts[-1].nodes += (node,)
+            else:
+                parts.append(Run((node,)))
+    return tuple(parts)
+
+
+def _calls(parts: Iterable[Run | Call | Node]) -> Iterator[Call]:
+    for part in parts:
+        if isinstance(part, Call):
+            yield part
+        elif isinstance(part, Node):
+            for chain in part.branches:
+                yield from _calls(chain)
 
 
 def _first_conversion(transforms: Iterable[Any]) -> Any:

@@ -1,63 +1,26 @@
 """Sort whatever holds images into groups that one kernel call can read."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import pyarrow as pa
 import torch
-from torchvision import tv_tensors
 
 from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.files import read_file
 from preprocessors.images import ADDRESS, Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
+from preprocessors.pipeline.groups import Group, by_form
 
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 _NUMBER_MODES = ("I", "I;16", "I;16L", "I;16B", "F")
+_TENSOR_KINDS = {kind.value: kind for kind in (Kind.TENSOR, Kind.IMAGE, Kind.VIDEO)}
 NO_IMAGE = "It holds no image. Fill it in or filter it out."
 FILES = (bytes, bytearray, memoryview, str, os.PathLike)
-
-
-@dataclass(frozen=True)
-class Group:
-    """Some rows of a batch. Tensors are (..., C, H, W). With no form, the list holds things that are not images."""
-
-    rows: np.ndarray  # positions in the batch
-    images: Encoded | Pixels | torch.Tensor | list[Any]
-    form: Form | None
-
-    @classmethod
-    def of(cls, images: Encoded | Pixels, rows: np.ndarray, decoding: codecs.Decoding) -> "Group":
-        if isinstance(images, Encoded):
-            return cls(rows, images, Form(Kind.TENSOR, torch.uint8, decoding.channels))
-        return cls(rows, images, Form(Kind.ARRAY, images.dtype, images.channels))
-
-    def take(self, picked: np.ndarray) -> "Group":
-        """`picked` ascends."""
-        images: Any = self.images
-        if isinstance(images, list):
-            images = [images[i] for i in picked.tolist()]
-        elif isinstance(images, torch.Tensor):
-            adjacent = len(picked) and picked[-1] - picked[0] + 1 == len(picked)
-            images = images[picked[0] : picked[-1] + 1] if adjacent else images[picked]
-        else:
-            images = images.take(picked)
-        return Group(self.rows[picked], images, self.form)
-
-    def sizes(self, decoding: codecs.Decoding) -> np.ndarray:
-        if isinstance(self.images, Encoded):
-            return codecs.upright_sizes(self.images.headers, decoding)
-        if isinstance(self.images, Pixels):
-            return self.images.sizes
-        if isinstance(self.images, torch.Tensor):
-            return np.full((len(self.rows), 2), self.images.shape[-2:])
-        return np.array([image.shape[-2:] for image in self.images], np.int64)
 
 
 def gather(
@@ -91,26 +54,29 @@ def gather(
     counts = {image.shape[-3] for _, image, _ in images} | ({decoding.channels} if files else set())
     if 1 in counts and (among_colour or max(counts) in (3, 4)):
         images = [(row, _grey_to_mode(image, decoding.channels), kind) for row, image, kind in images]
-    groups = list(_by_form(images))
+    groups = by_form(images)
     if files:
         rows, datas, headers = zip(*files, strict=True)
         groups.append(Group.of(Encoded(datas, np.array(headers), [None] * len(rows)), np.array(rows), decoding))
     return groups, bad
 
 
-def regroup(rows: Sequence[int], values: Sequence[Any]) -> list[Group]:
-    """Group what user code returned. It is left as it is wherever it is not plainly an image."""
+def regroup(results: Group) -> list[Group]:
+    """Group what user code returned. It is left as it is wherever it is not plainly an image or a clip."""
+    batch = results.images
+    if type(batch) in _TENSOR_KINDS and batch.ndim > 3 and batch.numel():
+        return [Group(results.rows, _tensor(batch), Form(_kind(batch), batch.dtype, batch.shape[-3]))]
     images, others = [], []
-    for row, value in zip(rows, values, strict=True):
+    for row, value in zip(results.rows.tolist(), batch, strict=True):
         if isinstance(value, PIL.Image.Image) and value.mode in _PLAIN_MODES:
             images.append((row, _from_pil(value), Kind.PIL))
         elif isinstance(value, np.ndarray) and value.ndim in (2, 3) and value.dtype.kind in "biuf" and value.size:
             images.append((row, as_chw(value, converts=True), Kind.ARRAY))
-        elif type(value) in (torch.Tensor, tv_tensors.Image) and value.ndim > 2 and value.numel():
+        elif type(value) in _TENSOR_KINDS and value.ndim > 2 and value.numel():
             images.append((row, _tensor(value), _kind(value)))
         else:
             others.append((row, value))
-    groups = list(_by_form(images))
+    groups = by_form(images)
     if others:
         groups.append(Group(np.array([row for row, _ in others]), [value for _, value in others], None))
     return groups
@@ -128,7 +94,7 @@ def is_channels_last(shape: Sequence[int], layout: str | None, converts: bool) -
     return last or not first
 
 
-def as_chw(array: np.ndarray, layout: str | None = None, converts: bool = False) -> torch.Tensor:
+def as_chw(array: np.ndarray | torch.Tensor, layout: str | None = None, converts: bool = False) -> torch.Tensor:
     """A stored array as a tensor with channels first, without a copy where torch allows."""
     image = _tensor(array)
     if image.ndim == 2:
@@ -161,14 +127,6 @@ def _without_gaps(image: torch.Tensor) -> torch.Tensor:
     return image.clone(memory_format=torch.contiguous_format)
 
 
-def _by_form(images: list[tuple[int, torch.Tensor, Kind]]) -> Iterator[Group]:
-    members = defaultdict(list)
-    for row, image, kind in images:
-        members[kind, image.dtype, image.shape[-3], image.ndim, image.device].append((row, image))
-    for (kind, dtype, channels, _, _), pairs in members.items():
-        yield Group(np.array([row for row, _ in pairs]), [image for _, image in pairs], Form(kind, dtype, channels))
-
-
 def _image(sample: Any, row: int, mode: str, layout: str | None, converts: bool) -> torch.Tensor:
     if sample is None:
         raise BadImage(NO_IMAGE)
@@ -181,7 +139,8 @@ def _image(sample: Any, row: int, mode: str, layout: str | None, converts: bool)
             raise BadImage(f"Pillow cannot read it ({error}). Replace the file.") from error
     elif not isinstance(sample, np.ndarray | torch.Tensor):
         raise TypeError(
-            f"Sample {row} is of type {type(sample).__name__}. Pass encoded bytes, a path, a PIL image, an array or a tensor."
+            f"Sample {row} is of type {type(sample).__name__}. "
+            "Pass encoded bytes, a path, a PIL image, an array or a tensor."
         )
     elif sample.ndim < 2:
         raise BadImage(
@@ -222,5 +181,5 @@ def _tensor(value: np.ndarray | torch.Tensor) -> torch.Tensor:
 
 def _kind(value: Any) -> Kind:
     if isinstance(value, torch.Tensor):
-        return Kind.IMAGE if isinstance(value, tv_tensors.Image) else Kind.TENSOR
+        return _TENSOR_KINDS.get(type(value), Kind.TENSOR)
     return Kind.ARRAY if isinstance(value, np.ndarray) else Kind.PIL

@@ -44,9 +44,9 @@ class Staging:
 
 
 def upload_table(table: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Queue the copy of a flat int64 array. From memory that is not pinned, the host could have to wait."""
-    pinned = _pinned(len(table), torch.int64, device)
-    pinned.numpy()[:] = table
+    """Queue the copy of an array, flattened. From memory that is not pinned, the host could have to wait."""
+    pinned = _pinned(table.size, getattr(torch, table.dtype.name), device)
+    pinned.numpy().reshape(table.shape)[:] = table
     return pinned.to(device, non_blocking=True)
 
 

@@ -8,8 +8,9 @@ import torch
 
 from preprocessors.ops.lower import Call, is_bare_function
 from preprocessors.pipeline import user_code
+from preprocessors.pipeline.groups import Group
 from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.samples import Group, is_channels_last, regroup
+from preprocessors.pipeline.samples import is_channels_last, regroup
 
 
 def applies(plan: Plan, cells: Any, layout: str | None, callable_layout: str | None) -> bool:
@@ -51,14 +52,10 @@ def run_first(plan: Plan, cells: Any, name: Callable[[int], str], callable_layou
             results[i] = np.asarray(results[i])
         elif plan.after_first_step.steps and isinstance(results[i], torch.Tensor) and results[i].ndim == 2:
             results[i] = results[i].numpy()
-    return regroup(rows, results) if plan.after_first_step.steps else _finished(rows, results)
-
-
-def _finished(rows: list[int], results: list[Any]) -> list[Group]:
-    """With no step left, anything but a channels-last image keeps the shape that the function gave it."""
-    if all(isinstance(result, np.ndarray) and result.ndim == 3 for result in results):
-        return regroup(rows, results)
-    return [Group(np.array(rows), results, None)]
+    # With no step left, anything but an image keeps the shape that the function gave it.
+    images = plan.after_first_step.steps or all(isinstance(each, np.ndarray) and each.ndim == 3 for each in results)
+    opened = Group(np.array(rows), results, None)
+    return regroup(opened) if images else [opened]
 
 
 def _is_still_channels_last(result: Any, cell: np.ndarray) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
-from torchvision import tv_tensors
 
 from preprocessors.ops.base import Kind
 from preprocessors.ops.lower import Call
@@ -17,7 +16,7 @@ def hand_over(image: torch.Tensor, kind: Kind) -> Any:
     """An image of ours as the type that user code receives."""
     if kind is Kind.PIL:
         return PIL.Image.fromarray((image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy())
-    return tv_tensors.Image(image) if kind is Kind.IMAGE else image
+    return kind.value(image) if kind in (Kind.IMAGE, Kind.VIDEO) else image
 
 
 def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callable[[int], str], row: int) -> Any:
@@ -27,6 +26,12 @@ def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callab
     except Exception as error:
         error.add_note(f"{name_row(row)}: raised in the step {name}, which received {describe(value)}.")
         raise
+
+
+def call_on_rows(
+    name: str, function: Callable[[Any], Any], values: Any, name_row: Callable[[int], str], rows: np.ndarray
+) -> list[Any]:
+    return [call(name, function, value, name_row, row) for row, value in zip(rows.tolist(), values, strict=True)]
 
 
 def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:

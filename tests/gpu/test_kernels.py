@@ -11,8 +11,10 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
 from preprocessors.images import HEIGHT
-from preprocessors.ops.window import Window
-from preprocessors.pipeline.fuse import Launch, Pass
+from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.dice import Dice
+from preprocessors.pipeline.fuse import Pass
+from preprocessors.pipeline.job import Job
 from preprocessors.pipeline.samples import as_pixels
 from tests.gpu.support import assert_same, examples, needs_cuda, on_gpu
 from tests.pictures import MEAN, STD, chw, distinct, encoded, evaluation, finish, noise, train
@@ -116,8 +118,7 @@ def test_a_window_larger_than_its_view_reads_nothing_outside():
     pipe = Pipeline(None, device="cuda")
     image = torch.zeros(1, 1, 9, 4, dtype=torch.uint8, device=pipe.result_device)
     image[:, :, 3:] = 255
-    pixels, copy = as_pixels(image), Pass(torch.uint8, torch.uint8, 1)
-    copy.seal()
-    launch = Launch(copy, Window(pixels.sizes))
+    pixels, form = as_pixels(image), Form(Kind.TENSOR, torch.uint8, 1)
+    job = Job([Pass(form)], (form, form), pixels.sizes, Dice(np.zeros(1, np.int64), 0), False, False)
     pixels.views[:, HEIGHT] = 3
-    assert not pipe._backend._resample(pixels, launch, False).owner.any()
+    assert not pipe._backend.run(pixels, job)[0].any()

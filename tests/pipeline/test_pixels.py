@@ -52,10 +52,11 @@ def by_torchvision(steps, image):
     try:
         for step in steps:
             before, image = image, step(image)
-            if isinstance(step, v2.Resize) and before.shape[2] == image.shape[2] == 1:
-                # torch misreads an image that is and stays one pixel wide, so it gets two equal columns.
-                wide = v2.Resize((image.shape[1], 2), step.interpolation, antialias=step.antialias)
-                image = wide(before.repeat(1, 1, 2))[..., :1]
+            if isinstance(step, v2.Resize) and image.shape[2] == 1:
+                # torch repeats the first row when it resizes a single column, so that pass gets two equal ones.
+                sizes = (before.shape[1], 1), (image.shape[1], 2)
+                across, down = (v2.Resize(size, step.interpolation, antialias=step.antialias) for size in sizes)
+                image = down(across(before).repeat(1, 1, 2))[..., :1]
             assume(image.numel())
     except (RuntimeError, IndexError):
         assume(False)

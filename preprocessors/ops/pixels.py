@@ -1,0 +1,58 @@
+"""Ops that have a kernel of their own, and ops that hold other steps."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from preprocessors.ops.base import Form, Op
+from preprocessors.ops.lower import Step
+
+Branches = tuple[tuple[Step, ...], ...]
+
+
+@dataclass(frozen=True)
+class PixelOp(Op):
+    """An op that runs in the module named `kernel`, in `preprocessors.cpu` and in `preprocessors.gpu`.
+
+    The CPU module has `bind(work)`, which returns a function of (scratch, start, stop) that does those rows.
+    The GPU module has `launch(work, upload)`, where `upload` puts a NumPy array on the device.
+    """
+
+    kernel: ClassVar[str]
+
+    def runs_on(self, form: Form) -> bool:
+        """Whether the kernels take this form. If not, `reference` does."""
+        return form.dtype in (torch.uint8, torch.float32)
+
+
+class Work(NamedTuple):
+    """A kernel's arguments. Images are dense CHW, each read or written exactly within its view.
+
+    On the CPU, an address of zero or less counts from `scratch`. No target overlaps a source.
+    """
+
+    op: Any  # as `on` returned it
+    form: Form  # of the sources
+    sources: np.ndarray  # views (N, 6); for a Fan (N, 1 + branches, 6), with the input first
+    targets: np.ndarray  # views (N, 6)
+    params: np.ndarray  # from `draw`
+
+
+@dataclass(frozen=True)
+class Choose(Op):
+    """Run some of `branches` on each row. Parameters: the branch for each turn, or -1 for none."""
+
+    random: ClassVar[bool] = True
+    branches: Branches
+
+
+@dataclass(frozen=True)
+class Fan(Op):
+    """Run every branch on the same input, then `combine`. One that is also a `PixelOp` combines in its kernel."""
+
+    branches: Branches
+
+    def combine(self, image: torch.Tensor, results: list[Any], params: list[Any]) -> Any:
+        raise NotImplementedError

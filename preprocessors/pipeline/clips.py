@@ -1,0 +1,27 @@
+"""To a kernel, a clip is as many images as it has frames, all with the key of its row."""
+
+import numpy as np
+import torch
+
+from preprocessors.pipeline.groups import Group
+
+
+def to_frames(clips: Group) -> Group:
+    rows = np.repeat(clips.rows, [len(clip) for clip in clips.images])
+    if isinstance(clips.images, torch.Tensor):
+        return Group(rows, clips.images.flatten(0, 1), clips.form)
+    return Group(rows, [frame for clip in clips.images for frame in clip], clips.form)
+
+
+def frame_numbers(rows: np.ndarray) -> np.ndarray:
+    return np.arange(len(rows)) - np.searchsorted(rows, rows)
+
+
+def from_frames(frames: Group) -> Group:
+    rows, starts, counts = np.unique(frames.rows, return_index=True, return_counts=True)
+    if isinstance(frames.images, torch.Tensor) and (counts == counts[0]).all():
+        return Group(rows, frames.images.unflatten(0, (len(rows), -1)), frames.form)
+    clips = [
+        torch.stack(list(frames.images[start : start + count])) for start, count in zip(starts, counts, strict=True)
+    ]
+    return Group(rows, clips, frames.form)
