@@ -1,0 +1,13 @@
+"""How many uint8 levels a kernel may be from torchvision v2 on the same input and parameters, and why.
+
+docs/transforms.md prints this table. Steps that are not listed are exact.
+"""
+
+TOLERANCES = {
+    "bilinear resize": (1, "On CPUs without AVX2, torchvision filters in floats and rounds once."),
+    "bicubic resize": (2, "In steep shrinks, float32 cannot hold torchvision's fixed-point sums exactly."),
+}
+
+
+def allowed(step):
+    return TOLERANCES[step][0]
