@@ -33,8 +33,8 @@ def with_ours(folder: Path, transform: Callable[..., Any]) -> Dataset:
 
 
 def with_rays(folder: Path, transform: Callable[..., Any]) -> Dataset:
-    # Ray's class passes HWC tensors, which torchvision would take for CHW.
-    chain = preprocessors.Chain(
-        preprocessors.TorchVisionPreprocessor(["image"], lambda hwc: transform(hwc.permute(2, 0, 1)))
-    )
+    def from_hwc(image: Any) -> Any:  # Ray's class passes HWC tensors, which torchvision would take for CHW
+        return transform(image.permute(2, 0, 1))
+
+    chain = preprocessors.Chain(preprocessors.TorchVisionPreprocessor(["image"], from_hwc))
     return chain.transform(ray.data.read_images(str(folder), mode="RGB"))

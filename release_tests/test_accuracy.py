@@ -1,0 +1,41 @@
+"""A trained model must not notice the difference: TVPREP_PHOTOS=FOLDER pytest -s release_tests/test_accuracy.py"""
+
+import os
+
+import PIL.Image
+import PIL.ImageOps
+import pytest
+import torch
+from torchvision import transforms
+
+from preprocessors import Pipeline
+from preprocessors.storage import list_folder
+
+timm = pytest.importorskip("timm", reason="needs the bench extra")
+PHOTOS = os.environ.get("TVPREP_PHOTOS")
+
+
+@pytest.mark.skipif(not PHOTOS, reason="needs a folder of photos in TVPREP_PHOTOS")
+@torch.inference_mode()
+def test_resnet18_gives_the_same_classes():
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    config = model.pretrained_cfg
+    transform = transforms.Compose(
+        [
+            transforms.Resize(int(224 / config["crop_pct"]), transforms.InterpolationMode(config["interpolation"])),
+            transforms.CenterCrop(224),
+            transforms.ToTensor(),
+            transforms.Normalize(config["mean"], config["std"]),
+        ]
+    )
+    pipeline = Pipeline(transform)
+    assert "as written" not in pipeline.explain()
+
+    paths, same = list_folder(PHOTOS).paths.to_pylist(), 0
+    for start in range(0, len(paths), 32):
+        batch = paths[start : start + 32]
+        images = [PIL.ImageOps.exif_transpose(PIL.Image.open(path)).convert("RGB") for path in batch]
+        expected = model(torch.stack([transform(image) for image in images])).argmax(1)
+        same += int((model(pipeline(batch)).argmax(1) == expected).sum())
+    print(f"The same top-1 class for {same} of {len(paths)} photos.")
+    assert same >= 0.99 * len(paths)
