@@ -1,0 +1,78 @@
+"""The weighted sum that ends AugMix."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from preprocessors.images import HEIGHT, WIDTH
+from preprocessors.ops.base import Form, Op
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.pixels import Fan, PixelOp
+
+_TRIES = 6  # each succeeds 95 times in 100 or more
+GAMMA_ROLLS = 1 + 3 * _TRIES
+
+
+@dataclass(frozen=True)
+class Blend(Fan, PixelOp):
+    """Mix the input with its branches' results. Parameters: the weight of the input, then of each branch.
+
+    The input's weight is Beta(alpha, alpha), and the branches split the rest by Dirichlet(alpha).
+    """
+
+    kernel: ClassVar[str] = "blend"
+    random: ClassVar[bool] = True
+    alpha: float
+
+    def runs_on(self, form: Form) -> bool:
+        return False
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if not 0 < self.alpha < math.inf:
+            raise ValueError(f"alpha must be a positive number, not {self.alpha}.")
+        if not self.branches:
+            raise ValueError("there is no branch to mix it with.")
+        return self, form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        count = 2 + len(self.branches)
+        rolls = dice.uniform(count * GAMMA_ROLLS).reshape(len(sizes), count, GAMMA_ROLLS)
+        sides, shares = dirichlet(self.alpha, rolls[:, :2]), dirichlet(self.alpha, rolls[:, 2:])
+        return np.concatenate([sides[:, :1], sides[:, 1:] * shares], axis=1)
+
+    def combine(self, image: torch.Tensor, results: list[Any], params: list[Any]) -> Any:
+        _check(getattr(result, "shape", None) == image.shape for result in results)
+        weights = torch.tensor(params, dtype=torch.float32, device=image.device).view(-1, *[1] * image.ndim)
+        total = weights[0] * image
+        for weight, result in zip(weights[1:], results, strict=True):
+            total = total + weight * result.to(image.device)
+        return total.to(image.dtype)
+
+
+def check_sizes(sources: np.ndarray) -> None:
+    """Before a kernel reads a Blend's `Work.sources`."""
+    _check([(sources[:, :, HEIGHT : WIDTH + 1] == sources[:, :1, HEIGHT : WIDTH + 1]).all()])
+
+
+def _check(alike: Iterable[Any]) -> None:
+    if not all(alike):
+        raise ValueError("Branches that are mixed must each return a tensor with the shape of their input.")
+
+
+def dirichlet(alpha: float, rolls: np.ndarray) -> np.ndarray:
+    """(N, k) weights that sum to 1, from uniform rolls (N, k, GAMMA_ROLLS)."""
+    # Marsaglia and Tsang's Gamma(alpha + 1), up to a factor that all weights share.
+    logs, d = np.log1p(-rolls), alpha + 2 / 3
+    normal = np.sqrt(-2 * logs[..., 1::3]) * np.cos(2 * np.pi * rolls[..., 2::3])
+    root = np.maximum(1 + normal / math.sqrt(9 * d), 1e-100)
+    log_gammas = 3 * np.log(root)
+    accepted = logs[..., 3::3] < normal * normal / 2 + d * (1 - root * root * root + log_gammas)
+    log_gamma = np.take_along_axis(log_gammas, accepted.argmax(axis=-1)[..., None], -1)[..., 0]
+    # A uniform to the power 1 / alpha makes it Gamma(alpha). That underflows for small alphas, but not its log.
+    log_gamma += logs[..., 0] / max(alpha, 1e-300)
+    weights = np.exp(log_gamma - log_gamma.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)

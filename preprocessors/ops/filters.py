@@ -1,0 +1,96 @@
+"""GaussianBlur and RandomAdjustSharpness."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import Form, Op, refuse
+from preprocessors.ops.containers import maybe
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.lower import lowers
+from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.values import AnyOf, Between, Value
+
+# The share of a filter's weight that may be left out: a 64th of a level, or float32's last bit.
+_NEGLIGIBLE = {torch.uint8: 2.0**-14, torch.float32: 2.0**-24}
+
+
+@dataclass(frozen=True)
+class Blur(PixelOp):
+    """A Gaussian that reaches `radii` pixels down and across, with mirrored edges. Parameter: sigma."""
+
+    kernel: ClassVar[str] = "blur"
+    random: ClassVar[bool] = True
+    radii: tuple[int, int]
+    sigma: Value
+
+    def runs_on(self, form: Form) -> bool:
+        return False
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        down, across = self.radii
+        remedy = f"the blur needs at least {down + 1}×{across + 1}. Use a smaller kernel_size, or resize first."
+        refuse(sizes <= self.radii, sizes, lambda size: f"it is {size}, and {remedy}")
+        return self.sigma.at(dice.uniform(1))
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.gaussian_blur(image, [2 * radius + 1 for radius in reversed(self.radii)], params)
+
+
+def gaussian_taps(sigmas: np.ndarray, radii: tuple[int, int], dtype: torch.dtype) -> np.ndarray:
+    """float32 (N, 2, taps): each axis's weights from the centre outwards, always ending in a zero.
+
+    `sigmas` is (N, 1) or (N, 2). Taps too faint to matter in `dtype` are zero, and kernels stop at the first.
+    """
+    distances = np.arange(max(radii) + 2)
+    reached = distances <= np.array(radii)[:, None]
+    sides = np.where(distances, 2.0, 1.0)
+    weights = np.exp(-0.5 * np.minimum(distances / sigmas[:, :, None], 10) ** 2) * reached
+    tails = (weights * sides)[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
+    weights *= tails > tails[:, :, :1] * _NEGLIGIBLE[dtype]
+    return (weights / (weights @ sides)[:, :, None]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Sharpness(PixelOp):
+    """Move away from a 3×3 smoothing by `factor`, which is the parameter: 0 smooths and 1 changes nothing."""
+
+    kernel: ClassVar[str] = "sharpen"
+    random: ClassVar[bool] = True
+    factor: Value
+
+    def runs_on(self, form: Form) -> bool:
+        return False
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        least = min(self.factor.values if isinstance(self.factor, AnyOf) else (self.factor.low, self.factor.high))
+        if not least >= 0:
+            raise ValueError(f"the sharpness factor must be at least 0, not {least}.")
+        if form.channels not in (1, 3):
+            raise BadImage(f"it has {form.channels} channels, and sharpness takes 1 or 3. Convert it to RGB or grey.")
+        return self, form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.factor.at(dice.uniform(1))
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.adjust_sharpness(image, params[0])
+
+
+@lowers(v1.GaussianBlur, v2.GaussianBlur)
+def _gaussian_blur(transform: Any) -> tuple[Op, ...]:
+    (width, height), (low, high) = transform.kernel_size, transform.sigma
+    if min(width, height) < 1 or not width % 2 == height % 2 == 1 or not 0 < low <= high:
+        raise ValueError(f"GaussianBlur needs an odd, positive kernel_size and a positive sigma: {transform}")
+    return (Blur((int(height) // 2, int(width) // 2), Between(float(low), float(high))),)
+
+
+@lowers(v1.RandomAdjustSharpness, v2.RandomAdjustSharpness)
+def _adjust_sharpness(transform: Any) -> tuple[Op, ...]:
+    return maybe(transform.p, Sharpness(AnyOf((float(transform.sharpness_factor),))))

@@ -1,0 +1,60 @@
+"""GaussianNoise."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from preprocessors.ops.base import Form, Kind, Op
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.lower import lowers
+from preprocessors.ops.normals import draw_keys, normals
+from preprocessors.ops.pixels import PixelOp
+
+
+@dataclass(frozen=True)
+class Noise(PixelOp):
+    """Add noise to every value, on a scale of 0 to 1. Parameters: its key (two numbers), and the frame's number."""
+
+    kernel: ClassVar[str] = "noise"
+    random: ClassVar[bool] = True
+    mean: float
+    sigma: float
+    clip: bool
+
+    def runs_on(self, form: Form) -> bool:
+        return False
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if self.sigma < 0:
+            raise ValueError(f"sigma must be at least 0, not {self.sigma}.")
+        if form.kind is Kind.PIL:
+            raise ValueError("torchvision adds no noise to PIL images. Put v2.ToImage() before it.")
+        if form.dtype != torch.uint8 and not form.dtype.is_floating_point:
+            raise ValueError(f"it is {form.dtype}, not uint8 or float. Put v2.ToDtype before it.")
+        return self, form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return np.column_stack([draw_keys(dice), np.zeros(len(sizes)) if dice.frames is None else dice.frames])
+
+    def levels(self, dtype: torch.dtype) -> tuple[float, float, float]:
+        """The mean, sigma and white on the scale of `dtype`."""
+        white = 255.0 if dtype == torch.uint8 else 1.0
+        return self.mean * white, self.sigma * white, white
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        # torchvision's function draws for itself, so it cannot be given our noise.
+        mean, sigma, white = self.levels(image.dtype)
+        noise = normals(params, image.shape, int(params[2]) * image.shape[-3:].numel()).to(image.device)
+        if image.is_floating_point():
+            noisy = image + (noise.to(image.dtype) * sigma + mean)
+        else:
+            noisy = image + (noise * sigma + mean).int()
+        return (noisy.clamp(0, int(white)) if self.clip else noisy).to(image.dtype)
+
+
+@lowers(v2.GaussianNoise)
+def _gaussian_noise(transform: Any) -> tuple[Op, ...]:
+    return (Noise(float(transform.mean), float(transform.sigma), bool(transform.clip)),)
