@@ -1,0 +1,247 @@
+"""RandomRotation, RandomAffine, RandomPerspective, and the warps of the auto-augment policies."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import ByType, Form, Kind, Op, refuse
+from preprocessors.ops.containers import maybe
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.geometry import Filter
+from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.matrices import corners, identities, pinned, shearing, spans, turning, unprojecting
+from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.resize import sampling
+from preprocessors.ops.values import Between, Value
+
+FILTERS = (Filter.NEAREST, Filter.BILINEAR)
+
+Point = tuple[float, float]  # x and y, from the top-left corner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warp(PixelOp):
+    """Sample the source where `matrices` say, and fill what lies outside it."""
+
+    random: ClassVar[bool] = True
+    kernel: ClassVar[str] = "warp"
+    projective: ClassVar[bool] = False
+    in_pil: ClassVar[bool] = True  # whether torchvision leaves PIL images to PIL
+
+    filter: Filter
+    fills: ByType
+    # For each channel, once the form is known. None is black too, but a fill blends a bilinear edge a second time.
+    fill: tuple[float, ...] | None = None
+    as_pil: bool = False  # whether to pick the source pixels that PIL picks
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        if self.filter not in FILTERS:
+            raise ValueError(f"warps interpolate by nearest or bilinear, not {self.filter.name.lower()}.")
+        is_pil = self.in_pil and form.kind is Kind.PIL and form.dtype == torch.uint8
+        op = replace(self, as_pil=is_pil and self.filter is Filter.NEAREST)
+        if (setting := self.fills.get(form.kind)) is None:
+            return op, form
+        fill = np.atleast_1d(np.asarray(setting, np.float64))
+        if len(fill) not in (1, form.channels):
+            raise BadImage(f"it has {form.channels} channels and the fill has {len(fill)}. Make them agree.")
+        fill = np.trunc(fill).clip(0, 255) if is_pil else fill
+        return replace(op, fill=tuple(np.broadcast_to(fill, form.channels).tolist())), form
+
+    def runs_on(self, form: Form) -> bool:
+        return False
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """(N, 3, 3), from points of the result to points of the source, as `ops.matrices` describes."""
+        raise NotImplementedError
+
+    def blends(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | bool:
+        """Which rows are bilinear."""
+        return self.filter is Filter.BILINEAR
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        options = {"interpolation": InterpolationMode[self.filter.name], "fill": self.fill and list(self.fill)}
+        if self.as_pil:
+            return F.pil_to_tensor(self._call(F.to_pil_image(image), params, **options)).to(image.device)
+        return self._call(image, params, **options)
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        """torchvision's function, on a tensor or a PIL image."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Rotate(Warp):
+    """Parameter: degrees anticlockwise."""
+
+    angle: Value
+    expand: bool = False
+    center: Point | None = None
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.angle.at(dice.uniform(1))
+
+    def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        if not self.expand:
+            return sizes
+        spanned = spans(self._unexpanded(sizes, params), sizes[:, ::-1], self.as_pil)[:, ::-1]
+        turned = np.where(params % 180 == 0, sizes, sizes[:, ::-1])
+        return np.where(self._is_exact(sizes, params)[:, None], turned, spanned)
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        matrices = self._unexpanded(sizes, params)
+        if not self.expand:
+            return matrices
+        return pinned(matrices, (self.sizes_after(sizes, params) - sizes)[:, ::-1] / 2, matrices[:, :2, 2])
+
+    def blends(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | bool:
+        return super().blends(sizes, params) and ~self._is_exact(sizes, params)
+
+    def _unexpanded(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        centres = _centres(sizes, self.center)
+        return pinned(turning(params[:, 0] % 360), centres, centres)
+
+    def _is_exact(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """Where torchvision moves whole pixels, without sampling."""
+        steps = np.where((sizes[:, 0] == sizes[:, 1]) | self.expand, 90, 180)
+        return (params[:, 0] % steps == 0) & (self.center is None)
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        return F.rotate(image, params[0], expand=self.expand, center=self.center and list(self.center), **options)
+
+
+@dataclass(frozen=True)
+class Shear(Warp):
+    """About the top-left corner, along x for axis 1 and y for axis 0. Parameter: the slope."""
+
+    axis: int
+    slope: Value
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.slope.at(dice.uniform(1))
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return shearing(self.axis, params[:, 0])
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        degrees = _along(self.axis, math.degrees(math.atan(params[0])))
+        return F.affine(image, 0.0, [0, 0], 1.0, degrees, center=[0, 0], **options)
+
+
+@dataclass(frozen=True)
+class Translate(Warp):
+    """Along x for axis 1 and y for axis 0. Parameter: whole pixels."""
+
+    axis: int
+    amount: Value
+    relative: bool  # whether the amount is a share of that side, or pixels
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        amounts = self.amount.at(dice.uniform(1)) * (sizes[:, self.axis, None] if self.relative else 1)
+        return amounts.astype(np.float32).astype(np.int64)
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        matrices = identities(len(sizes))
+        matrices[:, 1 - self.axis, 2] = -params[:, 0]
+        return matrices
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        return F.affine(image, 0.0, _along(self.axis, params[0]), 1.0, [0.0, 0.0], **options)
+
+
+@dataclass(frozen=True)
+class Affine(Warp):
+    """Parameters: degrees clockwise, whole pixels along x and y, the scale, and degrees of shear along x and y."""
+
+    ranges: tuple[Between, ...]  # of each parameter, with shifts as shares of the side
+    center: Point | None
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        params = dice.uniform(6)
+        for column, between in zip(params.T, self.ranges, strict=True):
+            column[:] = between.at(column)
+        params[:, 1:3] = np.rint(params[:, 1:3] * sizes[:, ::-1])
+        return params
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        slopes, centres = np.tan(np.radians(params[:, 4:])), _centres(sizes, self.center)
+        matrices = shearing(1, slopes[:, 0]) @ shearing(0, slopes[:, 1]) @ turning(-params[:, 0])
+        matrices[:, :2] /= params[:, 3, None, None]
+        return pinned(matrices, centres + params[:, 1:3], centres)
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        center = self.center and list(self.center)
+        return F.affine(image, params[0], params[1:3], params[3], params[4:], center=center, **options)
+
+
+@dataclass(frozen=True)
+class Perspective(Warp):
+    """Parameters: x and y of the pixels to which the corners move, clockwise from the top left."""
+
+    projective: ClassVar[bool] = True
+    distortion: float
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        refuse(sizes < 2, sizes, lambda size: f"at {size} it has no four corners to move. Resize it first.")
+        sides = sizes[:, ::-1]
+        choices = (self.distortion * (sides // 2)).astype(np.int64) + 1
+        offsets = (dice.uniform(8).reshape(-1, 4, 2) * choices[:, None]).astype(np.int64)
+        return (corners(sides - choices) + offsets).reshape(-1, 8)
+
+    def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        exact = unprojecting(params.reshape(-1, 4, 2), sizes[:, ::-1] - 1)
+        return exact.astype(np.float32).astype(np.float64)  # as torchvision rounds them
+
+    def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
+        matrix = self.matrices(np.array([F.get_size(image)]), np.array([params]))
+        return F.perspective(image, None, None, coefficients=matrix.ravel()[:8].tolist(), **options)
+
+
+def _centres(sizes: np.ndarray, center: Point | None) -> np.ndarray:
+    return sizes[:, ::-1] / 2 if center is None else np.array(center)
+
+
+def _along(axis: int, value: float) -> list[float]:
+    return [value, 0.0] if axis else [0.0, value]
+
+
+def warping(transform: Any) -> dict[str, Any]:
+    """The `filter` and `fills` of any transform that warps."""
+    filter = sampling(transform)["filter"]
+    if filter not in FILTERS:
+        raise NotNative(f"no kernel warps with the interpolation {filter.name.lower()!r}")
+    return {"filter": filter, "fills": ByType.of(getattr(transform, "_fill", transform.fill))}
+
+
+def _between(low: float, high: float) -> Between:
+    if low > high:
+        raise ValueError(f"A range goes from low to high, not from {low} to {high}.")
+    return Between(float(low), float(high))
+
+
+def _center(transform: Any) -> Point | None:
+    return None if transform.center is None else (float(transform.center[0]), float(transform.center[1]))
+
+
+@lowers(v1.RandomRotation, v2.RandomRotation)
+def _random_rotation(transform: Any) -> tuple[Op, ...]:
+    return (Rotate(_between(*transform.degrees), bool(transform.expand), _center(transform), **warping(transform)),)
+
+
+@lowers(v1.RandomAffine, v2.RandomAffine)
+def _random_affine(transform: Any) -> tuple[Op, ...]:
+    shifts = [(-share, share) for share in transform.translate or (0, 0)]
+    shears = [*(transform.shear or ()), 0, 0, 0, 0]
+    ranges = transform.degrees, *shifts, transform.scale or (1, 1), shears[:2], shears[2:4]
+    return (Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)),)
+
+
+@lowers(v1.RandomPerspective, v2.RandomPerspective)
+def _random_perspective(transform: Any) -> tuple[Op, ...]:
+    return maybe(transform.p, Perspective(float(transform.distortion_scale), **warping(transform)))
