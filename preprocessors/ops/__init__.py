@@ -1,18 +1,7 @@
 """What each transform means. A module here defines its ops and registers the classes that lower to them."""
 
-from preprocessors.ops import colour, containers, convert, crop, erase, filters, flip, noise, pad, presets, resize, warp
+import importlib
+import pkgutil
 
-__all__ = [
-    "colour",
-    "containers",
-    "convert",
-    "crop",
-    "erase",
-    "filters",
-    "flip",
-    "noise",
-    "pad",
-    "presets",
-    "resize",
-    "warp",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -17,6 +17,7 @@ from preprocessors.ops.dice import Dice
 class Kind(Enum):
     """The Python type that an image would have if torchvision ran the transform."""
 
+    FILE = bytes  # only until the plan has decided what it would have been decoded to
     PIL = PIL.Image.Image
     ARRAY = np.ndarray
     TENSOR = torch.Tensor

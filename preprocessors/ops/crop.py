@@ -83,7 +83,14 @@ def _draw_areas(boxes: np.ndarray, rolls: np.ndarray, least: float, most: float,
         boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3] = top, left, h, w
 
 
-def center_crop(size: Any) -> tuple[Op, ...]:
+def crop_area(transform: Any) -> CropArea:
+    (least, most), (narrow, wide) = map(float, transform.scale), map(float, transform.ratio)
+    if not (min(least, most) >= 0 and min(narrow, wide) > 0 and math.isfinite(least + most + narrow + wide)):
+        raise ValueError(f"A random crop needs a positive scale and ratio: {transform!r}.")
+    return CropArea((least, most), (narrow, wide))
+
+
+def center_crop(size: Any) -> tuple[PadToFit, CropCenter]:
     return PadToFit(_crop_size(size)), CropCenter(_crop_size(size))
 
 
@@ -114,7 +121,4 @@ def _random_crop(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v1.RandomResizedCrop, v2.RandomResizedCrop)
 def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
-    (least, most), (narrow, wide) = map(float, transform.scale), map(float, transform.ratio)
-    if not (min(least, most) >= 0 and min(narrow, wide) > 0 and math.isfinite(least + most + narrow + wide)):
-        raise ValueError(f"RandomResizedCrop needs a positive scale and ratio: {transform!r}.")
-    return CropArea((least, most), (narrow, wide)), resize(pair(transform.size), None, **sampling(transform))
+    return crop_area(transform), resize(pair(transform.size), None, **sampling(transform))

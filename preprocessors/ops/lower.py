@@ -13,7 +13,8 @@ from torchvision.transforms import v2
 from preprocessors.ops.base import Op
 
 Lowering = Callable[[Any], tuple[Op, ...]]
-LOWERINGS: dict[type, Lowering] = {}
+LOWERINGS: dict[type | str, Lowering] = {}
+_HOOKS = {"forward", "transform", "make_params", "get_params", "_augmentation_space"}
 
 
 class NotNative(Exception):
@@ -50,8 +51,8 @@ class Call:
 Step = Native | Call
 
 
-def lowers(*classes: type) -> Callable[[Lowering], Lowering]:
-    """Register the meaning of these exact classes. A subclass may override anything, so it is not covered."""
+def lowers(*classes: type | str) -> Callable[[Lowering], Lowering]:
+    """Register the meaning of these exact classes, or of those with these full names. Subclasses are not covered."""
 
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(classes, lowering))
@@ -83,12 +84,12 @@ def _leaves(transform: Any) -> Iterator[Any]:
 
 def _step(transform: Any, batched: bool) -> Step:
     name = type(transform).__name__
-    lowering = LOWERINGS.get(type(transform))
+    lowering = LOWERINGS.get(type(transform)) or LOWERINGS.get(f"{type(transform).__module__}.{name}")
     if lowering is None:
         reason = "no kernel covers this class"
         if is_bare_function(transform):
             name, reason = getattr(getattr(transform, "lambd", transform), "__name__", name), "it is Python code"
-        elif isinstance(transform, tuple(LOWERINGS)):
+        elif any(base in LOWERINGS for base in type(transform).__mro__):
             reason = "a subclass may override anything"
         return Call(name, reason, batched, transform)
     try:
@@ -101,5 +102,4 @@ def _step(transform: Any, batched: bool) -> Step:
 
 def _is_patched(transform: Any) -> bool:
     state = transform.__dict__
-    replaced = "forward" in state or "transform" in state or "make_params" in state or "get_params" in state
-    return bool(replaced or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
+    return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))

@@ -1,5 +1,6 @@
 """Take one batch through a plan."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -13,7 +14,8 @@ from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Call
-from preprocessors.ops.pixels import Choose, Fan
+from preprocessors.ops.mixing import Mix
+from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.pipeline import clips, user_code
 from preprocessors.pipeline.buffers import Images
 from preprocessors.pipeline.fuse import Chain, Node, Program, Run
@@ -23,7 +25,8 @@ from preprocessors.pipeline.placement import placed
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import as_pixels, regroup
 
-_CHUNK_PIXELS = 1 << 24  # of sources at a time on their way to user code, which holds them whole
+_CHUNK_PIXELS = 1 << 24  # of sources at a time, where user code or several views need them whole
+_COPY = Run((), copies=True)
 
 T = TypeVar("T")
 
@@ -45,12 +48,32 @@ class Execution:
     channels_last: bool
     name: Callable[[int], str]
     report: Callable[[list[BadRow]], None]  # raises, unless bad rows are to be skipped
+    labels: torch.Tensor | None = None  # one for each position in the batch; a mixing step replaces them
 
     def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows that were kept, and their results."""
+        with self.naming_the_largest(sources):
+            return self.finish(self.start(sources))
+
+    def start(self, sources: list[Group]) -> list[Group]:
+        """Everything before the first step that needs a whole batch."""
+        return [done for chunk in self._fronts(sources) for done in self._chain(self.plan.middle, chunk, True)]
+
+    def finish(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
+        return merge(self._chain(self.plan.back, groups, True), self.backend.device, self.channels_last)
+
+    def decoded(self, files: Group) -> list[Group]:
+        return self._run(_COPY, [files], False)
+
+    def chunks(self, source: Group) -> Iterator[Group]:
+        """Parts that are small enough to hold whole."""
+        numbers = source.sizes(self.decoding).prod(axis=1).cumsum() // _CHUNK_PIXELS
+        return map(source.take, np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1))
+
+    @contextlib.contextmanager
+    def naming_the_largest(self, sources: list[Group]) -> Iterator[None]:
         try:
-            groups = [done for chunk in self._fronts(sources) for done in self._chain(self.plan.middle, chunk, True)]
-            return merge(self._chain(self.plan.back, groups, True), self.backend.device, self.channels_last)
+            yield
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{self._too_large(sources)} {error}") from error
 
@@ -71,14 +94,9 @@ class Execution:
             if source.form is None:
                 yield self._chain(self.plan.front, [source], False)
                 continue
-            form = self.plan.opening_form(source.form, isinstance(source.images, Encoded))
-            source = Group(source.rows, source.images, form)
-            if not self.plan.front:
-                yield [source]
-                continue
-            numbers = source.sizes(self.decoding).prod(axis=1).cumsum() // _CHUNK_PIXELS
-            for picked in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1):
-                yield self._chain(self.plan.front, [source.take(picked)], False)
+            source = Group(source.rows, source.images, self.plan.opening_form(source.form))
+            for part in self.chunks(source) if self.plan.front else [source]:
+                yield self._chain(self.plan.front, [part], False)
 
     def _chain(self, chain: Chain, groups: list[Group], on_device: bool) -> list[Group]:
         for part in chain:
@@ -86,6 +104,8 @@ class Execution:
                 break
             if isinstance(part, Call):
                 groups = [self._call(part, groups)]
+            elif isinstance(part, Node) and isinstance(part.op, Mix):
+                groups = [self._mix(part, groups)]
             elif isinstance(part, Node):
                 groups = self._split(part, groups, on_device)
             else:
@@ -101,12 +121,29 @@ class Execution:
             batch = user_code.hand_over(batch, groups[0].form.kind)
         return Group(rows, user_code.call_on_batch(step, batch, placed(step.transform, self.backend.device)), None)
 
+    def _mix(self, node: Node, groups: list[Group]) -> Group:
+        rows, batch = merge(groups, self.backend.device, self.channels_last)
+        user_code.check_is_batch(node.step.name, batch)
+        assert isinstance(node.op, Mix) and self.labels is not None
+        batch = batch if all(group.form for group in groups) else batch.clone()  # user code may hold its result
+        rng = np.random.default_rng(int(self._dice(node, rows).uniform(1)[0, 0] * 2**53))
+        try:
+            mixed = node.op.mix(batch, self.labels[rows], rng)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{node.step.name} cannot take the batch: {error}") from None
+        self.labels = mixed.new_zeros(len(self.keys), mixed.shape[1])
+        self.labels[rows] = mixed
+        return Group(rows, batch, groups[0].form)
+
+    def _dice(self, node: Node, rows: np.ndarray) -> Dice:
+        """Where rows are mixed, they all get one key, which depends on each of them."""
+        keys = self.keys[rows]
+        return Dice(np.full_like(keys, keys.sum()) if node.mixes else keys, node.salt)
+
     def _split(self, node: Node, groups: list[Group], on_device: bool) -> list[Group]:
         """A choice that kernels cannot make alone. It needs no sizes, so it takes whatever user code left."""
         rows = np.sort(np.concatenate([group.rows for group in groups]))
-        for number, picked in choices(
-            node.op.draw(np.zeros((len(rows), 2), np.int64), Dice(self.keys[rows], node.salt))
-        ):
+        for number, picked in choices(node.op.draw(np.zeros((len(rows), 2), np.int64), self._dice(node, rows))):
             taken: list[Group] = []
             left: list[Group] = []
             for group in groups:
@@ -172,7 +209,8 @@ class Execution:
             return []
         if not isinstance(op, Fan):
             return [Group(group.rows, op.references(group.images, params), form)]
-        ends = [in_order(self._chain(chain, [group], on_device), lambda image, _: image) for chain in node.branches]
+        convert = (lambda image, _: image) if isinstance(op, PixelOp) else user_code.hand_over
+        ends = [in_order(self._chain(chain, [group], on_device), convert) for chain in node.branches]
         results = [dict(zip(rows.tolist(), values, strict=True)) for rows, values in ends]
         kept = [i for i, row in enumerate(group.rows.tolist()) if all(row in result for result in results)]
         values = [

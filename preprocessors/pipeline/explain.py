@@ -13,12 +13,19 @@ from preprocessors.ops.pixels import Choose
 from preprocessors.pipeline.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run
 from preprocessors.pipeline.plan import Plan
 
+_DECODING = "decode the region needed, then "
 _RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image", Kind.VIDEO: "a TCHW tv_tensors.Video"}
 
 
-def explain(plan: Plan, form: Form, encoded: bool, on_gpu: bool) -> str:
+def explain(plan: Plan, form: Form, on_gpu: bool) -> str:
+    if plan.views:
+        views = [
+            f"View {name!r}\n{textwrap.indent(explain(view, form, on_gpu), '  ')}" for name, view in plan.views.items()
+        ]
+        return "\n".join(["Each file is decoded once, whole, for all views.", *views]).replace(_DECODING, "")
+    encoded = form.kind is Kind.FILE
     source = "encoded images, decoded to" if encoded else "decoded images,"
-    walk = _Walk(form, encoded)
+    walk = _Walk(plan.opening_form(form), encoded)
     stages = [*walk.chain(plan.front, "numba"), *walk.chain(plan.middle + plan.back, "Triton" if on_gpu else "numba")]
     lines = [f"{number}. {text}" for number, text in enumerate(stages, start=1)]
     return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, "Targets: images only"])
@@ -51,7 +58,7 @@ class _Walk:
             if isinstance(start, Node):
                 yield self._node(start, compiler)
             for stage in start if isinstance(start, list) else ():
-                decoding = "decode the region needed, then " if self.encoded else ""
+                decoding = _DECODING if self.encoded else ""
                 yield _listed(f"fused: {decoding}{_stage(stage, compiler)}", stage.steps)
                 self.encoded = False
             self.form = after
@@ -65,10 +72,12 @@ class _Walk:
             return run.fused(replace(self.form, kind=Kind.TENSOR, dtype=torch.float32))
 
     def _node(self, node: Node, compiler: str) -> str:
+        if not node.branches and node.mixes:
+            return _listed("mixes the batch and its labels, with one draw", [node.step])
         if not node.branches:
-            return _listed("by torchvision's own function, with our draw for each row", [node.step])
+            return _listed("by a library call, with our draw for each row", [node.step])
         how = "each row takes only its own branches" if isinstance(node.op, Choose) else "each row takes every branch"
-        lines = [f"{node.step.name}: {how}"]
+        lines = [f"{node.step.name}: {'one choice for the whole batch' if node.mixes else how}"]
         for number, chain in enumerate(node.branches):
             text = "\n".join(_Walk(self.form, False).chain(chain, compiler)) or "nothing"
             lines.append(textwrap.indent(f"branch {number}: {text}", "     "))

@@ -1,5 +1,6 @@
 """Rewrite a run of native ops into as few passes over the pixels as the pixel contract allows."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Broadcast, Cast, Normalize
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
 from preprocessors.ops.lower import Call, Native
+from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, PixelOp
 
 READABLE = (torch.uint8, torch.float32)
@@ -25,6 +27,11 @@ class Node:
     salt: int
     step: Native
     branches: tuple["Chain", ...] = ()
+
+    @functools.cached_property
+    def mixes(self) -> bool:
+        nested = (part for chain in self.branches for part in chain if isinstance(part, Node))
+        return isinstance(self.op, Mix) or any(node.mixes for node in nested)
 
 
 class Run:
@@ -41,7 +48,7 @@ class Run:
         return self._fused[form, kernels]
 
 
-Chain = tuple[Run | Call | Node, ...]  # a Node here has user code in a branch
+Chain = tuple[Run | Call | Node, ...]  # a Node here mixes rows, or has user code or mixing in a branch
 
 
 class Pass:

@@ -26,7 +26,7 @@ class Group:
     @classmethod
     def of(cls, images: Encoded | Pixels, rows: np.ndarray, decoding: codecs.Decoding) -> "Group":
         if isinstance(images, Encoded):
-            return cls(rows, images, Form(Kind.TENSOR, torch.uint8, decoding.channels))
+            return cls(rows, images, Form(Kind.FILE, torch.uint8, decoding.channels))
         return cls(rows, images, Form(Kind.ARRAY, images.dtype, images.channels))
 
     @property
@@ -107,8 +107,20 @@ def merge(groups: list[Group], device: torch.device, channels_last: bool) -> tup
     )
 
 
+def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:
+    """From the results for `rows`, or a dict of them, those for the `wanted` ones."""
+    if len(wanted) == len(rows):
+        return images
+    if isinstance(images, dict):
+        return {name: pick(view, rows, wanted) for name, view in images.items()}
+    picked = np.searchsorted(rows, wanted)
+    return [images[i] for i in picked] if isinstance(images, list) else images[picked]
+
+
 def plain(value: Any) -> Any:
     """A result of user code as a plain tensor, if it is any kind of array."""
+    if type(value) is tuple:
+        return tuple(map(plain, value))
     if isinstance(value, PIL.Image.Image):
         return F.pil_to_tensor(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,26 +22,25 @@ from preprocessors.pipeline import halves, stored_layout, user_code
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
-from preprocessors.pipeline.groups import Group
+from preprocessors.pipeline.groups import Group, pick
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.threads import Threads
+from preprocessors.pipeline.views import run_views
 
 logger = logging.getLogger("tvprep")
 
 
 class Result(NamedTuple):
-    images: Any  # one tensor, or a list where the rows differ
+    images: Any  # one tensor, or a list where the rows differ; for several views, a dict of those
     kept: np.ndarray  # the position in the batch of each of them
     bad: list[BadRow]
+    labels: torch.Tensor | None = None  # of the rows kept, where they were given
 
     def only(self, positions: np.ndarray | None) -> Any:
         """The images at these positions in the batch, which are among those kept. None means all."""
-        if positions is None or len(positions) == len(self.kept):
-            return self.images
-        picked = np.searchsorted(self.kept, positions)
-        return [self.images[i] for i in picked] if isinstance(self.images, list) else self.images[picked]
+        return self.images if positions is None else pick(self.images, self.kept, positions)
 
 
 class Pipeline:
@@ -49,6 +48,7 @@ class Pipeline:
 
     Args:
         transform: Any callable on one image. It is read again on each call, so edits take effect.
+            A dict of them makes a dict of views, each with its own draws, from one decode.
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         seed: With one, a draw depends only on the seed, epoch, row id and step. Without, every call is fresh.
         device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
@@ -65,11 +65,11 @@ class Pipeline:
             or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
     """
 
-    _plan: Plan
+    _planned: tuple[Any, Plan]  # with the steps that it was made from
 
     def __init__(
         self,
-        transform: Callable[..., Any] | None,
+        transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None,
         *,
         batch_transform: Callable[..., Any] | None = None,
         seed: int | None = None,
@@ -105,11 +105,12 @@ class Pipeline:
         self._rows_seen = 0
         self._start()
 
-    def __call__(self, samples: Any, ids: Any = None, epoch: int = 0) -> Any:
+    def __call__(self, samples: Any, ids: Any = None, epoch: int = 0, *, labels: Any = None) -> Any:
         """Transform a list of encoded bytes, paths, PIL images, arrays or CHW tensors, or one NCHW tensor.
 
         Returns one NCHW tensor, or a list of CHW tensors where the sizes differ. `ids` name the rows for a
-        seed; without them a running count does.
+        seed; without them a running count does. With `labels`, which MixUp and CutMix need, it returns
+        the images and their labels.
         """
         _check_is_batch(samples)
         samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
@@ -120,20 +121,19 @@ class Pipeline:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
 
         keys = self.keys(self.count_rows(len(samples)) if ids is None else ids, epoch)
-        result = self.run(samples, keys, name)
+        result = self.run(samples, keys, name, labels=labels)
         self.note_skipped(result.bad, name)
-        return result.images
+        return result.images if labels is None else (result.images, result.labels)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for samples like this one, or by default for encoded images."""
-        plan, form = self.plan(), Form(Kind.TENSOR, torch.uint8, self.decoding.channels)
-        encoded = sample is None or isinstance(sample, FILES)
-        if not encoded:
+        plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
+        if sample is not None and not isinstance(sample, FILES):
             groups, bad = gather([sample], self.decoding, self.layout, plan.conversion is not None)
             if bad:
                 raise BadRowError(f"The sample: {bad[0].cause}")
             form = groups[0].form or form
-        return explain(plan, plan.opening_form(form, encoded), encoded, self.device.type == "cuda")
+        return explain(plan, form, self.device.type == "cuda")
 
     @property
     def result_device(self) -> torch.device:
@@ -142,10 +142,17 @@ class Pipeline:
 
     def plan(self) -> Plan:
         """The plan for the transform as it is now."""
-        steps = lower(self.transform) + lower(self.batch_transform, batched=True)
-        if steps != self._plan.steps:
-            self._plan = Plan(steps)
-        return self._plan
+        last = lower(self.batch_transform, batched=True)
+        steps: Any
+        if isinstance(self.transform, Mapping):
+            steps = {name: lower(view) + last for name, view in self.transform.items()}
+        else:
+            steps = lower(self.transform) + last
+        lowered, plan = self._planned
+        if steps != lowered:
+            plan = Plan.of_views(steps) if isinstance(steps, dict) else Plan(steps)
+            self._planned = steps, plan
+        return plan
 
     def with_threads(self, threads: int) -> "Pipeline":
         """A copy for another process, with the same transform object."""
@@ -173,9 +180,11 @@ class Pipeline:
         name: Callable[[int], str],
         plan: Plan | None = None,
         among_colour: bool = False,
+        labels: Any = None,
     ) -> Result:
         """The call that other interfaces make. `name` describes a position in the batch for an error."""
-        return self._execute(Execution, samples, keys, name, plan, among_colour)
+        execution, bad = self._execution(Execution, plan or self.plan(), keys, name)
+        return self._result(execution, self._sources(execution, samples, among_colour), bad, labels)
 
     def prepare(
         self,
@@ -186,51 +195,23 @@ class Pipeline:
         among_colour: bool = False,
     ) -> halves.Prepared:
         """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
-        (crops, table), kept, bad = self._execute(halves.FirstHalf, samples, keys, name, plan, among_colour)
+        execution, bad = self._execution(halves.FirstHalf, plan or self.plan(), keys, name)
+        kept, (crops, table) = execution(self._sources(execution, samples, among_colour))
         return halves.Prepared(crops, table, kept, bad)
 
     def finish(
-        self, crops: Sequence[Any], table: np.ndarray, name: Callable[[int], str], plan: Plan | None = None
+        self,
+        crops: Sequence[Any],
+        table: np.ndarray,
+        name: Callable[[int], str],
+        plan: Plan | None = None,
+        labels: Any = None,
     ) -> Result:
         """The second half of `run`, for any rows that pipelines with the same transform prepared."""
-        table, (report, bad) = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS), self._reporter(name)
-        backends, keys = (self._cpu, self._backend), table[:, halves.KEY].copy()
+        table = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS)
         plan = halves.plan_left(plan or self.plan(), table)
-        half = halves.SecondHalf(plan, keys, *backends, self.decoding, self.channels_last, name, report)
-        kept, images = half(halves.reassemble(crops, table))
-        return Result(images, kept, bad)
-
-    def _reporter(self, name: Callable[[int], str]) -> tuple[Callable[[list[BadRow]], None], list[BadRow]]:
-        """A function that raises for bad rows or else collects them, and their list."""
-        bad: list[BadRow] = []
-
-        def report(rows: list[BadRow]) -> None:
-            self.check(rows, name)
-            bad.extend(rows)
-
-        return report, bad
-
-    def _execute(
-        self,
-        kind: type[Execution],
-        samples: Any,
-        keys: np.ndarray,
-        name: Callable[[int], str],
-        plan: Plan | None,
-        among_colour: bool,
-    ) -> Result:
-        plan, (report, bad) = plan or self.plan(), self._reporter(name)
-        if isinstance(samples, Encoded | Pixels):
-            groups = [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
-        elif stored_layout.applies(plan, samples, self.layout, self.callable_layout):
-            report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
-            plan, groups = plan.after_first_step, stored_layout.run_first(plan, samples, name, self.callable_layout)
-        else:
-            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
-            report(unread)
-        execution = kind(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report)
-        kept, images = execution(groups)
-        return Result(images, kept, bad)
+        execution, bad = self._execution(halves.SecondHalf, plan, table[:, halves.KEY].copy(), name)
+        return self._result(execution, halves.reassemble(crops, table), bad, labels)
 
     def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
         """Raise for the first bad row, unless they are to be skipped."""
@@ -243,9 +224,42 @@ class Pipeline:
                 self.skipped += 1
             logger.warning("Skipped (%d so far). %s: %s", self.skipped, name(row.position), row.cause)
 
+    def _execution(
+        self, kind: type[Execution], plan: Plan, keys: np.ndarray, name: Callable[[int], str]
+    ) -> tuple[Execution, list[BadRow]]:
+        """With the list in which it collects the rows that it skips."""
+        bad: list[BadRow] = []
+
+        def report(rows: list[BadRow]) -> None:
+            self.check(rows, name)
+            known = {row.position for row in bad}  # several views may refuse one row
+            bad.extend(row for row in rows if row.position not in known)
+
+        return kind(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report), bad
+
+    def _sources(self, execution: Execution, samples: Any, among_colour: bool) -> list[Group]:
+        plan = execution.plan
+        if isinstance(samples, Encoded | Pixels):
+            return [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
+        if stored_layout.applies(plan, samples, self.layout, self.callable_layout):
+            execution.report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
+            execution.plan = plan.after_first_step
+            return stored_layout.run_first(plan, samples, execution.name, self.callable_layout)
+        groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
+        execution.report(unread)
+        return groups
+
+    def _result(self, execution: Execution, sources: list[Group], bad: list[BadRow], labels: Any) -> Result:
+        if labels is not None:
+            execution.labels = _as_labels(labels, len(execution.keys))
+        elif execution.plan.mixes:
+            raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
+        kept, images = run_views(execution, sources) if execution.plan.views else execution(sources)
+        return Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
+
     def _start(self) -> None:
         """Make what cannot be pickled, or need not be."""
-        self._lock, self._plan = threading.Lock(), Plan(())
+        self._lock, self._planned = threading.Lock(), ((), Plan(()))
         self.plan()
         self._cpu = OnCpu(self.decoding, Threads(self.threads or torch.get_num_threads()), BufferPool())
         self._backend: Backend = self._cpu
@@ -255,7 +269,7 @@ class Pipeline:
             self._backend = OnGpu(self.device, self._cpu, self.decoder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_lock", "_plan", "_cpu", "_backend")}
+        return {key: value for key, value in vars(self).items() if key not in ("_lock", "_planned", "_cpu", "_backend")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -276,6 +290,17 @@ def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_count(option: str, value: Any) -> None:
     if value is not None and (not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1):
         raise ValueError(f"{option} must be a positive integer, not {value!r}.")
+
+
+def _as_labels(labels: Any, count: int) -> torch.Tensor:
+    if not isinstance(labels, torch.Tensor):
+        values = np.array(list(labels))
+        if values.dtype.kind not in "iuf" or np.isnan(values).any():
+            raise ValueError("Labels must be numbers, with none missing. Encode class names first, and fill in nulls.")
+        labels = torch.from_numpy(values)
+    if len(labels) != count:
+        raise ValueError(f"There are {len(labels)} labels for {count} samples. Give one label for each.")
+    return labels
 
 
 def _check_is_batch(samples: Any) -> None:

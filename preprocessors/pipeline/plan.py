@@ -33,10 +33,12 @@ class Plan:
 
     def __init__(self, steps: tuple[Step, ...]) -> None:
         self.steps = steps
+        self.views: dict[str, Plan] = {}
         self.conversion = _first_conversion(step.transform for step in steps)
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
         self.calls = list(_calls(chain))
+        self.mixes = any(isinstance(part, Node) and part.mixes for part in chain)
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
             opening += (_AS_TENSOR,)
@@ -45,15 +47,31 @@ class Plan:
         back = middle + (middle < len(chain) and isinstance(chain[middle], Run))
         self.front, self.middle, self.back = chain[:middle], chain[middle:back], chain[back:]
 
+    @classmethod
+    def of_views(cls, steps: dict[str, tuple[Step, ...]]) -> "Plan":
+        """A plan that only decodes, for the plans in its `views`. Its `steps` and `calls` are all of theirs."""
+        if not steps or not all(isinstance(name, str) for name in steps):
+            raise ValueError("A dict of transforms needs a name for each view, such as {'global': ..., 'local': ...}.")
+        plan = cls(())
+        plan.views = {name: cls(own) for name, own in steps.items()}
+        plan.steps = tuple(step for own in steps.values() for step in own)
+        plan.calls = [call for view in plan.views.values() for call in view.calls]
+        plan.conversion = _first_conversion(step.transform for step in plan.steps)
+        if any(view.mixes for view in plan.views.values()):
+            raise ValueError("MixUp and CutMix would mix the labels once for each view. Use them with one view.")
+        return plan
+
     @functools.cached_property
     def after_first_step(self) -> "Plan":
         return Plan(self.steps[1:])
 
-    def opening_form(self, form: Form, encoded: bool) -> Form:
+    def opening_form(self, form: Form) -> Form:
         """The form in which torchvision would have had this source. The conversion that follows tells."""
+        if self.views:
+            return form
         expects_pil = self.from_pil if form.kind is Kind.ARRAY else isinstance(self.conversion, _FROM_PIL_V1)
-        if encoded:
-            expects_pil = isinstance(self.conversion, _FROM_PIL + _FROM_ANY)
+        if form.kind is Kind.FILE:
+            form, expects_pil = replace(form, kind=Kind.TENSOR), isinstance(self.conversion, _FROM_PIL + _FROM_ANY)
         if expects_pil and form.dtype == torch.uint8 and form.channels <= 4:
             return replace(form, kind=Kind.PIL)
         return form
@@ -73,7 +91,9 @@ def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool) -> Cha
             branches = getattr(op, "branches", ())
             chains = tuple(_chain(branch, (salt, i), batched or step.batched) for i, branch in enumerate(branches))
             node = Node(op, salt, step, chains)
-            if any(_calls([node])):
+            if node.mixes and not (batched or step.batched):
+                raise ValueError(f"{step.name} mixes the rows of a batch. Pass it as batch_transform.")
+            if node.mixes or any(_calls([node])):
                 parts.append(node)
             elif parts and isinstance(parts[-1], Run):
                 parts[-1].nodes += (node,)

@@ -14,7 +14,7 @@ from preprocessors.pipeline.samples import is_channels_last, regroup
 
 
 def applies(plan: Plan, cells: Any, layout: str | None, callable_layout: str | None) -> bool:
-    first = plan.steps[0] if plan.steps and callable_layout != "CHW" else None
+    first = plan.steps[0] if plan.steps and not plan.views and callable_layout != "CHW" else None
     if not isinstance(first, Call) or not (callable_layout or is_bare_function(first.transform)):
         return False
     present = [cell for cell in cells if cell is not None]

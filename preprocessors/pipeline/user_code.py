@@ -34,13 +34,17 @@ def call_on_rows(
     return [call(name, function, value, name_row, row) for row, value in zip(rows.tolist(), values, strict=True)]
 
 
-def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:
+def check_is_batch(name: str, batch: Any) -> None:
     if isinstance(batch, list):
         kinds = list(dict.fromkeys(map(describe, batch)))
         raise ValueError(
-            f"The step {step.name} needs one batch, but the rows differ: {', '.join(kinds[:3])}. "
+            f"The step {name} needs one batch, but the rows differ: {', '.join(kinds[:3])}. "
             "Resize or crop them to one size first, or run the step on each row."
         )
+
+
+def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None = None) -> Any:
+    check_is_batch(step.name, batch)
     result = call(
         step.name, step.transform if function is None else function, batch, "A batch of {} rows".format, len(batch)
     )

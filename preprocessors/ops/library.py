@@ -1,0 +1,100 @@
+"""Transforms whose work is one library call: JPEG, LinearTransformation and UniformTemporalSubsample."""
+
+import io
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import Form, Op, refuse
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.lower import lowers
+from preprocessors.ops.values import Between
+
+
+@dataclass(frozen=True)
+class Recompress(Op):
+    """Parameter: the JPEG quality."""
+
+    random: ClassVar[bool] = True
+    quality: Between
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        if form.dtype != torch.uint8:
+            raise TypeError(f"it needs uint8 and gets {form.dtype}. Put it before the conversion to floats.")
+        if form.channels not in (1, 3):
+            raise BadImage(f"it has {form.channels} channels, and JPEG holds 1 or 3. Convert the image.")
+        return self, form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.quality.at(dice.uniform(1)).astype(np.int64)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        """Through Pillow, since torchvision's own codec is deprecated. Both are libjpeg-turbo."""
+        if image.ndim > 3:
+            return torch.stack([self.reference(frame, params) for frame in image])
+        planes = [PIL.Image.fromarray(plane) for plane in image.contiguous().cpu().numpy()]
+        file = io.BytesIO()
+        PIL.Image.merge("RGB" if len(planes) == 3 else "L", planes).save(file, "JPEG", quality=params[0])
+        return F.pil_to_tensor(PIL.Image.open(file)).to(image.device)
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    identity: tuple[int, ...]  # of the tensors, so that an edit to them makes another op
+    matrix: torch.Tensor = field(compare=False)
+    mean: torch.Tensor = field(compare=False)
+    channels: int = 0
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        dtype = torch.promote_types(form.dtype, self.mean.dtype)
+        return replace(self, channels=form.channels), replace(form, dtype=dtype)
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        needed = len(self.matrix)
+        misfits = sizes.prod(axis=1) * self.channels != needed
+        refuse(
+            misfits, sizes, lambda size: f"{self.channels}×{size} is not the matrix's {needed} values. Resize first."
+        )
+        return sizes[:, :0]
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        centred = image.reshape(-1, len(self.matrix)) - self.mean.to(image.device)
+        return (centred @ self.matrix.to(centred)).reshape(image.shape)
+
+    def references(self, images: Any, params: np.ndarray) -> Any:
+        return self.reference(images, []) if isinstance(images, torch.Tensor) else super().references(images, params)
+
+
+@dataclass(frozen=True)
+class Subsample(Op):
+    frames: int
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        if image.ndim < 4:
+            raise ValueError(f"UniformTemporalSubsample needs clips of T×C×H×W, and got {tuple(image.shape)}.")
+        return F.uniform_temporal_subsample(image, self.frames)
+
+
+@lowers(v2.JPEG)
+def _jpeg(transform: Any) -> tuple[Op, ...]:
+    qualities = np.ravel(transform.quality).tolist()
+    return (Recompress(Between(qualities[0], qualities[-1] + 1)),)
+
+
+@lowers(v1.LinearTransformation, v2.LinearTransformation)
+def _linear(transform: Any) -> tuple[Op, ...]:
+    tensors = transform.transformation_matrix, transform.mean_vector
+    versions = (0 if tensor.is_inference() else tensor._version for tensor in tensors)
+    return (Linear((*map(id, tensors), *versions), *tensors),)
+
+
+@lowers(v2.UniformTemporalSubsample)
+def _subsample(transform: Any) -> tuple[Op, ...]:
+    return (Subsample(transform.num_samples),)

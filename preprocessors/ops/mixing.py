@@ -1,0 +1,76 @@
+"""MixUp and CutMix: one draw for the batch, which mixes each row and its label with the one before."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from preprocessors.ops.base import Op
+from preprocessors.ops.lower import lowers
+
+_ROW_BY_ROW_BYTES = 1 << 16  # from here on, a second copy of the batch costs more than a loop
+
+
+@dataclass(frozen=True)
+class Mix(Op):
+    """Takes the batch as a whole, through `mix`. So does any choice that holds it."""
+
+    random = True
+    alpha: float
+    classes: int | None
+
+    def mix(self, batch: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+        """Change `batch` in place, and return the mixed labels."""
+        labels = self._probabilities(labels)
+        kept = self._mix_images(batch, float(rng.beta(self.alpha, self.alpha)), rng)
+        return labels.lerp(labels.roll(1, 0), 1 - kept)
+
+    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+        """Returns the share of each row that was really kept."""
+        raise NotImplementedError
+
+    def _probabilities(self, labels: torch.Tensor) -> torch.Tensor:
+        if labels.ndim == 2 and self.classes in (None, labels.shape[1]):
+            return labels if labels.is_floating_point() else labels.float()
+        if labels.ndim != 1 or self.classes is None or labels.is_floating_point():
+            raise ValueError(
+                f"it gets {labels.dtype} labels of shape {tuple(labels.shape)} with num_classes={self.classes}. "
+                "Give it class numbers and num_classes, or a probability for each class."
+            )
+        if labels.is_cpu and not 0 <= labels.min() <= labels.max() < self.classes:
+            raise ValueError(f"the labels run from {labels.min()} to {labels.max()}. Check num_classes={self.classes}.")
+        return torch.nn.functional.one_hot(labels.long(), self.classes).float()
+
+
+@dataclass(frozen=True)
+class MixUp(Mix):
+    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+        if not batch.is_floating_point():
+            raise TypeError(f"it needs floats and gets {batch.dtype}. Put ToDtype(torch.float32, scale=True) first.")
+        if batch.is_cpu and batch[0].nbytes >= _ROW_BY_ROW_BYTES:
+            last = batch[-1].clone()
+            for row in reversed(range(len(batch))):
+                batch[row].lerp_(batch[row - 1] if row else last, 1 - share)
+        else:
+            batch.lerp_(batch.roll(1, 0), 1 - share)
+        return share
+
+
+@dataclass(frozen=True)
+class CutMix(Mix):
+    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+        spans = []
+        for side in batch.shape[-2:]:
+            centre, half = int(rng.integers(side)), int(math.sqrt(1 - share) / 2 * side)
+            spans.append(slice(max(centre - half, 0), min(centre + half, side)))
+        patches = batch[..., spans[0], spans[1]]
+        patches.copy_(patches.roll(1, 0))
+        return 1 - math.prod(patches.shape[-2:]) / math.prod(batch.shape[-2:])
+
+
+@lowers(v2.MixUp, v2.CutMix)
+def _mix(transform: Any) -> tuple[Op, ...]:
+    return ((MixUp if type(transform) is v2.MixUp else CutMix)(transform.alpha, transform.num_classes),)

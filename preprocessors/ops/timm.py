@@ -1,0 +1,71 @@
+"""timm's transforms, where they mean the same as ops of ours. They are known by name, so timm is not imported."""
+
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from preprocessors.ops.base import ByType, Kind, Op, pair, refuse
+from preprocessors.ops.containers import OneOf, branch
+from preprocessors.ops.convert import Become, ToUnitTensor
+from preprocessors.ops.crop import center_crop, crop_area
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.geometry import Resample
+from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.resize import ResizeTo, sampling
+
+_MODULE = "timm.data.transforms"
+
+
+@dataclass(frozen=True)
+class ResizeKeepRatio(Resample):
+    """Cover `box` where `longest` is 0, and fit inside it where it is 1."""
+
+    box: tuple[int, int]
+    longest: float
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        ratios = sizes / self.box
+        ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
+        resized = np.rint(sizes / ratio[:, None]).astype(np.int64)
+        refuse(resized < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
+        return resized
+
+
+def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:
+    """timm's interpolation may be several, to choose among."""
+    modes = transform.interpolation if isinstance(transform.interpolation, tuple | list) else [transform.interpolation]
+    ops = [kind(*settings, **sampling(SimpleNamespace(interpolation=mode, antialias=True))) for mode in modes]
+    return ops[0] if len(ops) == 1 else OneOf(tuple(branch("", op) for op in ops), (1.0,) * len(ops))
+
+
+@lowers(f"{_MODULE}.RandomResizedCropAndInterpolation")
+def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
+    return crop_area(transform), _resample(transform, ResizeTo, pair(transform.size))
+
+
+@lowers(f"{_MODULE}.ResizeKeepRatio")
+def _resize_keep_ratio(transform: Any) -> tuple[Op, ...]:
+    if transform.random_scale_prob or transform.random_aspect_prob:
+        raise NotNative("no op has its random scale and aspect")
+    return (_resample(transform, ResizeKeepRatio, pair(transform.size), transform.longest),)
+
+
+@lowers(f"{_MODULE}.CenterCropOrPad")
+def _center_crop_or_pad(transform: Any) -> tuple[Op, ...]:
+    if transform.padding_mode != "constant":
+        raise NotNative("it pads with another mode than constant")
+    pad, crop = center_crop(transform.size)
+    return replace(pad, fills=ByType.of(transform.fill)), crop
+
+
+@lowers(f"{_MODULE}.MaybeToTensor")
+def _maybe_to_tensor(transform: Any) -> tuple[Op, ...]:
+    return (ToUnitTensor(torch.get_default_dtype(), (Kind.PIL, Kind.ARRAY)),)
+
+
+@lowers(f"{_MODULE}.MaybePILToTensor")
+def _maybe_pil_to_tensor(transform: Any) -> tuple[Op, ...]:
+    return (Become(Kind.TENSOR, (Kind.PIL, Kind.ARRAY)),)

@@ -1,0 +1,32 @@
+"""Several views of each image, each with its own transform, from one decode."""
+
+import functools
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from preprocessors.images import Encoded
+from preprocessors.ops.dice import digest
+from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.groups import Group, pick
+
+
+def run_views(shared: Execution, sources: list[Group]) -> tuple[np.ndarray, dict[str, Any]]:
+    """`shared` has the plan that holds the views. A row that any view refuses is left out of all."""
+    settings: dict[str, Any] = {field.name: getattr(shared, field.name) for field in fields(shared)}
+    views = {
+        name: Execution(**settings | {"plan": plan, "keys": shared.keys ^ digest(name)})
+        for name, plan in shared.plan.views.items()
+    }
+    started: dict[str, list[Group]] = {name: [] for name in views}
+    with shared.naming_the_largest(sources):
+        for source in sources:
+            for part in (
+                map(shared.decoded, shared.chunks(source)) if isinstance(source.images, Encoded) else [[source]]
+            ):
+                for name, view in views.items():
+                    started[name] += view.start(part)
+        results = {name: view.finish(started[name]) for name, view in views.items()}
+    kept = functools.reduce(np.intersect1d, [rows for rows, _ in results.values()])
+    return kept, {name: pick(images, rows, kept) for name, (rows, images) in results.items()}
