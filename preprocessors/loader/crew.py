@@ -75,6 +75,8 @@ class Crew:
         if wait and not threading.current_thread().name.startswith("tvprep"):  # the collector can run on any thread
             with contextlib.suppress(RuntimeError):  # at the interpreter's exit
                 self._threads.shutdown()
+            if self._workers:
+                self._workers.close()
 
 
 def prepare(maker: BatchMaker, make: Callable[[Request], Batch], request: Callable[[], Request]) -> Callable[[], Batch]:

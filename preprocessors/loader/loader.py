@@ -62,6 +62,8 @@ class Loader:
         batch_transform, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for `Pipeline`.
     """
 
+    batch_sampler = None  # Lightning reads this on whatever has a `sampler`
+
     def __init__(
         self,
         source: str | os.PathLike[str],

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from preprocessors.loader.batches import Batch, BatchMaker, Request, size_of
+from preprocessors.loader.batches import ROW_ID, Batch, BatchMaker, Request, size_of
 from preprocessors.loader.crew import Budget, Crew, needs_processes, prepare
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.generators import reseed, seeded
 from preprocessors.loader.schedule import Schedule, Step
+from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.storage import Source
 
 logger = logging.getLogger("tvprep")
@@ -32,6 +33,7 @@ class Prefetcher:
         self._queue: deque[tuple[Step, Future[Callable[[], Batch]]]] = deque()
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._watch: Watch | None = None
+        self._pool = BufferPool()  # for batches made while the caller waits
         self._edits = self._batch_bytes = 0
 
     def take(self, step: Step) -> Batch:
@@ -69,13 +71,14 @@ class Prefetcher:
         self.stop()
 
     def _make_now(self, step: Step, watch: Watch) -> Batch:
-        maker, request = self._maker, _request(self._maker.source, self.schedule, step)
+        maker = self._maker.with_options(self._pool, threads=self._budget.threads)
+        request = _request(maker.source, self.schedule, step)
         forks = needs_processes(maker, watch.plan, self._budget)
         with seeded(request.key) if forks else contextlib.nullcontext():  # as in a worker
             reseed(watch.generators() if forks else [], request.key)
             batch = prepare(maker, partial(maker.make, plan=watch.plan), lambda: request)()
         watch.accept(for_good=not forks)
-        self._batch_bytes = size_of(batch.columns) * self.schedule.batch_size // max(1, len(batch.columns["row_id"]))
+        self._batch_bytes = size_of(batch.columns) * self.schedule.batch_size // max(1, len(batch.columns[ROW_ID]))
         return batch
 
     def _fill(self, step: Step | None) -> None:
@@ -84,6 +87,7 @@ class Prefetcher:
             assert self._watch is not None
             read_bytes = source.nbytes * self.schedule.batch_size // len(source)
             self._crew = Crew(self._maker, self._watch, self._budget, self._batch_bytes, read_bytes)
+            self._pool = BufferPool()  # lets go of the first batch's memory
         while step and self._crew and len(self._queue) < self._crew.depth:
             self._queue.append((step, self._crew.submit(partial(_request, source, self.schedule, step))))
             step = self._after(step) if len(self._queue) < self._crew.depth else None

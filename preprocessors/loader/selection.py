@@ -127,7 +127,7 @@ def _class_weights(given: Any, labels: list[int], counts: np.ndarray, names: lis
         if given != "balanced":
             raise ValueError(f"class_weights must be 'balanced', a list or a dict, not {given!r}.")
         return 1 / counts
-    numbers = {name: number for number, name in enumerate(names or [])}
+    numbers: dict[Any, int] = {name: number for number, name in enumerate(names or [])}
     pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
     by_label = {numbers.get(key, key): float(weight) for key, weight in pairs}
     if unknown := [key for key in by_label if isinstance(key, str)]:

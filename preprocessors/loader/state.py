@@ -25,8 +25,8 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Place, 
     """The place and the seed, if `state` is of this dataset and order."""
     if not isinstance(state, Mapping) or state.get("version") != _VERSION:
         raise ValueError(f"This is not a state that Loader.state_dict() of this release gives: {state!r:.200}.")
-    counts = [state.get("epoch"), state.get("position")]
-    if not all(type(value) is int for value in (*counts, state.get("seed"))) or min(counts) < 0:  # type: ignore[type-var,operator]
+    whole = all(type(state.get(name)) is int for name in ("epoch", "position", "seed"))
+    if not whole or min(state["epoch"], state["position"]) < 0:
         raise ValueError(f"The state is damaged: {state!r:.400}.")
     if state.get("dataset") != dataset:
         raise ValueError(

@@ -71,6 +71,11 @@ class Workers:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
+    def close(self) -> None:
+        """After `stop`, once no thread is calling."""
+        while not self._idle.empty():
+            self._idle.get()[1].close()
+
 
 def _serve(connection: Connection, start: Callable[[], Work], slots: transport.Slots) -> NoReturn:
     """Ends when the parent does, which closes the connection."""

@@ -52,7 +52,7 @@ def fetch(rows: Input, number: int, options: PackOptions) -> Row | Exception:
     try:
         row = rows.row(number)
     except NotARow as error:
-        raise TypeError(f"Row {number}{rows.place} cannot be packed: {error}.") from error
+        raise TypeError(f"Row {number}{rows.place} cannot be packed: {str(error).rstrip('.')}.") from error
     except Exception as error:
         return error
     if missing := [name for name in (*options.columns, *options.shapes) if name not in row]:
