@@ -24,7 +24,16 @@ _HOMES = {
     "read_image_folder": "ray_data.folders",
     "read_packed": "ray_data.packed",
 }
-__all__ = ["BadRowError", "Loader", "Pipeline", "TorchVisionPreprocessor", "pack", "read_image_folder", "read_packed"]
+__all__ = [
+    "BadRowError",
+    "Loader",
+    "Pipeline",
+    "TorchVisionPreprocessor",
+    "pack",
+    "predict",
+    "read_image_folder",
+    "read_packed",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,11 @@
 """Run every GPU test and benchmark, beside whichever peers are installed.
 
-python release_tests/gpu.py --photos FOLDER            # on an NVIDIA GPU; it gives up on a part before 8 minutes pass
+python release_tests/gpu.py --photos FOLDER            # on an NVIDIA GPU; it gives up on a part before 11 minutes pass
 python release_tests/gpu.py --photos FOLDER --smoke    # tiny, under Triton's interpreter; its figures mean nothing
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import subprocess
@@ -28,7 +29,7 @@ from preprocessors.pipeline.samples import as_pixels
 
 ROOT = Path(__file__).resolve().parent.parent
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-LIMITS = {"tests": 170, "resident": 70, "files": 70}  # seconds; `files` runs three times
+LIMITS = {"tests": 170, "actors": 150, "resident": 70, "files": 70}  # seconds; `files` runs three times
 
 Batches = Iterable[torch.Tensor]
 
@@ -251,7 +252,12 @@ def run_everything(folder: Path, smoke: bool) -> bool:
     card = "Triton's interpreter" if smoke else torch.cuda.get_device_name()
     print(f"{card}, {available} cores, torch {torch.__version__}, {len(paths)} photos", flush=True)
     tests = "tests/gpu/test_nvjpeg.py" if smoke else "tests/gpu"
-    passed = [run_part(LIMITS["tests"], "-m", "pytest", "-q", "-p", "no:cacheprovider", tests)]
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    passed = [run_part(LIMITS["tests"], *pytest, tests)]
+    if importlib.util.find_spec("ray"):
+        passed.append(run_part(LIMITS["actors"], *pytest, "tests/ray_data/test_gpu_actors.py"))
+    else:
+        print("GPU actors and predict: skipped, as Ray is not installed", flush=True)
     with tempfile.TemporaryDirectory() as work:
         for name, count, options in (("packed", 8192, {}), ("raw", 2048, {"raw": True, "max_side": 500})):
             rows = [(str(path), 0) for path in repeated(paths, 4 if smoke else count)]

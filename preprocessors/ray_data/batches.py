@@ -1,21 +1,42 @@
 """Read cells from, and write results to, each kind of batch that Ray passes around."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from ray.data.block import BlockAccessor
 from ray.data.extensions import TensorArray
 
 from preprocessors.pipeline.user_code import describe
 from tensor_extension import is_tensor_type, to_arrow, to_numpy
 
-Batch = pa.Table | pd.DataFrame | Mapping[str, Any]
-Cells = np.ndarray | torch.Tensor | list[Any]
+Batch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]
+Cells: TypeAlias = np.ndarray | torch.Tensor | list[Any]
 
 BFLOAT16 = "Ray's columns cannot hold bfloat16. Use torch.float16, or convert after iter_torch_batches."
+
+
+class MissingColumn(KeyError, ValueError):
+    """A KeyError, as from Ray's class, that prints as a sentence."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def as_names(columns: Sequence[str]) -> list[str]:
+    names = [columns] if isinstance(columns, str) else list(columns) if isinstance(columns, Sequence) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"Columns are a list of names, such as ['image'], not {columns!r}.")
+    return names
+
+
+def require(wanted: list[str], present: list[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            raise MissingColumn(f"There is no column {name!r}. The data has {present}: pass one of those.")
 
 
 def column_names(batch: Batch) -> list[str]:
@@ -47,22 +68,43 @@ def values_of(column: Any) -> Any:
     return column.to_numpy() if isinstance(column, pd.Series) else column
 
 
-def with_results(batch: Batch, kept: np.ndarray | None, results: dict[str, Any]) -> Batch:
-    """A new batch of the same kind, with only the rows `kept`, and `results` as columns."""
-    arrays = {name: as_numpy(images) for name, images in results.items()}
+def take(batch: Batch, rows: np.ndarray) -> Batch:
+    if isinstance(batch, pa.Table | pd.DataFrame):
+        return batch.take(rows)
+    return {
+        name: values[rows] if isinstance(values, np.ndarray | torch.Tensor) else [values[row] for row in rows]
+        for name, values in batch.items()
+    }
+
+
+def as_table(batch: Batch) -> pa.Table:
+    return BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
+
+
+def with_results(batch: Batch, results: dict[str, Any]) -> Batch:
+    """A new batch of the same kind, with what a `Pipeline` gave as columns."""
+    arrays = {name: _as_numpy(images) for name, images in results.items()}
     if isinstance(batch, pa.Table):
-        return _with_arrow_results(batch if kept is None else batch.take(kept), arrays)
+        return with_columns(batch, {name: _as_arrow(array) for name, array in arrays.items()})
     if isinstance(batch, pd.DataFrame):
-        frame = batch.copy(deep=False) if kept is None else batch.take(kept)
+        frame = batch.copy(deep=False)
         for name, array in arrays.items():
             frame[name] = array if array.dtype == object else TensorArray(array)
         return frame
-    if kept is not None:
-        batch = {name: [at[i] for i in kept] if isinstance(at, list) else at[kept] for name, at in batch.items()}
     return {**batch, **arrays}
 
 
-def as_numpy(images: Any) -> np.ndarray:
+def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
+    for name, column in columns.items():
+        at = table.schema.get_field_index(name)
+        table = table.append_column(name, column) if at < 0 else table.set_column(at, name, column)
+    # These describe the columns that were replaced, and would make readers convert the new ones back.
+    stale = (b"pandas", b"huggingface")
+    metadata = {key: value for key, value in (table.schema.metadata or {}).items() if key not in stale}
+    return table.replace_schema_metadata(metadata or None)
+
+
+def _as_numpy(images: Any) -> np.ndarray:
     """One array, or an object array of them where the rows differ."""
     if not isinstance(images, list):
         return _array(images)
@@ -78,19 +120,12 @@ def _array(image: Any) -> np.ndarray:
             f"The transform must return a tensor, an array or a PIL image, but returned {describe(image)}."
         )
     if image.dtype == torch.bfloat16:
-        raise TypeError(BFLOAT16)
+        raise ValueError(BFLOAT16)
     return image.numpy(force=True)
 
 
-def _with_arrow_results(table: pa.Table, arrays: dict[str, np.ndarray]) -> pa.Table:
-    for name, array in arrays.items():
-        column = pa.array(array) if array.ndim == 1 and array.dtype != object else to_arrow(array)
-        at = table.schema.get_field_index(name)
-        table = table.append_column(name, column) if at < 0 else table.set_column(at, name, column)
-    # These describe the columns that were replaced, and would make readers convert the new ones back.
-    stale = (b"pandas", b"huggingface")
-    metadata = {key: value for key, value in (table.schema.metadata or {}).items() if key not in stale}
-    return table.replace_schema_metadata(metadata or None)
+def _as_arrow(array: np.ndarray) -> pa.Array:
+    return pa.array(array) if array.ndim == 1 and array.dtype != object else to_arrow(array)
 
 
 def _arrow_cells(column: pa.Array | pa.ChunkedArray) -> Cells:

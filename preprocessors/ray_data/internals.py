@@ -1,17 +1,24 @@
 """Every use of an interface that Ray keeps private. A test in tests/ray_data fails when one changes."""
 
+import json
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import ray
+from ray._private import ray_constants, state
 from ray.data import DataContext, Dataset
+from ray.data._internal.datasource.binary_datasource import BinaryDatasource
+from ray.data._internal.datasource.image_datasource import ImageDatasource
 from ray.data._internal.execution.interfaces.task_context import TaskContext
 from ray.data.preprocessor import SerializablePreprocessorBase
 from ray.data.preprocessors.version_support import SerializablePreprocessor
+from ray.experimental import internal_kv
+
+_FILE_COLUMNS = {ImageDatasource: "image", BinaryDatasource: "bytes"}
 
 
 class Task(NamedTuple):
-    index: int  # the same when Ray runs the task again
+    number: int  # the same when Ray runs the task again
     notes: dict[Any, Any]  # ours to fill; lasts as long as the task
 
 
@@ -28,6 +35,29 @@ def in_worker() -> bool:
 def execution_number() -> int:
     """In a task or actor: how many times the Dataset was executed before."""
     return DataContext.get_current()._execution_idx
+
+
+def known_columns(dataset: Dataset) -> dict[str, Any]:
+    """Each column's type, or None for it, as far as is known without a task. Empty if nothing is."""
+    schema = dataset.schema(fetch_if_missing=False)
+    if schema is not None:
+        return dict(zip(schema.names, schema.types, strict=True))
+    source: Any = getattr(dataset._logical_plan.dag, "datasource", None)  # these readers state no schema
+    if type(source) in _FILE_COLUMNS and source._partitioning is None:
+        return dict.fromkeys([_FILE_COLUMNS[type(source)], *["path"] * source._include_paths])
+    return {}
+
+
+def may_add_gpus() -> bool:
+    """Whether an autoscaler might add a GPU node. Ray's own do not publish their node types, so any of them might."""
+    limits = state.state.get_max_resources_from_cluster_config()
+    if limits is not None:
+        return limits.get("GPU", 0) > 0
+    if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()):  # from KubeRay or the second autoscaler
+        return True
+    status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    # On a fixed cluster the first autoscaler only watches, and makes up a type for each node.
+    return any(not kind.startswith("node_") for kind in status.get("autoscaler_report", {}).get("active_nodes", ()))
 
 
 class StatelessPreprocessor(SerializablePreprocessorBase):

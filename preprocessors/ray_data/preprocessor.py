@@ -1,24 +1,25 @@
 """The Ray Data preprocessor."""
 
-import copy
+import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from ray import cloudpickle
-from ray.data import Dataset
+from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from preprocessors.codecs import Decoding
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.lower import Call, Step
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.pipeline import check_count
 from preprocessors.ray_data import batches, skips
 from preprocessors.ray_data.internals import StatelessPreprocessor
+from preprocessors.ray_data.resources import Resources
+from preprocessors.ray_data.stages import Stages
 from preprocessors.ray_data.views import Views
 
 
@@ -33,12 +34,15 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         output_columns: Where the results go; by default they replace `columns`.
         batched: User code in `transform` is called on batches. Native steps still draw for each row.
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
-        batch_size: The rows in each of those batches. By default, about 16 MB of results.
+        batch_size: The rows in each of those batches. By default, about 16 MB of results, or 256 on a GPU.
         id_column: Names the rows for a seed; by default "row_id", where there is one.
         epoch: Pins the epoch of seeded draws. By default each execution of the Dataset is the next one.
         callable_layout: "HWC" or "CHW": what a function that opens the transform expects of an HWC column.
+        device: "cuda" decodes in CPU tasks and finishes on a pool of GPU actors.
+        num_gpus: Each actor's share of a GPU; by default 1.
+        compute: The pool, such as `ActorPoolStrategy(size=4)`. By default GPU actors grow from one as needed.
 
-    `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels` and `on_error` are as in `Pipeline`.
+    `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
     """
 
     def __init__(
@@ -60,9 +64,13 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         draft: bool = False,
         max_pixels: int = Decoding.max_pixels,
         on_error: str = "raise",
+        device: str | torch.device = "cpu",
+        decoder: str = "cpu",
+        num_gpus: float | None = None,
+        compute: ActorPoolStrategy | TaskPoolStrategy | None = None,
     ) -> None:
         super().__init__()
-        inputs, outputs = _names(columns), _names(output_columns or columns)
+        inputs, outputs = batches.as_names(columns), batches.as_names(output_columns or columns)
         if len(inputs) != len(outputs):
             raise ValueError(f"The length of columns should match the length of output_columns: {inputs} vs {outputs}.")
         if len(set(outputs)) < len(outputs):
@@ -71,8 +79,10 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             raise ValueError("There is nothing to do. Pass transform or batch_transform; v2.ToImage() only decodes.")
         if batched and batch_transform is not None:
             raise ValueError("batched=True already calls transform on batches. Drop it, or drop batch_transform.")
-        check_count("batch_size", batch_size)
-        pipeline = Pipeline(
+        if not isinstance(epoch, int | np.integer | None):
+            raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
+        make_pipeline = functools.partial(
+            Pipeline,
             None if batched else transform,
             batch_transform=transform if batched else batch_transform,
             seed=seed,
@@ -84,9 +94,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             on_error=on_error,
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
-        _check_storable(pipeline.plan().steps)
-        self._views = Views(pipeline, inputs, outputs, id_column, epoch, token=uuid.uuid4().hex)
-        self._batched, self._batch_size = batched, batch_size
+        views = Views(make_pipeline(), inputs, outputs, id_column, epoch, token=uuid.uuid4().hex)
+        self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
+        self._batched = batched
 
     @property
     def columns(self) -> list[str]:
@@ -112,7 +122,10 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     def explain(self, sample: Any = None) -> str:
         """The plan for cells like `sample`, or by default for encoded images."""
-        return self._views.pipeline.explain(sample)
+        plan = self._views.pipeline.explain(sample)
+        if self.stages.resources.on_gpu:
+            return f"{plan}\nIn a Dataset, GPU actors run everything after the last user code on single rows."
+        return plan
 
     def __repr__(self) -> str:
         extra = None if self._batched else self._views.pipeline.batch_transform
@@ -131,52 +144,28 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         return [] if self._skips else self.output_columns
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
-        check_count("batch_size", batch_size)
-        self._check_schema(dataset)
-        _check_picklable(self._views.pipeline.plan().steps)
-        if self._skips:
-            skips.start()
-        views = copy.copy(self._views)
-        views.pipeline = views.pipeline.with_threads(max(int(resources.get("num_cpus", 1)), 1))
-        rows = batch_size or self._batch_size
-
-        def TorchVisionPreprocessor(block: pa.Table) -> Iterator[pa.Table]:  # Ray names the stage after it
-            yield from views.apply_in_pieces(block, rows)
-
-        # Whole blocks, because a batch size here would stop Ray from fusing this stage with the read.
-        return dataset.map_batches(
-            TorchVisionPreprocessor, batch_size=None, batch_format="pyarrow", zero_copy_batch=True, **resources
-        )
+        _check_storable(self._views.pipeline.plan().steps)
+        stages = self.stages
+        if batch_size is not None:
+            stages = replace(stages, resources=replace(stages.resources, batch_size=batch_size))
+        return stages.add_to(dataset, type(self).__name__, lambda applied, _: applied.merged(), resources)
 
     def transform_local(self, batch: Any) -> Any:
         if isinstance(batch, np.ndarray):
-            return self._views.apply(dict.fromkeys(self.columns, batch))[self.output_columns[0]]
+            return self._views.apply(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
         if not isinstance(batch, pa.Table | pd.DataFrame | Mapping):
             raise ValueError(
                 f"transform_batch takes a dict, a DataFrame, an Arrow table or an array, not {type(batch)}."
             )
-        return self._views.apply(batch)
+        return self._views.apply(batch).merged()
+
+    @property
+    def _views(self) -> Views:
+        return self.stages.views
 
     @property
     def _skips(self) -> bool:
         return self._views.pipeline.on_error == "skip"
-
-    def _check_schema(self, dataset: Dataset) -> None:
-        """As far as Ray knows it without running anything."""
-        schema = dataset.schema(fetch_if_missing=False)
-        if schema is None or not schema.names:
-            return
-        self._views.check_columns(schema.names)
-        for name, kind in zip(schema.names, schema.types, strict=True):
-            if name in self.columns and not batches.holds_images(kind):
-                raise TypeError(f"The column {name!r} holds {kind}. Pass one of tensors, encoded bytes or paths.")
-
-
-def _names(columns: Sequence[str]) -> list[str]:
-    names = [columns] if isinstance(columns, str) else list(columns) if isinstance(columns, Sequence) else []
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"Columns are a list of names, such as ['image'], not {columns!r}.")
-    return names
 
 
 def _check_storable(steps: tuple[Step, ...]) -> None:
@@ -188,14 +177,3 @@ def _check_storable(steps: tuple[Step, ...]) -> None:
                 if op.dtype == torch.bfloat16:
                     raise ValueError(batches.BFLOAT16)
                 return
-
-
-def _check_picklable(steps: tuple[Step, ...]) -> None:
-    for step in steps:
-        try:
-            cloudpickle.dumps(step.transform)
-        except Exception as error:
-            raise TypeError(
-                f"The step {step.name} cannot be pickled, so it cannot be sent to Ray's workers: {error}. "
-                "Create locks, files and connections inside the step, not outside it."
-            ) from error

@@ -1,30 +1,34 @@
 """Apply a pipeline to the image columns of a batch, in the driver or in a task."""
 
+import functools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from preprocessors.errors import BadImage
-from preprocessors.files import read_file
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.buffers import BufferPool
-from preprocessors.pipeline.pipeline import name_row
+from preprocessors.pipeline.pipeline import Result, name_row
 from preprocessors.pipeline.user_code import seed_generators
 from preprocessors.ray_data import batches, internals, skips
 from preprocessors.ray_data.batches import Batch, Cells
-from tensor_extension import is_ragged_type
 
-_PIECE_BYTES = 16 << 20  # of output at a time; Ray gathers pieces into blocks
-_FILE_BYTES = 4 << 20  # of files at a time, since they can decode to far more than the rows before did
-_FIRST_ROWS, _MOST_ROWS = 4, 2048
-_POOL = BufferPool(keep=10)  # a block of pieces, kept from task to task: fresh pages cost a sixth of the time
+Namer = Callable[[int], str]  # describes a position in a batch, for an error
+
 _PROCESS_OFFSET = secrets.randbits(62)
+
+
+class Applied(NamedTuple):
+    rows: Batch  # those that were kept, with the columns that they came with
+    results: dict[str, Any]  # by output column: one tensor, or a list
+    name: Namer
+
+    def merged(self) -> Batch:
+        return batches.with_results(self.rows, self.results)
 
 
 @dataclass
@@ -38,53 +42,54 @@ class Views:
     epoch: int | None
     token: str  # under which skipped rows are counted
 
-    def check_columns(self, names: list[str]) -> None:
-        for name in [*self.columns, self.id_column]:
-            if name is not None and name not in names:
-                raise MissingColumn(f"There is no column {name!r}. The data has {names}: pass one of those.")
-
-    def apply(self, batch: Batch, cells: dict[str, Cells] | None = None, among_colour: tuple[str, ...] = ()) -> Batch:
-        """`cells` are the image columns, where the caller has read them already."""
-        names = batches.column_names(batch)
-        self.check_columns(names)
-        cells = cells or {name: batches.cells_of(batch[name]) for name in self.columns}
-        count = len(cells[self.columns[0]])
-        id_column = self.id_column or ("row_id" if "row_id" in names else None)
-        ids = self._count_rows(count) if id_column is None else batches.values_of(batch[id_column])
-        results, bad = {}, set()
+    def apply(
+        self,
+        batch: Batch,
+        cells: dict[str, Cells] | None = None,
+        among_colour: tuple[str, ...] = (),
+        run: Callable[..., Result] | None = None,
+    ) -> Applied:
+        """`cells` are the image columns, where the caller has read them already. `run` replaces `Pipeline.run`."""
+        present = batches.column_names(batch)
+        self.check_columns(present)
+        cells = cells or {column: batches.cells_of(batch[column]) for column in self.columns}
+        id_column = self.id_column or ("row_id" if "row_id" in present else None)
+        given = None if id_column is None else batches.values_of(batch[id_column])
+        ids = self._count_rows(len(cells[self.columns[0]])) if given is None else given
+        results: dict[str, tuple[Result, Namer]] = {}
+        run = run or self.pipeline.run
         for column, output in zip(self.columns, self.outputs, strict=True):
-
-            def name(row: int, column: str = column) -> str:
-                place = f"Row {row} of the batch" if id_column is None else f"Row {ids[row]}"
-                return name_row(f"{place}, column {column!r}", self._file_of(batch, column, row))
-
+            name = functools.partial(_name, batch, column, given)
             keys = self.pipeline.keys(ids, self._epoch(), output)
-            result = self.pipeline.run(cells[column], keys, name, among_colour=column in among_colour)
+            results[output] = run(cells[column], keys, name, among_colour=column in among_colour), name
+        return self.align(batch, results)
+
+    def align(self, batch: Batch, results: dict[str, tuple[Result, Namer]]) -> Applied:
+        """Drop, log and count each row that is bad in any view."""
+        bad: set[int] = set()
+        for result, name in results.values():
             self.pipeline.note_skipped([row for row in result.bad if row.position not in bad], name)
             bad |= {row.position for row in result.bad}
-            results[output] = result
-        kept = np.delete(np.arange(count), list(bad)) if bad else None
-        return batches.with_results(batch, kept, {output: result.only(kept) for output, result in results.items()})
+        first, name = results[self.outputs[0]]
+        kept = np.setdiff1d(first.kept, list(bad)) if bad else first.kept
+        if bad and internals.in_worker():
+            skips.add(self.token, len(bad))
+        images = {output: result.only(kept) for output, (result, _) in results.items()}
+        return Applied(batches.take(batch, kept) if bad else batch, images, lambda row: name(int(kept[row])))
 
-    def apply_in_pieces(self, block: pa.Table, batch_size: int | None) -> Iterator[pa.Table]:
-        """A block of short paths can become gigabytes of floats, so it is never held whole."""
-        self.check_columns(block.column_names)
-        self._seed_user_code()
-        self.pipeline.use_pool(_POOL)
-        among_colour = tuple(name for name in self.columns if _has_colour_rows(block[name]))
-        start, rows, skipped = 0, batch_size or _FIRST_ROWS, self.pipeline.skipped
-        while start < len(block):
-            cells = _read(block.slice(start, rows), self.columns, exactly=batch_size is not None)
-            count = len(cells[self.columns[0]])
-            piece: Any = self.apply(block.slice(start, count), cells, among_colour)
-            start += count
-            if len(piece):
-                size = max(sum(piece[name].nbytes for name in self.outputs), 1)
-                rows = batch_size or min(max(_PIECE_BYTES * len(piece) // size, 1), _MOST_ROWS)
-                yield piece
-            del piece, cells
-        if self.pipeline.skipped > skipped:
-            skips.add(self.token, self.pipeline.skipped - skipped)
+    def check_columns(self, names: list[str]) -> None:
+        batches.require([*self.columns, *([self.id_column] if self.id_column else [])], names)
+
+    def seed_user_code(self) -> None:
+        """Once in each task, since a worker's generators may be in the same state as another's."""
+        task = internals.current_task()
+        if self.pipeline.plan().calls and not (task and task.notes.get("seeded")):
+            seed = self.pipeline.seed
+            seed_generators(
+                secrets.randbits(63) if seed is None or not task else digest(seed, self._epoch(), task.number)
+            )
+            if task:
+                task.notes["seeded"] = True
 
     def _epoch(self) -> int:
         if self.epoch is not None:
@@ -96,62 +101,21 @@ class Views:
         if task is None:  # the actors of a pool must not all count from 0
             return self.pipeline.count_rows(count) + (_PROCESS_OFFSET if internals.in_worker() else 0)
         seen = task.notes[self.token] = task.notes.get(self.token, 0) + count
-        return (task.index << 33) + np.arange(seen - count, seen)
-
-    def _seed_user_code(self) -> None:
-        task = internals.current_task()
-        if self.pipeline.plan().calls and not (task and task.notes.get("seeded")):
-            seed = self.pipeline.seed
-            seed_generators(
-                secrets.randbits(63) if seed is None or not task else digest(seed, self._epoch(), task.index)
-            )
-            if task:
-                task.notes["seeded"] = True
-
-    def _file_of(self, batch: Batch, column: str, row: int) -> Any:
-        for name in (column, "path"):
-            if name in batches.column_names(batch):
-                values = batch[name]
-                value = values.iloc[row] if hasattr(values, "iloc") else values[row]
-                value = value.as_py() if isinstance(value, pa.Scalar) else value
-                value = value.get("path") if isinstance(value, dict) else value
-                if isinstance(value, str | os.PathLike):
-                    return value
-        return None
+        return (task.number << 33) + np.arange(seen - count, seen)
 
 
-class MissingColumn(KeyError, ValueError):
-    """A KeyError, as from Ray's class, that prints as a sentence."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+def _name(batch: Batch, column: str, ids: Any, row: int) -> str:
+    place = f"Row {row} of the batch" if ids is None else f"Row {ids[row]}"
+    return name_row(f"{place}, column {column!r}", _file_of(batch, column, row))
 
 
-def _has_colour_rows(column: pa.ChunkedArray) -> bool:
-    rows = batches.cells_of(column) if is_ragged_type(column.type) else []
-    return any(row is not None and row.ndim == 3 and min(row.shape[0], row.shape[2]) in (3, 4) for row in rows)
-
-
-def _read(rows: pa.Table, columns: list[str], exactly: bool) -> dict[str, Cells]:
-    """The cells of the first rows, with each path replaced by its file, once for all views of it."""
-    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(columns)}
-    lists = [column for column in cells.values() if isinstance(column, list)]
-    size = 0
-    for row in range(len(rows) if lists else 0):
-        for column in lists:
-            if isinstance(column[row], str):
-                try:
-                    column[row] = read_file(column[row])
-                except BadImage:  # the pipeline meets it again, and names the row
-                    continue
-            cell = column[row]
-            size += (
-                cell.nbytes // 4
-                if isinstance(cell, np.ndarray)
-                else len(cell)
-                if isinstance(cell, bytes | memoryview)
-                else 0
-            )
-        if size >= _FILE_BYTES and not exactly:
-            return {name: column[: row + 1] for name, column in cells.items()}
-    return cells
+def _file_of(batch: Batch, column: str, row: int) -> Any:
+    for name in (column, "path"):
+        if name in batches.column_names(batch):
+            values = batch[name]
+            value = values.iloc[row] if hasattr(values, "iloc") else values[row]
+            value = value.get("path") if isinstance(value, dict | pa.StructScalar) else value
+            value = value.as_py() if isinstance(value, pa.StringScalar) else value
+            if isinstance(value, str | os.PathLike):
+                return value
+    return None

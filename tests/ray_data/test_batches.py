@@ -10,14 +10,13 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 import ray.data.preprocessors
-import torch
 from ray.data.preprocessor import SerializablePreprocessorBase
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, TorchVisionPreprocessor
 from tensor_extension import to_arrow, to_numpy
-from tests.pictures import chw, distinct, encoded, evaluation, finish, noise, train
+from tests.pictures import chw, distinct, encoded, evaluation, noise, train
 
 IMAGES = np.stack([noise(32, 40, seed=i) for i in range(3)])
 EXPECTED = np.stack([evaluation()(chw(image)) for image in IMAGES])
@@ -172,7 +171,12 @@ def test_a_fresh_process_deserialises_without_importing_us_first():
         ({"columns": []}, "list of names"),
         ({"transform": None}, "nothing to do"),
         ({"batched": True, "batch_transform": train()}, "Drop it"),
-        ({"transform": v2.Compose(finish(torch.bfloat16))}, "bfloat16"),
+        ({"epoch": 0.5}, "epoch must be"),
+        ({"num_gpus": 1}, "need device='cuda'"),
+        ({"decoder": "gpu"}, "need device='cuda'"),
+        ({"device": "cuda:1"}, "Ray chooses"),
+        ({"device": "cuda", "num_gpus": 0}, "each actor's share"),
+        ({"device": "cuda", "compute": ray.data.TaskPoolStrategy()}, "ActorPoolStrategy"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"mode": "BGR"}, "mode"),
     ],

@@ -5,6 +5,7 @@ import random
 import threading
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import ray
@@ -13,20 +14,12 @@ from ray.data.preprocessors import Chain, LabelEncoder, StandardScaler
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder
-from preprocessors.ray_data import internals, views
-from tensor_extension import to_arrow
-from tests.pictures import chw, class_folder, distinct, encoded, evaluation, noise, train
+from preprocessors.ray_data import internals, pieces
+from tensor_extension import to_arrow, to_numpy
+from tests.pictures import chw, class_folder, distinct, encoded, evaluation, finish, noise, train
+from tests.ray_data.support import column, copies
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-
-def column(dataset, name="image", by="row_id"):
-    return [row[name] for row in sorted(dataset.take_all(), key=lambda row: row[by])]
-
-
-def copies(blocks=8, rows=4):
-    images = to_arrow(np.stack([noise(40, 56)] * rows))
-    return ray.data.from_arrow([pa.table({"image": images, "n": np.arange(rows) + i * rows}) for i in range(blocks)])
 
 
 def test_a_folder_gives_the_pixels_of_a_pipeline(tmp_path):
@@ -84,8 +77,18 @@ def test_in_a_chain_between_rays_own():
     expected = np.stack([transform(chw(noise(30, 30, seed=i))) for i in range(6)])
     np.testing.assert_allclose(column(result, by="n"), expected, atol=1e-5)
     assert column(result, "name", "n") == [0, 1] * 3 and np.mean(column(result, "x", "n")) == pytest.approx(0)
-    batch = Chain.deserialize(chain.serialize()).transform_batch(pa.Table.from_pylist(rows))
-    assert len(batch) == 6 and np.array(batch["name"]).tolist() == [0, 1] * 3
+    first, ours, last = Chain.deserialize(chain.serialize()).preprocessors
+    frame = pd.DataFrame(rows)
+    for members, batch in [
+        ((first, ours, last), pa.Table.from_pylist(rows)),
+        ((last, ours, first), pa.Table.from_pylist(rows)),
+        ((first, ours, last), frame.copy()),
+        ((last, ours, first), {name: frame[name].to_numpy() for name in frame}),
+    ]:
+        done = Chain(*members).transform_batch(batch)
+        images = to_numpy(done["image"]) if isinstance(done, pa.Table) else [np.asarray(row) for row in done["image"]]
+        np.testing.assert_allclose(images, expected, atol=1e-5)
+        assert np.array(done["name"]).tolist() == [0, 1] * 3 and np.mean(done["x"]) == pytest.approx(0)
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 3])
@@ -130,6 +133,8 @@ def test_mistakes_fail_on_the_driver(tmp_path):
         TorchVisionPreprocessor(["image"], train(), id_column="key").transform(dataset)
     with pytest.raises(TypeError, match="'label' holds int64"):
         TorchVisionPreprocessor(["label"], train()).transform(dataset)
+    with pytest.raises(ValueError, match="cannot hold bfloat16"):
+        TorchVisionPreprocessor(["image"], v2.Compose(finish(torch.bfloat16))).transform(dataset)
     with pytest.raises(TypeError, match="guarded cannot be pickled"):
         TorchVisionPreprocessor(["image"], v2.Compose([train(), guarded])).transform(dataset)
 
@@ -137,15 +142,15 @@ def test_mistakes_fail_on_the_driver(tmp_path):
 def test_a_block_of_paths_is_emitted_in_pieces(tmp_path):
     (tmp_path / "a.png").write_bytes(encoded(noise(8, 8)))
     preprocessor = TorchVisionPreprocessor(["image"], train(224))
-    pieces = preprocessor._views.apply_in_pieces(pa.table({"image": [str(tmp_path / "a.png")] * 100}), None)
-    rows, sizes = zip(*[(len(piece), piece["image"].nbytes) for piece in pieces], strict=True)
-    assert sum(rows) == 100 and max(sizes) <= views._PIECE_BYTES
+    block = pa.table({"image": [str(tmp_path / "a.png")] * 100})
+    emitted = [piece.results["image"] for piece in pieces.in_pieces(preprocessor.stages.views, block, None)]
+    assert sum(map(len, emitted)) == 100 and max(piece.nbytes for piece in emitted) <= pieces.PIECE_BYTES
 
 
 def test_rays_private_interfaces_are_as_we_expect():
     def report(batch):
         task = internals.current_task()
-        return {"seen": [f"{internals.in_worker()} {internals.execution_number()} {task.index} {task.notes}"]}
+        return {"seen": [f"{internals.in_worker()} {internals.execution_number()} {task.number} {task.notes}"]}
 
     dataset = ray.data.range(2, override_num_blocks=2).map_batches(report, batch_size=None)
     seen = {row["seen"] for _ in range(2) for row in dataset.iter_rows()}

@@ -1,0 +1,143 @@
+"""Batch inference, with the transform and the model in one process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+import torch
+from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
+from ray.data.preprocessor import PreprocessorNotFittedException
+from ray.data.preprocessors import Chain
+
+from preprocessors.pipeline.user_code import describe
+from preprocessors.ray_data import batches, internals, models, predictions
+from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+from preprocessors.ray_data.resources import Resources
+from preprocessors.ray_data.views import Applied
+from tensor_extension import is_tensor_type, to_numpy
+
+
+def predict(
+    dataset: Dataset,
+    model: Callable[..., Any],
+    *,
+    preprocessor: Preprocessor,
+    columns: Sequence[str] | None = None,
+    as_list: bool = False,
+    prefix: str = "",
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    num_gpus: float | None = None,
+    num_cpus: float | None = None,
+    compute: ActorPoolStrategy | TaskPoolStrategy | None = None,
+) -> Dataset:
+    """A lazy Dataset of the model's outputs beside the other columns. The transformed images are left out.
+
+    A tensor or a list becomes the column "prediction". A dict, or a list of dicts, gives a column for each key.
+
+    Args:
+        model: A module, or a function without arguments that builds one in each worker. It runs in eval and
+            inference mode.
+        preprocessor: A `TorchVisionPreprocessor`, or a fitted `Chain` that holds one.
+        columns: The model's arguments, in order. By default the outputs of the last `TorchVisionPreprocessor`.
+        as_list: Always pass a list of CHW tensors. By default that happens only where their sizes differ.
+        prefix: Goes before the name of each new column.
+        num_cpus: For each CPU task.
+
+    `batch_size`, `device`, `num_gpus` and `compute` default to the preprocessor's.
+    """
+    members = _members(preprocessor)
+    ours = [i for i, member in enumerate(members) if isinstance(member, TorchVisionPreprocessor)]
+    if not ours:
+        raise TypeError(
+            f"preprocessor must be tvprep's TorchVisionPreprocessor, or a Chain that holds one, not {preprocessor!r}."
+        )
+    fused, after = members[ours[-1]], members[ours[-1] + 1 :]
+    resources = fused.stages.resources
+    if device is not None and str(device) != str(resources.device):  # its other options are for its own device
+        resources = Resources(device, batch_size=resources.batch_size)
+    given: dict[str, Any] = {"batch_size": batch_size, "num_gpus": num_gpus, "compute": compute}
+    resources = replace(resources, **{option: value for option, value in given.items() if value is not None})
+    inputs = fused.output_columns if columns is None else batches.as_names(columns)
+    images = {name for i in ours for name in members[i].output_columns}
+    emit = _Predictor(models.publish(model), after, inputs, images, as_list, prefix)
+    for member in members[: ours[-1]]:
+        dataset = member.transform(dataset)
+    if (known := internals.known_columns(dataset)) and not after:
+        batches.require(inputs, [*known, *(name for name in fused.output_columns if name not in known)])
+    cpu_options = {} if num_cpus is None else {"num_cpus": num_cpus}
+    return replace(fused.stages, resources=resources).add_to(dataset, "Predict", emit, cpu_options)
+
+
+def _members(preprocessor: Any) -> list[Any]:
+    if not isinstance(preprocessor, Chain):
+        return [preprocessor]
+    if preprocessor.fit_status() in (Preprocessor.FitStatus.NOT_FITTED, Preprocessor.FitStatus.PARTIALLY_FITTED):
+        raise PreprocessorNotFittedException("The Chain is not fitted. Call its `fit` before `predict`.")
+    if preprocessor.fit_status() == Preprocessor.FitStatus.FITTED:
+        preprocessor.serialize()  # completes a fit that Ray has put off
+    return [member for inner in preprocessor.preprocessors for member in _members(inner)]
+
+
+@dataclass
+class _Predictor:
+    model: ray.ObjectRef
+    after: list[Preprocessor]  # the members of the Chain between the transform and the model
+    inputs: list[str]
+    images: set[str]
+    as_list: bool
+    prefix: str
+
+    def __call__(self, applied: Applied, device: torch.device) -> pa.Table:
+        rows, results = self._through_later_members(applied)
+        batches.require(self.inputs, [*rows.column_names, *results])
+        inputs = [results[name] if name in results else _tensors(rows[name], device) for name in self.inputs]
+        model = models.load(self.model, device).eval()
+        try:
+            with torch.inference_mode():
+                output = model(*(map(list, inputs) if self.as_list else inputs))
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(f"{_too_large(applied, device)} {error}") from error
+        except Exception as error:
+            error.add_note(f"Raised in the model, which received {' and '.join(map(_describe, inputs))}.")
+            raise
+        added = {self.prefix + name: column for name, column in predictions.as_columns(output, len(rows)).items()}
+        others = [name for name in rows.column_names if name not in self.images]
+        if clashes := [name for name in added if name in others]:
+            raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
+        return batches.with_columns(rows, added).select([*others, *added])
+
+    def _through_later_members(self, applied: Applied) -> tuple[pa.Table, dict[str, Any]]:
+        """Images leave the device only for a member that may use them."""
+        rows, results = batches.as_table(applied.rows), applied.results
+        rows = rows.drop_columns([name for name in results if name in rows.column_names])
+        for member in self.after:
+            read, written = member.get_input_columns(), member.get_output_columns()
+            if not (read and written) or results.keys() & {*read, *written}:
+                rows, results = batches.with_results(rows, results), {}
+            rows = batches.as_table(member.transform_batch(rows))
+        return rows, results
+
+
+def _tensors(column: pa.ChunkedArray, device: torch.device) -> torch.Tensor | list[torch.Tensor]:
+    """Copies, since the model may write into them."""
+    values = to_numpy(column) if is_tensor_type(column.type) else np.stack(column.to_numpy())
+    if isinstance(values, list):
+        return [torch.tensor(row, device=device) for row in values]
+    return torch.tensor(values, device=device)
+
+
+def _describe(argument: Any) -> str:
+    return "a list of tensors, as their sizes differ" if isinstance(argument, list) else describe(argument)
+
+
+def _too_large(applied: Applied, device: torch.device) -> str:
+    images = next(iter(applied.results.values()))
+    row = max(range(len(images)), key=lambda row: images[row].numel())
+    return (
+        f"The model does not fit in the memory of {device} with a batch of {len(images)} images. The largest is "
+        f"{applied.name(row)}, at {'×'.join(map(str, images[row].shape[-2:]))}. Pass a smaller batch_size."
+    )

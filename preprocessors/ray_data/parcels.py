@@ -1,0 +1,91 @@
+"""Carry half-done rows from CPU tasks to the process that finishes them.
+
+Each view travels in its output column. That column has one Arrow type whatever user code returned, so Ray can
+split and merge the blocks freely.
+"""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.pipeline import Result
+from preprocessors.ray_data import batches
+from preprocessors.ray_data.batches import Cells
+from preprocessors.ray_data.pieces import in_pieces
+from preprocessors.ray_data.views import Applied, Namer, Views
+
+
+@dataclass
+class _Parcel:
+    value: Any
+    facts: list[int]  # what the second half needs to know of the row
+    name: str
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes if isinstance(self.value, np.ndarray) and not self.value.dtype.hasobject else 0
+
+
+def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) -> Iterator[pa.Table]:
+    """The first half. It leaves the crops, or for `decoder="gpu"` the files."""
+
+    def run(cells: Cells, keys: np.ndarray, name: Namer, among_colour: bool) -> Result:
+        if decoder == "gpu":
+            parcels = [_whole(cell, int(keys[row]), among_colour, name(row)) for row, cell in enumerate(cells)]
+            return Result(parcels, np.arange(len(keys)), [])
+        crops, table, kept, bad = views.pipeline.prepare(cells, keys, name, among_colour=among_colour)
+        return Result(list(map(_Parcel, crops, table.tolist(), map(name, kept.tolist()))), kept, bad)
+
+    for piece in in_pieces(views, block, batch_size, run):
+        yield batches.with_columns(piece.rows, {output: _pack(parcels) for output, parcels in piece.results.items()})
+
+
+def receive(views: Views, batch: pa.Table, decoder: str) -> Applied:
+    """The second half, for any rows that `send` gave."""
+    views.seed_user_code()
+    results: dict[str, tuple[Result, Namer]] = {}
+    for output in views.outputs:
+        values, facts, names = zip(*_unpack(batch[output]), strict=True)
+        finish = _run_whole if decoder == "gpu" else Pipeline.finish
+        results[output] = finish(views.pipeline, values, np.array(facts), names.__getitem__), names.__getitem__
+    return views.align(batch, results)
+
+
+def _whole(cell: Any, key: int, among_colour: bool, name: str) -> _Parcel:
+    is_file = isinstance(cell, bytes | memoryview)
+    return _Parcel(np.frombuffer(cell, np.uint8) if is_file else cell, [key, is_file, among_colour], name)
+
+
+def _run_whole(pipeline: Pipeline, values: Any, facts: np.ndarray, name: Namer) -> Result:
+    keys, are_files, among_colour = facts.T.copy()
+    cells = [value.data if is_file else value for value, is_file in zip(values, are_files, strict=True)]
+    return pipeline.run(cells, keys, name, among_colour=bool(among_colour.any()))
+
+
+def _pack(parcels: list[_Parcel]) -> pa.Array:
+    """Arrays lie in one buffer, to be read in place. Anything else is pickled with the row's note."""
+    offsets = np.cumsum([0, *(parcel.nbytes for parcel in parcels)])
+    data, notes = np.empty(offsets[-1], np.uint8), []
+    for parcel, offset in zip(parcels, offsets.tolist(), strict=False):
+        value = parcel.value
+        if parcel.nbytes:
+            np.ndarray(value.shape, value.dtype, data, offset)[...] = value
+            value = value.shape, value.dtype.str
+        notes.append(pickle.dumps((value, parcel.facts, parcel.name)))
+    arrays = pa.Array.from_buffers(pa.large_binary(), len(notes), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    return pa.StructArray.from_arrays([arrays, pa.array(notes, pa.large_binary())], ["data", "note"])
+
+
+def _unpack(column: pa.ChunkedArray) -> Iterator[tuple[Any, list[int], str]]:
+    arrays, notes = column.flatten()
+    for data, note in zip(batches.cells_of(arrays), notes.to_pylist(), strict=True):
+        value, facts, name = pickle.loads(note)
+        if len(data):
+            shape, dtype = value
+            value = np.frombuffer(data, dtype).reshape(shape)
+        yield value, facts, name

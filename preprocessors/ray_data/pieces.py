@@ -1,0 +1,83 @@
+"""Take a block through a pipeline a few rows at a time: short paths can become gigabytes of floats."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from preprocessors.errors import BadImage
+from preprocessors.files import is_uri, read_file
+from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.pipeline import Result
+from preprocessors.ray_data import batches
+from preprocessors.ray_data.batches import Cells
+from preprocessors.ray_data.views import Applied, Views
+from tensor_extension import is_ragged_type
+
+PIECE_BYTES = 16 << 20  # of output at a time; Ray gathers pieces into blocks
+_FILE_BYTES = 4 << 20  # of files at a time, since they can decode to far more than the rows before did
+_FIRST_ROWS, _GROWTH, _MOST_ROWS = 4, 8, 2048
+_DOWNLOADS = 16  # at a time, to hide a remote store's latency
+_POOL = BufferPool(keep=10)  # a block of pieces, kept from task to task to save the page faults
+
+
+def in_pieces(
+    views: Views, block: pa.Table, batch_size: int | None, run: Callable[..., Result] | None = None
+) -> Iterator[Applied]:
+    """Pieces of `batch_size` rows, less any that are skipped, or else of about `PIECE_BYTES`. None is empty."""
+    views.check_columns(block.column_names)
+    views.seed_user_code()
+    views.pipeline.use_pool(_POOL)
+    among_colour = tuple(name for name in views.columns if _has_colour_rows(block[name]))
+    start, rows = 0, batch_size or _FIRST_ROWS
+    while start < len(block):
+        cells = _read(block.slice(start, rows), views.columns, exactly=batch_size is not None)
+        count = len(cells[views.columns[0]])
+        piece = views.apply(block.slice(start, count), cells, among_colour, run)
+        start += count
+        if len(piece.rows):
+            fitting = PIECE_BYTES * len(piece.rows) // max(_nbytes(list(piece.results.values())), 1)
+            rows = batch_size or min(max(fitting, 1), _GROWTH * count, _MOST_ROWS)
+            yield piece
+        del piece, cells
+
+
+def _nbytes(value: Any) -> int:
+    return sum(map(_nbytes, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
+
+
+def _has_colour_rows(column: pa.ChunkedArray) -> bool:
+    rows = batches.cells_of(column) if is_ragged_type(column.type) else []
+    return any(row is not None and row.ndim == 3 and min(row.shape[0], row.shape[2]) in (3, 4) for row in rows)
+
+
+def _read(rows: pa.Table, columns: list[str], exactly: bool) -> dict[str, Cells]:
+    """The cells of the first rows, with each path replaced by its file, once for all views of it."""
+    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(columns)}
+    lists = [column for column in cells.values() if isinstance(column, list)]
+    remote = any(isinstance(cell, str) and is_uri(cell) for column in lists for cell in column)
+    step, size = _DOWNLOADS if remote else 1, 0
+    with ThreadPoolExecutor(_DOWNLOADS) as threads:  # it starts none until it is used
+        for start in range(0, len(rows) if lists else 0, step):
+            some = slice(start, start + step)
+            for column in lists:
+                column[some] = threads.map(_opened, column[some]) if remote else map(_opened, column[some])
+                size += sum(map(_file_size, column[some]))
+            if size >= _FILE_BYTES and not exactly:
+                return {name: column[: some.stop] for name, column in cells.items()}
+    return cells
+
+
+def _opened(cell: Any) -> Any:
+    try:
+        return read_file(cell) if isinstance(cell, str) else cell
+    except BadImage:  # the pipeline meets it again, and names the row
+        return cell
+
+
+def _file_size(cell: Any) -> int:
+    if isinstance(cell, np.ndarray):
+        return cell.nbytes // 4  # as if it were compressed
+    return len(cell) if isinstance(cell, bytes | memoryview) else 0

@@ -1,0 +1,117 @@
+"""Add the stages that run a preprocessor to a Dataset: CPU tasks, and for CUDA a pool of GPU actors after them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import torch
+from ray import cloudpickle
+from ray.data import ActorPoolStrategy, Dataset
+
+from preprocessors.pipeline import Pipeline
+from preprocessors.ray_data import batches, internals, parcels, skips
+from preprocessors.ray_data.pieces import in_pieces
+from preprocessors.ray_data.resources import Resources
+from preprocessors.ray_data.views import Applied, Views
+
+GPU_BATCH_SIZE = 256
+_THREADS_PER_CPU = 2  # fills a core that Ray leaves idle, as it does in the first second of an execution
+
+Work = Callable[[pa.Table], Iterator[pa.Table]]
+
+
+@dataclass
+class Stages:
+    views: Views  # its pipeline is for the CPU, since one for CUDA cannot even be unpickled without a GPU
+    make_pipeline: Callable[..., Pipeline]  # makes the same pipeline for other devices
+    resources: Resources
+
+    def add_to(
+        self,
+        dataset: Dataset,
+        name: str,
+        emit: Callable[[Applied, torch.device], pa.Table],
+        cpu_options: dict[str, Any],
+    ) -> Dataset:
+        """`emit` makes rows of results that are still on their device. `cpu_options` go to `map_batches`."""
+        self._check(dataset)
+        if self.views.pipeline.on_error == "skip":
+            skips.start()
+        resources, cpus = self.resources, max(int(cpu_options.get("num_cpus", 1)), 1)
+        views = replace(self.views, pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU))
+
+        def transform(block: pa.Table) -> Iterator[pa.Table]:
+            torch.set_num_threads(cpus)  # one worker serves tasks of any size
+            for piece in in_pieces(views, block, resources.batch_size):
+                yield emit(piece, torch.device("cpu"))
+
+        def first_half(block: pa.Table) -> Iterator[pa.Table]:
+            return parcels.send(views, block, resources.batch_size, resources.decoder)
+
+        # CPU stages take whole blocks, because a batch size would stop Ray from fusing them with the read.
+        if not resources.on_gpu:
+            return _map(dataset, name, transform, batch_size=None, compute=resources.compute, **cpu_options)
+        return _map(
+            _map(dataset, "PrepareImages", first_half, batch_size=None, **cpu_options),
+            name,
+            _SecondHalf(views, self.make_pipeline, resources.decoder, emit),
+            batch_size=resources.batch_size or GPU_BATCH_SIZE,
+            compute=resources.compute or ActorPoolStrategy(),
+            num_gpus=resources.num_gpus or 1,
+            num_cpus=0,  # or a few actors could hold every CPU, and wait for ever for tasks that get none
+        )
+
+    def _check(self, dataset: Dataset) -> None:
+        columns = internals.known_columns(dataset)
+        if columns:
+            self.views.check_columns(list(columns))
+            for name in self.views.columns:
+                if not batches.holds_images(columns[name]):
+                    raise TypeError(
+                        f"The column {name!r} holds {columns[name]}. Pass one of tensors, encoded bytes or paths."
+                    )
+        for step in self.views.pipeline.plan().steps:
+            try:
+                cloudpickle.dumps(step.transform)
+            except Exception as error:
+                raise TypeError(
+                    f"The step {step.name} cannot be pickled, so it cannot be sent to Ray's workers: {error}. "
+                    "Create locks, files and connections inside the step, not outside it."
+                ) from error
+        self.resources.check_cluster()
+
+
+@dataclass
+class _SecondHalf:
+    views: Views
+    make_pipeline: Callable[..., Pipeline]
+    decoder: str
+    emit: Callable[[Applied, torch.device], pa.Table]
+
+    def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
+        applied = parcels.receive(self._on_gpu, batch, self.decoder)
+        if len(applied.rows):
+            yield self.emit(applied, self._on_gpu.pipeline.result_device)
+
+    @functools.cached_property
+    def _on_gpu(self) -> Views:
+        return replace(self.views, pipeline=self.make_pipeline(device="cuda", decoder=self.decoder))
+
+
+def _map(dataset: Dataset, name: str, work: Work, **options: Any) -> Dataset:
+    """Ray runs a class in actors and any other callable in tasks, and names the stage after the class."""
+    stage = type(name, (_Stage,), {})
+    options |= {"batch_format": "pyarrow", "zero_copy_batch": True}
+    if isinstance(options.get("compute"), ActorPoolStrategy):
+        return dataset.map_batches(stage, fn_constructor_args=(work,), **options)
+    return dataset.map_batches(stage(work), **options)
+
+
+@dataclass
+class _Stage:
+    work: Work
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        yield from self.work(block)

@@ -1,0 +1,16 @@
+import numpy as np
+import pyarrow as pa
+import ray
+
+from tensor_extension import to_arrow
+from tests.pictures import noise
+
+
+def column(dataset, name="image", by="row_id"):
+    return [row[name] for row in sorted(dataset.take_all(), key=lambda row: row[by])]
+
+
+def copies(blocks=8, rows=4):
+    """One image over and over, with no row ids."""
+    images = to_arrow(np.stack([noise(40, 56)] * rows))
+    return ray.data.from_arrow([pa.table({"image": images, "n": np.arange(rows) + i * rows}) for i in range(blocks)])

@@ -1,0 +1,146 @@
+"""`predict` on the CPU."""
+
+import threading
+from collections import namedtuple
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import ray
+import torch
+from ray.data.preprocessor import Preprocessor, PreprocessorNotFittedException
+from ray.data.preprocessors import Chain, LabelEncoder, StandardScaler
+from torchvision.transforms import v2
+
+from preprocessors import Pipeline, TorchVisionPreprocessor, predict, read_image_folder
+from preprocessors.ray_data.predictions import as_columns
+from tensor_extension import is_ragged_type, to_numpy
+from tests.pictures import class_folder, encoded, evaluation, finish, noise
+from tests.ray_data.support import column
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+FILES = [encoded(noise(20 + i, 30, seed=i)) for i in range(6)]
+IMAGES = Pipeline(evaluation())(FILES)
+EVALUATION = TorchVisionPreprocessor(["image"], evaluation())
+
+
+def module(forward):
+    return type("Model", (torch.nn.Module,), {"forward": lambda self, *inputs: forward(*inputs)})()
+
+
+def rows(**columns):
+    return ray.data.from_arrow(pa.table({"image": FILES, "row_id": np.arange(6), **columns}))
+
+
+def test_a_module_runs_in_eval_mode_in_the_reading_task_and_is_left_as_it_was(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.BatchNorm2d(3), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(768, 4)
+    )
+    dataset = read_image_folder(class_folder(tmp_path))
+    result = predict(dataset, model, preprocessor=EVALUATION).materialize()
+    assert model.training and result.columns() == ["label", "path", "row_id", "prediction"]
+    assert "ReadImageFolder->MapBatches(Predict)" in result.stats()
+    expected = model.eval()(Pipeline(evaluation())(sorted(tmp_path.glob("*/*")))).detach()
+    np.testing.assert_allclose(column(result, "prediction"), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("compute", [None, ray.data.ActorPoolStrategy(size=1)], ids=["tasks", "actors"])
+def test_a_function_builds_the_model_once_in_each_worker_and_every_call_is_for_inference(tmp_path, compute):
+    class Restless(torch.nn.Module):
+        def forward(self, batch):
+            seen = torch.is_inference_mode_enabled() and not self.training
+            self.train()
+            return {"right": [seen] * len(batch), "rows": torch.full([len(batch)], len(batch))}
+
+    def build():
+        (tmp_path / str(ray.get_runtime_context().get_worker_id())).touch(exist_ok=False)
+        return Restless()
+
+    dataset = ray.data.from_arrow([pa.table({"image": FILES[:4]})] * 5)
+    result = predict(dataset, build, preprocessor=EVALUATION, batch_size=2, compute=compute).take_all()
+    assert result == [{"right": True, "rows": 2}] * 20
+
+
+def test_a_detector_takes_a_list_and_returns_a_dict_for_each_image():
+    def detect(images):
+        assert type(images) is list
+        return [{"boxes": torch.ones(image.shape[1] - 20, 4), "height": image.shape[1]} for image in images]
+
+    preprocessor = TorchVisionPreprocessor(["image"], v2.ToImage(), ["pixels"], batch_size=1)
+    dataset = rows(boxes=pa.array([None, *range(5)], pa.int8()))
+    result = predict(dataset, module(detect), preprocessor=preprocessor, as_list=True, prefix="found_").materialize()
+    assert result.columns() == ["image", "row_id", "boxes", "found_boxes", "found_height"]
+    assert [boxes.shape for boxes in column(result, "found_boxes")] == [(i, 4) for i in range(6)]
+    assert column(result, "found_height") == list(range(20, 26)) and column(result) == FILES
+    assert result.schema().base_schema.field("boxes").type == pa.int8() and column(result, "boxes")[0] is None
+    with pytest.raises(Exception, match=r"\['boxes'\] would replace columns"):
+        predict(dataset, module(detect), preprocessor=preprocessor, as_list=True).materialize()
+
+
+def test_a_chain_runs_on_both_sides_of_the_transform():
+    class Doubled(Preprocessor):
+        _is_fittable = False
+
+        def _transform_numpy(self, batch):
+            return {**batch, "image": batch["image"] * 2}
+
+    dataset = rows(name=list("ababab"), x=[1.0, 3.0] * 3)
+    chain = Chain(LabelEncoder("name"), Chain(EVALUATION, StandardScaler(["x"])))
+    model = module(lambda images, x: images[:, 0, 0, 0] + x)
+    with pytest.raises(PreprocessorNotFittedException):
+        predict(dataset, model, preprocessor=chain)
+    chain.fit(dataset)
+    for factor, preprocessor in enumerate([chain, Chain(chain, Doubled())], start=1):
+        result = predict(dataset, model, preprocessor=preprocessor, columns=["image", "x"]).materialize()
+        assert result.columns() == ["row_id", "name", "x", "prediction"] and column(result, "name") == [0, 1] * 3
+        expected = IMAGES[:, 0, 0, 0].numpy() * factor + [-1, 1] * 3
+        np.testing.assert_allclose(column(result, "prediction"), expected, atol=1e-5)
+
+
+def test_bad_rows_are_skipped_and_bfloat16_reaches_the_model():
+    transform = v2.Compose([v2.CenterCrop(4), *finish(torch.bfloat16)])
+    preprocessor = TorchVisionPreprocessor(["image"], transform, on_error="skip")
+    dataset = rows(image=[FILES[0], b"junk", None, *FILES[3:]])
+    result = predict(dataset, torch.nn.Flatten(), preprocessor=preprocessor).materialize()
+    assert column(result, "row_id") == [0, 3, 4, 5] and preprocessor.skipped == 2
+    assert np.array_equal(column(result, "prediction"), Pipeline(transform)(FILES)[[0, 3, 4, 5]].flatten(1).float())
+
+
+def test_running_out_of_memory_names_the_batch_size_and_the_largest_image():
+    def greedy(images):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    preprocessor = TorchVisionPreprocessor(["image"], v2.ToImage(), batch_size=6)
+    with pytest.raises(Exception, match=r"batch of 6 images. The largest is Row 5, column 'image', at 25×30"):
+        predict(rows(), module(greedy), preprocessor=preprocessor).materialize()
+
+
+def test_mistakes_fail_on_the_driver():
+    locked = torch.nn.Identity()
+    locked.lock = threading.Lock()
+    for model, options, error, message in [
+        (lambda batch: batch, {}, TypeError, "takes no arguments"),
+        ("resnet18", {}, TypeError, "must be a torch.nn.Module"),
+        (locked, {}, TypeError, "Pass a function that builds it"),
+        (torch.nn.Identity, {"preprocessor": evaluation()}, TypeError, "a Chain that holds one"),
+        (torch.nn.Identity, {"preprocessor": TorchVisionPreprocessor(["x"], evaluation())}, KeyError, "no column 'x'"),
+        (torch.nn.Identity, {"columns": ["image", "y"]}, KeyError, "no column 'y'"),
+        (torch.nn.Identity, {"num_gpus": 1}, ValueError, "need device='cuda'"),
+    ]:
+        with pytest.raises(error, match=message):
+            predict(rows(), model, **{"preprocessor": EVALUATION, **options})
+
+
+def test_outputs_become_columns():
+    scores = torch.arange(6.0).view(2, 3)
+    assert as_columns(scores[:, 0], 2) == {"prediction": pa.array([0, 3], pa.float32())}
+    assert as_columns(list(scores[:, 0]), 2) == {"prediction": pa.array([0, 3], pa.float32())}
+    assert as_columns(namedtuple("Output", "name aux")(["a", "b"], None), 2) == {"name": pa.array(["a", "b"])}
+    assert is_ragged_type(as_columns(list(scores), 2)["prediction"].type)
+    kept = as_columns({"scores": scores}, 2)["scores"]
+    scores.zero_()  # as a model that reuses its buffer would
+    assert to_numpy(kept).tolist() == [[0, 1, 2], [3, 4, 5]]
+    for wrong in (scores.sum(), scores[:1], (scores, scores), {"a": [1]}, None):
+        with pytest.raises(ValueError, match="one entry for each row"):
+            as_columns(wrong, 2)
