@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
     from preprocessors.loader import Loader
+    from preprocessors.ops.policies import Augment
     from preprocessors.packing import pack
     from preprocessors.pipeline import Pipeline
     from preprocessors.ray_data.folders import read_image_folder
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that only those who need Ray load it.
 _HOMES = {
+    "Augment": "ops.policies",
     "BadRowError": "errors",
     "Loader": "loader",
     "Pipeline": "pipeline",
@@ -25,6 +27,7 @@ _HOMES = {
     "read_packed": "ray_data.packed",
 }
 __all__ = [
+    "Augment",
     "BadRowError",
     "Loader",
     "Pipeline",

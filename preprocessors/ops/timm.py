@@ -1,5 +1,6 @@
 """timm's transforms, where they mean the same as ops of ours. They are known by name, so timm is not imported."""
 
+import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 
 from preprocessors.ops.base import ByType, Kind, Op, pair, refuse
-from preprocessors.ops.containers import OneOf, branch
+from preprocessors.ops.containers import OneOf, branch, maybe
 from preprocessors.ops.convert import Become, ToUnitTensor
 from preprocessors.ops.crop import center_crop, crop_area
 from preprocessors.ops.dice import Dice
+from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.geometry import Resample
 from preprocessors.ops.lower import NotNative, lowers
 from preprocessors.ops.resize import ResizeTo, sampling
@@ -69,3 +71,20 @@ def _maybe_to_tensor(transform: Any) -> tuple[Op, ...]:
 @lowers(f"{_MODULE}.MaybePILToTensor")
 def _maybe_pil_to_tensor(transform: Any) -> tuple[Op, ...]:
     return (Become(Kind.TENSOR, (Kind.PIL, Kind.ARRAY)),)
+
+
+@lowers("timm.data.random_erasing.RandomErasing")
+def _random_erasing(transform: Any) -> tuple[Op, ...]:
+    if transform.num_splits > 1:
+        raise NotNative("it spares a part of each batch")
+    paint = Paint.PIXEL_NOISE if transform.per_pixel else Paint.CHANNEL_NOISE if transform.rand_color else Paint.VALUE
+    narrow, tall = map(math.exp, transform.log_aspect_ratio)
+    counts = range(transform.min_count, transform.max_count + 1)
+    erasures = [
+        (Erase((transform.min_area / count, transform.max_area / count), (narrow, tall), paint, takes_pil=False),)
+        * count
+        if count
+        else ()
+        for count in counts
+    ]
+    return maybe(transform.probability, OneOf(tuple(branch("", *ops) for ops in erasures), (1.0,) * len(counts)))

@@ -100,7 +100,8 @@ def _kernels(program: Program) -> Iterator[str]:
 
 
 def _listed(title: str, steps: list[Native]) -> str:
-    shown = [textwrap.shorten(repr(step.transform), 110, placeholder=" ...") for step in steps if step.name]
+    texts = [step.name if step.transform is None else repr(step.transform) for step in steps if step.name]
+    shown = [textwrap.shorten(text, 110, placeholder=" ...") for text in texts]
     return "\n     ".join([title, *shown])
 
 
