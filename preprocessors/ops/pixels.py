@@ -21,6 +21,7 @@ class PixelOp(Op):
     """
 
     kernel: ClassVar[str]
+    in_place: ClassVar[bool] = False  # whether the kernel edits targets that already hold their sources
 
     def runs_on(self, form: Form) -> bool:
         """Whether the kernels take this form. If not, `reference` does."""
@@ -30,7 +31,8 @@ class PixelOp(Op):
 class Work(NamedTuple):
     """A kernel's arguments. Images are dense CHW, each read or written exactly within its view.
 
-    On the CPU, an address of zero or less counts from `scratch`. No target overlaps a source.
+    On the CPU, an address of zero or less counts from `scratch`. No target overlaps a source,
+    unless the op is `in_place`.
     """
 
     op: Any  # as `on` returned it

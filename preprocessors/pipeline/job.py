@@ -67,9 +67,10 @@ class Job:
         """The views that each launch reads and writes. `place` is called if any image needs scratch memory."""
         if len(self.launches) == 1 and self.launches[0].reads.ndim == 1:
             return [(_broadcast(self.launches[0], sources), targets)]
-        made = np.concatenate([launch.makes for launch in self.launches])
-        counts = [len(launch.makes) for launch in self.launches]
-        pixel_bytes = [launch.stage.channels * launch.stage.dtype.itemsize for launch in self.launches]
+        makers = [launch for launch in self.launches if not _edits(launch.stage)]
+        made = np.concatenate([launch.makes for launch in makers])
+        counts = [len(launch.makes) for launch in makers]
+        pixel_bytes = [launch.stage.channels * launch.stage.dtype.itemsize for launch in makers]
         views, _ = dense_views(made[:, _SIZE], 1, 1, False)
         sizes = (views[:, CHANNEL_STRIDE] * np.repeat(pixel_bytes, counts) + 63) & -64
         sizes[self._results - self.count] = 0
@@ -92,6 +93,10 @@ class Job:
                 params, sizes = window.table, window.sizes
             else:
                 params = self._draw(stage.op, stage.salt, rows, sizes)
+                if stage.op.in_place:
+                    images = self._own(images, stage.source, floor)
+                    self.launches.append(Launch(stage, images[:, _NUMBER], images, params))
+                    continue
                 sizes = stage.op.sizes_after(sizes, params)
                 if stage.branches:
                     ends = [self._trace(branch, images, floor + 2 + 2 * i) for i, branch in enumerate(stage.branches)]
@@ -102,6 +107,13 @@ class Job:
             images[:, _SIZE] = sizes
             self._images += len(images)
             self.launches.append(Launch(stage, reads, images, params))
+        return images
+
+    def _own(self, images: np.ndarray, form: Form, floor: int) -> np.ndarray:
+        """`images`, with copies of those that are the caller's or that other branches read."""
+        images, shared = images.copy(), images[:, _SLOT] < floor
+        if shared.any():
+            images[shared] = self._trace([Pass(form)], images[shared], floor)
         return images
 
     def _fork(self, fork: Fork, images: np.ndarray, floor: int) -> np.ndarray:
@@ -121,6 +133,10 @@ class Job:
 def choices(turns: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """From a `Choose`'s parameters: each branch to run, in order, with the positions that take it."""
     return [(number, (turn == number).nonzero()[0]) for turn in turns.T for number in sorted(set(turn.tolist()) - {-1})]
+
+
+def _edits(stage: Pass | Apply) -> bool:
+    return isinstance(stage, Apply) and stage.op.in_place
 
 
 def _broadcast(launch: Launch, sources: np.ndarray) -> np.ndarray:

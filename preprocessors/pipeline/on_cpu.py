@@ -58,11 +58,12 @@ class OnCpu:
         wires = job.wire(sources, targets, scratch.place)
         if isinstance(images, Encoded):
             decode = self.decoder(images, job.launches[0], wires[0][0], origins)
-        block, last = scratch.block, job.launches[-1]
+        block = scratch.block
         edges = np.arange(0, count + block, block)
         kernels: list[tuple[Kernel, list[int]]] = []
         for launch, views in zip(job.launches, wires, strict=True):
-            kernel = _bind(launch, *views, None if kernels else origins, launch is last and size >= _STREAM_BYTES)
+            streams = size >= _STREAM_BYTES and bool(views[1][:, ADDRESS].min() > 0)  # none of it goes to scratch
+            kernel = _bind(launch, *views, None if kernels else origins, streams)
             kernels.append((kernel, launch.rows.searchsorted(edges).tolist()))
         bad: list[BadRow] = []
         local = threading.local()
