@@ -108,6 +108,21 @@ def _narrowed(builder: Any, value: Any, tag: Any) -> Any:
     return value
 
 
+def _masked(builder: Any, access: str, address: Any, count: Any, value: Any) -> Any:
+    """Load or store the first `count` lanes. A load takes the others from `value`."""
+    mask = builder.icmp_signed("<", _INTS(list(range(LANES))), _spread(builder, builder.trunc(count, _I32)))
+    args = [pointer_at(builder, address, value.type), _I32(1), mask]
+    result, args = (value.type, [*args, value]) if access == "load" else (ir.VoidType(), [value, *args])
+    name = f"llvm.masked.{access}.v{LANES}{value.type.element.intrinsic_name}.p0"
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, _all(_INTS, 0))
+
+
 @intrinsic
 def itemsize(_: Any, tag: Any) -> Any:
     return _emits(types.int64(tag), lambda builder, _: _I64(tag.bitwidth // 8))
@@ -182,6 +197,39 @@ def store(_: Any, address: Any, value: Any, tag: Any) -> Any:
 
 
 @intrinsic
+def load_some(_: Any, address: Any, count: Any, tag: Any) -> Any:
+    """`load` that touches at most `count` elements. The other lanes are 0."""
+
+    def emit(builder: Any, address: Any, count: Any, _: Any) -> Any:
+        kind = _FLOATS if tag == types.float32 else ir.VectorType(_I8, LANES)
+        slot = cgutils.alloca_once(builder, kind)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(_load(builder, address, kind), slot)
+            with part:
+                builder.store(_masked(builder, "load", address, count, kind(None)), slot)
+        value = builder.load(slot)
+        return value if tag == types.float32 else builder.sitofp(builder.zext(value, _INTS), _FLOATS)
+
+    return _emits(_vector(_address, types.int64, tag), emit)
+
+
+@intrinsic
+def store_some(_: Any, address: Any, value: Any, count: Any, tag: Any) -> Any:
+    """`store` that touches at most `count` elements, as uint8 (which truncates and wraps) or float32."""
+
+    def emit(builder: Any, address: Any, value: Any, count: Any, _: Any) -> None:
+        value = _narrowed(builder, value, tag)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                _store(builder, value, address)
+            with part:
+                _masked(builder, "store", address, count, value)
+
+    return _emits(types.void(_address, _vector, types.int64, tag), emit)
+
+
+@intrinsic
 def stream(_: Any, address: Any, value: Any, tag: Any) -> Any:
     """`store` past the cache, to an address aligned to what is written. Call `fence` when done."""
 
@@ -202,11 +250,23 @@ def fence(_: Any) -> Any:
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), value, _I32(0))
-        return builder.shuffle_vector(first, first, _all(_INTS, 0))
+    return _emits(_vector(types.float32), _spread)
 
-    return _emits(_vector(types.float32), emit)
+
+@intrinsic
+def add(_: Any, a: Any, b: Any) -> Any:
+    return _emits(_vector(_vector, _vector), lambda builder, a, b: builder.fadd(a, b))
+
+
+@intrinsic
+def sub(_: Any, a: Any, b: Any) -> Any:
+    return _emits(_vector(_vector, _vector), lambda builder, a, b: builder.fsub(a, b))
+
+
+@intrinsic
+def mul(_: Any, a: Any, b: Any) -> Any:
+    """Rounded on its own: it is never fused with an `add`."""
+    return _emits(_vector(_vector, _vector), lambda builder, a, b: builder.fmul(a, b))
 
 
 @intrinsic
@@ -236,6 +296,28 @@ def clamp(_: Any, value: Any) -> Any:
         return value
 
     return _emits(_vector(_vector), emit)
+
+
+@intrinsic
+def limit(_: Any, value: Any, low: Any, high: Any) -> Any:
+    """As `torch.clamp`, which keeps a NaN."""
+
+    def emit(builder: Any, value: Any, low: Any, high: Any) -> Any:
+        value = builder.select(builder.fcmp_ordered(">", low, value), low, value)
+        return builder.select(builder.fcmp_ordered("<", high, value), high, value)
+
+    return _emits(_vector(_vector, _vector, _vector), emit)
+
+
+@intrinsic
+def trunc(_: Any, value: Any) -> Any:
+    return _emits(_vector(_vector), lambda builder, value: _call(builder, "trunc", value))
+
+
+@intrinsic
+def rint(_: Any, value: Any) -> Any:
+    """Round, with halves to even."""
+    return _emits(_vector(_vector), lambda builder, value: _call(builder, "rint", value))
 
 
 @intrinsic

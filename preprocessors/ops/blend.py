@@ -28,9 +28,6 @@ class Blend(Fan, PixelOp):
     random: ClassVar[bool] = True
     alpha: float
 
-    def runs_on(self, form: Form) -> bool:
-        return False
-
     def on(self, form: Form) -> tuple[Op | None, Form]:
         if not 0 < self.alpha < math.inf:
             raise ValueError(f"alpha must be a positive number, not {self.alpha}.")

@@ -37,15 +37,13 @@ class Erase(PixelOp):
     """
 
     kernel: ClassVar[str] = "erase"
+    in_place: ClassVar[bool] = True
     random: ClassVar[bool] = True
     scale: tuple[float, float]
     ratio: tuple[float, float]
     paint: Paint = Paint.VALUE
     value: tuple[float, ...] = (0.0,)  # one, or one for each channel
     takes_pil: bool = True
-
-    def runs_on(self, form: Form) -> bool:
-        return False
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         if form.kind is Kind.PIL and not self.takes_pil:

@@ -30,9 +30,6 @@ class Blur(PixelOp):
     radii: tuple[int, int]
     sigma: Value
 
-    def runs_on(self, form: Form) -> bool:
-        return False
-
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         down, across = self.radii
         remedy = f"the blur needs at least {down + 1}×{across + 1}. Use a smaller kernel_size, or resize first."
@@ -64,9 +61,6 @@ class Sharpness(PixelOp):
     kernel: ClassVar[str] = "sharpen"
     random: ClassVar[bool] = True
     factor: Value
-
-    def runs_on(self, form: Form) -> bool:
-        return False
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         least = min(self.factor.values if isinstance(self.factor, AnyOf) else (self.factor.low, self.factor.high))

@@ -1,5 +1,6 @@
 """GaussianNoise."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,9 +25,6 @@ class Noise(PixelOp):
     sigma: float
     clip: bool
 
-    def runs_on(self, form: Form) -> bool:
-        return False
-
     def on(self, form: Form) -> tuple[Op | None, Form]:
         if self.sigma < 0:
             raise ValueError(f"sigma must be at least 0, not {self.sigma}.")
@@ -37,22 +35,23 @@ class Noise(PixelOp):
         return self, form
 
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return np.column_stack([draw_keys(dice), np.zeros(len(sizes)) if dice.frames is None else dice.frames])
+        frames = np.zeros(len(sizes), np.int64) if dice.frames is None else dice.frames
+        return np.column_stack([draw_keys(dice), frames])
 
-    def levels(self, dtype: torch.dtype) -> tuple[float, float, float]:
-        """The mean, sigma and white on the scale of `dtype`."""
+    def levels(self, dtype: torch.dtype) -> tuple[float, float, float, float]:
+        """The mean, the sigma, and the lowest and highest result, on the scale of `dtype`."""
         white = 255.0 if dtype == torch.uint8 else 1.0
-        return self.mean * white, self.sigma * white, white
+        return self.mean * white, self.sigma * white, *((0.0, white) if self.clip else (-math.inf, math.inf))
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         # torchvision's function draws for itself, so it cannot be given our noise.
-        mean, sigma, white = self.levels(image.dtype)
+        mean, sigma, low, high = self.levels(image.dtype)
         noise = normals(params, image.shape, int(params[2]) * image.shape[-3:].numel()).to(image.device)
         if image.is_floating_point():
             noisy = image + (noise.to(image.dtype) * sigma + mean)
         else:
             noisy = image + (noise * sigma + mean).int()
-        return (noisy.clamp(0, int(white)) if self.clip else noisy).to(image.dtype)
+        return (noisy.clamp(int(low), int(high)) if self.clip else noisy).to(image.dtype)
 
 
 @lowers(v2.GaussianNoise)

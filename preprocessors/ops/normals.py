@@ -18,8 +18,8 @@ ONE, _END = 127 << (23 - SHIFT), (127 + 31) << (23 - SHIFT)  # the leading bits 
 
 
 def draw_keys(dice: Dice) -> np.ndarray:
-    """(N, 2) whole numbers below 2**31."""
-    return np.floor(dice.uniform(2) * 2**31)
+    """int64 (N, 2), below 2**31."""
+    return (dice.uniform(2) * 2**31).astype(np.int64)
 
 
 @functools.cache

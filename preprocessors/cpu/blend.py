@@ -1,0 +1,46 @@
+"""A weighted sum of images. Every product and sum is rounded to float32, as in torchvision's AugMix."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from preprocessors.cpu import simd
+from preprocessors.cpu.memory import resolve
+from preprocessors.cpu.simd import LANES, TAGS
+from preprocessors.images import ADDRESS, HEIGHT, WIDTH
+from preprocessors.jit import kernel
+from preprocessors.ops.blend import check_sizes
+from preprocessors.ops.pixels import Work
+
+
+def bind(work: Work) -> Callable[[int, int, int], None]:
+    check_sizes(work.sources)
+    weights = work.params.astype(np.float32)
+    return functools.partial(blend, work.sources, work.targets, weights, work.form.channels, TAGS[work.form.dtype])
+
+
+@kernel
+def blend(
+    sources: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    channels: int,
+    tag: Any,
+    scratch: int,
+    start: int,
+    stop: int,
+) -> None:
+    size = simd.itemsize(tag)
+    for row in range(start, stop):
+        target = resolve(targets[row, ADDRESS], scratch)
+        count = channels * targets[row, HEIGHT] * targets[row, WIDTH]
+        for i in range(0, count, 2 * LANES):  # two vectors share the look-up of each source
+            first = second = simd.splat(np.float32(0))
+            for k in range(weights.shape[1]):
+                at, weight = resolve(sources[row, k, ADDRESS], scratch) + i * size, simd.splat(weights[row, k])
+                first = simd.add(first, simd.mul(weight, simd.load_some(at, count - i, tag)))
+                second = simd.add(second, simd.mul(weight, simd.load_some(at + LANES * size, count - i - LANES, tag)))
+            simd.store_some(target + i * size, first, count - i, tag)
+            simd.store_some(target + (i + LANES) * size, second, count - i - LANES, tag)

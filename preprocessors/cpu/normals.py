@@ -1,0 +1,40 @@
+"""`ops.normals`, a vector at a time."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from preprocessors.cpu.simd import _FLOATS, _I32, _I64, _INTS, LANES, _all, _emits, _spread, _vector
+from preprocessors.jit import intrinsic, pointer_at
+from preprocessors.ops.normals import FIRST_MIX, ONE, SECOND_MIX, SHIFT, STRIDE
+
+
+@intrinsic
+def normals(_: Any, quantiles: Any, first_key: Any, second_key: Any, position: Any, step: Any) -> Any:
+    """The noise at `position` and at every `step` after it. `quantiles` is the table's address."""
+
+    def emit(builder: Any, quantiles: Any, *numbers: Any) -> Any:
+        def shifted(bits: Any, by: int) -> Any:
+            return builder.lshr(bits, _all(_INTS, by))
+
+        first_key, second_key, position, step = (builder.trunc(number, _I32) for number in numbers)
+        steps = builder.mul(_spread(builder, builder.mul(step, _I32(STRIDE))), _INTS(list(range(LANES))))
+        bits = builder.add(_spread(builder, builder.add(builder.mul(position, _I32(STRIDE)), first_key)), steps)
+        bits = builder.mul(builder.xor(bits, shifted(bits, 16)), _all(_INTS, FIRST_MIX))
+        bits = builder.add(bits, _spread(builder, second_key))
+        bits = builder.mul(builder.xor(bits, shifted(bits, 15)), _all(_INTS, SECOND_MIX))
+        bits = builder.xor(bits, shifted(bits, 15))
+        tail = builder.sitofp(builder.or_(shifted(bits, 1), _all(_INTS, 1)), _FLOATS)
+        sizes = _gather(builder, builder.sub(quantiles, _I64(4 * ONE)), shifted(builder.bitcast(tail, _INTS), SHIFT))
+        return builder.bitcast(builder.or_(sizes, builder.shl(bits, _all(_INTS, 31))), _FLOATS)
+
+    return _emits(_vector(*[types.int64] * 5), emit)
+
+
+def _gather(builder: Any, table: Any, indexes: Any) -> Any:
+    words, first = _INTS(None), pointer_at(builder, table, _I32)
+    for lane in map(_I32, range(LANES)):
+        word = builder.load(builder.gep(first, [builder.zext(builder.extract_element(indexes, lane), _I64)]))
+        words = builder.insert_element(words, word, lane)
+    return words

@@ -1,0 +1,74 @@
+"""Blend an image with its 3×3 smoothing, in torchvision's order of operations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from preprocessors.cpu import simd
+from preprocessors.cpu.memory import resolve
+from preprocessors.cpu.simd import LANES, TAGS
+from preprocessors.images import ADDRESS, HEIGHT, WIDTH
+from preprocessors.jit import helper, kernel
+from preprocessors.ops.pixels import Work
+
+_BAND = 16  # lines: going down a column reuses each line's sum twice, and a band stays in the L1 cache
+
+
+def bind(work: Work) -> Callable[[int, int, int], None]:
+    return functools.partial(
+        sharpen, work.sources, work.targets, work.params, work.form.channels, TAGS[work.form.dtype]
+    )
+
+
+@kernel
+def sharpen(
+    sources: np.ndarray,
+    targets: np.ndarray,
+    factors: np.ndarray,
+    channels: int,
+    tag: Any,
+    scratch: int,
+    start: int,
+    stop: int,
+) -> None:
+    size = simd.itemsize(tag)
+    black, white = simd.splat(np.float32(0)), simd.splat(np.float32(255 if simd.is_uint8(tag) else 1))
+    for row in range(start, stop):
+        source = resolve(sources[row, ADDRESS], scratch)
+        shift = resolve(targets[row, ADDRESS], scratch) - source
+        height, width = sources[row, HEIGHT], sources[row, WIDTH]
+        stride, share = width * size, simd.splat(np.float32(1 - factors[row, 0]))
+        if height <= 2 or width <= 2:
+            simd.copy_bytes(source + shift, source, channels * height * stride)
+            continue
+        for channel in range(channels):
+            plane = source + channel * height * stride
+            for top in range(1, height - 1, _BAND):
+                lines = min(_BAND, height - 1 - top)
+                # The border is only clamped. Whole lines are quicker to copy than their ends.
+                for i in range((top - 1 if top == 1 else top + 1) * width, (top + lines + 1) * width, LANES):
+                    at, count = plane + i * size, (top + lines + 1) * width - i
+                    simd.store_some(at + shift, simd.limit(simd.load_some(at, count, tag), black, white), count, tag)
+                for x in range(1, width - 1, LANES):
+                    at, count = plane + top * stride + x * size, width - 1 - x
+                    _, above = _line(at - stride, count, tag)
+                    centre, level = _line(at, count, tag)
+                    for _line_number in range(lines):
+                        next_centre, below = _line(at + stride, count, tag)
+                        total = simd.fma(centre, simd.splat(np.float32(4)), simd.add(simd.add(above, level), below))
+                        smooth = simd.mul(total, simd.splat(np.float32(1 / 13)))
+                        if simd.is_uint8(tag):
+                            smooth = simd.rint(smooth)
+                        value = simd.fma(simd.sub(smooth, centre), share, centre)
+                        simd.store_some(at + shift, simd.limit(value, black, white), count, tag)
+                        above, level, centre, at = level, below, next_centre, at + stride
+
+
+@helper
+def _line(at: int, count: int, tag: Any) -> tuple[Any, Any]:
+    """Some pixels, and the sum of each with its two neighbours in the line."""
+    size, centre = simd.itemsize(tag), simd.load_some(at, count, tag)
+    sides = simd.add(simd.load_some(at - size, count, tag), simd.load_some(at + size, count, tag))
+    return centre, simd.add(centre, sides)

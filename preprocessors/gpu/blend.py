@@ -1,0 +1,39 @@
+"""The twin of `cpu/blend.py`."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
+from preprocessors.ops.blend import check_sizes
+from preprocessors.ops.pixels import Work
+
+_VIEW = tl.constexpr(6)
+
+
+def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+    _, form, sources, targets, weights = work
+    check_sizes(sources)
+    table = upload(np.concatenate([targets[:, None], sources], axis=1))
+    settings = upload(weights.astype(np.float32)), weights.shape[1], TYPES[form.dtype]
+    cover(blend, table, sizes_of(targets), form.channels, *settings)
+
+
+@triton.jit(do_not_specialize=["across", "count"])
+def blend(
+    table: tl.tensor, across: tl.tensor, weights: tl.tensor, count: tl.tensor, TYPE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """A row of `table` is the target's view, then those of `count` sources."""
+    row, channel, y, x = tile(across, TILE)
+    views = table + row * (count + 1) * _VIEW
+    target, height, width = plane(views, channel, TYPE)
+    inside, at = (y < height) & (x < width), offset(y, x, width)
+    total, k = tl.zeros(at.shape, tl.float32), tl.zeros((), tl.int32)
+    while k < count:
+        source, _, _ = plane(views + (k + 1) * _VIEW, channel, TYPE)
+        total += tl.load(weights + row * count + k) * tl.load(source + at, inside, 0).to(tl.float32)
+        k += 1
+    write(target + at, total, inside)
