@@ -2,7 +2,8 @@
 
     python release_tests/transform_speed.py [NAME ...] [--sizes 32 224 1024] [--write docs/transforms.md]
 
-Every library gets the same uint8 pictures in its own layout, and its results are dropped as they come.
+Every library gets the same batch of uint8 pictures in its own layout, and returns all the results. The peers
+do not have to stack theirs.
 """
 
 import argparse
@@ -36,18 +37,17 @@ def pictures(size, count):
     )
 
 
-def microseconds(runs, seconds):
-    """The best time for an image of each (function, images) pair, over alternating rounds."""
+def best_times(runs, seconds):
+    """The least seconds for each function over three alternating rounds. Random ones are averaged within a round."""
     best = [float("inf")] * len(runs)
-    for run, _ in runs:
-        run()
+    runs[0]()  # compiles
     for _ in range(3):
-        for i, (run, images) in enumerate(runs):
+        for i, run in enumerate(runs):
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds / 3 or not calls:
                 run()
                 calls += 1
-            best[i] = min(best[i], elapsed / calls / images * 1e6)
+            best[i] = min(best[i], elapsed / calls)
     return best
 
 
@@ -58,17 +58,12 @@ def measure(case, theirs, size, seconds):
     if case.floats:
         hwc, batch = hwc.astype(np.float32) / 255, batch / 255
     transform = case.make(size)
-    pipe, few = Pipeline(transform, threads=1), max(count // 8, 2)
-
-    def each(function, images):
-        for image in images:
-            function(image)
-
-    runs = [(lambda: pipe(batch), count), (lambda: each(transform, batch[:few]), few)]
+    pipe = Pipeline(transform, threads=1)
+    runs = [lambda: pipe(batch), lambda: [transform(image) for image in batch]]
     if theirs:
         step = theirs(size)
-        runs.append((lambda: each(lambda image: np.ascontiguousarray(step(image=image)["image"]), hwc), count))
-    return microseconds(runs, seconds)
+        runs.append(lambda: [np.ascontiguousarray(step(image=image)["image"]) for image in hwc])
+    return [best / count * 1e6 for best in best_times(runs, seconds)]
 
 
 def main():

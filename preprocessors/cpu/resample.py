@@ -100,7 +100,7 @@ def resample(
         _spread_colours(xs, colours, planes, paint, paint_bytes)
 
         out = resolve(target[ADDRESS], scratch)
-        aligned = streams and length % LANES == 0 and out % (LANES * target_size) == 0
+        aligned = streams and target_size > 1 and length % LANES == 0 and out % (LANES * target_size) == 0
         # Where nothing moves sideways, the vertical filter reads the source's own lines.
         direct = source_size == middle_size and source.planes == planes and source.span == length >= LANES
         direct = direct and x_taps == 1 and xs[0] == 0 and xs[-1] == len(xs) - 1

@@ -64,6 +64,10 @@ def _store(builder: Any, value: Any, address: Any, offset: int = 0, align: int =
     return builder.store(value, pointer, align=align)
 
 
+def _stream(builder: Any, value: Any, address: Any, size: int) -> None:
+    _store(builder, value, address, align=size).set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
 def _all(kind: Any, value: float) -> Any:
     return kind([value] * LANES)
 
@@ -92,6 +96,11 @@ def _bytes_transposed(builder: Any, words: Any, width: int) -> Any:
     order = [row + column for column in range(width) for row in range(0, BYTES, width)]
     single = builder.bitcast(words, ir.VectorType(_I8, BYTES))
     return builder.bitcast(builder.shuffle_vector(single, single, ir.VectorType(_I32, BYTES)(order)), _INTS)
+
+
+def _reversed(builder: Any, value: Any) -> Any:
+    count = value.type.count
+    return builder.shuffle_vector(value, value, ir.VectorType(_I32, count)(list(reversed(range(count)))))
 
 
 def _narrowed(builder: Any, value: Any, tag: Any) -> Any:
@@ -230,12 +239,54 @@ def store_some(_: Any, address: Any, value: Any, count: Any, tag: Any) -> Any:
 
 
 @intrinsic
+def load_one(_: Any, address: Any, tag: Any) -> Any:
+    """A vector whose first lane is the uint8 or float32 at `address`."""
+
+    def emit(builder: Any, address: Any, _: Any) -> Any:
+        value = _load(builder, address, ir.FloatType() if tag == types.float32 else _I8)
+        value = value if tag == types.float32 else builder.uitofp(value, ir.FloatType())
+        return builder.insert_element(_FLOATS(None), value, _I32(0))
+
+    return _emits(_vector(_address, tag), emit)
+
+
+@intrinsic
+def store_one(_: Any, address: Any, value: Any, tag: Any) -> Any:
+    """`store` for the first lane alone."""
+
+    def emit(builder: Any, address: Any, value: Any, _: Any) -> None:
+        _store(builder, builder.extract_element(_narrowed(builder, value, tag), _I32(0)), address)
+
+    return _emits(types.void(_address, _vector, tag), emit)
+
+
+@intrinsic
+def reverse(_: Any, value: Any) -> Any:
+    return _emits(_vector(_vector), _reversed)
+
+
+@intrinsic
+def move_bytes(_: Any, target: Any, source: Any, backwards: Any, streams: Any) -> Any:
+    """Copy BYTES bytes. With `streams`, as `stream` does."""
+
+    def emit(builder: Any, target: Any, source: Any, backwards: Any, streams: Any) -> None:
+        value = _load(builder, source, ir.VectorType(_I8, BYTES))
+        value = builder.select(backwards, _reversed(builder, value), value)
+        with builder.if_else(streams) as (past_the_cache, otherwise):
+            with past_the_cache:
+                _stream(builder, value, target, BYTES)
+            with otherwise:
+                _store(builder, value, target)
+
+    return _emits(types.void(_address, _address, types.boolean, types.boolean), emit)
+
+
+@intrinsic
 def stream(_: Any, address: Any, value: Any, tag: Any) -> Any:
     """`store` past the cache, to an address aligned to what is written. Call `fence` when done."""
 
     def emit(builder: Any, address: Any, value: Any, _: Any) -> None:
-        written = _store(builder, _narrowed(builder, value, tag), address, align=LANES * tag.bitwidth // 8)
-        written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        _stream(builder, _narrowed(builder, value, tag), address, LANES * tag.bitwidth // 8)
 
     return _emits(types.void(_address, _vector, tag), emit)
 

@@ -61,7 +61,7 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
     taps, begin, end = 1, count, 0
     for i in range(size):
-        j = firsts[i] = _unpadded(window[OFFSET] + window[STEP] * i, window[LOW], window[HIGH], border)
+        j = firsts[i] = unpadded(window[OFFSET] + window[STEP] * i, window[LOW], window[HIGH], border)
         if j != PADDING:
             taps, begin, end = max(taps, spans[j, 1] - spans[j, 0]), min(begin, spans[j, 0]), max(end, spans[j, 1])
     for i in range(size):
@@ -80,7 +80,8 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
 
 
 @helper
-def _unpadded(index: int, low: int, high: int, border: int) -> int:
+def unpadded(index: int, low: int, high: int, border: int) -> int:
+    """The pixel in low..high that shows at `index`, or PADDING."""
     if low <= index < high:
         return index
     if border == Border.CONSTANT:

@@ -68,13 +68,10 @@ def dense_views(sizes: np.ndarray, channels: int, itemsize: int, channels_last: 
 
 def dense_images(elements: torch.Tensor, sizes: np.ndarray, channels: int, channels_last: bool) -> Images:
     """What `dense_views` describes: one NCHW tensor, or CHW tensors where the sizes differ."""
-
-    def shaped(part: torch.Tensor, height: int, width: int) -> torch.Tensor:
-        if channels_last:
-            return part.view(-1, height, width, channels).permute(0, 3, 1, 2)
-        return part.view(-1, channels, height, width)
-
     if (sizes == sizes[0]).all():
-        return shaped(elements, *sizes[0].tolist())
-    parts = elements.split((sizes.prod(axis=1) * channels).tolist())
-    return [shaped(part, *size)[0] for part, size in zip(parts, sizes.tolist(), strict=True)]
+        height, width = sizes[0].tolist()
+        if channels_last:
+            return elements.view(-1, height, width, channels).permute(0, 3, 1, 2)
+        return elements.view(-1, channels, height, width)
+    views = dense_views(sizes, channels, 1, channels_last)[0].tolist()
+    return [elements.as_strided((channels, h, w), (plane, row, pixel), at) for at, h, w, row, pixel, plane in views]

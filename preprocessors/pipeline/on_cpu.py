@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from preprocessors import codecs
+from preprocessors.cpu.copy import copy
 from preprocessors.cpu.resample import resample
 from preprocessors.cpu.simd import TAGS
 from preprocessors.cpu.taps import fill_reach
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.images import ADDRESS, Encoded, Pixels, whole_origins
+from preprocessors.images import ADDRESS, PIXEL_STRIDE, Encoded, Pixels, whole_origins
 from preprocessors.ops.geometry import Filter
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.window import LENGTH, RESIZED
@@ -48,7 +49,7 @@ class OnCpu:
     def _write(self, images: Encoded | Pixels, job: Job, targets: np.ndarray, size: int) -> list[BadRow]:
         count, decode = job.count, None
         if isinstance(images, Encoded):
-            sources, origins, grain = np.empty((count, 6), np.int64), whole_origins(count), 1
+            sources, origins, grain = np.zeros((count, 6), np.int64), whole_origins(count), 1
         else:
             sources, origins, grain = images.views, images.origins, count
             if self.threads.count > 1:
@@ -124,6 +125,9 @@ def _bind(
         module = importlib.import_module(f"preprocessors.cpu.{stage.op.kernel}")
         return module.bind(Work(stage.op, stage.source, sources, targets, launch.params))
     origins = whole_origins(len(sources)) if origins is None else origins
+    if stage.resample is None and (sources[:, PIXEL_STRIDE] == 1).all() and targets[0, PIXEL_STRIDE] == 1:
+        options = stage.settings[2], TAGS[stage.source], TAGS[stage.dtype], streams
+        return functools.partial(copy, sources, origins, targets, launch.params, stage.colours, *options)
     tags = TAGS[stage.source], TAGS[stage.middle], TAGS[stage.dtype]
     return functools.partial(
         resample, sources, origins, targets, launch.params, stage.colours, *stage.settings, *tags, streams
