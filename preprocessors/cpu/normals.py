@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 
 from preprocessors.cpu.simd import _FLOATS, _I32, _I64, _INTS, LANES, _all, _emits, _spread, _vector
