@@ -2,6 +2,7 @@
 
 Four lines are filtered at a time: down the columns into a strip that stays in the L1 cache, then along it.
 Going down, the four share their reads, so that each further pair of taps costs two loads and not eight.
+Loops over taps stop at a zero weight: given a count, LLVM unrolls them and runs out of registers.
 """
 
 import functools
@@ -55,13 +56,9 @@ def blur(
         for channel in range(channels):
             plane = channel * height * width * size
             for y in range(0, height, 4):
-                _down(source + plane, lines + 8 * y, width, vertical, down, strip, pitch, tag)
-                for line in range(strip, strip + 4 * pitch, pitch):
-                    end = line + 4 * (width - 1)
-                    for k in range(4, 4 * across + 4, 4):
-                        simd.poke(line - k, simd.peek_float(line + k))
-                        simd.poke(end + k, simd.peek_float(end - k))
-                _across(strip, pitch, width, horizontal, across, target + plane + y * width * size, height - y, tag)
+                _down(source + plane, lines + 8 * y, width, vertical, strip, pitch, tag)
+                _mirror(strip, pitch, width, horizontal)
+                _across(strip, pitch, width, horizontal, target + plane + y * width * size, height - y, tag)
         keep(memory)
 
 
@@ -74,7 +71,7 @@ def _radius(weights: int) -> int:
 
 
 @helper
-def _down(plane: int, lines: int, width: int, weights: int, radius: int, strip: int, pitch: int, tag: Any) -> None:
+def _down(plane: int, lines: int, width: int, weights: int, strip: int, pitch: int, tag: Any) -> None:
     """`lines` lists the offset of each line in `plane`, and points at the first of the four."""
     for x in range(0, width, LANES):
         column, count = plane + x * simd.itemsize(tag), width - x
@@ -84,13 +81,15 @@ def _down(plane: int, lines: int, width: int, weights: int, radius: int, strip: 
         down3 = simd.load_some(column + simd.peek(lines + 24), count, tag)
         weight = simd.splat(simd.peek_float(weights))
         a, b, c, d = simd.mul(weight, up0), simd.mul(weight, up1), simd.mul(weight, up2), simd.mul(weight, down3)
-        for k in range(1, radius + 1):
+        k = 1
+        while simd.peek_float(weights + 4 * k) > 0:
             above = simd.load_some(column + simd.peek(lines - 8 * k), count, tag)
             below = simd.load_some(column + simd.peek(lines + 24 + 8 * k), count, tag)
             weight = simd.splat(simd.peek_float(weights + 4 * k))
             a, b = simd.fma(weight, simd.add(above, down1), a), simd.fma(weight, simd.add(up0, down2), b)
             c, d = simd.fma(weight, simd.add(up1, down3), c), simd.fma(weight, simd.add(up2, below), d)
             up0, up1, up2, down1, down2, down3 = above, up0, up1, down2, down3, below
+            k += 1
         at = strip + 4 * x
         simd.store(at, a, _FLOAT)
         simd.store(at + pitch, b, _FLOAT)
@@ -99,28 +98,43 @@ def _down(plane: int, lines: int, width: int, weights: int, radius: int, strip: 
 
 
 @helper
-def _across(strip: int, pitch: int, width: int, weights: int, radius: int, out: int, left: int, tag: Any) -> None:
-    """Where fewer than four lines are `left`, the spare ones are written first, where the last belongs."""
+def _mirror(strip: int, pitch: int, width: int, weights: int) -> None:
+    k = 4
+    while simd.peek_float(weights + k) > 0:
+        for line in range(4):
+            first = strip + line * pitch
+            last = first + 4 * (width - 1)
+            simd.poke(first - k, simd.peek_float(first + k))
+            simd.poke(last + k, simd.peek_float(last - k))
+        k += 4
+
+
+@helper
+def _across(strip: int, pitch: int, width: int, weights: int, out: int, lines: int, tag: Any) -> None:
+    """Where fewer than four `lines` remain, the spare ones are written first, where the last belongs."""
     size = simd.itemsize(tag)
     half = simd.splat(np.float32(0.5 if simd.is_uint8(tag) else 0))
-    stride, last = width * size, (left - 1) * width * size
+    stride, last = width * size, (lines - 1) * width * size
     for x in range(0, width, LANES):
         first = strip + 4 * x
         second, third, fourth = first + pitch, first + 2 * pitch, first + 3 * pitch
+        left0, left1 = right0, right1 = simd.load(first, _FLOAT), simd.load(second, _FLOAT)
+        left2, left3 = right2, right3 = simd.load(third, _FLOAT), simd.load(fourth, _FLOAT)
         weight = simd.splat(simd.peek_float(weights))
-        a, b = simd.fma(weight, simd.load(first, _FLOAT), half), simd.fma(weight, simd.load(second, _FLOAT), half)
-        c, d = simd.fma(weight, simd.load(third, _FLOAT), half), simd.fma(weight, simd.load(fourth, _FLOAT), half)
-        for k in range(4, 4 * radius + 4, 4):
+        a, b = simd.fma(weight, left0, half), simd.fma(weight, left1, half)
+        c, d = simd.fma(weight, left2, half), simd.fma(weight, left3, half)
+        k = 4
+        while simd.peek_float(weights + k) > 0:
             weight = simd.splat(simd.peek_float(weights + k))
-            a, b = simd.fma(weight, _pair(first, k), a), simd.fma(weight, _pair(second, k), b)
-            c, d = simd.fma(weight, _pair(third, k), c), simd.fma(weight, _pair(fourth, k), d)
+            left0, right0 = simd.step_back(first - k, left0), simd.step_on(first + k, right0)
+            left1, right1 = simd.step_back(second - k, left1), simd.step_on(second + k, right1)
+            left2, right2 = simd.step_back(third - k, left2), simd.step_on(third + k, right2)
+            left3, right3 = simd.step_back(fourth - k, left3), simd.step_on(fourth + k, right3)
+            a, b = simd.fma(weight, simd.add(left0, right0), a), simd.fma(weight, simd.add(left1, right1), b)
+            c, d = simd.fma(weight, simd.add(left2, right2), c), simd.fma(weight, simd.add(left3, right3), d)
+            k += 4
         at, count = out + x * size, width - x
         simd.store_some(at + min(3 * stride, last), d, count, tag)
         simd.store_some(at + min(2 * stride, last), c, count, tag)
         simd.store_some(at + min(stride, last), b, count, tag)
         simd.store_some(at, a, count, tag)
-
-
-@helper
-def _pair(centre: int, distance: int) -> Any:
-    return simd.add(simd.load(centre - distance, _FLOAT), simd.load(centre + distance, _FLOAT))

@@ -32,6 +32,7 @@ def normals(_: Any, quantiles: Any, first_key: Any, second_key: Any, position: A
 
 
 def _gather(builder: Any, table: Any, indexes: Any) -> Any:
+    """By plain loads, which beat the gather instruction by 10% on Zen 5."""
     words, first = _INTS(None), pointer_at(builder, table, _I32)
     for lane in map(_I32, range(LANES)):
         word = builder.load(builder.gep(first, [builder.zext(builder.extract_element(indexes, lane), _I64)]))

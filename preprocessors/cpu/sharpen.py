@@ -45,12 +45,14 @@ def sharpen(
             continue
         for channel in range(channels):
             plane = source + channel * height * stride
+            for x in range(0, width, LANES):
+                _border(plane + x * size, shift, width - x, black, white, tag)
+                _border(plane + x * size + (height - 1) * stride, shift, width - x, black, white, tag)
             for top in range(1, height - 1, _BAND):
                 lines = min(_BAND, height - 1 - top)
-                # The border is only clamped. Whole lines are quicker to copy than their ends.
-                for i in range((top - 1 if top == 1 else top + 1) * width, (top + lines + 1) * width, LANES):
-                    at, count = plane + i * size, (top + lines + 1) * width - i
-                    simd.store_some(at + shift, simd.limit(simd.load_some(at, count, tag), black, white), count, tag)
+                for at in range(plane + top * stride, plane + (top + lines) * stride, stride):
+                    _border(at, shift, 1, black, white, tag)
+                    _border(at + stride - size, shift, 1, black, white, tag)
                 for x in range(1, width - 1, LANES):
                     at, count = plane + top * stride + x * size, width - 1 - x
                     _, above = _line(at - stride, count, tag)
@@ -64,6 +66,11 @@ def sharpen(
                         value = simd.fma(simd.sub(smooth, centre), share, centre)
                         simd.store_some(at + shift, simd.limit(value, black, white), count, tag)
                         above, level, centre, at = level, below, next_centre, at + stride
+
+
+@helper
+def _border(at: int, shift: int, count: int, black: Any, white: Any, tag: Any) -> None:
+    simd.store_some(at + shift, simd.limit(simd.load_some(at, count, tag), black, white), count, tag)
 
 
 @helper

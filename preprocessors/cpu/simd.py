@@ -205,6 +205,26 @@ def store(_: Any, address: Any, value: Any, tag: Any) -> Any:
     return _emits(types.void(_address, _vector, tag), emit)
 
 
+def _stepped(builder: Any, address: Any, held: Any, order: list[int]) -> Any:
+    """A load that spans two cache lines is slow, and with 16 lanes all but the aligned ones do."""
+    if BYTES < 64:
+        return _load(builder, address)
+    new = _spread(builder, _load(builder, address, ir.FloatType(), 4 * order.index(LANES)))
+    return builder.shuffle_vector(held, new, _INTS(order))
+
+
+@intrinsic
+def step_on(_: Any, address: Any, held: Any) -> Any:
+    """The float32 vector at `address`, given the one that starts an element earlier."""
+    return _emits(_vector(_address, _vector), lambda *args: _stepped(*args, [*range(1, LANES), LANES]))
+
+
+@intrinsic
+def step_back(_: Any, address: Any, held: Any) -> Any:
+    """The float32 vector at `address`, given the one that starts an element later."""
+    return _emits(_vector(_address, _vector), lambda *args: _stepped(*args, [LANES, *range(LANES - 1)]))
+
+
 @intrinsic
 def load_some(_: Any, address: Any, count: Any, tag: Any) -> Any:
     """`load` that touches at most `count` elements. The other lanes are 0."""
