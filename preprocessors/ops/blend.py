@@ -24,7 +24,7 @@ class Blend(Fan, PixelOp):
     The input's weight is Beta(alpha, alpha), and the branches split the rest by Dirichlet(alpha).
     """
 
-    kernel: ClassVar[str] = "blend"
+    kernel: ClassVar[str] = "weighted_sum"
     random: ClassVar[bool] = True
     alpha: float
 

@@ -18,11 +18,13 @@ from preprocessors.ops.pixels import Work
 def bind(work: Work) -> Callable[[int, int, int], None]:
     check_sizes(work.sources)
     weights = work.params.astype(np.float32)
-    return functools.partial(blend, work.sources, work.targets, weights, work.form.channels, TAGS[work.form.dtype])
+    return functools.partial(
+        weighted_sum, work.sources, work.targets, weights, work.form.channels, TAGS[work.form.dtype]
+    )
 
 
 @kernel
-def blend(
+def weighted_sum(
     sources: np.ndarray,
     targets: np.ndarray,
     weights: np.ndarray,

@@ -1,4 +1,4 @@
-"""The twin of `cpu/blend.py`."""
+"""The twin of `cpu/weighted_sum.py`."""
 
 from collections.abc import Callable
 
@@ -19,11 +19,11 @@ def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
     check_sizes(sources)
     table = upload(np.concatenate([targets[:, None], sources], axis=1))
     settings = upload(weights.astype(np.float32)), weights.shape[1], TYPES[form.dtype]
-    cover(blend, table, sizes_of(targets), form.channels, *settings)
+    cover(weighted_sum, table, sizes_of(targets), form.channels, *settings)
 
 
 @triton.jit(do_not_specialize=["across", "count"])
-def blend(
+def weighted_sum(
     table: tl.tensor, across: tl.tensor, weights: tl.tensor, count: tl.tensor, TYPE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """A row of `table` is the target's view, then those of `count` sources."""
