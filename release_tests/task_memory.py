@@ -1,0 +1,90 @@
+"""Measure the memory of a task that turns one block of paths into floats. Exits with 1 if it holds too much.
+
+python release_tests/task_memory.py FOLDER
+
+The peak is the worker's anonymous memory, sampled every millisecond, above what it held after a task of a few rows.
+So it leaves out the libraries and Ray's object store. Each case has a Ray of its own, with one worker. Needs Linux.
+
+A task with one output block must stay within twice that block. Where there are several, Ray itself holds on to
+each until the next is complete, so there the limit is a tenth above what a stage that only fills arrays needs.
+"""
+
+import argparse
+import logging
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import ray
+import torch
+from torchvision.transforms import v2
+
+from preprocessors import TorchVisionPreprocessor
+from preprocessors.ray_data.pieces import PIECE_BYTES
+from preprocessors.storage import list_folder
+
+MIB = 1 << 20
+RECIPE = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(224), v2.ToDtype(torch.float32, scale=True)])
+
+
+def anonymous_bytes(pid: int) -> int:
+    return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
+
+
+def only_fill(dataset: ray.data.Dataset) -> ray.data.Dataset:
+    """The same output, in pieces of the same size, with no other work."""
+    rows = PIECE_BYTES // (3 * 224 * 224 * 4)
+
+    def fill(block: pa.Table) -> Iterator[dict[str, np.ndarray]]:
+        for start in range(0, len(block), rows):
+            yield {"image": np.ones((len(block[start : start + rows]), 3, 224, 224), np.float32)}
+
+    return dataset.map_batches(fill, batch_size=None, batch_format="pyarrow")
+
+
+def measure(name: str, stage: Callable[[ray.data.Dataset], ray.data.Dataset], paths: np.ndarray) -> tuple[int, int]:
+    """The task's peak, and its largest output block."""
+    ray.init(address="local", num_cpus=1, include_dashboard=False, logging_level="ERROR")
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    few, many = (stage(ray.data.from_arrow(pa.table({"image": some}))) for some in (paths[:4], paths))
+    pid = few.map_batches(lambda _: {"pid": [os.getpid()]}, batch_size=None).take_all()[0]["pid"]
+    samples, done = [anonymous_bytes(pid)], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(anonymous_bytes(pid))
+
+    threading.Thread(target=sample, daemon=True).start()
+    blocks = [block.nbytes for block in many.iter_batches(batch_size=None, batch_format="pyarrow")]
+    done.set()
+    ray.shutdown()
+    peak, largest = max(samples) - samples[0], max(blocks)
+    print(
+        f"{name}, {len(paths):,} rows: {sum(blocks) / MIB:,.0f} MiB in {len(blocks)} blocks of up to "
+        f"{largest / MIB:.0f} MiB. The peak is {peak / MIB:.0f} MiB, or {peak / largest:.2f} blocks."
+    )
+    if peak < largest / 2:
+        sys.exit("That is too little to be true: another worker must have run the task. Run this again.")
+    return peak, largest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", help="some photos")
+    paths = np.resize(list(map(str, list_folder(parser.parse_args().folder, None).paths)), 5000)
+    ours = TorchVisionPreprocessor(["image"], RECIPE).transform
+    small_peak, small_block = measure("tvprep", ours, paths[:200])
+    peak, block = measure("tvprep", ours, paths)
+    rays_peak, rays_block = measure("Filling arrays", only_fill, paths)
+    allowed = 1.1 * rays_peak
+    sys.exit(small_peak > 2 * small_block or peak > allowed or block > rays_block + PIECE_BYTES)
+
+
+if __name__ == "__main__":
+    main()
