@@ -22,6 +22,7 @@ from preprocessors.ops.resize import sampling
 from preprocessors.ops.values import Between, Value
 
 FILTERS = (Filter.NEAREST, Filter.BILINEAR)
+_LONGEST_SIDE, _LARGEST_SQUARE = 2**23, 45_000  # kernels hold positions in float32, and number pixels in int32
 
 Point = tuple[float, float]  # x and y, from the top-left corner
 
@@ -55,7 +56,14 @@ class Warp(PixelOp):
         return replace(op, fill=tuple(np.broadcast_to(fill, form.channels).tolist())), form
 
     def runs_on(self, form: Form) -> bool:
-        return False
+        fits = form.dtype != torch.uint8 or all(0 <= level <= 255 for level in self.fill or ())
+        return fits and super().runs_on(form)
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        if sizes.max(initial=0) > _LARGEST_SQUARE:
+            too_large = (sizes.max(axis=1) > _LONGEST_SIDE) | (sizes.prod(axis=1) > _LARGEST_SQUARE**2)
+            refuse(too_large, sizes, lambda size: f"at {size} it is too large to warp. Resize or crop it first.")
+        return self._roll(sizes, dice)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         """(N, 3, 3), from points of the result to points of the source, as `ops.matrices` describes."""
@@ -71,6 +79,10 @@ class Warp(PixelOp):
             return F.pil_to_tensor(self._call(F.to_pil_image(image), params, **options)).to(image.device)
         return self._call(image, params, **options)
 
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        """`draw`, for sizes that the kernels can address."""
+        raise NotImplementedError
+
     def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
         """torchvision's function, on a tensor or a PIL image."""
         raise NotImplementedError
@@ -84,7 +96,7 @@ class Rotate(Warp):
     expand: bool = False
     center: Point | None = None
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         return self.angle.at(dice.uniform(1))
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -123,7 +135,7 @@ class Shear(Warp):
     axis: int
     slope: Value
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         return self.slope.at(dice.uniform(1))
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -142,7 +154,7 @@ class Translate(Warp):
     amount: Value
     relative: bool  # whether the amount is a share of that side, or pixels
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         amounts = self.amount.at(dice.uniform(1)) * (sizes[:, self.axis, None] if self.relative else 1)
         return amounts.astype(np.float32).astype(np.int64)
 
@@ -162,7 +174,7 @@ class Affine(Warp):
     ranges: tuple[Between, ...]  # of each parameter, with shifts as shares of the side
     center: Point | None
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         params = dice.uniform(6)
         for column, between in zip(params.T, self.ranges, strict=True):
             column[:] = between.at(column)
@@ -187,7 +199,7 @@ class Perspective(Warp):
     projective: ClassVar[bool] = True
     distortion: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         refuse(sizes < 2, sizes, lambda size: f"at {size} it has no four corners to move. Resize it first.")
         sides = sizes[:, ::-1]
         choices = (self.distortion * (sides // 2)).astype(np.int64) + 1
