@@ -9,23 +9,39 @@ from preprocessors.jit import intrinsic, pointer_at
 from preprocessors.ops.normals import FIRST_MIX, ONE, SECOND_MIX, SHIFT, STRIDE
 
 
+def _shifted(builder: Any, bits: Any, by: int) -> Any:
+    return builder.lshr(bits, _all(_INTS, by))
+
+
+def _hashes(builder: Any, *numbers: Any) -> Any:
+    first_key, second_key, position, step = (builder.trunc(number, _I32) for number in numbers)
+    steps = builder.mul(_spread(builder, builder.mul(step, _I32(STRIDE))), _INTS(list(range(LANES))))
+    bits = builder.add(_spread(builder, builder.add(builder.mul(position, _I32(STRIDE)), first_key)), steps)
+    bits = builder.mul(builder.xor(bits, _shifted(builder, bits, 16)), _all(_INTS, FIRST_MIX))
+    bits = builder.add(bits, _spread(builder, second_key))
+    bits = builder.mul(builder.xor(bits, _shifted(builder, bits, 15)), _all(_INTS, SECOND_MIX))
+    return builder.xor(bits, _shifted(builder, bits, 15))
+
+
+@intrinsic
+def hashes(_: Any, first_key: Any, second_key: Any, position: Any) -> Any:
+    """The hashes from `position` on, as the values of int32."""
+
+    def emit(builder: Any, *numbers: Any) -> Any:
+        return builder.sitofp(_hashes(builder, *numbers, _I64(1)), _FLOATS)
+
+    return _emits(_vector(*[types.int64] * 3), emit)
+
+
 @intrinsic
 def normals(_: Any, quantiles: Any, first_key: Any, second_key: Any, position: Any, step: Any) -> Any:
     """The noise at `position` and at every `step` after it. `quantiles` is the table's address."""
 
     def emit(builder: Any, quantiles: Any, *numbers: Any) -> Any:
-        def shifted(bits: Any, by: int) -> Any:
-            return builder.lshr(bits, _all(_INTS, by))
-
-        first_key, second_key, position, step = (builder.trunc(number, _I32) for number in numbers)
-        steps = builder.mul(_spread(builder, builder.mul(step, _I32(STRIDE))), _INTS(list(range(LANES))))
-        bits = builder.add(_spread(builder, builder.add(builder.mul(position, _I32(STRIDE)), first_key)), steps)
-        bits = builder.mul(builder.xor(bits, shifted(bits, 16)), _all(_INTS, FIRST_MIX))
-        bits = builder.add(bits, _spread(builder, second_key))
-        bits = builder.mul(builder.xor(bits, shifted(bits, 15)), _all(_INTS, SECOND_MIX))
-        bits = builder.xor(bits, shifted(bits, 15))
-        tail = builder.sitofp(builder.or_(shifted(bits, 1), _all(_INTS, 1)), _FLOATS)
-        sizes = _gather(builder, builder.sub(quantiles, _I64(4 * ONE)), shifted(builder.bitcast(tail, _INTS), SHIFT))
+        bits = _hashes(builder, *numbers)
+        tail = builder.sitofp(builder.or_(_shifted(builder, bits, 1), _all(_INTS, 1)), _FLOATS)
+        leading = _shifted(builder, builder.bitcast(tail, _INTS), SHIFT)
+        sizes = _gather(builder, builder.sub(quantiles, _I64(4 * ONE)), leading)
         return builder.bitcast(builder.or_(sizes, builder.shl(bits, _all(_INTS, 31))), _FLOATS)
 
     return _emits(_vector(*[types.int64] * 5), emit)

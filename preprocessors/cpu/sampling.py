@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from preprocessors.cpu.simd import _I8, _I32, _I64, _INTS, LANES, _emits, _load, _store, _vector
-from preprocessors.jit import intrinsic, pointer_at
+from preprocessors.cpu.simd import _I8, _I32, _I64, _INTS, LANES, _emits, _load, _masked, _spread, _store, _vector
+from preprocessors.jit import intrinsic
 
 NOTES = 4  # vectors that `locate` writes
 MARGIN = 2  # words between lines, and lines above and below
@@ -25,9 +25,7 @@ class _Lanes:
     """An IR vector with Python's operators. The other operand may be a scalar or a number."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        if not isinstance(value.type, ir.VectorType):
-            first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _I32(0))
-            value = builder.shuffle_vector(first, first, _INTS(None))
+        value = value if isinstance(value.type, ir.VectorType) else _spread(builder, value)
         self.builder, self.value, self.kind = builder, value, value.type.element
 
     def _like(self, other: Any) -> Any:
@@ -58,7 +56,10 @@ class _Lanes:
 
     def call(self, name: str, *others: Any) -> "_Lanes":
         args = [self.value, *map(self._like, others)]
-        return _Lanes(self.builder, _call(self.builder, f"{name}.{_named(self.value.type)}", self.value.type, args))
+        signature = ir.FunctionType(self.value.type, [self.value.type] * len(args))
+        name = f"llvm.{name}.v{LANES}{self.kind.intrinsic_name}"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return _Lanes(self.builder, self.builder.call(function, args))
 
     def bound(self, order: str, limit: Any) -> "_Lanes":
         """`limit` where it is not above or below that, and for a NaN."""
@@ -67,25 +68,12 @@ class _Lanes:
         return _Lanes(self.builder, self.builder.select(keeps, self.value, limit))
 
 
-def _named(vector: Any) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
-
-
 def _members(builder: Any, members: Any) -> list[_Lanes]:
     return [_Lanes(builder, member) for member in cgutils.unpack_tuple(builder, members)]
 
 
 def _tuple(builder: Any, members: list[_Lanes]) -> Any:
     return cgutils.pack_array(builder, [member.value for member in members])
-
-
-def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _INTS(list(range(LANES))), _Lanes(builder, builder.trunc(count, _I32)).value)
 
 
 def _is_whole(builder: Any, count: Any) -> Any:
@@ -100,19 +88,16 @@ def _read(builder: Any, address: Any, kind: Any, count: Any) -> _Lanes:
         with whole:
             builder.store(_load(builder, address, vector), result)
         with part:
-            args = [pointer_at(builder, address, vector), _I32(1), _first_lanes(builder, count), vector(None)]
-            builder.store(_call(builder, f"masked.load.{_named(vector)}.p0", vector, args), result)
+            builder.store(_masked(builder, "load", address, count, vector(None)), result)
     return _Lanes(builder, builder.load(result))
 
 
 def _write(builder: Any, values: _Lanes, address: Any, count: Any) -> None:
-    vector = values.value.type
     with _is_whole(builder, count) as (whole, part):
         with whole:
             _store(builder, values.value, address)
         with part:
-            args = [values.value, pointer_at(builder, address, vector), _I32(1), _first_lanes(builder, count)]
-            _call(builder, f"masked.store.{_named(vector)}.p0", ir.VoidType(), args)
+            _masked(builder, "store", address, count, values.value)
 
 
 def _sides(builder: Any, canvas: Any) -> list[_Lanes]:
@@ -214,7 +199,7 @@ def locate(_: Any, notes: Any, point: Any, canvas: Any, blends: Any) -> Any:
                 left, top = x.call("floor"), y.call("floor")
                 note(left, top, x - left, y - top, _share(x, sides[0]) * _share(y, sides[1]))
             with closest:
-                note(x.call("roundeven"), y.call("roundeven"))
+                note(x.call("rint"), y.call("rint"))
 
     return _emits(types.void(types.int64, _point, canvas, types.boolean), emit)
 

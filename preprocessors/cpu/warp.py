@@ -30,7 +30,7 @@ from preprocessors.ops.warp_table import BILINEAR, FIRST_X, FIRST_Y, MODE, PIL_N
 
 
 def bind(work: Work) -> Callable[..., None]:
-    """The result takes one more argument: the address of a displacement, float32 (2, H, W) and a vector more."""
+    """The result also takes the address of the rows' displacements: float32 (2, H, W) each, then a spare vector."""
     table, fill = build_table(work)
     words = fill
     if work.form.dtype == torch.uint8:
@@ -96,6 +96,7 @@ def _warp(
                         for c in range(4 // size):
                             if c < channels:
                                 put(at + c * plane, words, c, width - x, tag)
+        field += 8 * height * width if field else 0
     keep(memory)
 
 

@@ -29,12 +29,17 @@ def quantiles() -> np.ndarray:
     return torch.special.ndtri(torch.from_numpy(middles).double() / 2**32).abs().float().numpy()
 
 
-def normals(key: Sequence[float], shape: tuple[int, ...], first: int = 0) -> torch.Tensor:
-    """float32 noise for the positions from `first` on, which wrap at 2**32."""
+def hashes(key: Sequence[float], shape: tuple[int, ...], first: int = 0) -> np.ndarray:
+    """Flat uint32, for the positions from `first` on, which wrap at 2**32."""
     bits = np.arange(first, first + np.prod(shape)).astype(np.uint32) * STRIDE + int(key[0])
     bits = (bits ^ bits >> 16) * FIRST_MIX + int(key[1])
     bits = (bits ^ bits >> 15) * SECOND_MIX
-    bits ^= bits >> 15
+    return bits ^ bits >> 15
+
+
+def normals(key: Sequence[float], shape: tuple[int, ...], first: int = 0) -> torch.Tensor:
+    """float32 noise from `hashes`."""
+    bits = hashes(key, shape, first)
     leading = (bits >> 1 | 1).astype(np.float32).view(np.int32) >> SHIFT
     signed = quantiles()[leading - ONE].view(np.uint32) | bits << 31
     return torch.from_numpy(signed.view(np.float32).reshape(shape))

@@ -6,6 +6,8 @@ docs/transforms.md prints this table. Steps that are not listed are exact.
 TOLERANCES = {
     "bilinear resize": (1, "On CPUs without AVX2, torchvision filters in floats and rounds once."),
     "bicubic resize": (2, "In steep shrinks, float32 cannot hold torchvision's fixed-point sums exactly."),
+    "bilinear warp": (1, "Positions and sums are float32, and only some processors fuse a multiply and an add."),
+    "nearest warp": (0, "A position within float32's error of the edge between two pixels may take either."),
 }
 
 
