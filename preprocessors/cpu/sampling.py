@@ -142,6 +142,17 @@ def pack(_: Any, target: Any, planes: Any, offset: Any, count: Any, tag: Any) ->
 
 
 @intrinsic
+def entries(_: Any, row: Any) -> Any:
+    """The matrix that starts a contiguous array, as a tuple, which no store can change and so stays in registers."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        first = context.make_array(row)(context, builder, args[0]).data
+        return cgutils.pack_array(builder, [builder.load(builder.gep(first, [_I32(i)])) for i in range(9)])
+
+    return types.UniTuple(row.dtype, 9)(row), emit
+
+
+@intrinsic
 def project(_: Any, matrix: Any, x: Any, y: Any, projective: Any) -> Any:
     """Nine floats times the points from (x, y) rightwards. Each product rounds, as in torch; float64 is floored."""
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.sampling import (
@@ -14,6 +13,7 @@ from preprocessors.cpu.sampling import (
     NOTES,
     blend,
     displace,
+    entries,
     in_pixels,
     locate,
     nearest,
@@ -66,7 +66,7 @@ def _warp(
     line = (np.int64(memory.ctypes.data) + 4 * room + BYTES) & -BYTES
     for row in range(start, stop):
         height, width, mode = targets[row, HEIGHT], targets[row, WIDTH], int(table[row, MODE])
-        exact, single = to_fixed_tuple(table[row], 9), to_fixed_tuple(singles[row], 9)
+        exact, single = entries(table[row]), entries(singles[row])
         first_x, first_y, plane = table[row, FIRST_X], table[row, FIRST_Y], height * width * size
         for group in range(len(fill_words)):
             first = group * 4 // size
