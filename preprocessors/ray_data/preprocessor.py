@@ -107,7 +107,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         return self._views.outputs
 
     @property
-    def torchvision_transform(self) -> Callable[..., Any] | None:
+    def torchvision_transform(self) -> Any:
         pipeline = self._views.pipeline
         return pipeline.batch_transform if self._batched else pipeline.transform
 
