@@ -22,6 +22,7 @@ _CHOSEN = vars(numba.config)["CPU_FEATURES"]
 _FEATURES = get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8
 BYTES = 4 * LANES
+PERMUTES_BYTES = "+avx512vbmi" in _FEATURES  # whether a register can serve as a table of bytes
 
 # A kernel takes one of these for each dtype that it reads or writes, and is compiled for it.
 # numba has no 16-bit floats, so integers stand in.

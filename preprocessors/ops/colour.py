@@ -53,9 +53,6 @@ class Blend(PixelOp):
 
     kernel: ClassVar[str] = "blend"
 
-    def runs_on(self, form: Form) -> bool:
-        return False
-
     def on(self, form: Form) -> tuple[Op | None, Form]:
         _need_grey_or_rgb(form)
         return self, form
@@ -166,9 +163,6 @@ class Tone(PixelOp):
 
     kernel: ClassVar[str] = "tone"
     curve: ClassVar[Curve]
-
-    def runs_on(self, form: Form) -> bool:
-        return False
 
     def settings(self, params: np.ndarray, form: Form) -> np.ndarray:
         """float32 (N, C): the one number that the curve needs for each channel."""
