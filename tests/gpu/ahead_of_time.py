@@ -78,10 +78,14 @@ def many_sizes():
                     launch(steps, shape=(rows, 3, height, width), memory_format=memory_format)
 
 
-if __name__ == "__main__":
+def stand_in_for_a_gpu():
     triton.runtime.driver.set_active(Hopper())
     triton.JITFunction.run = compile_only
     on_gpu._resolve = lambda device: torch.device("cpu")
+
+
+if __name__ == "__main__":
+    stand_in_for_a_gpu()
     many_sizes()
     report = {"for_sizes": [describe(kernel) for kernel in compiled.values()]}
     every_variant(channels=1)

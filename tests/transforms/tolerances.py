@@ -8,6 +8,8 @@ TOLERANCES = {
     "bicubic resize": (2, "In steep shrinks, float32 cannot hold torchvision's fixed-point sums exactly."),
     "bilinear warp": (1, "Positions and sums are float32, and only some processors fuse a multiply and an add."),
     "nearest warp": (0, "A position within float32's error of the edge between two pixels may take either."),
+    "blur": (1, "Two passes without the faintest taps round the other way from one 2-D sum, in under 0.2% of values."),
+    "sharpness": (1, "The last multiply and add are fused only on processors that can, in torch and here."),
 }
 
 
