@@ -106,10 +106,10 @@ class Execution:
                 groups = [self._call(part, groups)]
             elif isinstance(part, Node) and isinstance(part.op, Mix):
                 groups = [self._mix(part, groups)]
-            elif isinstance(part, Node):
+            elif isinstance(part, Node) and isinstance(part.op, Choose):
                 groups = self._split(part, groups, on_device)
             else:
-                groups = self._run(part, groups, on_device)
+                groups = self._run(Run((part,)) if isinstance(part, Node) else part, groups, on_device)
         return groups
 
     def _call(self, step: Call, groups: list[Group]) -> Group:

@@ -187,6 +187,8 @@ def _programs(node: Node, form: Form) -> list[Program] | None:
     """The node's branches, if kernels can do each of them whole and it keeps the form."""
     programs: list[Program] = []
     for chain in node.branches:
+        if not all(isinstance(part, Run) for part in chain):
+            return None
         start, after, rest = chain[0].fused(form) if chain and isinstance(chain[0], Run) else Fused([], form, None)
         if rest or after != form or not isinstance(start, list):
             return None
