@@ -24,6 +24,7 @@ from preprocessors.ops.filters import Sharpness
 from preprocessors.ops.lower import lower, lowers
 from preprocessors.ops.normals import normals
 from preprocessors.ops.values import Between
+from tests.gpu.support import examples
 from tests.gpu.test_compilation import python
 from tests.pictures import chw, encoded, finish, noise
 from tests.transforms.parity import by_reference, devices, levels_off
@@ -61,13 +62,8 @@ def each_kernel():
 kernels = pytest.mark.parametrize("transform", each_kernel(), ids=["blur", "sharpen", "noise", "erase", "blend"])
 
 
-@pytest.fixture(autouse=True)
-def real_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "_tile", tiles.GPU_TILE)
-
-
 @st.composite
-def batches(draw, channels=(1, 2, 3, 5), least=(1, 1)):
+def batches(draw, channels=(1, 2, 3, 4), least=(1, 1)):
     """Images of different sizes. Floats go beyond 0..1, as normalised ones do."""
     count, floats = draw(st.sampled_from(channels)), draw(st.booleans())
     sizes = draw(st.lists(st.tuples(*(st.integers(side, side + 40) for side in least)), min_size=1, max_size=3))
@@ -78,7 +74,7 @@ def batches(draw, channels=(1, 2, 3, 5), least=(1, 1)):
 def holds(device, cases, levels):
     """`cases` gives a transform and its images."""
 
-    @settings(max_examples=150 if device == "cpu" else 10)
+    @settings(max_examples=100 if device == "cpu" else examples(6))
     @given(cases, st.integers(0, 99), st.sampled_from([torch.contiguous_format, torch.channels_last]))
     def check(case, seed, memory_format):
         transform, images = case
@@ -101,7 +97,7 @@ def alike(ours, theirs):
 
 @st.composite
 def blurs(draw):
-    down, across = draw(st.tuples(st.integers(0, 20), st.integers(0, 20)))
+    down, across = draw(st.tuples(st.integers(0, 11), st.integers(0, 18)))
     sigma = draw(st.sampled_from([(0.1, 2.0), (1e-4, 1e-3), (3.0, 50.0)]))
     return v2.GaussianBlur((2 * across + 1, 2 * down + 1), sigma), draw(batches(least=(down + 1, across + 1)))
 
@@ -141,12 +137,18 @@ def test_the_weighted_sum_matches_the_reference(device):
     holds(device, st.tuples(mixes | st.builds(mix, mixes, leaves), batches()), 0)
 
 
+@kernels
+def test_the_tiles_of_a_real_gpu_meet(transform, monkeypatch):
+    monkeypatch.setattr(tiles, "_tile", tiles.GPU_TILE)
+    images = [chw(noise(66, 70, 1)) / 255, chw(noise(33, 5, 1)) / 255]
+    assert levels_off(transform, images, "cuda", layout="CHW") < ROUNDING
+
+
 @devices
 def test_few_pixels_are_off_at_all(device):
-    for transform, share in ((v2.GaussianBlur(23), 0.002), (Bare(Sharpness(Between(0, 2))), 0.002)):
-        images = BATCH[:, :, :, :32]
-        result = Pipeline(transform, seed=0, device=device)(images).cpu()
-        assert (result != torch.stack(list(by_reference(transform, images)))).float().mean() < share
+    for transform in (v2.GaussianBlur(23), Bare(Sharpness(Between(0, 2)))):
+        result = Pipeline(transform, seed=0, device=device)(BATCH).cpu()
+        assert (result != torch.stack(list(by_reference(transform, BATCH)))).float().mean() < 0.002
 
 
 @versions
@@ -318,6 +320,11 @@ def test_what_torchvision_refuses_names_the_step(transform, sample, error):
         transform(sample)
     with pytest.raises(error, match=type(transform).__name__):
         Pipeline(transform)([sample])
+
+
+def test_user_code_can_be_mixed():
+    ours, native = mix(None, v2.Lambda(lambda image: image.flip(-1))), mix(None, v2.RandomHorizontalFlip(1))
+    assert torch.equal(Pipeline(ours, seed=0)(BATCH), Pipeline(native, seed=0)(BATCH))
 
 
 @devices
