@@ -28,6 +28,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from preprocessors import Loader, pack
+from preprocessors.storage.manifest import MANIFEST
 
 PACKINGS = {"packed": {}, "q90": {"max_side": 500, "quality": 90}, "raw": {"max_side": 500, "raw": True}}
 FINISH = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
@@ -50,16 +51,14 @@ class Figures:
                 shutil.copy(photo, self.folder / str(i % 10) / f"{i}.jpg")
 
     def packing(self) -> None:
-        size, rates = sum(path.stat().st_size for path in self.folder.glob("*/*")), {}
         pack([(str(self.photos[0]), 0)], self.work / "warm-up", overwrite=True, progress=False)
-        for name, options in PACKINGS.items():
-            rates[name] = self.writing_rate(partial(pack, self.folder, progress=False, **options), name == "packed")
-            self.show(f"pack, {name}: rows/s", rates[name])
-            share = sum(path.stat().st_size for path in (self.work / "written/data").iterdir()) / size
-            self.show(f"pack, {name}: size over the source's", share, most=1.06 if name == "packed" else None)
+        rate = self.writing_rate(partial(pack, self.folder, progress=False))
+        self.show("pack: rows/s", rate)
+        ratio = folder_bytes(self.work / "written") / folder_bytes(self.folder)
+        self.show("pack: size over the source's", ratio, most=1.06)
         options = {"write_mode": "jpg", "max_resolution": 500, "jpeg_quality": 90}
         write = partial(peers.ffcv_write, ImageFolder(self.folder), **options)
-        self.against("pack, packed", rates["packed"], {"FFCV's q90": lambda: self.writing_rate(write, True)}, 2)
+        self.against("pack", rate, {"FFCV's q90": partial(self.writing_rate, write)}, 2)
 
     def first_epoch(self) -> None:
         """Of a new Loader, which maps and verifies every row again. The kernels are loaded already."""
@@ -138,7 +137,7 @@ class Figures:
             print("GIL: skipped (py-spy is not installed)")
             return
         rate, seconds, profile = 500, 4, self.work / "profile"
-        for name, path in {name: self.packed(name) for name in PACKINGS}.items() | {("files", self.folder)}:
+        for name, path in ({name: self.packed(name) for name in PACKINGS} | {"files": self.folder}).items():
             epoch = ours(path, threads=1)
             epoch_rate(epoch)
             options = f"record --gil --nonblocking -f raw -r {rate} -d {seconds} -p {os.getpid()} -o".split()
@@ -164,7 +163,7 @@ class Figures:
 
     def million(self) -> None:
         path, rows = self.work / "million", 1_000_000
-        if not path.exists():  # in a child, so that this process has no freed memory to reuse
+        if not (path / MANIFEST).exists():  # in a child, so that this process has no freed memory to reuse
             script = "import sys, numpy, preprocessors as p; row = numpy.zeros((8, 8, 3), 'uint8'), 0;"
             script += f"p.pack([row] * {rows}, sys.argv[1], raw=True, progress=False)"
             subprocess.run([sys.executable, "-c", script, path], check=True)
@@ -184,9 +183,9 @@ class Figures:
             pack(self.folder, path, progress=False, **PACKINGS[name])
         return path
 
-    def writing_rate(self, write: Callable[[Path], Any], thrice: bool) -> float:
+    def writing_rate(self, write: Callable[[Path], Any]) -> float:
         folder, rates = self.work / "written", []
-        for _ in range(3 if thrice else 1):
+        for _ in range(3):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             start = time.perf_counter()
@@ -202,7 +201,7 @@ class Figures:
             except ImportError as error:
                 print(f"{name}, {peer}: skipped ({error})")
             else:
-                self.show(f"{name}, {peer}: a second", rates[-1])
+                self.show(f"{name}, {peer}: rows/s", rates[-1])
         if rates:
             self.show(f"{name}: over the best peer", rate / max(rates), least=least)
 
@@ -230,6 +229,10 @@ def steady_rate(epoch: Epoch, seconds: float = 2) -> float:
     while time.perf_counter() - start < seconds:
         count += sum(map(len, epoch()))
     return count / (time.perf_counter() - start)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def private_bytes() -> int:

@@ -7,6 +7,7 @@ import logging
 import sys
 import sysconfig
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -66,7 +67,7 @@ class Watch:
             if not queue:
                 return
             path, value = queue.popleft()
-            if path in self._ignored:
+            if path in self._ignored or type(value) in weakref.ProxyTypes:  # a dead one raises at any touch
                 continue
             yield path, value
             if not isinstance(value, _PLAIN) and id(value) not in entered:
@@ -111,7 +112,8 @@ class _Same:
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, _CONTAINERS):
-        return itertools.islice(value.copy().items() if isinstance(value, dict) else enumerate([*value]), _MOST_MEMBERS)
+        # Listed in one call, during which no step on another thread can resize it.
+        return list(itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _MOST_MEMBERS))
     if isinstance(value, float | torch.Tensor | types.ModuleType | logging.Logger):
         return ()
     if isinstance(value, types.FunctionType):
@@ -123,7 +125,7 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, type):
         return [] if _is_library(value.__module__) else _class_attributes(value)
     kind = type(value)
-    if kind.__module__.startswith(__package__):  # a step may well refer to its Loader
+    if str(kind.__module__).startswith(__package__):  # a step may well refer to its Loader
         return ()
     slots = [(name, inspect.getattr_static(kind, name).__get__(value)) for name in _filled_slots(value)]
     return [*getattr(value, "__dict__", {}).copy().items(), *slots, ("class", kind)]

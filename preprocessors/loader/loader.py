@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,8 +62,6 @@ class Loader:
         cache_dir, cache_bytes, index_bytes: As for `storage.open_source`.
         batch_transform, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for `Pipeline`.
     """
-
-    batch_sampler = None  # Lightning reads this on whatever has a `sampler`
 
     def __init__(
         self,
@@ -135,7 +134,7 @@ class Loader:
         self._shuffle = _choose_shuffle(shuffle or class_weights is not None, rows, cache_bytes)
         self._selection: Selection
         if sampler is not None:
-            self._selection = Sampled(rows, sampler)
+            self._selection = Sampled(rows, sampler, batch_size)
         elif class_weights is not None:
             self._selection = Weighted(rows, indices, class_weights)
         else:
@@ -175,7 +174,13 @@ class Loader:
 
     @property
     def sampler(self) -> Any:
-        return self._sampler
+        """The caller's sampler, or else this Loader, so that `loader.sampler.set_epoch(n)` works either way."""
+        return self if self._sampler is None else self._sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Lightning announces each epoch to `batch_sampler.sampler`, also where it does not restore the state."""
+        return SimpleNamespace(sampler=self)
 
     @property
     def classes(self) -> list[str] | None:
@@ -204,6 +209,34 @@ class Loader:
         return self._schedule().pace.steps(len(self._selection))
 
     def __iter__(self) -> Iterator[Any]:
+        yield from self._epoch()
+        while isinstance(self._selection, Sampled) and self._selection.has_more:
+            yield from self._epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
+        if not isinstance(epoch, int | np.integer) or epoch < 0:
+            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+        self._place = self._start = self._start if self._start.epoch == epoch else Place(int(epoch))
+        self._epoch_was_set = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
+        return state.save(self._place, self.seed, *self._identity())
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
+        place, self._seed = state.restore(saved, *self._identity())
+        self._place = self._start = place
+        self._last_schedule, self._spare, self._epoch_was_set = None, None, False
+        if isinstance(self._selection, Sampled):
+            for number in self._selection.missed(place.epoch):
+                self._schedule().epoch(number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
+
+    def _epoch(self) -> Iterator[Any]:
         schedule = self._schedule()
         epoch, place = self._begin(schedule)
         prefetcher, self._spare = self._spare, None
@@ -224,28 +257,6 @@ class Loader:
         else:
             self._place = self._start
         self._spare = prefetcher
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
-        if not isinstance(epoch, int | np.integer) or epoch < 0:
-            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
-        self._place = self._start = self._start if self._start.epoch == epoch else Place(int(epoch))
-        self._epoch_was_set = True
-
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
-        return state.save(self._place, self.seed, *self._identity())
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
-        place, self._seed = state.restore(saved, *self._identity())
-        self._place = self._start = place
-        self._last_schedule, self._spare, self._epoch_was_set = None, None, False
-        if isinstance(self._selection, Sampled):
-            self._selection.catch_up(place.epoch)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": None}
 
     def _begin(self, schedule: Schedule) -> tuple[Epoch, Place]:
         place = self._start

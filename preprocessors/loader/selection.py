@@ -1,6 +1,7 @@
 """Which rows an epoch holds: all of them, some, a weighted draw, or what a sampler gives."""
 
-from collections.abc import Mapping, Sized
+import itertools
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import xxhash
 from preprocessors.loader.generators import seeded
 from preprocessors.storage import Source
 from preprocessors.storage.columns import LABEL
+
+_LEAST_STRETCH = 1 << 16
 
 
 class Members(NamedTuple):
@@ -77,36 +80,50 @@ class Weighted:
 
 
 class Sampled:
-    """Whatever a torch `Sampler`, or any iterable of row numbers, gives on each pass."""
+    """Whatever a torch `Sampler`, or any iterable of row numbers, gives on each pass.
+
+    One without a length may never end, so it is read in stretches, each of which counts as an epoch.
+    """
 
     fingerprint = "sampler"
 
-    def __init__(self, source: Source, sampler: Any) -> None:
+    def __init__(self, source: Source, sampler: Any, batch_size: int) -> None:
         if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
             raise TypeError(f"sampler must give row numbers on every pass, as a Sampler or a list does: {sampler!r}.")
         self._sampler, self._limit = sampler, len(source)
-        self._passes = self._epoch_told = 0
+        batches = max(len(source), _LEAST_STRETCH) // batch_size + 1
+        self._stretch = None if isinstance(sampler, Sized) else batches * batch_size
+        self._rest: Iterator[Any] | None = None
+        self._epochs = self._epoch_told = 0
 
     def __len__(self) -> int:
-        if not isinstance(self._sampler, Sized):
+        if self._stretch:
             raise TypeError("The sampler has no length, so the Loader has none.")
         return len(self._sampler)
 
+    @property
+    def has_more(self) -> bool:
+        """Whether the pass goes on after the latest stretch."""
+        return self._rest is not None
+
     def members(self, epoch: int, key: int) -> Members:
+        with seeded(key):  # so that a sampler which uses the global generators can be resumed
+            values = self._start(epoch) if self._rest is None else self._rest
+            rows = _checked_rows(itertools.islice(values, self._stretch), self._limit, "The sampler's values")
+        self._epochs, self._rest = self._epochs + 1, values if len(rows) == self._stretch else None
+        return Members.of(rows)
+
+    def missed(self, epoch: int) -> range:
+        """The epochs to run through before resuming at `epoch`, since a sampler may have a generator of its own."""
+        return range(0) if hasattr(self._sampler, "set_epoch") and not self._stretch else range(self._epochs, epoch)
+
+    def _start(self, epoch: int) -> Iterator[Any]:
         sampler = self._sampler
         if hasattr(sampler, "set_epoch"):
             if getattr(sampler, "epoch", self._epoch_told) == self._epoch_told:  # or else the caller is setting it
                 sampler.set_epoch(epoch)
             self._epoch_told = getattr(sampler, "epoch", epoch)
-        self._passes += 1
-        with seeded(key):  # so that a sampler which uses the global generators can be resumed
-            return Members.of(_checked_rows(iter(sampler), self._limit, "The sampler's values"))
-
-    def catch_up(self, epoch: int) -> None:
-        """Run the passes before `epoch`, since a sampler may have a generator of its own."""
-        if not hasattr(self._sampler, "set_epoch"):
-            while self._passes < epoch:
-                self.members(self._passes, 0)
+        return iter(sampler)
 
 
 Selection = Fixed | Weighted | Sampled

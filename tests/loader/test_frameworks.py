@@ -41,8 +41,8 @@ def test_torchrun(dataset, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("checkpoint, done", [("step=8", 41 + 16), ("step=6", 41), ("end-step=6", 41)])
-def test_lightning_trains_validates_and_resumes(dataset, tmp_path, checkpoint, done):
+@pytest.mark.parametrize("checkpoint, done, seed", [("step=8", 57, None), ("step=6", 41, None), ("end-step=6", 41, 0)])
+def test_lightning_trains_validates_and_resumes(dataset, tmp_path, checkpoint, done, seed):
     lightning = pytest.importorskip("lightning.pytorch")
 
     class Model(lightning.LightningModule):
@@ -65,7 +65,7 @@ def test_lightning_trains_validates_and_resumes(dataset, tmp_path, checkpoint, d
         trainer = lightning.Trainer(
             accelerator="cpu", max_epochs=3, callbacks=callbacks, enable_checkpointing=bool(callbacks), **quiet
         )
-        loaders = [Loader(dataset, train(4), batch_size=8, shuffle=shuffle) for shuffle in (True, False)]
+        loaders = [Loader(dataset, train(4), batch_size=8, shuffle=shuffle, seed=seed) for shuffle in (True, False)]
         trainer.fit(model, *loaders, **options)
         return model
 

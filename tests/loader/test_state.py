@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -99,3 +100,16 @@ def test_a_sampler_that_gives_other_rows_is_refused(dataset):
     take(loader, 1)
     with pytest.raises(ValueError, match="other rows"):
         list(restored(saved(loader), dataset, batch_size=2, sampler=[4, 3, 2, 1]))
+
+
+def test_an_endless_sampler(dataset, monkeypatch):
+    class Endless(data.Sampler):
+        def __iter__(self):
+            return itertools.cycle(range(7))
+
+    monkeypatch.setattr("preprocessors.loader.selection._LEAST_STRETCH", 0)
+    loader = Loader(dataset, train(), batch_size=10, sampler=Endless())
+    batches = iter(loader)
+    assert ids(take(batches, 12)) == [i % 7 for i in range(120)]
+    resumed = restored(saved(loader), dataset, train(), batch_size=10, sampler=Endless())
+    assert pixels(take(resumed, 9)) == pixels(take(batches, 9))
