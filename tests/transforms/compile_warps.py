@@ -3,17 +3,13 @@
 import json
 
 import torch
-import triton
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.pipeline import on_gpu
-from tests.gpu.ahead_of_time import Hopper, compile_only, compiled, describe
+from tests.gpu.ahead_of_time import compiled, describe, stand_in_for_a_gpu
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(Hopper())
-    triton.JITFunction.run = compile_only
-    on_gpu._resolve = lambda device: torch.device("cpu")
+    stand_in_for_a_gpu()
     for rows, channels, side in [(1, 1, 16), (16, 3, 33), (3, 4, 512)]:
         image = torch.zeros(channels, side, side + 1, dtype=torch.uint8)
         for options in ({"interpolation": "nearest", "fill": None}, {"interpolation": "bilinear", "fill": rows}):
