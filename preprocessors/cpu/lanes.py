@@ -16,6 +16,7 @@ from preprocessors.cpu.simd import PERMUTES_BYTES
 from preprocessors.jit import pointer_at
 
 BYTE, INT, FLOAT, DOUBLE = ir.IntType(8), ir.IntType(32), ir.FloatType(), ir.DoubleType()
+_COMPARE = {BYTE: "icmp_unsigned", INT: "icmp_signed", FLOAT: "fcmp_ordered"}
 
 
 def _operator(instruction: str) -> Callable[["Lanes", "Lanes | float"], "Lanes"]:
@@ -23,7 +24,7 @@ def _operator(instruction: str) -> Callable[["Lanes", "Lanes | float"], "Lanes"]
 
 
 def _comparison(order: str) -> Callable[["Lanes", "Lanes | float"], "Lanes"]:
-    return lambda a, b: a.emit("icmp_unsigned" if a.are_bytes else "fcmp_ordered", order, a.value, a.like(b).value)
+    return lambda a, b: a.emit(_COMPARE[a.value.type.element], order, a.value, a.like(b).value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,20 +62,19 @@ class Lanes:
 
     def bytes(self) -> "Lanes":
         """Truncated. Outside 0..255 they wrap, and a NaN gives some byte."""
-        whole = self._cast("fptosi", INT)
-        return whole._frozen()._cast("trunc", BYTE)
+        return self._ints()._cast("trunc", BYTE)
 
     def holding(self, floats: "Lanes") -> "Lanes":
-        """`floats` limited to the range of these pixels, and in their dtype."""
-        limited = clamp(floats, self.white)
-        return limited._cast("fptosi", INT)._cast("trunc", BYTE) if self.are_bytes else limited
+        """`floats` limited to the range of these pixels, and in their dtype. For bytes they must fit an int32."""
+        return clamp(floats._ints(), 255)._cast("trunc", BYTE) if self.are_bytes else clamp(floats, 1)
 
     def _cast(self, instruction: str, element: Any) -> "Lanes":
         return self.emit(instruction, self.value, ir.VectorType(element, self.value.type.count))
 
-    def _frozen(self) -> "Lanes":
+    def _ints(self) -> "Lanes":
         """To LLVM, a conversion that overflows is poison until it is frozen. llvmlite has no method for that."""
-        frozen = ir.Instruction(self.builder.block, self.value.type, "freeze", [self.value])
+        whole = self._cast("fptosi", INT).value
+        frozen = ir.Instruction(self.builder.block, whole.type, "freeze", [whole])
         self.builder._insert(frozen)
         return Lanes(self.builder, frozen)
 

@@ -69,7 +69,7 @@ _most = fold(lambda x: x, maximum, vectors=4, sums=False)
 @sweep(vectors=4)
 def _solarize(x: Lanes, threshold: Lanes) -> Lanes:
     if x.are_bytes:
-        return where(x < x.holding(0 - floor(0 - threshold)), x, x ^ 255)
+        return where(x < x.holding(0 - floor(0 - maximum(threshold, 0))), x, x ^ 255)
     return where(x < threshold, x, 1 - x)
 
 

@@ -21,6 +21,7 @@ from preprocessors.ops.values import AnyOf, Between, Value
 
 GREY_WEIGHTS = 0.2989, 0.587, 0.114
 TO_BYTE = 255.999  # torchvision truncates this multiple of a float to get a uint8
+_LARGEST_FACTOR = 10**6  # the CPU kernel clamps as int32, which is faster
 
 
 class Adjustment(IntEnum):
@@ -77,7 +78,7 @@ class Adjust(Blend):
     factor: Value
 
     def __post_init__(self) -> None:
-        limits = (-0.5, 0.5) if self.adjustment is Adjustment.HUE else (0, np.inf)
+        limits = (-0.5, 0.5) if self.adjustment is Adjustment.HUE else (0, _LARGEST_FACTOR)
         _need_within(self.factor, *limits, f"A {self.adjustment.name.lower()} factor")
 
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
@@ -323,9 +324,13 @@ def _need_within(value: Value, least: float, most: float, name: str) -> None:
 
 
 def _parts(transform: Any) -> tuple[Adjust, ...]:
+    """torchvision draws factors in float32, which shows where a range is a single number."""
     ranges = transform.brightness, transform.contrast, transform.saturation, transform.hue
     kinds = zip((Brightness, Contrast, Saturation, Hue), ranges, strict=True)
-    return tuple(kind(Between(float(ends[0]), float(ends[1]))) for kind, ends in kinds if ends is not None)
+    try:
+        return tuple(kind(Between(*np.array(ends, np.float32).tolist())) for kind, ends in kinds if ends is not None)
+    except ValueError as error:
+        raise ValueError(f"{type(transform).__name__} has a bad range. {error}") from None
 
 
 def _sometimes(transform: Any, op: Op, needs_uint8: bool = False) -> tuple[Op, ...]:

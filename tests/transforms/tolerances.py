@@ -10,6 +10,10 @@ TOLERANCES = {
     "nearest warp": (0, "A position within float32's error of the edge between two pixels may take either."),
     "blur": (1, "Two passes without the faintest taps round the other way from one 2-D sum, in under 0.2% of values."),
     "sharpness": (1, "The last multiply and add are fused only on processors that can, in torch and here."),
+    "grey": (1, "A weighted sum is truncated, and only some processors fuse a multiply and an add."),
+    "saturation": (1, "As for grey."),
+    "contrast": (1, "As for grey; and torch sums the mean in float32, which is not exact for large images."),
+    "colour of floats": (0.001, "The same roundings, with no truncation to enlarge them."),
 }
 
 
