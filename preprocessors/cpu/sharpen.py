@@ -50,6 +50,7 @@ def sharpen(
                 _border(plane + x * size + (height - 1) * stride, shift, width - x, black, white, tag)
             for top in range(1, height - 1, _BAND):
                 lines = min(_BAND, height - 1 - top)
+                ahead = plane + (top + lines + 1) * stride  # the processor cannot foresee a walk down the columns
                 for at in range(plane + top * stride, plane + (top + lines) * stride, stride):
                     _border(at, shift, 1, black, white, tag)
                     _border(at + stride - size, shift, 1, black, white, tag)
@@ -58,6 +59,9 @@ def sharpen(
                     _, above = _line(at - stride, count, tag)
                     centre, level = _line(at, count, tag)
                     for _line_number in range(lines):
+                        simd.prefetch(ahead)
+                        simd.prefetch(ahead + shift)
+                        ahead += LANES * size
                         next_centre, below = _line(at + stride, count, tag)
                         total = simd.fma(centre, simd.splat(np.float32(4)), simd.add(simd.add(above, level), below))
                         smooth = simd.mul(total, simd.splat(np.float32(1 / 13)))

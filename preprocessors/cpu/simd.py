@@ -206,7 +206,7 @@ def store(_: Any, address: Any, value: Any, tag: Any) -> Any:
     return _emits(types.void(_address, _vector, tag), emit)
 
 
-def _stepped(builder: Any, address: Any, held: Any, order: list[int]) -> Any:
+def _stepped(order: list[int], builder: Any, address: Any, held: Any) -> Any:
     """A load that spans two cache lines is slow, and with 16 lanes all but the aligned ones do."""
     if BYTES < 64:
         return _load(builder, address)
@@ -217,13 +217,13 @@ def _stepped(builder: Any, address: Any, held: Any, order: list[int]) -> Any:
 @intrinsic
 def step_on(_: Any, address: Any, held: Any) -> Any:
     """The float32 vector at `address`, given the one that starts an element earlier."""
-    return _emits(_vector(_address, _vector), lambda *args: _stepped(*args, [*range(1, LANES), LANES]))
+    return _emits(_vector(_address, _vector), lambda *args: _stepped([*range(1, LANES), LANES], *args))
 
 
 @intrinsic
 def step_back(_: Any, address: Any, held: Any) -> Any:
     """The float32 vector at `address`, given the one that starts an element later."""
-    return _emits(_vector(_address, _vector), lambda *args: _stepped(*args, [LANES, *range(LANES - 1)]))
+    return _emits(_vector(_address, _vector), lambda *args: _stepped([LANES, *range(LANES - 1)], *args))
 
 
 @intrinsic

@@ -298,7 +298,7 @@ def test_an_image_too_small_to_mirror_is_a_bad_row():
     images, transform = [IMAGE, IMAGE[:, :5, :11], IMAGE[:, :6, :12]], v2.GaussianBlur((23, 11))
     with pytest.raises(RuntimeError):
         transform(images[1])
-    with pytest.raises(BadRowError, match="5×11.*6×12"):
+    with pytest.raises(BadRowError, match=r"5×11.*6×12"):
         Pipeline(transform)(images)
     assert len(Pipeline(transform, on_error="skip")(images)) == 2
 
