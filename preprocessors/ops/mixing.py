@@ -24,7 +24,6 @@ class Mix(Op):
 
     def mix(self, batch: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
         """Change `batch` in place, and return the mixed labels."""
-        labels = self._probabilities(labels)
         kept = self._mix_images(batch, float(rng.beta(self.alpha, self.alpha)), rng)
         return labels.lerp(labels.roll(1, 0), 1 - kept)
 
@@ -32,16 +31,17 @@ class Mix(Op):
         """Returns the share of each row that was really kept."""
         raise NotImplementedError
 
-    def _probabilities(self, labels: torch.Tensor) -> torch.Tensor:
+    def probabilities(self, labels: torch.Tensor) -> torch.Tensor:
+        """The labels as `mix` takes them: a probability for each class."""
         if labels.ndim == 2 and self.classes in (None, labels.shape[1]):
             return labels if labels.is_floating_point() else labels.float()
         if labels.ndim != 1 or self.classes is None or labels.is_floating_point():
             raise ValueError(
-                f"it gets {labels.dtype} labels of shape {tuple(labels.shape)} with num_classes={self.classes}. "
+                f"{type(self).__name__} gets {labels.dtype} labels of shape {tuple(labels.shape)} with num_classes={self.classes}. "
                 "Give it class numbers and num_classes, or a probability for each class."
             )
-        if labels.is_cpu and not 0 <= labels.min() <= labels.max() < self.classes:
-            raise ValueError(f"the labels run from {labels.min()} to {labels.max()}. Check num_classes={self.classes}.")
+        if labels.is_cpu and len(labels) and not 0 <= labels.min() <= labels.max() < self.classes:
+            raise ValueError(f"The labels run from {labels.min()} to {labels.max()}. Check num_classes={self.classes}.")
         return torch.nn.functional.one_hot(labels.long(), self.classes).float()
 
 

@@ -29,9 +29,10 @@ class Node:
     branches: tuple["Chain", ...] = ()
 
     @functools.cached_property
-    def mixes(self) -> bool:
-        nested = (part for chain in self.branches for part in chain if isinstance(part, Node))
-        return isinstance(self.op, Mix) or any(node.mixes for node in nested)
+    def mixes(self) -> Mix | None:
+        """The first op here or in a branch that mixes rows."""
+        nested = (part.mixes for chain in self.branches for part in chain if isinstance(part, Node))
+        return self.op if isinstance(self.op, Mix) else next(filter(None, nested), None)
 
 
 class Run:

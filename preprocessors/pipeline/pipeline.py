@@ -250,9 +250,11 @@ class Pipeline:
         return groups
 
     def _result(self, execution: Execution, sources: list[Group], bad: list[BadRow], labels: Any) -> Result:
+        mixes = execution.plan.mixes
         if labels is not None:
-            execution.labels = _as_labels(labels, len(execution.keys))
-        elif execution.plan.mixes:
+            labels = _as_labels(labels, len(execution.keys))
+            execution.labels = mixes.probabilities(labels) if mixes else labels  # also where a choice skips it
+        elif mixes:
             raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
         kept, images = run_views(execution, sources) if execution.plan.views else execution(sources)
         return Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
@@ -274,6 +276,17 @@ class Pipeline:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
+
+
+def named_results(results: dict[str, Result], kept: np.ndarray | None, label_column: str) -> dict[str, Any]:
+    """The columns that results make, at the positions `kept`: each one's own, or its views, and mixed labels."""
+    columns = {}
+    for column, result in results.items():
+        images = result.only(kept)
+        columns |= images if isinstance(images, dict) else {column: images}
+        if result.labels is not None:  # then there is only one result
+            columns[label_column] = result.labels
+    return columns
 
 
 def name_row(name: str, sample: Any) -> str:

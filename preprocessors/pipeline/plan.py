@@ -38,7 +38,7 @@ class Plan:
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
         self.calls = list(_calls(chain))
-        self.mixes = any(isinstance(part, Node) and part.mixes for part in chain)
+        self.mixes = next((part.mixes for part in chain if isinstance(part, Node) and part.mixes), None)
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
             opening += (_AS_TENSOR,)

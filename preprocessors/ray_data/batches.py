@@ -61,6 +61,12 @@ def holds_images(kind: Any) -> bool:
     return not isinstance(kind, pa.DataType) or not pa.types.is_primitive(kind) or pa.types.is_null(kind)
 
 
+def labels_of(column: Any) -> Any:
+    """Class numbers, or a row of probabilities each."""
+    is_arrow = isinstance(column, pa.Array | pa.ChunkedArray)
+    return to_numpy(column) if is_arrow and is_tensor_type(column.type) else values_of(column)
+
+
 def values_of(column: Any) -> Any:
     """An id column as an array or a list."""
     if isinstance(column, pa.Array | pa.ChunkedArray):

@@ -34,7 +34,7 @@ class _Parcel:
 def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) -> Iterator[pa.Table]:
     """The first half. It leaves the crops, or for `decoder="gpu"` the files."""
 
-    def run(cells: Cells, keys: np.ndarray, name: Namer, among_colour: bool) -> Result:
+    def run(cells: Cells, keys: np.ndarray, name: Namer, among_colour: bool, labels: Any) -> Result:
         if decoder == "gpu":
             parcels = [_whole(cell, int(keys[row]), among_colour, name(row)) for row, cell in enumerate(cells)]
             return Result(parcels, np.arange(len(keys)), [])
@@ -52,7 +52,8 @@ def receive(views: Views, batch: pa.Table, decoder: str) -> Applied:
     for output in views.outputs:
         values, facts, names = zip(*_unpack(batch[output]), strict=True)
         finish = _run_whole if decoder == "gpu" else Pipeline.finish
-        results[output] = finish(views.pipeline, values, np.array(facts), names.__getitem__), names.__getitem__
+        result = finish(views.pipeline, values, np.array(facts), names.__getitem__, labels=views.labels_of(batch))
+        results[output] = result, names.__getitem__
     return views.align(batch, results)
 
 
@@ -61,10 +62,10 @@ def _whole(cell: Any, key: int, among_colour: bool, name: str) -> _Parcel:
     return _Parcel(np.frombuffer(cell, np.uint8) if is_file else cell, [key, is_file, among_colour], name)
 
 
-def _run_whole(pipeline: Pipeline, values: Any, facts: np.ndarray, name: Namer) -> Result:
+def _run_whole(pipeline: Pipeline, values: Any, facts: np.ndarray, name: Namer, labels: Any) -> Result:
     keys, are_files, among_colour = facts.T.copy()
     cells = [value.data if is_file else value for value, is_file in zip(values, are_files, strict=True)]
-    return pipeline.run(cells, keys, name, among_colour=bool(among_colour.any()))
+    return pipeline.run(cells, keys, name, among_colour=bool(among_colour.any()), labels=labels)
 
 
 def _pack(parcels: list[_Parcel]) -> pa.Array:

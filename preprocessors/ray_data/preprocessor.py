@@ -4,7 +4,7 @@ import functools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -30,11 +30,12 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     Args:
         columns: Columns of tensors, encoded bytes, paths or {bytes, path} structs. Name one twice for two views.
-        transform: Any callable on one image.
+        transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         output_columns: Where the results go; by default they replace `columns`.
         batched: User code in `transform` is called on batches. Native steps still draw for each row.
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         batch_size: The rows in each of those batches. By default, about 16 MB of results, or 256 on a GPU.
+        label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
         id_column: Names the rows for a seed; by default "row_id", where there is one.
         epoch: Pins the epoch of seeded draws. By default each execution of the Dataset is the next one.
         callable_layout: "HWC" or "CHW": what a function that opens the transform expects of an HWC column.
@@ -48,12 +49,13 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     def __init__(
         self,
         columns: Sequence[str],
-        transform: Callable[..., Any] | None = None,
+        transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         output_columns: Sequence[str] | None = None,
         batched: bool = False,
         *,
         batch_transform: Callable[..., Any] | None = None,
         batch_size: int | None = None,
+        label_column: str = "label",
         seed: int | None = None,
         id_column: str | None = None,
         epoch: int | None = None,
@@ -75,6 +77,10 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             raise ValueError(f"The length of columns should match the length of output_columns: {inputs} vs {outputs}.")
         if len(set(outputs)) < len(outputs):
             raise ValueError(f"Two results would go to one column: {outputs}. Give each its own in output_columns.")
+        if isinstance(transform, Mapping):
+            if len(inputs) > 1 or output_columns or batched:
+                raise ValueError("A dict of transforms takes one column and names its own outputs. Drop the rest.")
+            outputs = list(transform)[:1]
         if transform is None and batch_transform is None:
             raise ValueError("There is nothing to do. Pass transform or batch_transform; v2.ToImage() only decodes.")
         if batched and batch_transform is not None:
@@ -84,7 +90,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         make_pipeline = functools.partial(
             Pipeline,
             None if batched else transform,
-            batch_transform=transform if batched else batch_transform,
+            batch_transform=cast(Any, transform) if batched else batch_transform,
             seed=seed,
             mode=mode,
             layout=layout,
@@ -94,7 +100,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             on_error=on_error,
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
-        views = Views(make_pipeline(), inputs, outputs, id_column, epoch, token=uuid.uuid4().hex)
+        views = Views(make_pipeline(), inputs, outputs, id_column, label_column, epoch, token=uuid.uuid4().hex)
+        if views.pipeline.plan().mixes and len(inputs) > 1:
+            raise ValueError("MixUp and CutMix would mix the labels once for each column. Use them with one.")
         self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
         self._batched = batched
 
@@ -104,7 +112,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     @property
     def output_columns(self) -> list[str]:
-        return self._views.outputs
+        return list(self._views.pipeline.plan().views) or self._views.outputs
 
     @property
     def torchvision_transform(self) -> Any:
@@ -137,11 +145,11 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     # With its columns declared, a Chain fits its other members without running this one. That is
     # right only if no row is dropped.
     def get_input_columns(self) -> list[str]:
-        ids = [self._views.id_column] if self._views.id_column else []
-        return [] if self._skips else [*self.columns, *ids]
+        return [] if self._skips else self._views.inputs
 
     def get_output_columns(self) -> list[str]:
-        return [] if self._skips else self.output_columns
+        labels = [self._views.label_column] if self._views.pipeline.plan().mixes else []
+        return [] if self._skips else [*self.output_columns, *labels]
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
         _check_storable(self._views.pipeline.plan().steps)

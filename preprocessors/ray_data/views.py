@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.pipeline import Result, name_row
+from preprocessors.pipeline.pipeline import Result, name_row, named_results
 from preprocessors.pipeline.user_code import seed_generators
 from preprocessors.ray_data import batches, internals, skips
 from preprocessors.ray_data.batches import Batch, Cells
@@ -33,12 +33,16 @@ class Applied(NamedTuple):
 
 @dataclass
 class Views:
-    """`outputs[i]` is `pipeline` of `columns[i]`, with its own draw."""
+    """`outputs[i]` is `pipeline` of `columns[i]`, with its own draw.
+
+    A pipeline with a dict of transforms has one column, and its results go to the columns that the dict names.
+    """
 
     pipeline: Pipeline
     columns: list[str]
     outputs: list[str]
     id_column: str | None
+    label_column: str
     epoch: int | None
     token: str  # under which skipped rows are counted
 
@@ -57,11 +61,11 @@ class Views:
         given = None if id_column is None else batches.values_of(batch[id_column])
         ids = self._count_rows(len(cells[self.columns[0]])) if given is None else given
         results: dict[str, tuple[Result, Namer]] = {}
-        run = run or self.pipeline.run
+        run, labels = run or self.pipeline.run, self.labels_of(batch)
         for column, output in zip(self.columns, self.outputs, strict=True):
             name = functools.partial(_name, batch, column, given)
-            keys = self.pipeline.keys(ids, self._epoch(), output)
-            results[output] = run(cells[column], keys, name, among_colour=column in among_colour), name
+            keys = self.pipeline.keys(ids, self._epoch(), column if self.pipeline.plan().views else output)
+            results[output] = run(cells[column], keys, name, among_colour=column in among_colour, labels=labels), name
         return self.align(batch, results)
 
     def align(self, batch: Batch, results: dict[str, tuple[Result, Namer]]) -> Applied:
@@ -74,11 +78,21 @@ class Views:
         kept = np.setdiff1d(first.kept, list(bad)) if bad else first.kept
         if bad and internals.in_worker():
             skips.add(self.token, len(bad))
-        images = {output: result.only(kept) for output, (result, _) in results.items()}
+        images = named_results({output: result for output, (result, _) in results.items()}, kept, self.label_column)
         return Applied(batches.take(batch, kept) if bad else batch, images, lambda row: name(int(kept[row])))
 
+    def labels_of(self, batch: Batch) -> Any:
+        """None unless the pipeline mixes them."""
+        return batches.labels_of(batch[self.label_column]) if self.pipeline.plan().mixes else None
+
+    @property
+    def inputs(self) -> list[str]:
+        """Every column that must be there."""
+        labels = [self.label_column] if self.pipeline.plan().mixes else []
+        return [*self.columns, *([self.id_column] if self.id_column else []), *labels]
+
     def check_columns(self, names: list[str]) -> None:
-        batches.require([*self.columns, *([self.id_column] if self.id_column else [])], names)
+        batches.require(self.inputs, names)
 
     def seed_user_code(self) -> None:
         """Once in each task, since a worker's generators may be in the same state as another's."""
