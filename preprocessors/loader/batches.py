@@ -10,6 +10,7 @@ import torch
 from preprocessors.errors import BadRow, BadRowError
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.pipeline import named_results
 from preprocessors.pipeline.plan import Plan
 from preprocessors.storage import Source
 
@@ -35,6 +36,7 @@ class BatchMaker:
     pipe: Pipeline
     options: dict[str, Any]  # those that `pipe` was made with
     image_columns: int
+    label_column: str
 
     def make(self, request: Request, plan: Plan) -> Batch:
         batch = self._make(request, plan)
@@ -49,21 +51,31 @@ class BatchMaker:
         skipped = {row.position: row.cause for row in read.bad}
 
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
-        results = {
-            column: pipe.run(
-                images, pipe.keys(ids, request.epoch, column, repeats), lambda i: source.name(ids[i]), plan
-            )
-            for column, images in read.images.items()
-        }
+        labels, results = self._labels(read.columns, plan), {}
+        for column, images in read.images.items():
+            keys = pipe.keys(ids, request.epoch, column, repeats)
+            results[column] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels)
         kept = None
         if bad := [row for result in results.values() for row in result.bad]:
             skipped |= {int(read.kept[row.position]): row.cause for row in bad}
             kept = functools.reduce(np.intersect1d, [result.kept for result in results.values()])
 
         others = read.columns | {ROW_ID: torch.from_numpy(ids)}
-        columns = {column: result.only(kept) for column, result in results.items()}
-        columns |= {column: _only(values, kept) for column, values in others.items()}
+        columns = named_results(results, kept, self.label_column)
+        if clash := sorted(others.keys() & plan.views):
+            raise ValueError(f"The view {clash[0]!r} has the name of a column of the dataset. Give it another.")
+        columns |= {column: _only(values, kept) for column, values in others.items() if column not in columns}
         return Batch(columns, [BadRow(int(request.rows[i]), cause) for i, cause in sorted(skipped.items())])
+
+    def _labels(self, columns: dict[str, Any], plan: Plan) -> Any:
+        """None unless the plan mixes them."""
+        if (plan.mixes or plan.views) and self.image_columns > 1:
+            raise ValueError("MixUp, CutMix and a dict of transforms take one image column. Name one in columns=.")
+        if plan.mixes and self.label_column not in columns:
+            raise ValueError(
+                f"There is no column {self.label_column!r} to mix. Set label_column= to one of {[*columns]}."
+            )
+        return columns[self.label_column] if plan.mixes else None
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
         """Columns without rows that have the shapes and types of any other batch, so that a model can take them."""

@@ -28,6 +28,7 @@ from preprocessors.storage.packed_source import PackedSource
 logger = logging.getLogger("tvprep")
 
 Transform = Callable[..., Any] | None
+TransformOrViews = Transform | Mapping[str, Callable[..., Any]]
 
 _WINDOW = 16
 _RANKS_TO_A_CACHE = 8
@@ -41,11 +42,13 @@ class Loader:
 
     Args:
         source: A packed dataset or a folder, as a path or a URI.
+        transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         batch_size: Rows in a batch, for each rank.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. True means
             "blocks" for a remote packed dataset that is larger than the cache.
         seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
         columns: The image columns to transform, each with draws of its own.
+        label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
         as_tuple: True for batches of the images and the label, or the names of the columns to give as a tuple.
         indices: The rows to use.
         class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
@@ -66,7 +69,7 @@ class Loader:
     def __init__(
         self,
         source: str | os.PathLike[str],
-        transform: Transform = None,
+        transform: TransformOrViews = None,
         *,
         batch_size: int,
         shuffle: bool | str = False,
@@ -74,6 +77,7 @@ class Loader:
         drop_last: bool = False,
         columns: Sequence[str] = ("image",),
         batch_transform: Transform = None,
+        label_column: str = LABEL,
         as_tuple: bool | Sequence[str] = False,
         indices: Any = None,
         class_weights: Any = None,
@@ -140,7 +144,7 @@ class Loader:
         else:
             self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
         rows = ResidentSource(rows, pipe.result_device) if resident else rows
-        self._maker = BatchMaker(rows, pipe, options, len(self._columns))
+        self._maker = BatchMaker(rows, pipe, options, len(self._columns), label_column)
         self._batch_size, self._drop_last, self._as_tuple = int(batch_size), bool(drop_last), as_tuple
         self._window, self._cache_bytes, self._sampler = window, cache_bytes, sampler
         self._threads, self._processes, self._prefetch_bytes = threads, processes, prefetch_bytes
@@ -153,11 +157,11 @@ class Loader:
         self._schedule()
 
     @property
-    def transform(self) -> Transform:
+    def transform(self) -> TransformOrViews:
         return self._maker.pipe.transform
 
     @transform.setter
-    def transform(self, transform: Transform) -> None:
+    def transform(self, transform: TransformOrViews) -> None:
         self._maker.pipe.transform = transform
 
     @property
@@ -307,7 +311,11 @@ class Loader:
         if not names:
             return columns
         if names is True:
-            names = [*self._columns, *[LABEL] * (LABEL in columns)]
+            images, label = (
+                self.transform if isinstance(self.transform, Mapping) else self._columns,
+                self._maker.label_column,
+            )
+            names = [*images, *[label] * (label in columns)]
         if missing := [name for name in names if name not in columns]:
             raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
         return tuple(columns[name] for name in names)

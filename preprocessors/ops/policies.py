@@ -94,7 +94,8 @@ class _Entry(NamedTuple):
     relative: bool
 
     def ops(self, warping: tuple[Filter, ByType], bins: slice = slice(None)) -> tuple[Op, ...]:
-        name, options = self.name, {"filter": warping[0], "fills": warping[1]}
+        name = self.name
+        options: dict[str, Any] = {"filter": warping[0], "fills": warping[1]}
         if name == "Identity" or name in _PLAIN:
             return (_PLAIN[name](),) if name in _PLAIN else ()
         values = self.magnitudes[bins]
@@ -138,7 +139,7 @@ def _warping(transform: Any) -> tuple[Filter, ByType]:
 def _table(policy: Any, bins: int) -> Table:
     """torchvision's own magnitudes, so that a table that the user has edited is followed."""
     if not isinstance(policy, v2.Transform):
-        return _v1_table(type(policy), getattr(policy, "all_ops", True), bins)
+        return _v1_table(type(policy).__name__, getattr(policy, "all_ops", True), bins)
     space = policy._AUGMENTATION_SPACE if getattr(policy, "all_ops", True) else policy._PARTIAL_AUGMENTATION_SPACE
     return _v2_table(tuple(space.items()), bins)
 
@@ -149,10 +150,10 @@ def _v2_table(space: tuple[tuple[str, Any], ...], bins: int) -> Table:
 
 
 @functools.lru_cache(maxsize=32)
-def _v1_table(kind: Any, all_ops: bool, bins: int) -> Table:
-    policy = kind()
+def _v1_table(kind: str, all_ops: bool, bins: int) -> Table:
+    policy = getattr(v1, kind)()
     policy.all_ops = all_ops
-    sizes: list[Any] = [(), ()] if kind is v1.TrivialAugmentWide else [[(1, 1)], [(2, 2)]]
+    sizes: list[Any] = [(), ()] if kind == "TrivialAugmentWide" else [[(1, 1)], [(2, 2)]]
     unit, double = (policy._augmentation_space(bins, *size) for size in sizes)
     scales = dict.fromkeys(unit, 1) | {"Solarize": 255}
     return tuple(

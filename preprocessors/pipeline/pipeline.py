@@ -280,7 +280,7 @@ class Pipeline:
 
 def named_results(results: dict[str, Result], kept: np.ndarray | None, label_column: str) -> dict[str, Any]:
     """The columns that results make, at the positions `kept`: each one's own, or its views, and mixed labels."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for column, result in results.items():
         images = result.only(kept)
         columns |= images if isinstance(images, dict) else {column: images}

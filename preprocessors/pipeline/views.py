@@ -1,7 +1,7 @@
 """Several views of each image, each with its own transform, from one decode."""
 
 import functools
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,8 @@ from preprocessors.pipeline.groups import Group, pick
 
 def run_views(shared: Execution, sources: list[Group]) -> tuple[np.ndarray, dict[str, Any]]:
     """`shared` has the plan that holds the views. A row that any view refuses is left out of all."""
-    settings: dict[str, Any] = {field.name: getattr(shared, field.name) for field in fields(shared)}
-    views = {
-        name: Execution(**settings | {"plan": plan, "keys": shared.keys ^ digest(name)})
-        for name, plan in shared.plan.views.items()
-    }
+    base = Execution(**{field.name: getattr(shared, field.name) for field in fields(shared)})  # never a half
+    views = {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
     started: dict[str, list[Group]] = {name: [] for name in views}
     with shared.naming_the_largest(sources):
         for source in sources:
