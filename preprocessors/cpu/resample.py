@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from preprocessors.cpu import simd
+from preprocessors.cpu import simd, sums
 from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.simd import BYTES, LANES
 from preprocessors.cpu.taps import PADDING, axis_taps
@@ -63,8 +63,12 @@ def resample(
     )
     for row in range(start, stop):
         view, target, shrink = sources[row], targets[row], origins[row, 2]
-        ys, y_weights, y_taps, top, bottom = axis_taps(windows[:, row, 0], shrink, filter, antialias, border, rounds)
-        xs, x_weights, x_taps, left, right = axis_taps(windows[:, row, 1], shrink, filter, antialias, border, rounds)
+        ys, y_weights, y_taps, y_bits, top, bottom = axis_taps(
+            windows[:, row, 0], shrink, filter, antialias, border, rounds
+        )
+        xs, x_weights, x_taps, x_bits, left, right = axis_taps(
+            windows[:, row, 1], shrink, filter, antialias, border, rounds
+        )
         source = _source(
             view,
             top - origins[row, 0],
@@ -119,14 +123,24 @@ def resample(
                     simd.poke(cached + 8 * slot, strip)
                     _lift_strip(source, strip, rows, filtered, lifted, source_tag)
                     _filter_strip(
-                        source, lifted, xs, x_weights, x_taps, channels, planes, filtered, source_tag, middle_tag
+                        source,
+                        lifted,
+                        xs,
+                        x_weights,
+                        x_taps,
+                        x_bits,
+                        channels,
+                        planes,
+                        filtered,
+                        source_tag,
+                        middle_tag,
                     )
                     for at in range(0, planes * length * middle_size, BYTES):
                         simd.drop(filtered + at * LANES, cache + slot * LANES * pitch + at, pitch, middle_tag)
             for plane in range(planes):
                 line = out + (plane * target[CHANNEL_STRIDE] + y * target[ROW_STRIDE]) * target_size
                 gains = paint + 4 * plane * length + (0 if taps else 2 * paint_bytes)
-                inputs = lines, plane * plane_bytes, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0]
+                inputs = lines, plane * plane_bytes, np.int64(y_weights.ctypes.data) + y * y_weights.strides[0], y_bits
                 output = gains, gains + paint_bytes, line if length >= LANES else filtered, max(length, LANES), aligned
                 _filter_line(inputs, taps, output, middle_tag, target_tag)
                 if length < LANES:
@@ -207,6 +221,7 @@ def _filter_strip(
     xs: np.ndarray,
     weights: np.ndarray,
     taps: int,
+    bits: int,
     channels: int,
     planes: int,
     out: int,
@@ -216,7 +231,7 @@ def _filter_strip(
     column, element = LANES * simd.itemsize(source_tag), LANES * simd.itemsize(middle_tag)
     reading = lifted, source.pixel_stride * column, (source.span if source.planes > 1 else 1) * column
     writing = (out, element, len(xs) * element) if planes == channels else (out, channels * element, element)
-    table = np.int64(xs.ctypes.data), len(xs), np.int64(weights.ctypes.data), weights.strides[0]
+    table = np.int64(xs.ctypes.data), len(xs), np.int64(weights.ctypes.data), weights.strides[0], bits
     # Constants let LLVM unroll the common cases.
     if channels == 3 and taps == 1:
         _blend_columns(reading, writing, table, 3, 1, source_tag, middle_tag)
@@ -232,54 +247,44 @@ def _filter_strip(
 
 @helper
 def _blend_columns(reading: Any, writing: Any, table: Any, channels: int, taps: int, source_tag: Any, tag: Any) -> None:
-    (lifted, pixel, channel), (out, out_pixel, out_channel), (xs, count, weights, weight_bytes) = (
-        reading,
-        writing,
-        table,
-    )
+    (lifted, pixel, channel), (out, out_pixel, out_channel) = reading, writing
+    xs, count, weights, weight_bytes, bits = table
     for x in range(count):
         first = lifted + max(simd.peek(xs + 8 * x), 0) * pixel
         for c in range(channels):
-            total = simd.splat(0.5 if simd.is_uint8(tag) else 0.0)
-            for k in range(taps):
-                weight = simd.splat(simd.peek_float(weights + x * weight_bytes + 4 * k))
-                total = simd.fma(weight, simd.load(first + k * pixel + c * channel, source_tag), total)
-            simd.store(out + x * out_pixel + c * out_channel, simd.clamp(total) if simd.is_uint8(tag) else total, tag)
+            total = sums.begin(bits, tag)
+            for pair in range((taps + 1) // 2):
+                at = first + 2 * pair * pixel + c * channel
+                both = sums.pair_weights(weights + x * weight_bytes, 2 * pair, taps, tag)
+                total = sums.add_pair(total, at, at + pixel, 2 * pair + 1 == taps, both, source_tag, tag)
+            simd.store(out + x * out_pixel + c * out_channel, sums.end(total, bits, tag), tag)
 
 
 @helper
 def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
-    if taps == 1:
-        _blend_lines(inputs, 1, output, middle_tag, tag)
-    elif taps == 2:
-        _blend_lines(inputs, 2, output, middle_tag, tag)
-    elif taps == 3:
-        _blend_lines(inputs, 3, output, middle_tag, tag)
+    if simd.is_uint8(middle_tag) and 0 < taps <= 2:
+        _blend_lines(inputs, taps, 1, output, middle_tag, tag)
+    elif simd.is_uint8(middle_tag) and 0 < taps <= 4:
+        _blend_lines(inputs, taps, 2, output, middle_tag, tag)
     else:
-        _blend_lines(inputs, taps, output, middle_tag, tag)
+        _blend_lines(inputs, taps, (taps + 1) // 2, output, middle_tag, tag)
 
 
 @helper
-def _blend_lines(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
-    (lines, skip, weights), (gains, biases, out, length, streams) = inputs, output
+def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: Any, tag: Any) -> None:
+    (lines, skip, weights, bits), (gains, biases, out, length, streams) = inputs, output
     # The first taps stay in registers. LLVM would reload them, in case the output overlaps.
-    a, weight_a = _tap(lines, weights, 0, taps)
-    b, weight_b = _tap(lines, weights, 1, taps)
-    c, weight_c = _tap(lines, weights, 2, taps)
+    first, second = _pair(lines, weights, 0, taps, middle_tag), _pair(lines, weights, 2, taps, middle_tag)
     for block in range((length + LANES - 1) // LANES):
         i = min(block * LANES, length - LANES)
-        at, total = skip + i * simd.itemsize(middle_tag), simd.splat(0.5 if simd.is_uint8(middle_tag) else 0.0)
-        if taps > 0:
-            total = simd.fma(weight_a, simd.load(a + at, middle_tag), total)
-        if taps > 1:
-            total = simd.fma(weight_b, simd.load(b + at, middle_tag), total)
-        if taps > 2:
-            total = simd.fma(weight_c, simd.load(c + at, middle_tag), total)
-        for k in range(3, taps):
-            line, weight = _tap(lines, weights, k, taps)
-            total = simd.fma(weight, simd.load(line + at, middle_tag), total)
-        if simd.is_uint8(middle_tag):
-            total = simd.floor(simd.clamp(total))
+        at, total = skip + i * simd.itemsize(middle_tag), sums.begin(bits, middle_tag)
+        if pairs > 0:
+            total = _add(total, first, at, middle_tag)
+        if pairs > 1:
+            total = _add(total, second, at, middle_tag)
+        for pair in range(2, pairs):
+            total = _add(total, _pair(lines, weights, 2 * pair, taps, middle_tag), at, middle_tag)
+        total = sums.end(total, bits, middle_tag)
         total = simd.affine(total, simd.load(gains + 4 * i, _FLOAT), simd.load(biases + 4 * i, _FLOAT))
         if streams:
             simd.stream(out + i * simd.itemsize(tag), total, tag)
@@ -288,7 +293,19 @@ def _blend_lines(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any)
 
 
 @helper
-def _tap(lines: int, weights: int, k: int, taps: int) -> Any:
-    if k >= taps:
-        return 0, simd.splat(0.0)
-    return simd.peek(lines + 8 * k), simd.splat(simd.peek_float(weights + 4 * k))
+def _pair(lines: int, weights: int, k: int, taps: int, tag: Any) -> Any:
+    """The lines of taps k and k + 1, whether the first is alone, and their weights."""
+    k = k if k < taps else 0  # it will not be used
+    second = max(min(k + 1, taps - 1), 0)
+    alone = second == k and not simd.is_uint8(tag)
+    return (
+        simd.peek(lines + 8 * k),
+        simd.peek(lines + 8 * second),
+        alone,
+        sums.pair_weights(weights, k, max(taps, 1), tag),
+    )
+
+
+@helper
+def _add(total: Any, pair: Any, at: int, tag: Any) -> Any:
+    return sums.add_pair(total, pair[0] + at, pair[1] + at, pair[2], pair[3], tag, tag)

@@ -34,11 +34,11 @@ def fill_reach(windows: np.ndarray, border: int, boxes: np.ndarray) -> None:
 
 @subroutine
 def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, border: int, rounds: bool) -> Any:
-    """Return (firsts, weights, taps, begin, end) for a source reduced `shrink` times.
+    """Return (firsts, weights, taps, bits, begin, end) for a source reduced `shrink` times.
 
     Output pixel i reads `taps` pixels from begin + firsts[i], weighted by weights[i]; or firsts[i] is PADDING.
-    No pixel outside begin..end is read. With `rounds`, weights are torchvision's fixed-point ones for uint8,
-    which float32 holds exactly, so that the results are the same to the bit.
+    No pixel outside begin..end is read. With `rounds`, each row of weights holds int16 instead:
+    torchvision's fixed-point weights with `bits` fractional bits, and then a 0.
     """
     start, length, resized, size = window[START], window[LENGTH], window[RESIZED], window[SIZE]
     origin = start // shrink
@@ -50,16 +50,16 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     support = stretch * (2 if filter == Filter.BICUBIC else 1)
     most = 1 if picks else min(2 * math.ceil(support) + 1, count)
 
-    spans, exact, unit = np.empty((resized, 2), np.int64), np.empty((resized, most), np.float64), 1.0
+    spans, exact, bits = np.empty((resized, 2), np.int64), np.empty((resized, most), np.float64), 0
     if picks:
         _pick(spans, exact, length, filter)
     else:
         largest = _weigh(spans, exact, count, scale, shift, stretch, support, filter, antialias)
-        while rounds and unit < 2**22 and int(0.5 + largest * unit * 2) < 2**15:
-            unit *= 2
+        while rounds and bits < 22 and int(0.5 + largest * (2 << bits)) < 2**15:
+            bits += 1
 
     firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
-    taps, begin, end = 1, count, 0
+    fixed, mirror, taps, begin, end = weights.view(np.int16), window[MIRROR], 1, count, 0
     for i in range(size):
         j = firsts[i] = unpadded(window[OFFSET] + window[STEP] * i, window[LOW], window[HIGH], border)
         if j != PADDING:
@@ -67,16 +67,20 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     for i in range(size):
         j = firsts[i]
         first = 0 if j == PADDING else min(spans[j, 0], end - taps)  # spare taps weigh 0 and stay in bounds
+        low, high = (0, 0) if j == PADDING else (spans[j, 0] - first, spans[j, 1] - first)
         for k in range(taps):
-            weight = exact[j, first + k - spans[j, 0]] if j != PADDING and spans[j, 0] <= first + k < spans[j, 1] else 0
-            if unit > 1:
-                weight = int(weight * unit + math.copysign(0.5, weight)) * (1 / unit)
-            weights[i, taps - 1 - k if window[MIRROR] else k] = weight
+            weight, place = exact[j, k - low] if low <= k < high else 0.0, taps - 1 - k if mirror else k
+            if rounds:
+                fixed[i, place] = int(weight * (1 << bits) + math.copysign(0.5, weight))
+            else:
+                weights[i, place] = weight
+        if rounds:
+            fixed[i, taps] = 0
         if j != PADDING:
-            firsts[i] = end - taps - first if window[MIRROR] else first - begin
-    if window[MIRROR]:
+            firsts[i] = end - taps - first if mirror else first - begin
+    if mirror:
         begin, end = count - end, count - begin
-    return firsts, weights, taps, origin + begin, origin + end
+    return firsts, weights, taps, bits, origin + begin, origin + end
 
 
 @helper

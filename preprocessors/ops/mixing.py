@@ -37,8 +37,8 @@ class Mix(Op):
             return labels if labels.is_floating_point() else labels.float()
         if labels.ndim != 1 or self.classes is None or labels.is_floating_point():
             raise ValueError(
-                f"{type(self).__name__} gets {labels.dtype} labels of shape {tuple(labels.shape)} with num_classes={self.classes}. "
-                "Give it class numbers and num_classes, or a probability for each class."
+                f"{type(self).__name__} gets {labels.dtype} labels of shape {tuple(labels.shape)} with "
+                f"num_classes={self.classes}. Give it class numbers and num_classes, or a probability for each class."
             )
         if labels.is_cpu and len(labels) and not 0 <= labels.min() <= labels.max() < self.classes:
             raise ValueError(f"The labels run from {labels.min()} to {labels.max()}. Check num_classes={self.classes}.")
