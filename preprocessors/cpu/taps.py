@@ -48,9 +48,9 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     picks = filter <= Filter.NEAREST_EXACT or (length == resized and shrink == 1)
     stretch = max(scale, 1.0) if antialias else 1.0
     support = stretch * (2 if filter == Filter.BICUBIC else 1)
-    most = 1 if picks else min(2 * math.ceil(support) + 1, count)
+    most = 1 if picks else min(math.ceil(2 * support) + 1, count)
 
-    spans, exact, bits = np.empty((resized, 2), np.int64), np.empty((resized, most), np.float64), 0
+    spans, exact, bits = np.empty((2, resized), np.int64), np.empty((most + 1, resized), np.float64), 0
     if picks:
         _pick(spans, exact, length, filter)
     else:
@@ -60,23 +60,28 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
 
     firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
     fixed, mirror, taps, begin, end = weights.view(np.int16), window[MIRROR], 1, count, 0
+    offset, step, low, high = window[OFFSET], window[STEP], window[LOW], window[HIGH]
     for i in range(size):
-        j = firsts[i] = unpadded(window[OFFSET] + window[STEP] * i, window[LOW], window[HIGH], border)
+        j = firsts[i] = unpadded(offset + step * i, low, high, border)
         if j != PADDING:
-            taps, begin, end = max(taps, spans[j, 1] - spans[j, 0]), min(begin, spans[j, 0]), max(end, spans[j, 1])
+            first, last = spans[0, np.uint64(j)], spans[1, np.uint64(j)]
+            taps, begin, end = max(taps, last - first), min(begin, first), max(end, last)
     for i in range(size):
-        j = firsts[i]
-        first = 0 if j == PADDING else min(spans[j, 0], end - taps)  # spare taps weigh 0 and stay in bounds
-        low, high = (0, 0) if j == PADDING else (spans[j, 0] - first, spans[j, 1] - first)
+        j = np.uint64(max(firsts[i], 0))  # any weights do for padding
+        first = min(spans[0, j], end - taps)  # spare taps weigh 0 and stay in bounds
+        early = spans[0, j] - first
         for k in range(taps):
-            weight, place = exact[j, k - low] if low <= k < high else 0.0, taps - 1 - k if mirror else k
+            weight, place = (
+                exact[np.uint64(k - early), j] if k >= early else 0.0,
+                np.uint64(taps - 1 - k if mirror else k),
+            )
             if rounds:
                 fixed[i, place] = int(weight * (1 << bits) + math.copysign(0.5, weight))
             else:
                 weights[i, place] = weight
         if rounds:
-            fixed[i, taps] = 0
-        if j != PADDING:
+            fixed[i, np.uint64(taps)] = 0
+        if firsts[i] != PADDING:
             firsts[i] = end - taps - first if mirror else first - begin
     if mirror:
         begin, end = count - end, count - begin
@@ -100,12 +105,12 @@ def unpadded(index: int, low: int, high: int, border: int) -> int:
 
 @helper
 def _pick(spans: np.ndarray, weights: np.ndarray, length: int, filter: int) -> None:
-    resized = len(spans)
+    resized = spans.shape[1]
     scale = np.float32(length) / np.float32(resized)  # single precision decides the ties, as in torch
     half = 0.5 if filter == Filter.NEAREST_EXACT else 0.0
     for i in range(resized):
-        spans[i, 0] = i if length == resized else min(int(np.float32((i + half) * scale)), length - 1)
-        spans[i, 1], weights[i, 0] = spans[i, 0] + 1, 1.0
+        spans[0, i] = i if length == resized else min(int(np.float32((i + half) * scale)), length - 1)
+        spans[1, i], weights[0, i] = spans[0, i] + 1, 1.0
 
 
 @helper
@@ -120,25 +125,41 @@ def _weigh(
     filter: int,
     antialias: bool,
 ) -> float:
-    """Fill in normalised weights, and return the largest."""
-    largest, per_pixel, a = 0.0, 1 / stretch, -0.5 if antialias else -0.75
-    for i in range(len(spans)):
-        centre, total = shift + scale * (i + 0.5), 0.0
-        low, high = math.floor(centre - support + 0.5), math.floor(centre + support + 0.5)
-        first, end = min(max(low, 0), count - 1), min(high, count)
-        if antialias:  # it drops the taps beyond the edge; otherwise they land on the edge pixel
-            low, high = first, end
-        weight = 0.0
-        for j in range(low, high):
-            x = abs((j - centre + 0.5) * per_pixel)
-            if filter == Filter.BILINEAR:
-                weight += max(1 - x, 0.0)
-            else:
-                weight += ((a + 2) * x - (a + 3)) * x * x + 1 if x < 1 else (((x - 5) * x + 8) * x - 4) * a * (x < 2)
-            if first <= j < end - 1 or j == high - 1:
-                weights[i, min(j, end - 1) - first], total, weight = weight, total + weight, 0.0
-        for k in range(end - first):
-            weights[i, k] /= total
-            largest = max(largest, weights[i, k])
-        spans[i, 0], spans[i, 1] = first, end
-    return largest
+    """Fill in normalised weights, a line for each tap, and return the largest. The last line is spare.
+
+    The loops run along the lines, without branches, so that LLVM vectorises them.
+    """
+    (most, resized), totals = weights[:-1].shape, weights[-1]
+    per_pixel, cubic, a = 1 / stretch, filter == Filter.BICUBIC, -0.5 if antialias else -0.75
+    for i in range(resized):
+        centre = shift + scale * (i + 0.5)
+        spans[0, i] = min(max(math.floor(centre - support + 0.5), 0), count - 1)
+        spans[1, i], totals[i] = min(math.floor(centre + support + 0.5), count), 0.0
+    for k in range(most):
+        for i in range(resized):
+            j = spans[0, i] + k
+            weight = _filtered((j - (shift + scale * (i + 0.5)) + 0.5) * per_pixel, cubic, a)
+            weights[k, i] = weight if j < spans[1, i] else 0.0
+            totals[i] += weights[k, i]
+    for i in range(0 if antialias else resized):  # without it, taps beyond the edge land on the edge pixel
+        if spans[0, i] == 0 or spans[1, i] == count:
+            for j in (-2, -1, count, count + 1):
+                weight = _filtered(j - (shift + scale * (i + 0.5)) + 0.5, cubic, a)
+                weights[0 if j < 0 else spans[1, i] - 1 - spans[0, i], i] += weight
+                totals[i] += weight
+    for k in range(most):
+        for i in range(resized):
+            weights[k, i] /= totals[i]
+    bits, largest = weights.view(np.int64), 0  # positive floats compare as their bits do, which LLVM can vectorise
+    for k in range(most):
+        for i in range(resized):
+            largest = max(largest, bits[k, i])
+    bits[most, 0] = largest
+    return totals[0]
+
+
+@helper
+def _filtered(distance: float, cubic: bool, a: float) -> float:
+    x = abs(distance)
+    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
+    return (near if x < 1 else far if x < 2 else 0.0) if cubic else max(1 - x, 0.0)
