@@ -15,7 +15,7 @@ from preprocessors.cpu.simd import TAGS, copy_bytes, itemsize
 from preprocessors.cpu.sweeps import fold, sweep
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
-from preprocessors.ops.colour import GREY_WEIGHTS, TO_BYTE, Adjustment
+from preprocessors.ops.blends import GREY_WEIGHTS, TO_BYTE, Adjustment
 from preprocessors.ops.pixels import Work
 
 _, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjustment)

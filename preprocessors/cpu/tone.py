@@ -13,8 +13,9 @@ from preprocessors.cpu.simd import TAGS, copy_bytes, is_uint8, itemsize
 from preprocessors.cpu.sweeps import fold, sweep
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
-from preprocessors.ops.colour import TO_BYTE, Curve
+from preprocessors.ops.blends import TO_BYTE
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.tones import Curve
 
 _SOLARIZE, _POSTERIZE, _AUTOCONTRAST, _EQUALIZE, _PERMUTE = map(int, Curve)
 

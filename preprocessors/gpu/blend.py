@@ -13,7 +13,7 @@ import triton.language as tl
 
 from preprocessors.gpu import planes
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, TYPES, build_table, in_range, limit, locate
-from preprocessors.ops.colour import GREY_WEIGHTS, Adjustment
+from preprocessors.ops.blends import GREY_WEIGHTS, Adjustment
 from preprocessors.ops.pixels import Work
 
 _, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY = (tl.constexpr(int(adjustment)) for adjustment in Adjustment)

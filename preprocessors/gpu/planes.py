@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
-from preprocessors.ops import colour
+from preprocessors.ops import blends
 from preprocessors.ops.pixels import Work
 
 BLOCK = 1024
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # only torchvision's own multiply-adds round once
 TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32}
-TO_BYTE = tl.constexpr(colour.TO_BYTE)
+TO_BYTE = tl.constexpr(blends.TO_BYTE)
 
 
 def build_table(work: Work) -> tuple[np.ndarray, int]:

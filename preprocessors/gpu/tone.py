@@ -9,8 +9,8 @@ import triton.language as tl
 
 from preprocessors.gpu import planes
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, TYPES, build_table, in_range, limit, locate
-from preprocessors.ops.colour import Curve
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.tones import Curve
 
 SOLARIZE, POSTERIZE, AUTOCONTRAST, EQUALIZE, PERMUTE = (tl.constexpr(int(curve)) for curve in Curve)
 

@@ -1,5 +1,6 @@
 """The colour transforms."""
 
+import importlib
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ from preprocessors.ops import colour
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import LOWERINGS, lower
+from preprocessors.ops.pixels import Work
 from preprocessors.ops.values import AnyOf, Between
 from tests.gpu.test_compilation import python
 from tests.pictures import chw, distinct, encoded, noise
@@ -340,6 +342,18 @@ def test_between_other_steps_in_either_memory_format(device, memory_format):
     images = IMAGE.repeat(4, 1, 1, 1).contiguous(memory_format=memory_format)
     for transform in (v2.Compose(steps), v2.Compose([JITTER, v2.Grayscale(), v2.RandomEqualize(1), v2.Grayscale(3)])):
         assert levels_off(transform, images, device, memory_format=memory_format) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize("width", [1, 63, 64, 65])
+def test_cpu_kernels_write_only_their_target(dtype, width):
+    image, form = F.to_dtype(picture(1, width, 3, 256, 0), dtype, scale=True), Form(Kind.TENSOR, dtype, 3)
+    for transform in (JITTER, v2.Grayscale(), v2.RandomInvert(1), v2.RandomAutocontrast(1), v2.RandomEqualize(1)):
+        op, params = drawn(lower(transform)[0].ops[0], 1)
+        memory, end = torch.full((600,), 7, dtype=dtype), 200 + op.on(form)[1].channels * width
+        views = (np.array([[tensor.data_ptr(), 1, width, width, 1, width]]) for tensor in (image, memory[200:]))
+        importlib.import_module(f"preprocessors.cpu.{op.kernel}").bind(Work(op, form, *views, params))(0, 0, 1)
+        assert (memory[:200] == 7).all() and (memory[end:] == 7).all() and (memory[200:end] != 7).any()
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")

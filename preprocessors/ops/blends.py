@@ -1,0 +1,160 @@
+"""Brightness, contrast, saturation, hue and grey: the ops of the `blend` kernel."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.errors import BadImage
+from preprocessors.ops.base import Form, Op
+from preprocessors.ops.convert import Broadcast
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.values import AnyOf, Value
+
+GREY_WEIGHTS = 0.2989, 0.587, 0.114
+TO_BYTE = 255.999  # torchvision truncates this multiple of a float to get a uint8
+_LARGEST_FACTOR = 10**6  # the CPU kernel clamps as int32, which is faster
+
+
+class Adjustment(IntEnum):
+    """What the `blend` kernel does in one turn. The first four are numbered as in ColorJitter."""
+
+    NOTHING = -1
+    BRIGHTNESS = 0
+    CONTRAST = 1
+    SATURATION = 2
+    HUE = 3
+    GREY = 4
+
+
+_ADJUST = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue
+
+
+@dataclass(frozen=True)
+class Blend(PixelOp):
+    """Adjustments of a grey or RGB image, one after another. Contrast comes at most once."""
+
+    kernel: ClassVar[str] = "blend"
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        need_grey_or_rgb(form)
+        return self, form
+
+    def turns(self, params: np.ndarray) -> np.ndarray:
+        """float64 (N, turns, 2): each `Adjustment` and its factor."""
+        return params.reshape(len(params), -1, 2)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        for adjustment, factor in self.turns(np.array([params], np.float64))[0].tolist():
+            if adjustment != Adjustment.NOTHING:
+                image = _ADJUST[int(adjustment)](image, factor)
+        return image
+
+
+@dataclass(frozen=True)
+class Adjust(Blend):
+    """Parameter: the factor."""
+
+    random: ClassVar[bool] = True
+    adjustment: ClassVar[Adjustment]
+    factor: Value
+
+    def __post_init__(self) -> None:
+        least, most = (-0.5, 0.5) if self.adjustment is Adjustment.HUE else (0, _LARGEST_FACTOR)
+        need_within(self.factor, least, most, f"A {self.adjustment.name.lower()} factor")
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.factor.at(dice.uniform(1))
+
+    def turns(self, params: np.ndarray) -> np.ndarray:
+        turns = np.empty((len(params), 1, 2))
+        turns[..., 0], turns[..., 1] = self.adjustment.value, params
+        return turns
+
+
+@dataclass(frozen=True)
+class Brightness(Adjust):
+    adjustment = Adjustment.BRIGHTNESS
+
+
+@dataclass(frozen=True)
+class Contrast(Adjust):
+    adjustment = Adjustment.CONTRAST
+
+
+@dataclass(frozen=True)
+class Saturation(Adjust):
+    adjustment = Adjustment.SATURATION
+
+
+@dataclass(frozen=True)
+class Hue(Adjust):
+    adjustment = Adjustment.HUE
+
+
+@dataclass(frozen=True)
+class Jitter(Blend):
+    """Every part, in any order. Parameters: for each turn, the `Adjustment` and its factor."""
+
+    random: ClassVar[bool] = True
+    parts: tuple[Adjust, ...]
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        count = len(self.parts)
+        rolls, turns = dice.uniform(2 * count + 1), np.empty((len(sizes), count, 2))
+        for i, part in enumerate(self.parts):
+            turns[:, i, 0], turns[:, i, 1] = part.adjustment.value, part.factor.at(rolls[:, i])
+        return self._arranged(turns, rolls[:, count:]).reshape(len(sizes), -1)
+
+    def _arranged(self, turns: np.ndarray, rolls: np.ndarray) -> np.ndarray:
+        """There is a roll for each part, and one more."""
+        return _picked(turns, rolls[:, :-1].argsort(axis=1))
+
+
+@dataclass(frozen=True)
+class Distort(Jitter):
+    """Each of the four parts with probability `p`. Contrast comes second or last."""
+
+    p: float
+
+    def _arranged(self, turns: np.ndarray, rolls: np.ndarray) -> np.ndarray:
+        turns[..., 0][rolls[:, :-1] >= self.p] = Adjustment.NOTHING.value
+        return _picked(turns, np.where(rolls[:, -1:] < 0.5, (0, 1, 2, 3), (0, 2, 3, 1)))
+
+
+@dataclass(frozen=True)
+class Grey(Blend):
+    channels: int | None  # None keeps their number
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        need_grey_or_rgb(form)
+        channels = self.channels or form.channels
+        if form.channels == 1:
+            return (None, form) if channels == 1 else Broadcast(channels).on(form)
+        return Grey(channels), replace(form, channels=channels)
+
+    def turns(self, params: np.ndarray) -> np.ndarray:
+        return np.full((len(params), 1, 2), float(Adjustment.GREY))
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.rgb_to_grayscale(image, self.channels or image.shape[-3]).contiguous()
+
+
+def need_grey_or_rgb(form: Form) -> None:
+    if form.channels not in (1, 3):
+        raise BadImage(f"it has {form.channels} channels, not 1 or 3. Convert the image, or set mode= or layout=.")
+
+
+def need_within(value: Value, least: float, most: float, name: str) -> None:
+    for end in value.values if isinstance(value, AnyOf) else (value.low, value.high):
+        if not (least <= end <= most and abs(end) < np.inf):
+            raise ValueError(f"{name} must be finite and from {least} to {most}, not {end}.")
+
+
+def _picked(turns: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """`np.take_along_axis` takes several times as long."""
+    return turns.reshape(-1, 2).take(order + np.arange(0, order.size, order.shape[1])[:, None], axis=0)

@@ -1,0 +1,161 @@
+"""Curves that each channel goes through alone: the ops of the `tone` kernel."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors.ops.base import Form, Kind, Op
+from preprocessors.ops.blends import need_grey_or_rgb, need_within
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.values import Value
+
+
+class Curve(IntEnum):
+    """What the `tone` kernel does to each channel."""
+
+    SOLARIZE = 0
+    POSTERIZE = 1
+    AUTOCONTRAST = 2
+    EQUALIZE = 3
+    PERMUTE = 4
+
+
+@dataclass(frozen=True)
+class Tone(PixelOp):
+    """A curve that each channel goes through alone."""
+
+    kernel: ClassVar[str] = "tone"
+    curve: ClassVar[Curve]
+
+    def settings(self, params: np.ndarray, form: Form) -> np.ndarray:
+        """float32 (N, C): the one number that the curve needs for each channel."""
+        settings = np.empty((len(params), form.channels), np.float32)
+        settings[:] = self._setting(params, form.dtype)
+        return settings
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return 0
+
+
+@dataclass(frozen=True)
+class Solarize(Tone):
+    """Parameter: the threshold, as a fraction of the dtype's range."""
+
+    random: ClassVar[bool] = True
+    curve = Curve.SOLARIZE
+    threshold: Value
+
+    def __post_init__(self) -> None:
+        need_within(self.threshold, -np.inf, 1, "A threshold, as a fraction of the range,")
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.threshold.at(dice.uniform(1))
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return params * _white(dtype)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.solarize(image, self._setting(params[0], image.dtype))
+
+
+@dataclass(frozen=True)
+class SolarizeFrom(Tone):
+    """The threshold is in the image's own range."""
+
+    curve = Curve.SOLARIZE
+    threshold: float
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if self.threshold <= _white(form.dtype):
+            return self, form
+        if form.kind is Kind.PIL:
+            return None, form
+        raise ValueError(f"the threshold {self.threshold} is above {_white(form.dtype)}, white in {form.dtype}.")
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return self.threshold
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.solarize(image, self.threshold)
+
+
+@dataclass(frozen=True)
+class Invert(Tone):
+    curve = Curve.SOLARIZE
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return -np.inf
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.invert(image)
+
+
+@dataclass(frozen=True)
+class Posterize(Tone):
+    """Parameter: how many bits are kept. A value that is not whole is rounded."""
+
+    random: ClassVar[bool] = True
+    curve = Curve.POSTERIZE
+    bits: Value
+
+    def __post_init__(self) -> None:
+        need_within(self.bits, 0, 8, "The number of bits to posterize to")
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.bits.at(dice.uniform(1)).round().astype(np.int64)
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return 2**params
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.posterize(image, int(params[0]))
+
+
+@dataclass(frozen=True)
+class Autocontrast(Tone):
+    curve = Curve.AUTOCONTRAST
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        need_grey_or_rgb(form)
+        return self, form
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.autocontrast(image)
+
+
+@dataclass(frozen=True)
+class Equalize(Tone):
+    curve = Curve.EQUALIZE
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.equalize(image)
+
+
+@dataclass(frozen=True)
+class PermuteChannels(Tone):
+    """Parameters: the source of each channel."""
+
+    random: ClassVar[bool] = True
+    curve = Curve.PERMUTE
+    channels: int = 0  # once the form is known
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        return PermuteChannels(form.channels), form
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return dice.uniform(self.channels).argsort(axis=1)
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return params
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return F.permute_channels(image, [int(channel) for channel in params])
+
+
+def _white(dtype: torch.dtype) -> int:
+    return 1 if dtype.is_floating_point else torch.iinfo(dtype).max
