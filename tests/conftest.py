@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+torch.set_num_threads(1)  # on tiny images, more threads only wait for each other
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -232,15 +232,16 @@ def _filter_strip(
     reading = lifted, source.pixel_stride * column, (source.span if source.planes > 1 else 1) * column
     writing = (out, element, len(xs) * element) if planes == channels else (out, channels * element, element)
     table = np.int64(xs.ctypes.data), len(xs), np.int64(weights.ctypes.data), weights.strides[0], bits
-    # Constants let LLVM unroll the common cases.
-    if channels == 3 and taps == 1:
-        _blend_columns(reading, writing, table, 3, 1, source_tag, middle_tag)
-    elif channels == 3 and taps == 2:
-        _blend_columns(reading, writing, table, 3, 2, source_tag, middle_tag)
-    elif channels == 3 and taps == 3:
-        _blend_columns(reading, writing, table, 3, 3, source_tag, middle_tag)
-    elif channels == 3 and taps == 4:
-        _blend_columns(reading, writing, table, 3, 4, source_tag, middle_tag)
+    # Constants let LLVM unroll the common cases. As int64, they do not make numba compile the helper for each.
+    rgb = np.int64(3)
+    if channels == rgb and taps == 2:
+        _blend_columns(reading, writing, table, rgb, np.int64(2), source_tag, middle_tag)
+    elif channels == rgb and taps == 3:
+        _blend_columns(reading, writing, table, rgb, np.int64(3), source_tag, middle_tag)
+    elif channels == rgb and taps == 4:
+        _blend_columns(reading, writing, table, rgb, np.int64(4), source_tag, middle_tag)
+    elif channels == rgb and taps == 1:
+        _blend_columns(reading, writing, table, rgb, np.int64(1), source_tag, middle_tag)
     else:
         _blend_columns(reading, writing, table, channels, taps, source_tag, middle_tag)
 
@@ -263,9 +264,9 @@ def _blend_columns(reading: Any, writing: Any, table: Any, channels: int, taps: 
 @helper
 def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any) -> None:
     if simd.is_uint8(middle_tag) and 0 < taps <= 2:
-        _blend_lines(inputs, taps, 1, output, middle_tag, tag)
+        _blend_lines(inputs, taps, np.int64(1), output, middle_tag, tag)
     elif simd.is_uint8(middle_tag) and 0 < taps <= 4:
-        _blend_lines(inputs, taps, 2, output, middle_tag, tag)
+        _blend_lines(inputs, taps, np.int64(2), output, middle_tag, tag)
     else:
         _blend_lines(inputs, taps, (taps + 1) // 2, output, middle_tag, tag)
 
@@ -274,7 +275,10 @@ def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any)
 def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: Any, tag: Any) -> None:
     (lines, skip, weights, bits), (gains, biases, out, length, streams) = inputs, output
     # The first taps stay in registers. LLVM would reload them, in case the output overlaps.
-    first, second = _pair(lines, weights, 0, taps, middle_tag), _pair(lines, weights, 2, taps, middle_tag)
+    first, second = (
+        _pair(lines, weights, np.int64(0), taps, middle_tag),
+        _pair(lines, weights, np.int64(2), taps, middle_tag),
+    )
     for block in range((length + LANES - 1) // LANES):
         i = min(block * LANES, length - LANES)
         at, total = skip + i * simd.itemsize(middle_tag), sums.begin(bits, middle_tag)
