@@ -1,6 +1,6 @@
 """Run every GPU test and benchmark, beside whichever peers are installed.
 
-python release_tests/gpu.py --photos FOLDER            # on an NVIDIA GPU; it gives up on a part before 11 minutes pass
+python release_tests/gpu.py --photos FOLDER            # on an NVIDIA GPU; each part has a time limit
 python release_tests/gpu.py --photos FOLDER --smoke    # tiny, under Triton's interpreter; its figures mean nothing
 """
 
@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from recipes import MEAN, RECIPES, STD
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
@@ -28,8 +29,14 @@ from preprocessors import Pipeline, codecs
 from preprocessors.pipeline.samples import as_pixels
 
 ROOT = Path(__file__).resolve().parent.parent
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-LIMITS = {"tests": 170, "actors": 150, "resident": 70, "files": 70}  # seconds; `files` runs three times
+LIMITS = {
+    "tests": 170,
+    "transforms": 240,
+    "actors": 150,
+    "resident": 70,
+    "recipes": 90,
+    "files": 70,
+}  # seconds; `files` runs three times
 
 Batches = Iterable[torch.Tensor]
 
@@ -39,7 +46,7 @@ class Bench:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.smoke, self.work = arguments.smoke, arguments.work
-        self.batch, self.size, self.seconds = (2, 16, 0.05) if self.smoke else (256, 224, 3.0)
+        self.batch, self.size, self.seconds = (2, 24, 0.05) if self.smoke else (256, 224, 3.0)
         self.photo_size = (24, 32) if self.smoke else (375, 500)
         self.paths = photos(arguments.photos, self.smoke)
         self.cores = len(os.sched_getaffinity(0))
@@ -85,6 +92,35 @@ class Bench:
                 f"{name}: {seconds * 1e6:,.0f} µs on the device, {moved / 1e9:,.0f} GB/s; of a copy", moved, copy, 0.5
             )
         self.compare_decoders()
+
+    def recipes(self) -> None:
+        """The heavier recipes, from images on the device. torchvision has to loop to draw for each row."""
+        decoded = [codecs.decode(path.read_bytes(), codecs.Decoding()) for path in repeated(self.paths, self.batch)]
+        images = [torch.from_numpy(image).permute(2, 0, 1) for image in decoded]
+        batch = torch.stack([v2.functional.resize(image, list(self.photo_size)) for image in images]).to(self.device)
+
+        def kornia(name: str) -> Batches:
+            import kornia.augmentation as K
+
+            steps = [K.RandomResizedCrop((self.size,) * 2, cropping_mode="resample"), K.RandomHorizontalFlip()]
+            if name == "simclr":
+                steps += [K.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8), K.RandomGrayscale(p=0.2)]
+                steps.append(K.RandomGaussianBlur(23, (0.1, 2.0)))
+            else:  # it chooses the operations once for the batch, which favours it
+                steps.append(K.auto.RandAugment(2, 9))
+            module = torch.nn.Sequential(*steps, K.Normalize(MEAN, STD)).to(self.device)
+            return forever(torch.no_grad()(lambda: module(batch / 255)))
+
+        def compare(name: str) -> None:
+            print(f"\nThe {name} recipe, from images on the device")
+            steps = v2.Compose([self.crop, *RECIPES[name].transforms[3:-2]])
+            pipe = Pipeline(v2.Compose([steps, self.scale]), device="cuda", seed=0)
+            ours = self.rate("tvprep", lambda: forever(lambda: pipe(batch)))
+            loop = self.rate("torchvision v2", lambda: forever(lambda: self.scale(torch.stack([*map(steps, batch)]))))
+            verdict("tvprep against the best peer", ours, max(loop, self.rate("Kornia", lambda: kornia(name))), 10)
+
+        compare("randaugment")
+        compare("simclr")
 
     def compare_decoders(self) -> None:
         try:
@@ -254,6 +290,8 @@ def run_everything(folder: Path, smoke: bool) -> bool:
     tests = "tests/gpu/test_nvjpeg.py" if smoke else "tests/gpu"
     pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
     passed = [run_part(LIMITS["tests"], *pytest, tests)]
+    transforms = "tests/transforms/test_mixing.py" if smoke else "tests/transforms"
+    passed.append(run_part(LIMITS["transforms"], *pytest, transforms, "-k", "cuda or gpu"))
     if importlib.util.find_spec("ray"):
         passed.append(run_part(LIMITS["actors"], *pytest, "tests/ray_data/test_gpu_actors.py"))
     else:
@@ -264,6 +302,7 @@ def run_everything(folder: Path, smoke: bool) -> bool:
             preprocessors.pack(rows, Path(work, name), progress=False, **options)
         part = [__file__, "--photos", folder, "--work", work, *["--smoke"] * smoke, "--part"]
         passed.append(run_part(LIMITS["resident"], *part, "resident"))
+        passed.append(run_part(LIMITS["recipes"], *part, "recipes"))
         for cores in [1] if smoke else [2, 4, 16]:
             if cores > available:
                 print(f"\nFrom JPEG files, on {cores} cores: skipped, as there are {available}", flush=True)
@@ -286,7 +325,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=lambda text: Path(text).resolve(), required=True, help="a folder of JPEGs")
     parser.add_argument("--smoke", action="store_true")
-    parser.add_argument("--part", choices=["resident", "files"], help=argparse.SUPPRESS)
+    parser.add_argument("--part", choices=["resident", "recipes", "files"], help=argparse.SUPPRESS)
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.part is None:
