@@ -10,8 +10,8 @@ import torch
 from preprocessors.errors import BadRow, BadRowError
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.buffers import BufferPool
-from preprocessors.pipeline.pipeline import named_results
 from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.results import named_results
 from preprocessors.storage import Source
 
 ROW_ID = "row_id"

@@ -20,7 +20,7 @@ from preprocessors.loader.schedule import Blocks, Epoch, Schedule
 from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
 from preprocessors.loader.state import Place
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.pipeline import check_choice, check_count
+from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.storage.columns import LABEL
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.packed_source import PackedSource

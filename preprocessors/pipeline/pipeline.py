@@ -1,46 +1,34 @@
 """The compiled form of a transform."""
 
 import logging
-import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 
 from preprocessors import codecs
 from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
-from preprocessors.files import shown
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import row_keys
 from preprocessors.ops.lower import lower
-from preprocessors.pipeline import halves, stored_layout, user_code
+from preprocessors.pipeline import halves, stored_layout
+from preprocessors.pipeline.arguments import as_labels, check_choice, check_count, check_is_batch, name_row
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
-from preprocessors.pipeline.groups import Group, pick
+from preprocessors.pipeline.groups import Group
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.threads import Threads
 from preprocessors.pipeline.views import run_views
 
 logger = logging.getLogger("tvprep")
-
-
-class Result(NamedTuple):
-    images: Any  # one tensor, or a list where the rows differ; for several views, a dict of those
-    kept: np.ndarray  # the position in the batch of each of them
-    bad: list[BadRow]
-    labels: torch.Tensor | None = None  # of the rows kept, where they were given
-
-    def only(self, positions: np.ndarray | None) -> Any:
-        """The images at these positions in the batch, which are among those kept. None means all."""
-        return self.images if positions is None else pick(self.images, self.kept, positions)
 
 
 class Pipeline:
@@ -112,7 +100,7 @@ class Pipeline:
         seed; without them a running count does. With `labels`, which MixUp and CutMix need, it returns
         the images and their labels.
         """
-        _check_is_batch(samples)
+        check_is_batch(samples)
         samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
         if ids is not None and len(ids) != len(samples):
             raise ValueError(f"There are {len(ids)} ids for {len(samples)} samples. Give one id for each.")
@@ -252,7 +240,7 @@ class Pipeline:
     def _result(self, execution: Execution, sources: list[Group], bad: list[BadRow], labels: Any) -> Result:
         mixes = execution.plan.mixes
         if labels is not None:
-            labels = _as_labels(labels, len(execution.keys))
+            labels = as_labels(labels, len(execution.keys))
             execution.labels = mixes.probabilities(labels) if mixes else labels  # also where a choice skips it
         elif mixes:
             raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
@@ -276,52 +264,3 @@ class Pipeline:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
-
-
-def named_results(results: dict[str, Result], kept: np.ndarray | None, label_column: str) -> dict[str, Any]:
-    """The columns that results make, at the positions `kept`: each one's own, or its views, and mixed labels."""
-    columns: dict[str, Any] = {}
-    for column, result in results.items():
-        images = result.only(kept)
-        columns |= images if isinstance(images, dict) else {column: images}
-        if result.labels is not None:  # then there is only one result
-            columns[label_column] = result.labels
-    return columns
-
-
-def name_row(name: str, sample: Any) -> str:
-    """`name`, with the row's file if it has one."""
-    path = sample if isinstance(sample, str | os.PathLike) else getattr(sample, "filename", None)
-    return f"{name} ({shown(path)})" if path else name
-
-
-def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_count(option: str, value: Any) -> None:
-    if value is not None and (not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1):
-        raise ValueError(f"{option} must be a positive integer, not {value!r}.")
-
-
-def _as_labels(labels: Any, count: int) -> torch.Tensor:
-    if not isinstance(labels, torch.Tensor):
-        values = np.array(list(labels))
-        if values.dtype.kind not in "iuf" or np.isnan(values).any():
-            raise ValueError("Labels must be numbers, with none missing. Encode class names first, and fill in nulls.")
-        labels = torch.from_numpy(values)
-    if len(labels) != count:
-        raise ValueError(f"There are {len(labels)} labels for {count} samples. Give one label for each.")
-    return labels
-
-
-def _check_is_batch(samples: Any) -> None:
-    if isinstance(samples, torch.Tensor):
-        single = samples.ndim < 4
-    elif isinstance(samples, np.ndarray) and samples.dtype.kind in "biuf":
-        single = samples.ndim < 3 or (samples.ndim == 3 and min(samples.shape[0], samples.shape[2]) <= 4)
-    else:
-        single = isinstance(samples, (*FILES, PIL.Image.Image, dict))
-    if single:
-        raise TypeError(f"A Pipeline takes a batch, and got {user_code.describe(samples)}. Pass a list: pipe([image]).")

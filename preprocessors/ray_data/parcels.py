@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.pipeline import Result
+from preprocessors.pipeline.results import Result
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import Cells
 from preprocessors.ray_data.pieces import in_pieces

@@ -8,7 +8,7 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, TaskPoolStrategy
 
-from preprocessors.pipeline.pipeline import check_choice, check_count
+from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.ray_data import internals
 
 _log = logging.getLogger("tvprep")

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.pipeline import Result, name_row, named_results
+from preprocessors.pipeline.arguments import name_row
+from preprocessors.pipeline.results import Result, named_results
 from preprocessors.pipeline.user_code import seed_generators
 from preprocessors.ray_data import batches, internals, skips
 from preprocessors.ray_data.batches import Batch, Cells

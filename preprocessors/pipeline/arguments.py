@@ -1,0 +1,50 @@
+"""Check what a caller passes, and name it in errors."""
+
+import os
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from preprocessors.files import shown
+from preprocessors.pipeline.samples import FILES
+from preprocessors.pipeline.user_code import describe
+
+
+def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(option: str, value: Any) -> None:
+    if value is not None and (not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1):
+        raise ValueError(f"{option} must be a positive integer, not {value!r}.")
+
+
+def check_is_batch(samples: Any) -> None:
+    if isinstance(samples, torch.Tensor):
+        single = samples.ndim < 4
+    elif isinstance(samples, np.ndarray) and samples.dtype.kind in "biuf":
+        single = samples.ndim < 3 or (samples.ndim == 3 and min(samples.shape[0], samples.shape[2]) <= 4)
+    else:
+        single = isinstance(samples, (*FILES, PIL.Image.Image, dict))
+    if single:
+        raise TypeError(f"A Pipeline takes a batch, and got {describe(samples)}. Pass a list: pipe([image]).")
+
+
+def as_labels(labels: Any, count: int) -> torch.Tensor:
+    if not isinstance(labels, torch.Tensor):
+        values = np.array(list(labels))
+        if values.dtype.kind not in "iuf" or np.isnan(values).any():
+            raise ValueError("Labels must be numbers, with none missing. Encode class names first, and fill in nulls.")
+        labels = torch.from_numpy(values)
+    if len(labels) != count:
+        raise ValueError(f"There are {len(labels)} labels for {count} samples. Give one label for each.")
+    return labels
+
+
+def name_row(name: str, sample: Any) -> str:
+    """`name`, with the row's file if it has one."""
+    path = sample if isinstance(sample, str | os.PathLike) else getattr(sample, "filename", None)
+    return f"{name} ({shown(path)})" if path else name

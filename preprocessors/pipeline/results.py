@@ -1,0 +1,31 @@
+"""What a pipeline gives to the interfaces that are built on it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from preprocessors.errors import BadRow
+from preprocessors.pipeline.groups import pick
+
+
+class Result(NamedTuple):
+    images: Any  # one tensor, or a list where the rows differ; for several views, a dict of those
+    kept: np.ndarray  # the position in the batch of each of them
+    bad: list[BadRow]
+    labels: torch.Tensor | None = None  # of the rows kept, where they were given
+
+    def only(self, positions: np.ndarray | None) -> Any:
+        """The images at these positions in the batch, which are among those kept. None means all."""
+        return self.images if positions is None else pick(self.images, self.kept, positions)
+
+
+def named_results(results: dict[str, Result], kept: np.ndarray | None, label_column: str) -> dict[str, Any]:
+    """The columns that results make, at the positions `kept`: each one's own, or its views, and mixed labels."""
+    columns: dict[str, Any] = {}
+    for column, result in results.items():
+        images = result.only(kept)
+        columns |= images if isinstance(images, dict) else {column: images}
+        if result.labels is not None:  # then there is only one result
+            columns[label_column] = result.labels
+    return columns
