@@ -14,7 +14,7 @@ from preprocessors.cpu.resample import resample
 from preprocessors.cpu.simd import TAGS
 from preprocessors.cpu.taps import fill_reach
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.images import ADDRESS, PIXEL_STRIDE, Encoded, Pixels, whole_origins
+from preprocessors.images import ADDRESS, CHANNEL_STRIDE, PIXEL_STRIDE, Encoded, Pixels, whole_origins
 from preprocessors.ops.geometry import Filter
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.window import LENGTH, RESIZED
@@ -25,6 +25,7 @@ from preprocessors.pipeline.threads import Threads
 
 _BLOCK_BYTES = 1 << 18  # of each intermediate image at a time, to stay in the L2 cache
 _SHARE_BYTES = 1 << 21  # the least that is worth handing to another thread
+_MOST_FILES = 8  # for a thread to take at a time
 _STREAM_BYTES = 1 << 23  # a larger batch leaves the cache before anyone reads it
 
 Kernel = Callable[[int, int, int], None]  # takes the scratch address, and the first and last row
@@ -49,16 +50,17 @@ class OnCpu:
     def _write(self, images: Encoded | Pixels, job: Job, targets: np.ndarray, size: int) -> list[BadRow]:
         count, decode = job.count, None
         if isinstance(images, Encoded):
-            sources, origins, grain = np.zeros((count, 6), np.int64), whole_origins(count), 1
+            sources, origins = np.zeros((count, 6), np.int64), whole_origins(count)
+            grain = count if self.threads.count == 1 else min(-(-count // (4 * self.threads.count)), _MOST_FILES)
         else:
             sources, origins, grain = images.views, images.origins, count
             if self.threads.count > 1:
                 cost = (size + int(images.sizes.prod(axis=1).sum())) * len(job.launches)
                 grain = max(count * _SHARE_BYTES // cost, count // (4 * self.threads.count), 1)
-        scratch = _Scratch(min(grain, count))
+        scratch = _Scratch(1 if isinstance(images, Encoded) else min(grain, count))
         wires = job.wire(sources, targets, scratch.place)
         if isinstance(images, Encoded):
-            decode = self.decoder(images, job.launches[0], wires[0][0], origins)
+            decode = self._run_decoder(images, job.launches[0], wires[0][0], origins)
         block = scratch.block
         edges = np.arange(0, count + block, block)
         kernels: list[tuple[Kernel, list[int]]] = []
@@ -73,18 +75,37 @@ class OnCpu:
             if scratch.size and not hasattr(local, "memory"):
                 local.memory = torch.from_numpy(self.pool.take(scratch.size))
             address = local.memory.data_ptr() if scratch.size else 0
-            for turn in range(start, stop):
+            while start < stop:
                 try:
-                    _pixels = decode and decode(turn)  # named, to live until the kernels have read them
+                    end, _pixels = decode(start, stop) if decode else (stop, None)  # named, to outlive the kernels
                 except BadImage as error:
-                    bad.append(BadRow(turn, str(error)))
+                    bad.append(BadRow(start, str(error)))
+                    start += 1
                     continue
-                for kernel, bounds in kernels:
-                    if bounds[turn] < bounds[turn + 1]:
-                        kernel(address, bounds[turn], bounds[turn + 1])
+                step = 1 if scratch.size else end - start
+                for turn in range(start, end, step):
+                    for kernel, bounds in kernels:
+                        if bounds[turn] < bounds[turn + step]:
+                            kernel(address, bounds[turn], bounds[turn + step])
+                start = end
 
         self.threads.share(work, len(edges) - 1, max(grain // block, 1))
         return sorted(bad, key=lambda row: row.position)
+
+    def _run_decoder(
+        self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray
+    ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
+        """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
+        one, boxes, channels = self.decoder(images, launch, views, origins), reach(launch), self.decoding.channels
+        runs, addresses = codecs.Runs(images.files, images.indexes, boxes, self.decoding), views[:, ADDRESS]
+        views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
+        views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
+
+        def decode(start: int, stop: int) -> tuple[int, np.ndarray | None]:
+            end = start if self.decoding.draft else runs.decode(start, stop, addresses)
+            return (end, None) if end > start else (start + 1, one(start))
+
+        return decode
 
     def decoder(
         self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray

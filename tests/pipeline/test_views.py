@@ -17,7 +17,7 @@ VIEWS = {"a": train(16), "b": train(16), "small": train(8), "plain": evaluation(
 
 @devices
 def test_each_view_has_its_own_transform_and_draws(device, monkeypatch):
-    decodes, decode_region = [], codecs.decode_region
+    decodes, decode_region = [], codecs.decode_region  # these files are too small for the other decoder
     monkeypatch.setattr(codecs, "decode_region", lambda *args: decodes.append(1) or decode_region(*args))
     monkeypatch.setattr(execution, "_CHUNK_PIXELS", 5000)
     views = Pipeline(VIEWS, seed=0, device=device)(FILES)

@@ -33,10 +33,10 @@ def build_index(data: Bytes, *, share: float = 0.045) -> bytes | None:
         raise ValueError(f"share must be above 0 and at most 1, not {share!r}.")
     file = as_array(data)
     height, width, _, _ = parse_header(file)
-    if not _is_served(file, height, width):
+    if not is_served(len(file), height, width):
         return None
     index = np.empty(int(share * len(file)), np.uint8)
-    length = write_index(file, *_work_space(file), index)
+    length = write_index(file, *work_space(len(file)), index)
     return index[:length].tobytes() if length else None
 
 
@@ -53,13 +53,13 @@ def decode_box(
 
     `size` is the height and width that `parse_header` gave. `allocate(n)` gives at least n bytes for the result.
     """
-    if not _is_served(file, *size):
+    if not is_served(len(file), *size):
         return None
     y, x, height, width = box
-    planes = _planes.take(planes_bytes(height * shrink, width * shrink))
+    planes = planes_space(planes_bytes(height * shrink, width * shrink))
     entries = _NO_INDEX if index is None else as_array(index)
     top, left, plane, stride, rows, columns, across, down = read_planes(
-        file, entries, y * shrink, x * shrink, height * shrink, width * shrink, *_work_space(file), planes
+        file, entries, y * shrink, x * shrink, height * shrink, width * shrink, *work_space(len(file)), planes
     )
     if not plane:
         return None
@@ -76,10 +76,14 @@ def decode_box(
     return out[:count].reshape(height, width, channels)
 
 
-def _is_served(file: np.ndarray, height: int, width: int) -> bool:
+def is_served(length: int, height: int, width: int) -> bool:
     # A tiny picture does not repay building the tables, and libjpeg upsamples a sliver in another way.
-    return height * width >= 64 * 64 and width > 4 and len(file) < MAX_FILE_BYTES
+    return height * width >= 64 * 64 and width > 4 and length < MAX_FILE_BYTES
 
 
-def _work_space(file: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return _tables.take(TABLES_SIZE), _pairs.take(ALL_PAIRS_SIZE), _stream.take(len(file) + SLACK)
+def work_space(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return _tables.take(TABLES_SIZE), _pairs.take(ALL_PAIRS_SIZE), _stream.take(length + SLACK)
+
+
+def planes_space(size: int) -> np.ndarray:
+    return _planes.take(size)

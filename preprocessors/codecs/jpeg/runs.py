@@ -1,0 +1,100 @@
+"""Decode the boxes of several files in one compiled call, so that Python holds the GIL once for all of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from llvmlite import ir
+from numba import types
+from numba.np.arrayobj import populate_array
+
+from preprocessors.codecs.jpeg.colour import RUN, paint
+from preprocessors.codecs.jpeg.files import is_served, planes_space, work_space
+from preprocessors.codecs.jpeg.header import parse_header
+from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
+from preprocessors.codecs.options import Bytes, Decoding
+from preprocessors.codecs.scratch import Scratch
+from preprocessors.jit import helper, intrinsic, kernel, pointer_at
+
+_RUN_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
+_FILE, _INDEX, _BOX = 0, 2, 4  # columns of a request: two addresses, each with its length, then the box
+_pixels = Scratch()
+_is_served = helper(is_served)
+
+
+class Runs:
+    """`boxes` (N, 4) are as for `decode_region`. It does only what that would do without turning or shrinking."""
+
+    def __init__(
+        self, files: Sequence[Bytes], indexes: Sequence[Bytes | None], boxes: np.ndarray, options: Decoding
+    ) -> None:
+        self._buffers = [
+            pa.py_buffer(b"" if data is None else data) for pair in zip(files, indexes, strict=True) for data in pair
+        ]
+        spans = np.array([(buffer.address, buffer.size) for buffer in self._buffers], np.int64).reshape(-1, 4)
+        self._requests = np.concatenate([spans, boxes], axis=1)
+        self._settings = options.channels, options.exif, options.max_pixels
+        self._longest_file = int(spans[:, _FILE + 1].max())
+        self._planes = int(planes_bytes(boxes[:, 2], boxes[:, 3]).max())
+        self._room = max(int((boxes[:, 2] * boxes[:, 3]).max() + RUN) * options.channels, _RUN_BYTES)
+
+    def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
+        """Decode rows from `start` on, and return the first that is not done, which may be `start` itself.
+
+        `addresses` (N,) gets where each one's HWC pixels are, until this thread's next call.
+        """
+        space = *work_space(self._longest_file), planes_space(self._planes), _pixels.take(self._room)[: self._room]
+        return _decode(self._requests, start, stop, *self._settings, *space, addresses)
+
+
+@kernel
+def _decode(
+    requests: np.ndarray,
+    start: int,
+    stop: int,
+    channels: int,
+    exif: bool,
+    max_pixels: int,
+    tables: np.ndarray,
+    pairs: np.ndarray,
+    stream: np.ndarray,
+    planes: np.ndarray,
+    out: np.ndarray,
+    addresses: np.ndarray,
+) -> int:
+    used = 0
+    for row in range(start, stop):
+        request = requests[row]
+        file, index = _bytes_at(request[_FILE], request[_FILE + 1]), _bytes_at(request[_INDEX], request[_INDEX + 1])
+        y, x, height, width = request[_BOX], request[_BOX + 1], request[_BOX + 2], request[_BOX + 3]
+        full_height, full_width, orientation, components = parse_header(file)
+        plain = components in (1, 3) and (orientation == 1 or not exif) and full_height * full_width <= max_pixels
+        inside = 0 <= y < y + height <= full_height and 0 <= x < x + width <= full_width
+        fits = used + (height * width + RUN) * channels <= len(out)
+        if not (plain and inside and fits and _is_served(len(file), full_height, full_width)):
+            return row
+        top, left, plane, stride, rows, columns, across, down = read_planes(
+            file, index, y, x, height, width, tables, pairs, stream, planes
+        )
+        if not plane:
+            return row
+        paint(
+            planes, plane, stride, rows, columns, across, down, y - top, x - left, height, width, channels, out[used:]
+        )
+        addresses[row] = np.int64(out.ctypes.data) + used
+        used += height * width * channels
+    return stop
+
+
+@intrinsic
+def _bytes_at(_: Any, address: Any, length: Any) -> Any:
+    """A read-only array over memory that the caller keeps alive."""
+    kind = types.Array(types.uint8, 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, one = context.make_array(kind)(context, builder), ir.IntType(64)(1)
+        populate_array(array, pointer_at(builder, args[0], ir.IntType(8)), [args[1]], [one], one, None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64), generate
