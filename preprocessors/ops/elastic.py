@@ -77,4 +77,4 @@ def _elastic(transform: Any) -> tuple[Op, ...]:
     alpha, sigma = (tuple(map(float, setting)) for setting in (transform.alpha, transform.sigma))
     if min(sigma) <= 0 < max(sigma):
         raise ValueError(f"ElasticTransform smooths along both axes or neither, so sigma cannot be {sigma}.")
-    return (Elastic(alpha, sigma, **warping(transform)),)
+    return (Elastic(alpha, sigma, **warping(transform)._asdict()),)

@@ -1,9 +1,11 @@
 """AutoAugment, RandAugment, TrivialAugmentWide and AugMix, and the piece that they are made of."""
 
 import functools
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +16,12 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops import colour, filters, warp
-from preprocessors.ops.base import ByType, Form, Kind, Op
+from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.blend import Blend
 from preprocessors.ops.containers import Maybe, OneOf, branch
 from preprocessors.ops.dice import Dice
-from preprocessors.ops.geometry import Filter
 from preprocessors.ops.lower import Native, NotNative, lowers
 from preprocessors.ops.pixels import Choose
-from preprocessors.ops.resize import sampling
 from preprocessors.ops.values import AnyOf
 
 _FACTORS: dict[str, Callable[[AnyOf], Op]] = {
@@ -66,7 +66,7 @@ class Augment:
         self.name, self.magnitudes, self.signed, self.relative = name, magnitudes, signed, relative
         self.interpolation, self.fill = interpolation, fill
         try:
-            _warping(self)
+            warp.warping(self)
         except NotNative as reason:
             raise ValueError(f"Augment takes the interpolation 'nearest' or 'bilinear': {reason}.") from None
 
@@ -93,9 +93,9 @@ class _Entry(NamedTuple):
     signed: bool
     relative: bool
 
-    def ops(self, warping: tuple[Filter, ByType], bins: slice = slice(None)) -> tuple[Op, ...]:
+    def ops(self, warping: warp.Warping, bins: slice = slice(None)) -> tuple[Op, ...]:
         name = self.name
-        options: dict[str, Any] = {"filter": warping[0], "fills": warping[1]}
+        options = warping._asdict()
         if name == "Identity" or name in _PLAIN:
             return (_PLAIN[name](),) if name in _PLAIN else ()
         values = self.magnitudes[bins]
@@ -129,13 +129,6 @@ class SubPolicy(Choose):
         return np.where(rolls[:, 1:] < chosen[..., 1], chosen[..., 0], -1).astype(np.int64)
 
 
-def _warping(transform: Any) -> tuple[Filter, ByType]:
-    filter = sampling(transform)["filter"]
-    if filter not in (Filter.NEAREST, Filter.BILINEAR):
-        raise NotNative(f"torchvision warps with {filter.name.lower()} only on PIL images")
-    return filter, ByType.of(transform.fill)
-
-
 def _table(policy: Any, bins: int) -> Table:
     """torchvision's own magnitudes, so that a table that the user has edited is followed."""
     if not isinstance(policy, v2.Transform):
@@ -167,18 +160,25 @@ def _entry(name: str, at_unit_size: torch.Tensor | None, at_double: Any, signed:
         raise NotNative(f"its table has the unknown operation {name!r}")
     if at_unit_size is None:
         return _Entry(name, (), signed, False)
-    return _Entry(name, tuple(at_unit_size.flatten().tolist()), signed, not torch.equal(at_unit_size, at_double))
+    magnitudes, relative = at_unit_size.flatten().tolist(), not torch.equal(at_unit_size, at_double)
+    return _Entry(name, tuple(map(_exact_share, magnitudes) if relative else magnitudes), signed, relative)
+
+
+def _exact_share(rounded: float) -> float:
+    """The fraction behind a float32 share. Its rounding would cost a pixel where it gives a whole number of them."""
+    exact = float(Fraction(rounded).limit_denominator(1000))
+    return exact if math.isclose(exact, rounded, rel_tol=2**-22) else rounded
 
 
 @functools.lru_cache(maxsize=64)
-def _any_of(table: Table, warping: tuple[Filter, ByType], start: int | None, stop: int | None) -> Op:
+def _any_of(table: Table, warping: warp.Warping, start: int | None, stop: int | None) -> Op:
     """Any operation of the table, at any of these bins."""
     branches = tuple(branch(entry.name, *entry.ops(warping, slice(start, stop))) for entry in table)
     return OneOf(branches, (1.0,) * len(table))
 
 
 @functools.lru_cache(maxsize=32)
-def _sub_policies(table: Table, warping: tuple[Filter, ByType], policies: tuple[Any, ...]) -> Op:
+def _sub_policies(table: Table, warping: warp.Warping, policies: tuple[Any, ...]) -> Op:
     entries = {entry.name: entry for entry in table}
     numbers: dict[tuple[int, str, int], int] = {}  # by turn too, so that a repeated step draws its sign anew
     longest = max(map(len, policies))
@@ -195,29 +195,30 @@ def _sub_policies(table: Table, warping: tuple[Filter, ByType], policies: tuple[
 @lowers(Augment)
 def _augment(step: Augment) -> tuple[Op, ...]:
     magnitudes = tuple(np.ravel(step.magnitudes).astype(float).tolist())
-    return _Entry(step.name, magnitudes, step.signed, step.relative).ops(_warping(step))
+    return _Entry(step.name, magnitudes, step.signed, step.relative).ops(warp.warping(step))
 
 
 @lowers(v1.RandAugment, v2.RandAugment)
 def _rand_augment(policy: Any) -> tuple[Op, ...]:
     table, level = _table(policy, policy.num_magnitude_bins), policy.magnitude
-    return (_any_of(table, _warping(policy), level, level + 1 or None),) * policy.num_ops
+    return (_any_of(table, warp.warping(policy), level, level + 1 or None),) * policy.num_ops
 
 
 @lowers(v1.TrivialAugmentWide, v2.TrivialAugmentWide)
 def _trivial_augment(policy: Any) -> tuple[Op, ...]:
-    return (_any_of(_table(policy, policy.num_magnitude_bins), _warping(policy), None, None),)
+    return (_any_of(_table(policy, policy.num_magnitude_bins), warp.warping(policy), None, None),)
 
 
 @lowers(v1.AutoAugment, v2.AutoAugment)
 def _auto_augment(policy: Any) -> tuple[Op, ...]:
     policies = policy._policies if type(policy) is v2.AutoAugment else policy.policies
-    return (_sub_policies(_table(policy, 10), _warping(policy), tuple(tuple(map(tuple, each)) for each in policies)),)
+    turns = tuple(tuple(map(tuple, each)) for each in policies)
+    return (_sub_policies(_table(policy, 10), warp.warping(policy), turns),)
 
 
 @lowers(v1.AugMix, v2.AugMix)
 def _aug_mix(policy: Any) -> tuple[Op, ...]:
-    one = _any_of(_table(policy, policy._PARAMETER_MAX), _warping(policy), None, policy.severity)
+    one = _any_of(_table(policy, policy._PARAMETER_MAX), warp.warping(policy), None, policy.severity)
     ops: tuple[Op, ...] = (one,) * policy.chain_depth
     if policy.chain_depth <= 0:  # one, two or three operations, equally often
         ops = one, Maybe((branch("", one, Maybe((branch("", one),), 1 / 2)),), 2 / 3)

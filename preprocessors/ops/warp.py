@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -223,12 +223,18 @@ def _along(axis: int, value: float) -> list[float]:
     return [value, 0.0] if axis else [0.0, value]
 
 
-def warping(transform: Any) -> dict[str, Any]:
-    """The `filter` and `fills` of any transform that warps."""
+class Warping(NamedTuple):
+    """The settings that every `Warp` has."""
+
+    filter: Filter
+    fills: ByType
+
+
+def warping(transform: Any) -> Warping:
     filter = sampling(transform)["filter"]
     if filter not in FILTERS:
         raise NotNative(f"no kernel warps with the interpolation {filter.name.lower()!r}")
-    return {"filter": filter, "fills": ByType.of(getattr(transform, "_fill", transform.fill))}
+    return Warping(filter, ByType.of(getattr(transform, "_fill", transform.fill)))
 
 
 def _between(low: float, high: float) -> Between:
@@ -243,7 +249,8 @@ def _center(transform: Any) -> Point | None:
 
 @lowers(v1.RandomRotation, v2.RandomRotation)
 def _random_rotation(transform: Any) -> tuple[Op, ...]:
-    return (Rotate(_between(*transform.degrees), bool(transform.expand), _center(transform), **warping(transform)),)
+    angle = _between(*transform.degrees)
+    return (Rotate(angle, bool(transform.expand), _center(transform), **warping(transform)._asdict()),)
 
 
 @lowers(v1.RandomAffine, v2.RandomAffine)
@@ -251,9 +258,9 @@ def _random_affine(transform: Any) -> tuple[Op, ...]:
     shifts = [(-share, share) for share in transform.translate or (0, 0)]
     shears = [*(transform.shear or ()), 0, 0, 0, 0]
     ranges = transform.degrees, *shifts, transform.scale or (1, 1), shears[:2], shears[2:4]
-    return (Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)),)
+    return (Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)._asdict()),)
 
 
 @lowers(v1.RandomPerspective, v2.RandomPerspective)
 def _random_perspective(transform: Any) -> tuple[Op, ...]:
-    return maybe(transform.p, Perspective(float(transform.distortion_scale), **warping(transform)))
+    return maybe(transform.p, Perspective(float(transform.distortion_scale), **warping(transform)._asdict()))

@@ -111,3 +111,13 @@ def test_a_policy_of_ones_own():
 
 def test_each_row_has_its_own_draw():
     assert distinct(Pipeline(v2.Compose([v2.RandAugment(), v2.AugMix(), train()]), seed=0)([IMAGE] * 64)) == 64
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+@pytest.mark.parametrize("level", [3, 6, 9])
+def test_a_share_of_the_side_truncates_as_in_torchvision(version, level):
+    policy = version.AutoAugment()
+    policy.policies = policy._policies = [(("TranslateX", 1.0, level),)]
+    for width in (331, 662, 993, 1655):
+        image = torch.ones(1, 2, width, dtype=torch.uint8)
+        assert Pipeline(policy)([image]).sum() == policy(image).sum()
