@@ -96,6 +96,19 @@ class Broadcast(Op):
         return image.repeat_interleave(self.channels, dim=-3)
 
 
+@dataclass(frozen=True)
+class ToRGB(Op):
+    """Of a PIL image, this drops the alpha channel too."""
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if form.kind is Kind.PIL and form.channels in (2, 4):
+            return self, replace(form, channels=3)
+        return Broadcast(3).on(form)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return image[..., [0, 1, 2] if image.shape[-3] == 4 else [0, 0, 0], :, :]
+
+
 def normalize(mean: Any, std: Any) -> Normalize:
     means, stds = _per_channel(mean), _per_channel(std)
     if not all(stds):
@@ -137,7 +150,7 @@ def _to_pure_tensor(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v2.RGB)
 def _rgb(transform: Any) -> tuple[Op, ...]:
-    return (Broadcast(3),)
+    return (ToRGB(),)
 
 
 @lowers(v2.Identity, torch.nn.Identity)

@@ -73,6 +73,8 @@ def is_bare_function(transform: Any) -> bool:
 def _leaves(transform: Any) -> Iterator[Any]:
     if not callable(transform):
         raise TypeError(f"{transform!r} is not callable. A transform is one callable: put a list in v2.Compose.")
+    if isinstance(transform, type) and transform in LOWERINGS:
+        raise TypeError(f"{transform.__name__} is a class. Make a transform from it: {transform.__name__}(...).")
     if not getattr(transform, "__dict__", {}).get("is_active", getattr(type(transform), "is_active", True)):
         return
     if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential) and not _is_patched(transform):

@@ -19,13 +19,13 @@ from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.pipeline import clips, user_code
 from preprocessors.pipeline.buffers import Images
 from preprocessors.pipeline.fuse import Chain, Node, Program, Run
-from preprocessors.pipeline.groups import Group, coalesce, in_order, merge
+from preprocessors.pipeline.groups import Group, coalesce, compact, in_order, merge
 from preprocessors.pipeline.job import Job, choices
 from preprocessors.pipeline.placement import placed
 from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.samples import as_pixels, regroup
+from preprocessors.pipeline.samples import as_pixels, regroup, stack_tuples
 
-_CHUNK_PIXELS = 1 << 24  # of sources at a time, where user code or several views need them whole
+_CHUNK_PIXELS = 1 << 24  # of sources at a time, where they are held whole between steps
 _COPY = Run((), copies=True)
 
 T = TypeVar("T")
@@ -57,7 +57,8 @@ class Execution:
 
     def start(self, sources: list[Group]) -> list[Group]:
         """Everything before the first step that needs a whole batch."""
-        return [done for chunk in self._fronts(sources) for done in self._chain(self.plan.middle, chunk, True)]
+        chunks = self._fronts(sources)
+        return [compact(done) for chunk in chunks for done in self._chain(self.plan.middle, chunk, True)]
 
     def finish(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
         return merge(self._chain(self.plan.back, groups, True), self.backend.device, self.channels_last)
@@ -95,8 +96,20 @@ class Execution:
                 yield self._chain(self.plan.front, [source], False)
                 continue
             source = Group(source.rows, source.images, self.plan.opening_form(source.form))
-            for part in self.chunks(source) if self.plan.front else [source]:
+            for part in [source] if self._is_one_job(source) else self.chunks(source):
                 yield self._chain(self.plan.front, [part], False)
+
+    def _is_one_job(self, source: Group) -> bool:
+        """Whether kernels take each row from its source to its result, with no batch of images in between."""
+        if self.plan.front:
+            return False
+        (run,) = self.plan.middle
+        assert isinstance(run, Run) and source.form is not None
+        try:
+            start, _, rest = run.fused(source.form, suits_kernels(source))
+        except BadImage:  # reported when it runs
+            return True
+        return isinstance(start, list) and rest is None
 
     def _chain(self, chain: Chain, groups: list[Group], on_device: bool) -> list[Group]:
         for part in chain:
@@ -125,7 +138,8 @@ class Execution:
         rows, batch = merge(groups, self.backend.device, self.channels_last)
         user_code.check_is_batch(node.step.name, batch)
         assert isinstance(node.op, Mix) and self.labels is not None
-        batch = batch if all(group.form for group in groups) else batch.clone()  # user code may hold its result
+        if any(call.batched for call in self.plan.calls):  # user code may hold the batch
+            batch = batch.clone()
         rng = np.random.default_rng(int(self._dice(node, rows).uniform(1)[0, 0] * 2**53))
         try:
             mixed = node.op.mix(batch, self.labels[rows], rng)
@@ -159,11 +173,8 @@ class Execution:
         return [done for group in groups for done in self._run_group(run, group, on_device)]
 
     def _run_group(self, run: Run, group: Group, on_device: bool) -> list[Group]:
-        if group.form is None:  # such as the tuple from FiveCrop: only torchvision knows what to do with it
-            values = group.images
-            for step in {id(node.step): node.step for node in run.nodes}.values():
-                values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
-            return [Group(group.rows, values, None)]
+        if group.form is None:
+            return self._run_on_values(run, group, on_device)
         try:
             start, form, rest = run.fused(group.form, suits_kernels(group))
         except BadImage as error:
@@ -179,6 +190,18 @@ class Execution:
             group = Group(group.rows, images, group.form if isinstance(start, Node) else form)
             groups = self._by_reference(start, form, group, on_device) if isinstance(start, Node) else [group]
         return self._run(rest, groups, on_device) if rest else groups
+
+    def _run_on_values(self, run: Run, group: Group, on_device: bool) -> list[Group]:
+        """Rows that hold something other than one image."""
+        if stacks := stack_tuples(group):  # as from FiveCrop: like the frames of a clip, they share their draws
+            return [_as_tuples(done) for done in self._run(run, stacks, on_device)]
+        values = group.images  # only torchvision knows what to do with the rest
+        for step in {id(node.step): node.step for node in run.nodes}.values():
+            for row, value in zip(group.rows.tolist(), values, strict=True):
+                if value is None:
+                    raise TypeError(f"{self.name(row)}: {step.name} received None. Make the step before it return.")
+            values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
+        return [Group(group.rows, values, None)]
 
     def _launch(self, program: Program, form: Form, group: Group, backend: Backend, channels_last: bool) -> list[Group]:
         assert group.form is not None
@@ -242,6 +265,14 @@ def suits_kernels(group: Group) -> bool:
         return True
     tensors = group.images if isinstance(group.images, list) else [group.images]
     return group.axes <= 4 and not any(tensor.requires_grad for tensor in tensors)
+
+
+def _as_tuples(stacks: Group) -> Group:
+    if stacks.form is None:
+        return stacks
+    kind = stacks.form.kind
+    values = [tuple(user_code.hand_over(image, kind) for image in stack) for stack in stacks.images]
+    return Group(stacks.rows, values, None)
 
 
 def _moved(images: Images, device: torch.device) -> Images:

@@ -11,7 +11,7 @@ from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.pixels import Choose
 from preprocessors.pipeline.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.plan import TO_PIL, Plan
 
 _DECODING = "decode the region needed, then "
 _RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image", Kind.VIDEO: "a TCHW tv_tensors.Video"}
@@ -34,8 +34,8 @@ def explain(plan: Plan, form: Form, on_gpu: bool) -> str:
 class _Walk:
     """User code is taken to keep the form, unless the next steps show that it makes floats."""
 
-    def __init__(self, form: Form, encoded: bool) -> None:
-        self.form, self.encoded, self.after_call = form, encoded, False
+    def __init__(self, form: Form, encoded: bool, guessed: bool = False) -> None:
+        self.form, self.encoded, self.guessed, self.after_call = form, encoded, guessed, False
 
     def chain(self, chain: Chain, compiler: str) -> Iterator[str]:
         for part in chain:
@@ -46,28 +46,44 @@ class _Walk:
             else:
                 yield from self._run(part, compiler)
             self.after_call = not isinstance(part, Run)
+            self.guessed |= self.after_call
 
     def _call(self, step: Call) -> str:
         receives = "what the step before returns" if self.after_call else _RECEIVES.get(self.form.kind, "a CHW tensor")
         receives = "an NCHW tensor" if step.batched else receives
+        if isinstance(step.transform, TO_PIL):
+            self.form = replace(self.form, kind=Kind.PIL, dtype=torch.uint8)
         return f"as written: {step.name}, because {step.reason}. It receives {receives}."
 
     def _run(self, run: Run | None, compiler: str) -> Iterator[str]:
         while run:
-            start, after, run = self._fused(run)
-            if isinstance(start, Node):
-                yield self._node(start, compiler)
-            for stage in start if isinstance(start, list) else ():
-                decoding = _DECODING if self.encoded else ""
-                yield _listed(f"fused: {decoding}{_stage(stage, compiler)}", stage.steps)
-                self.encoded = False
-            self.form = after
+            start, after, rest = self._fused(run)
+            nodes = run.nodes[: len(run.nodes) - len(rest.nodes if rest else ())]
+            steps = list({id(node.step): node.step for node in nodes}.values())
+            if start and isinstance(start, list):
+                yield from self._program(start, steps, compiler)
+            else:
+                idle = steps[:-1] if start else steps
+                if any(step.name for step in idle):
+                    yield _listed("no pixel changes", idle)
+                if isinstance(start, Node):
+                    yield self._node(start, compiler)
+            self.form, run = after, rest
+
+    def _program(self, program: Program, steps: list[Native], compiler: str) -> Iterator[str]:
+        if len(program) > 1 and isinstance(program[0], Pass) and program[0].is_copy:
+            program = program[1:]  # the copy only lays the image out for the kernels, where it runs at all
+        listed = {id(step) for stage in program for step in stage.steps}
+        opening = [step for step in steps if id(step) not in listed]
+        for stage in program:
+            yield _listed(f"fused: {_DECODING if self.encoded else ''}{_stage(stage, compiler)}", opening + stage.steps)
+            self.encoded, opening = False, []
 
     def _fused(self, run: Run) -> Fused:
         try:
             return run.fused(self.form)
         except TypeError:
-            if run.copies:
+            if not self.guessed:
                 raise
             return run.fused(replace(self.form, kind=Kind.TENSOR, dtype=torch.float32))
 
@@ -79,7 +95,7 @@ class _Walk:
         how = "each row takes only its own branches" if isinstance(node.op, Choose) else "each row takes every branch"
         lines = [f"{node.step.name}: {'one choice for the whole batch' if node.mixes else how}"]
         for number, chain in enumerate(node.branches):
-            text = "\n".join(_Walk(self.form, False).chain(chain, compiler)) or "nothing"
+            text = "\n".join(_Walk(self.form, False, self.guessed).chain(chain, compiler)) or "nothing"
             lines.append(textwrap.indent(f"branch {number}: {text}", "     "))
         return "\n".join(lines)
 

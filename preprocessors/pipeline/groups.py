@@ -79,6 +79,17 @@ def coalesce(groups: list[Group]) -> list[Group]:
     return joined + [group for group in groups if not group.form]
 
 
+def compact(group: Group) -> Group:
+    """Copy small views out of large buffers, which they would keep alive for the rest of the batch."""
+    values = group.images
+    if not isinstance(values, list) or not all(getattr(value, "layout", None) is torch.strided for value in values):
+        return group
+    held = {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes() for value in values}
+    if sum(held.values()) <= 2 * sum(value.nbytes for value in values):
+        return group
+    return Group(group.rows, [value.clone() for value in values], group.form)
+
+
 def in_order(groups: list[Group], convert: Callable[[torch.Tensor, Kind], Any]) -> tuple[np.ndarray, list[Any]]:
     """The rows and their values. Images of ours go through `convert`."""
     pairs: list[tuple[int, Any]] = []

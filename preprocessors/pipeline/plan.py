@@ -1,9 +1,12 @@
 """A transform's steps, arranged into native runs and the user code between them."""
 
 import functools
+import inspect
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,7 +23,8 @@ from preprocessors.pipeline.fuse import Chain, Node, Run
 _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
 _FROM_ANY = (v2.ToImage, *PRESETS)
-_TO_PIL = (v1.ToPILImage, v2.ToPILImage)
+TO_PIL = (v1.ToPILImage, v2.ToPILImage)
+_CROPS = (v1.FiveCrop, v1.TenCrop, v2.FiveCrop, v2.TenCrop)
 _AS_TENSOR = Node(Become(Kind.TENSOR, (Kind.PIL,)), 0, Native("", (), lambda image: image))
 
 
@@ -112,10 +116,23 @@ def _calls(parts: Iterable[Run | Call | Node]) -> Iterator[Call]:
 
 
 def _first_conversion(transforms: Iterable[Any]) -> Any:
-    for transform in transforms:
-        if isinstance(transform, _FROM_PIL + _FROM_ANY + _TO_PIL):
+    for before, transform in itertools.pairwise([None, *transforms]):
+        if isinstance(transform, _FROM_PIL + _FROM_ANY + TO_PIL):
             return transform
+        # torchvision's manual follows these with Lambda(lambda crops: stack([PILToTensor()(c) for c in crops])).
+        if isinstance(before, _CROPS) and _converts_from_pil(getattr(transform, "lambd", transform)):
+            return v2.PILToTensor()
         members = getattr(transform, "transforms", None)
         if isinstance(members, list | tuple | torch.nn.ModuleList) and (found := _first_conversion(members)):
             return found
     return None
+
+
+def _converts_from_pil(function: Any) -> bool:
+    names = _names(function.__code__) if inspect.isfunction(function) else set()
+    converts = not names.isdisjoint({"ToTensor", "PILToTensor", "to_tensor", "pil_to_tensor"})
+    return converts and names.isdisjoint({"ToPILImage", "to_pil_image", "numpy"})
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

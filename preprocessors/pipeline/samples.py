@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import pyarrow as pa
 import torch
+from torchvision import tv_tensors
 
 from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow
@@ -80,6 +81,17 @@ def regroup(results: Group) -> list[Group]:
     if others:
         groups.append(Group(np.array([row for row, _ in others]), [value for _, value in others], None))
     return groups
+
+
+def stack_tuples(results: Group) -> list[Group]:
+    """If every row is a tuple of images that are alike, such as FiveCrop's, those as one tensor for each row."""
+    stacks = []
+    for row, value in zip(results.rows.tolist(), results.images, strict=True):
+        members = regroup(Group(np.arange(len(value)), list(value), None)) if type(value) is tuple else []
+        if len(members) != 1 or members[0].form is None or len({image.shape for image in members[0].images}) > 1:
+            return []
+        stacks.append((row, torch.stack(members[0].images), members[0].form.kind))
+    return by_form(stacks)
 
 
 def is_channels_last(shape: Sequence[int], layout: str | None, converts: bool) -> bool:
@@ -181,5 +193,7 @@ def _tensor(value: np.ndarray | torch.Tensor) -> torch.Tensor:
 
 def _kind(value: Any) -> Kind:
     if isinstance(value, torch.Tensor):
+        if isinstance(value, tv_tensors.Mask | tv_tensors.BoundingBoxes | tv_tensors.KeyPoints):
+            raise TypeError(f"A {type(value).__name__} would be changed like an image, which spoils it. Pass images.")
         return _TENSOR_KINDS.get(type(value), Kind.TENSOR)
     return Kind.ARRAY if isinstance(value, np.ndarray) else Kind.PIL

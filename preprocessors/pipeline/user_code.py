@@ -59,6 +59,8 @@ def call_on_batch(step: Call, batch: Any, function: Callable[[Any], Any] | None 
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"a {type(value).__name__} of {str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    if type(value) is tuple and value:
+        return f"a tuple that starts with {describe(value[0])}"
     return "a PIL image" if isinstance(value, PIL.Image.Image) else f"a {type(value).__name__}"
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,9 +12,11 @@ import PIL.ImageOps
 import pytest
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
+from preprocessors.pipeline import execution
 from tests.pictures import chw, decoded, encoded, evaluation, noise, train
 
 ARRAY = noise(20, 30)
@@ -160,3 +163,41 @@ assert not {"ray", "preprocessors.gpu"} & set(sys.modules) and not torch.cuda.is
         first = [run.result().stderr.count("compiling") for run in [pool.submit(start) for _ in range(2)]]
     assert max(first) == 1
     assert "compiling" not in start().stderr
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.FiveCrop(8),
+        v2.Compose([v2.JPEG(50), v2.CenterCrop(8)]),
+        v2.Compose([v2.RandomApply([v2.Grayscale()]), v2.CenterCrop(8)]),
+        lambda image: image[:, :8, :8],
+    ],
+    ids=["five crops", "library call", "branches that differ", "view"],
+)
+def test_small_results_never_need_all_sources_at_once(transform, monkeypatch):
+    monkeypatch.setattr(execution, "_CHUNK_PIXELS", 300 * 300)
+    pipe, files = Pipeline(transform, seed=0, threads=1), [encoded(noise(300, 300), "JPEG")] * 40
+    pipe(files, ids=range(40))
+    tracemalloc.start()
+    try:
+        assert len(pipe(files, ids=range(40))) == 40
+        assert tracemalloc.get_traced_memory()[1] < 10 * 300 * 300 * 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_mask_is_not_taken_for_an_image():
+    with pytest.raises(TypeError, match="A Mask would be changed like an image"):
+        Pipeline(v2.Resize(8))([tv_tensors.Mask(chw(ARRAY))])
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
+def test_rgb_converts_any_pil_image(mode):
+    image, transform = PIL.Image.fromarray(ARRAY).convert(mode), v2.Compose([v2.RGB(), v2.PILToTensor()])
+    assert torch.equal(Pipeline(transform)([image])[0], transform(image))
+
+
+def test_an_empty_batch_is_mixed():
+    images, labels = Pipeline(None, batch_transform=v2.CutMix(num_classes=3))([], labels=[])
+    assert len(images) == 0 and labels.shape == (0, 3)

@@ -141,3 +141,48 @@ def test_explain():
         "     ToTensor()",
         "Targets: images only",
     ]
+
+
+def explained(*steps, sample=None):
+    return [line.strip() for line in Pipeline(v2.Compose(steps)).explain(sample).splitlines()[1:-1]]
+
+
+def test_explain_lists_every_step_and_no_idle_pass():
+    assert explained(abs, v2.ToImage())[-2:] == ["3. no pixel changes", "ToImage()"]
+    assert explained(abs, v2.ToImage(), v2.RandomInvert(1))[-2] == "ToImage()"
+    assert explained(v2.ToImage(), v2.Grayscale(), sample=chw(ARRAY))[:2] == [
+        "1. fused: numba kernels: blend",
+        "ToImage()",
+    ]
+    lines = explained(v2.ToPILImage(), v2.Resize(4), abs, v1.ToTensor())
+    assert lines[-3].endswith("It receives a PIL image.") and lines[-1] == "ToTensor()"
+
+
+def test_a_forgotten_return_or_call_is_an_error():
+    with pytest.raises(TypeError, match="Sample 0: CenterCrop received None"):
+        Pipeline(v2.Compose([lambda image: None, v2.CenterCrop(8)]))([ARRAY])
+    with pytest.raises(TypeError, match="ToImage is a class"):
+        Pipeline(v2.Compose([v2.ToImage]))
+
+
+@pytest.mark.parametrize("source", ["file", "pil"])
+def test_the_ten_crop_recipe_of_torchvisions_manual(source):
+    stack = v1.Lambda(lambda crops: torch.stack([v1.PILToTensor()(crop) for crop in crops]))
+    transform = v1.Compose([v1.TenCrop(8), stack])
+    assert torch.equal(Pipeline(transform)([SOURCES[source]])[0], transform(SOURCES["pil"]))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_steps_after_five_crop_reach_every_crop_with_one_seeded_draw(source):
+    steps = [v2.FiveCrop(8), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32), torch.stack]
+    first, again = (Pipeline(v2.Compose(steps), seed=0)([SOURCES[source]] * 32) for _ in range(2))
+    crops = torch.stack(v2.FiveCrop(8)(chw(ARRAY))).float()
+    assert torch.equal(first, again)
+    assert {(torch.equal(row, crops), torch.equal(row, crops.flip(-1))) for row in first} == {(1, 0), (0, 1)}
+
+
+def test_mixing_leaves_a_batch_that_user_code_holds():
+    spy, images = Spy(), torch.rand(4, 3, 8, 8)
+    mix = v2.Compose([spy, v2.ToImage(), v2.MixUp(num_classes=4)])
+    Pipeline(None, batch_transform=mix, seed=0)(images, labels=range(4))
+    assert torch.equal(spy.seen[0], images)
