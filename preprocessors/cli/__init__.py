@@ -23,7 +23,7 @@ _FLAGS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one line on standard error."""
     try:
-        with warnings.catch_warnings(), output.logging_from(logging.getLogger("preprocessors")):
+        with warnings.catch_warnings(), output.logging_from(logging.getLogger("tvprep")):
             warnings.showwarning = lambda message, *_: output.warn(str(message))
             return app(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], standalone_mode=False) or 0
     except typer.TyperException as error:

@@ -30,7 +30,7 @@ from preprocessors.storage.writer import Part, write_part
 from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 CLASSES_KEY = b"tvprep.classes"
-_log = logging.getLogger("preprocessors")
+_log = logging.getLogger("tvprep")
 
 
 def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read_options: Any) -> ray.data.Dataset:
@@ -122,7 +122,7 @@ def pack_dataset(
     **options: Any,
 ) -> dict[str, Any]:
     """As `storage.pack`, with each block written by a Ray task that has `threads` CPUs, by default one."""
-    chosen, context = PackOptions(**options), dataset.context
+    chosen, context = PackOptions.of(options), dataset.context
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")
     settings = context.execution_options.preserve_order, context.enable_progress_bars

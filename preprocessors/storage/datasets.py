@@ -1,6 +1,8 @@
 """Folders and indexable datasets as rows for the shard writer."""
 
+import bisect
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from preprocessors.storage.columns import LABEL
 from preprocessors.storage.folders import image_column, list_folder, match_classes
@@ -81,6 +83,8 @@ def _items(dataset: Any) -> tuple[Callable[[int], Any], list[str] | None]:
     if type(dataset) is Subset:
         item, classes = _items(dataset.dataset)
         return lambda i: item(int(dataset.indices[i])), classes
+    if type(dataset) is ConcatDataset:
+        return _joined(dataset)
     names = getattr(dataset, "classes", None)
     same_labels = getattr(dataset, "target_transform", None) is None
     named = same_labels and isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
@@ -94,6 +98,19 @@ def _items(dataset: Any) -> tuple[Callable[[int], Any], list[str] | None]:
     return (dataset.samples if only_opens_files else dataset).__getitem__, classes
 
 
+def _joined(dataset: ConcatDataset[Any]) -> tuple[Callable[[int], Any], list[str] | None]:
+    items, names = zip(*map(_items, dataset.datasets), strict=True)
+    starts, named = [0, *dataset.cumulative_sizes], [classes for classes in names if classes]
+    if any(classes != named[0] for classes in named):
+        warnings.warn("The parts of the ConcatDataset have different classes, so one label may mean two.", stacklevel=2)
+
+    def item(i: int) -> Any:
+        part = bisect.bisect_right(starts, i) - 1
+        return items[part](i - starts[part])
+
+    return item, names[0] if all(classes == names[0] for classes in names) else None
+
+
 def _to_row(item: Any, columns: Sequence[str]) -> Row:
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
@@ -101,6 +118,10 @@ def _to_row(item: Any, columns: Sequence[str]) -> Row:
         if len(item) not in (len(columns), len(columns) + 1):
             raise NotARow(f"its {len(item)} values are not {[*columns, LABEL]}; return a dict to name them")
         item = dict(zip([*columns, LABEL], item, strict=False))
+        if isinstance(target := item.get(LABEL), Mapping):  # as detection datasets give
+            if clash := [name for name in columns if name in target]:
+                raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
+            item = {name: item[name] for name in columns} | dict(target)
     elif not isinstance(item, Mapping):
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):
@@ -114,4 +135,16 @@ def _detach(value: Any) -> Any:
         if value.dtype == torch.bfloat16:
             raise NotARow("Arrow cannot hold bfloat16; convert it to float32")
         value = value.numpy(force=True)
-    return value.copy() if isinstance(value, np.ndarray | Image.Image | list | dict | bytearray) else value
+    if isinstance(value, list | tuple):
+        return [_member(member) for member in value]
+    if isinstance(value, dict):
+        return {key: _member(member) for key, member in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | Image.Image | bytearray) else value
+
+
+def _member(value: Any) -> Any:
+    """Within a list or a dict, Arrow takes only arrays of one axis."""
+    value = _detach(value)
+    if isinstance(value, np.ndarray) and value.ndim != 1:
+        return [_member(row) for row in value] if value.ndim else value[()]
+    return value

@@ -17,7 +17,7 @@ from preprocessors.storage.pictures import image_kind
 from preprocessors.storage.writer import RECEIPT, Part
 
 _LOCK = ".lock"
-_log = logging.getLogger("preprocessors")
+_log = logging.getLogger("tvprep")
 
 
 @contextlib.contextmanager

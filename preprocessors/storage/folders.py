@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from preprocessors import files
+from preprocessors.storage.manifest import MANIFEST, SHARD_NAME
 
 _IMAGES = frozenset(
     "apng avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pgm pjpeg png pnm ppm qoi tga tif tiff webp".split()  # noqa: SIM905
@@ -67,8 +68,12 @@ def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = No
         except OSError:
             return False
 
-    tree = _keep_images(_walk_local(inner) if local else _walk_remote(system, inner), is_image, name)
+    found = _walk_local(inner) if local else _walk_remote(system, inner)
+    # A dataset that was packed into its own source must not take a class number, even while it is unfinished.
+    tree = _keep_images({f: names for f, names in found.items() if not (f and _is_packed(names))}, is_image, name)
     if not any(tree.values()):
+        if MANIFEST in found[""]:
+            raise FileNotFoundError(f"{name} is a packed dataset, not a folder of images. Open it with read_packed.")
         raise FileNotFoundError(f"The folder {name} holds no images. Check the path, and unpack any archives in it.")
     loose = tree.pop("")
     if not any(tree.values()):
@@ -77,7 +82,7 @@ def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = No
 
     names, numbers = _number_classes(tree, classes, name)
     tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (_top(f), f)) if tree[folder]}
-    labels = np.repeat(np.array([numbers[_top(f)] for f in tree], np.int64), [len(found) for found in tree.values()])
+    labels = np.repeat(np.array([numbers[_top(f)] for f in tree], np.int64), [len(inside) for inside in tree.values()])
     return Listing(_paths(root, tree), labels, names, root)
 
 
@@ -125,6 +130,11 @@ def _walk_remote(system: fs.FileSystem, root: str) -> Tree:
         folder, _, name = relative.rpartition("/") if info.is_file else (relative, "", "")
         tree[folder] += [name] if name else []
     return {folder: found for folder, found in tree.items() if not any(map(_is_junk_folder, folder.split("/")))}
+
+
+def _is_packed(names: list[str]) -> bool:
+    shown = [name for name in names if not name.startswith(".")]
+    return bool(shown) and all(name == MANIFEST or SHARD_NAME.fullmatch(name) for name in shown)
 
 
 def _is_junk_folder(name: str) -> bool:

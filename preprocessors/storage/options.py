@@ -1,8 +1,9 @@
 """How to pack."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral
+from typing import Any
 
 from preprocessors.codecs import Decoding
 
@@ -35,6 +36,14 @@ class PackOptions:
     on_error: str = "raise"
     shard_bytes: int = 128 << 20
     decoding: Decoding = field(init=False, repr=False)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "PackOptions":
+        """From the keywords given to `pack`."""
+        known = [option.name for option in fields(cls) if option.init]
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {', '.join(known)}.")
+        return cls(**options)
 
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)

@@ -70,6 +70,8 @@ class PackedSource(Source):
 
         self.classes, self._numbers = manifest.classes, None
         if classes is not None and LABEL in self._columns:
+            if self._columns[LABEL].kind.type in (pa.string(), pa.large_string()):
+                raise ValueError(f"The labels of {directory} are text. To number them, pass classes= to pack.")
             numbers = match_classes(manifest.classes or [], classes, str(directory))
             self.classes = list(classes)
             self._numbers = None if numbers == list(range(len(numbers))) else np.array(numbers)
@@ -110,7 +112,8 @@ class PackedSource(Source):
         numeric = [c.name for c in self._columns.values() if c.kind.is_numeric and not c.kind.shape and not c.nullable]
         if name not in numeric:
             raise ValueError(
-                f"{self._directory} has no column {name!r} of numbers without nulls. Use one of {numeric}."
+                f"{self._directory} has no column {name!r} of numbers without nulls, only {numeric}. "
+                "Pack it with one; classes= turns labels that are text into numbers."
             )
         kind, position = self._columns[name].kind, list(self._columns).index(name)
         values = np.empty(len(self), kind.dtype)

@@ -38,7 +38,7 @@ def pack(
         progress: Show a progress bar.
         **options: `columns`, `max_side`, `quality`, `raw`, `on_error` and the rest of `PackOptions`.
     """
-    chosen = PackOptions(**options)
+    chosen = PackOptions.of(options)
     if threads is None:
         threads = usable_cores()
     if threads < 1:

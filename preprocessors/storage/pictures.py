@@ -62,7 +62,9 @@ def _changes_pixels(options: PackOptions, height: int, width: int) -> bool:
 
 def _from_file(data: bytes, options: PackOptions, check: bool = True) -> Cell:
     header = codecs.read_header(data, options.decoding)
-    if _changes_pixels(options, header.height, header.width):
+    # A kept file would be turned by its tag when read, unlike the shrunk ones around it.
+    must_lose_tag = options.max_side is not None and not options.exif and header.orientation != 1
+    if must_lose_tag or _changes_pixels(options, header.height, header.width):
         return _from_pixels(codecs.decode(data, options.decoding), options)
     index = codecs.build_index(data)
     if index is None and check:

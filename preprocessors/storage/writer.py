@@ -20,7 +20,7 @@ from preprocessors.storage.shards import write_shard
 
 RECEIPT = ".resume-"
 _ROWS_PER_SHARD = 1 << 17  # Cells are Python objects until their shard is written.
-_log = logging.getLogger("preprocessors")
+_log = logging.getLogger("tvprep")
 
 
 @dataclass

@@ -197,3 +197,73 @@ def test_mistakes_say_what_to_do(tmp_path, source, options, message):
 def test_no_rows(tmp_path, raw):
     rows = read_all(pack([], tmp_path, raw=raw))
     assert len(rows.images["image"]) == len(rows.kept) == 0
+
+
+def test_a_detection_datasets_targets_become_columns(tmp_path):
+    rows = [(picture(i), {"boxes": torch.ones(i, 4), "labels": torch.arange(i), "image_id": i}) for i in range(3)]
+    columns = read_all(pack(rows, tmp_path / "out")).columns
+    assert list(columns) == ["boxes", "labels", "image_id"]
+    for name in ("boxes", "labels"):
+        torch.testing.assert_close(columns[name], [target[name] for _, target in rows])
+    with pytest.raises(TypeError, match="its target has the key 'image'"):
+        pack([(picture(0), {"image": 1})], tmp_path / "clash")
+
+
+def test_arrays_within_lists_and_dicts_are_copied_as_lists(tmp_path):
+    class Reusing:
+        buffer = torch.zeros(1, 2)
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, i):
+            self.buffer.fill_(i)
+            return {"image": picture(i), "extra": {"pose": self.buffer, "rows": (self.buffer[0],), "n": np.array(i)}}
+
+    extras = read_all(pack(Reusing(), tmp_path)).columns["extra"]
+    assert extras == [{"pose": [[i, i]], "rows": [[i, i]], "n": i} for i in range(3)]
+
+
+def test_joined_image_folders_keep_their_bytes_and_classes(tmp_path):
+    paths = class_folder(tmp_path / "a", 4) + class_folder(tmp_path / "b", 6, 30, 20)
+    first = ImageFolder(tmp_path / "a")
+    joined = pack(first + Subset(first, []) + ImageFolder(tmp_path / "b"), tmp_path / "out")
+    assert files_of(joined) == [path.read_bytes() for path in paths]
+    assert storage.describe(joined)["classes"] == ["ant", "bee"]
+    (tmp_path / "b/ant").rename(tmp_path / "b/cat")
+    with pytest.warns(UserWarning, match="different classes"):
+        assert storage.describe(pack(first + ImageFolder(tmp_path / "b"), tmp_path / "odd"))["classes"] is None
+
+
+def test_with_max_side_small_and_large_files_ignore_exif_alike(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    rows = [encoded(picture(0, 10 * scale, 20 * scale), exif=exif) for scale in (1, 4)]
+    headers = read_all(pack(rows, tmp_path, max_side=40, exif=False)).images["image"].headers
+    assert headers.tolist() == [[10, 20, 1], [20, 40, 1]]
+
+
+def test_a_dataset_inside_its_source_is_no_class(tmp_path):
+    class_folder(tmp_path)
+    inside = pack(tmp_path, tmp_path / "all")
+    assert storage.open_source(tmp_path).classes == ["ant", "bee"]
+    with pytest.raises(FileNotFoundError, match=r"is a packed dataset.*read_packed"):
+        pack(inside, tmp_path / "again")
+    (inside / "tvprep.json").unlink()  # as after a kill
+    assert storage.open_source(pack(tmp_path, inside)).classes == ["ant", "bee"]
+
+
+def test_text_labels_are_not_left_unnumbered_in_silence(tmp_path):
+    pack([(picture(0), "bee"), (picture(1), "ant")], tmp_path)
+    with pytest.raises(ValueError, match="pass classes= to pack"):
+        storage.open_source(tmp_path, classes=["ant", "bee"])
+
+
+def test_a_misspelt_option_is_shown_the_real_ones(tmp_path):
+    with pytest.raises(TypeError, match=r"no option 'qualty'.*quality"):
+        pack([], tmp_path, qualty=90)
+
+
+def test_skipped_rows_go_to_the_one_logger(tmp_path, caplog):
+    pack([picture(0), b"no image"], tmp_path, on_error="skip")
+    assert [record.name for record in caplog.records] == ["tvprep"] * 2
