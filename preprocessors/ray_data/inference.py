@@ -56,6 +56,10 @@ def predict(
             f"preprocessor must be tvprep's TorchVisionPreprocessor, or a Chain that holds one, not {preprocessor!r}."
         )
     fused, after = members[ours[-1]], members[ours[-1] + 1 :]
+    if any(members[i].stages.views.pipeline.plan().mixes for i in ours):
+        raise ValueError(
+            "MixUp and CutMix would blend each image with another. Give predict a preprocessor without them."
+        )
     resources = fused.stages.resources
     if device is not None and str(device) != str(resources.device):  # its other options are for its own device
         resources = Resources(device, batch_size=resources.batch_size)

@@ -152,7 +152,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         return [] if self._skips else [*self.output_columns, *labels]
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
-        _check_storable(self._views.pipeline.plan().steps)
+        plan = self._views.pipeline.plan()
+        for view in plan.views.values() or [plan]:
+            _check_storable(view.steps)
         stages = self.stages
         if batch_size is not None:
             stages = replace(stages, resources=replace(stages.resources, batch_size=batch_size))

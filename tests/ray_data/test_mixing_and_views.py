@@ -3,9 +3,10 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from torchvision.transforms import v2
 
-from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder
+from preprocessors import Pipeline, TorchVisionPreprocessor, predict, read_image_folder
 from preprocessors.ray_data import parcels
 from tensor_extension import to_numpy
 from tests.pictures import class_folder, encoded, noise, train
@@ -50,3 +51,14 @@ def test_contradictions():
         TorchVisionPreprocessor(["image"], VIEWS, ["out"])
     with pytest.raises(ValueError, match="once for each column"):
         TorchVisionPreprocessor(["a", "b"], train(), batch_transform=MIX)
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_refused_on_the_driver(tmp_path):
+    dataset = read_image_folder(class_folder(tmp_path))
+    views = {"first": v2.Compose([train(), v2.ToDtype(torch.bfloat16)]), "last": train()}
+    with pytest.raises(ValueError, match="bfloat16"):
+        TorchVisionPreprocessor(["image"], views).transform(dataset)
+    mixer = TorchVisionPreprocessor(["image"], train(), batch_transform=MIX)
+    with pytest.raises(ValueError, match="blend each image"):
+        predict(dataset, torch.nn.Flatten(), preprocessor=mixer)
