@@ -48,7 +48,7 @@ class Loader:
             "blocks" for a remote packed dataset that is larger than the cache.
         seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
         columns: The image columns to transform, each with draws of its own.
-        label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
+        label_column: For `class_weights` and `as_tuple`. MixUp and CutMix replace it with class probabilities.
         as_tuple: True for batches of the images and the label, or the names of the columns to give as a tuple.
         indices: The rows to use.
         class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
@@ -140,12 +140,14 @@ class Loader:
         if sampler is not None:
             self._selection = Sampled(rows, sampler, batch_size)
         elif class_weights is not None:
-            self._selection = Weighted(rows, indices, class_weights)
+            self._selection = Weighted(rows, indices, class_weights, label_column)
         else:
             self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
         rows = ResidentSource(rows, pipe.result_device) if resident else rows
         self._maker = BatchMaker(rows, pipe, options, len(self._columns), label_column)
         self._batch_size, self._drop_last, self._as_tuple = int(batch_size), bool(drop_last), as_tuple
+        if isinstance(as_tuple, str):
+            self._as_tuple = (as_tuple,)
         self._window, self._cache_bytes, self._sampler = window, cache_bytes, sampler
         self._threads, self._processes, self._prefetch_bytes = threads, processes, prefetch_bytes
 
@@ -311,11 +313,9 @@ class Loader:
         if not names:
             return columns
         if names is True:
-            images, label = (
-                self.transform if isinstance(self.transform, Mapping) else self._columns,
-                self._maker.label_column,
-            )
-            names = [*images, *[label] * (label in columns)]
+            names = [*(self.transform if isinstance(self.transform, Mapping) else self._columns)]
+            if (label := self._maker.label_column) in columns or label != LABEL:  # only the default may be absent
+                names.append(label)
         if missing := [name for name in names if name not in columns]:
             raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
         return tuple(columns[name] for name in names)

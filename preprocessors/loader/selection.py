@@ -58,13 +58,14 @@ class Fixed:
 class Weighted:
     """As many rows as there are, drawn with replacement, each with the weight of its class. They come ascending."""
 
-    def __init__(self, source: Source, indices: Any, class_weights: Any) -> None:
-        labels = source.column(LABEL)
+    def __init__(self, source: Source, indices: Any, class_weights: Any, label_column: str) -> None:
+        labels = source.column(label_column)
+        names = source.classes if label_column == LABEL else None
         if labels.dtype.kind not in "iub":
             raise ValueError(f"class_weights needs integer labels, and these are {labels.dtype}. Use a sampler.")
         rows = np.arange(len(source)) if indices is None else np.sort(_checked_rows(indices, len(source), "indices"))
         classes, places, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
-        weights = _class_weights(class_weights, classes.astype(np.int64).tolist(), counts, source.classes)
+        weights = _class_weights(class_weights, classes.astype(np.int64).tolist(), counts, names)
         self._rows, self._places = _compact(rows), _compact(places)
         self._chances = weights / (weights @ counts or 1)
         self.fingerprint = xxhash.xxh3_64_hexdigest(self._rows.tobytes() + weights.tobytes())
@@ -130,7 +131,10 @@ Selection = Fixed | Weighted | Sampled
 
 
 def _checked_rows(values: Any, limit: int, what: str) -> np.ndarray:
-    rows = np.asarray(values if hasattr(values, "__array__") else list(values))
+    try:
+        rows = np.asarray(values if hasattr(values, "__array__") else list(values))
+    except ValueError:  # lists of several lengths, as from a BatchSampler
+        raise TypeError(f"{what} must be single row numbers, not lists. batch_size makes the batches.") from None
     if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
         raise TypeError(f"{what} must be single row numbers, not {rows.dtype} of shape {rows.shape}.")
     if len(outside := rows[(rows < 0) | (rows >= limit)]):

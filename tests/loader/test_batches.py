@@ -226,3 +226,8 @@ print([next(batches)["row_id"].tolist() for batches in passes * 2], "ray" in sys
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
     assert (run.returncode, run.stdout) == (0, "[[0, 1], [0, 1], [2, 3], [2, 3]] False\n")
     assert "Traceback" not in run.stderr
+
+
+def test_as_tuple_takes_one_name(dataset):
+    [(rows,)] = Loader(dataset, batch_size=41, as_tuple="row_id")
+    assert rows.tolist() == list(range(41))

@@ -34,3 +34,11 @@ def test_mistakes(tmp_path):
         list(Loader(tmp_path, train(), batch_size=4, batch_transform=MIX, label_column="y"))
     with pytest.raises(ValueError, match="view 'label' has the name of a column"):
         list(Loader(tmp_path, {"label": train()}, batch_size=4))
+
+
+def test_mixed_batches_resume(dataset):
+    whole, rest = (Loader(dataset, train(), batch_size=4, shuffle=True, batch_transform=MIX) for _ in range(2))
+    batches = iter(whole)
+    next(batches)
+    rest.load_state_dict(whole.state_dict())
+    torch.testing.assert_close(*([(b["image"], b["label"]) for b in part] for part in (batches, rest)), rtol=0, atol=0)

@@ -148,3 +148,16 @@ def test_threads_follow_the_quota_and_the_local_ranks(tmp_path, monkeypatch):
     monkeypatch.setattr("preprocessors.loader.ranks.usable_cores", lambda: 16)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert default_threads() == 4
+
+
+def test_a_batch_sampler_is_refused_in_words(dataset):
+    with pytest.raises(TypeError, match="single row numbers"):
+        list(Loader(dataset, batch_size=4, sampler=[[0, 1], [2]]))
+
+
+def test_label_column_serves_weights_and_tuples(tmp_path):
+    rows = packed([{"image": torch.zeros(3, 8, 8).byte(), "label": 0, "y": i % 2} for i in range(8)], tmp_path)
+    [(_, labels)] = Loader(rows, batch_size=8, label_column="y", class_weights=[0, 1], as_tuple=True)
+    assert labels.tolist() == [1] * 8
+    with pytest.raises(ValueError, match="column 'z'"):
+        list(Loader(rows, batch_size=8, label_column="z", as_tuple=True))
