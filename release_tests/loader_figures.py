@@ -23,7 +23,9 @@ import loader_peers as peers
 import numpy as np
 import PIL.Image
 import torch
-from loader_peers import BATCH, CORES, MEAN, SIZE, STD, Epoch
+from contenders import BATCH, CORES, Job
+from loader_peers import Epoch
+from recipes import MEAN, STD
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -31,6 +33,7 @@ from preprocessors import Loader, pack
 from preprocessors.storage.manifest import MANIFEST
 
 PACKINGS = {"packed": {}, "q90": {"max_side": 500, "quality": 90}, "raw": {"max_side": 500, "raw": True}}
+SIZE = 224
 FINISH = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
 CROP = [v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()]
 TRAIN = v2.Compose([v2.ToImage(), *CROP, *FINISH])
@@ -41,7 +44,8 @@ PARTS = ["packing", "first_epoch", "loose_files", "small", "large", "python_step
 class Figures:
     def __init__(self, photos: Path, work: Path, rows: int) -> None:
         self.work, self.rows, self.missed = work, rows, False
-        self.folder = work / f"photos-{rows}"
+        self.job = Job(work / f"rows-{rows}", "train")
+        self.folder = self.job.photos.parent
         self.photos = sorted(path for path in photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
         if not self.photos:
             sys.exit(f"There are no JPEG files in {photos}.")
@@ -78,8 +82,8 @@ class Figures:
 
         others = {
             "DataLoader": partial(peers.dataloader, self.folder, TRAIN),
-            "Albumentations": partial(peers.albumentations, self.folder),
-            "DALI": partial(peers.dali, self.folder),
+            "Albumentations": partial(peers.contender, "albumentations", self.job),
+            "DALI": partial(peers.contender, "dali", self.job),
         }
         mine = first(partial(ours, self.folder))
         self.show("first epoch, loose files: images/s", mine)
