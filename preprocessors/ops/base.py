@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from preprocessors.errors import BadRow, RowsRefused
 from preprocessors.ops.dice import Dice
@@ -74,6 +75,11 @@ class ByType:
     def get(self, kind: Kind, default: Any = None) -> Any:
         entries = dict(self.entries)
         return entries.get(torch.Tensor if kind is Kind.ARRAY else kind.value, entries.get("others", default))
+
+
+def fills_of(transform: Any) -> ByType:
+    """v2 keeps `fill` only to show it, and works from `_fill`."""
+    return ByType.of(transform._fill if isinstance(transform, v2.Transform) else transform.fill)
 
 
 def refuse(mask: np.ndarray, sizes: np.ndarray, cause: Callable[[str], str]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.ops.base import ByType, Op, refuse
+from preprocessors.ops.base import Op, fills_of, refuse
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Crop, Pad
 from preprocessors.ops.lower import lowers
@@ -69,7 +69,7 @@ def pad(transform: Any, margins: Margins, at_least: tuple[int, int] | None = Non
     if min(margins) < 0:
         ops.append(Trim(tuple(max(-margin, 0) for margin in margins)))
     if max(margins) > 0 or at_least:
-        border, fills = Border[transform.padding_mode.upper()], ByType.of(transform.fill)
+        border, fills = Border[transform.padding_mode.upper()], fills_of(transform)
         ops.append(PadBy(tuple(max(margin, 0) for margin in margins), at_least, border=border, fills=fills))
     return tuple(ops)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision.transforms import v2
 
-from preprocessors.ops.base import ByType, Op, refuse
+from preprocessors.ops.base import Op, fills_of, refuse
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Pad, Resample
 from preprocessors.ops.lower import lowers
@@ -94,4 +94,4 @@ def _scale_jitter(transform: Any) -> tuple[Op, ...]:
 def _random_zoom_out(transform: Any) -> tuple[Op, ...]:
     if min(transform.side_range) < 1:
         raise ValueError(f"RandomZoomOut needs a side_range of at least 1, not {transform.side_range}.")
-    return (ZoomOut(Between(*transform.side_range), float(transform.p), fills=ByType.of(transform.fill)),)
+    return (ZoomOut(Between(*transform.side_range), float(transform.p), fills=fills_of(transform)),)

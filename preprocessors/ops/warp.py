@@ -11,7 +11,7 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import ByType, Form, Kind, Op, refuse
+from preprocessors.ops.base import ByType, Form, Kind, Op, fills_of, refuse
 from preprocessors.ops.containers import maybe
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter
@@ -234,7 +234,7 @@ def warping(transform: Any) -> Warping:
     filter = sampling(transform)["filter"]
     if filter not in FILTERS:
         raise NotNative(f"no kernel warps with the interpolation {filter.name.lower()!r}")
-    return Warping(filter, ByType.of(getattr(transform, "_fill", transform.fill)))
+    return Warping(filter, fills_of(transform))
 
 
 def _between(low: float, high: float) -> Between:

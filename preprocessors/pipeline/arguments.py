@@ -35,7 +35,7 @@ def check_is_batch(samples: Any) -> None:
 
 def as_labels(labels: Any, count: int) -> torch.Tensor:
     if not isinstance(labels, torch.Tensor):
-        values = np.array(list(labels)) if len(labels) else np.zeros(0, np.int64)
+        values = np.array(list(labels) or np.zeros(0, np.int64))
         if values.dtype.kind not in "iuf" or np.isnan(values).any():
             raise ValueError("Labels must be numbers, with none missing. Encode class names first, and fill in nulls.")
         labels = torch.from_numpy(values)

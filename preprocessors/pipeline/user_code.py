@@ -37,6 +37,11 @@ def call_on_rows(
 def check_is_batch(name: str, batch: Any) -> None:
     if isinstance(batch, list):
         kinds = list(dict.fromkeys(map(describe, batch)))
+        if other := next((describe(row) for row in batch if not isinstance(row, torch.Tensor | np.ndarray)), None):
+            raise ValueError(
+                f"The step {name} needs one batch, but a row is {other}. "
+                "End `transform` with a step that makes one tensor of each row, such as torch.stack after FiveCrop."
+            )
         raise ValueError(
             f"The step {name} needs one batch, but the rows differ: {', '.join(kinds[:3])}. "
             "Resize or crop them to one size first, or run the step on each row."

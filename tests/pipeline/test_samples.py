@@ -199,5 +199,5 @@ def test_rgb_converts_any_pil_image(mode):
 
 
 def test_an_empty_batch_is_mixed():
-    images, labels = Pipeline(None, batch_transform=v2.CutMix(num_classes=3))([], labels=[])
+    images, labels = Pipeline(None, batch_transform=v2.CutMix(num_classes=3))([], labels=iter([]))
     assert len(images) == 0 and labels.shape == (0, 3)

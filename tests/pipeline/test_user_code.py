@@ -186,3 +186,17 @@ def test_mixing_leaves_a_batch_that_user_code_holds():
     mix = v2.Compose([spy, v2.ToImage(), v2.MixUp(num_classes=4)])
     Pipeline(None, batch_transform=mix, seed=0)(images, labels=range(4))
     assert torch.equal(spy.seen[0], images)
+
+
+def test_tuples_make_no_batch():
+    with pytest.raises(ValueError, match=r"a row is a tuple .* torch\.stack after FiveCrop"):
+        Pipeline(v2.FiveCrop(4), batch_transform=abs)([ARRAY])
+
+
+@pytest.mark.parametrize(("name", "value"), [("fill", 9), ("_fill", {"others": 9})])
+@pytest.mark.parametrize("version", [v1, v2])
+def test_an_edited_fill_counts_where_it_does_in_torchvision(version, name, value):
+    pad = version.Pad(2)
+    pipe = Pipeline(pad)
+    setattr(pad, name, value)
+    assert torch.equal(pipe([ARRAY])[0], pad(chw(ARRAY)))
