@@ -1,6 +1,7 @@
 """Compile with numba, through a disk cache that many processes can share."""
 
 import functools
+import gc
 import hashlib
 import os
 import sys
@@ -63,12 +64,15 @@ def _compile_alone(compile_or_load: Callable[[Any], Any], folder: Path, signatur
     with global_compiler_lock:
         if _compiling:
             return compile_or_load(signature)
-        _compiling = True
+        _compiling, collects = True, gc.isenabled()
+        gc.disable()  # numba makes so many objects that collections took a large share of its time
         try:
             with FileLock(folder / "lock"), event.install_listener("numba:compile", _Announcer()):
                 return compile_or_load(signature)
         finally:
             _compiling = False
+            if collects:
+                gc.enable()
 
 
 class _Announcer(event.Listener):
