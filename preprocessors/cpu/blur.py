@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.memory import keep, resolve
-from preprocessors.cpu.simd import BYTES, LANES, TAGS
+from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.filters import gaussian_taps

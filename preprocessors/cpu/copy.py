@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import BYTES, LANES
 from preprocessors.cpu.taps import PADDING, unpadded
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, ROW_STRIDE, WIDTH
 from preprocessors.jit import helper, kernel

@@ -6,8 +6,8 @@ import numpy as np
 
 from preprocessors.cpu import simd, warp
 from preprocessors.cpu.blur import blur
+from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.normals import hashes
-from preprocessors.cpu.simd import BYTES, LANES
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.elastic import field_planes

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.llvm import LANES
 from preprocessors.cpu.memory import resolve
 from preprocessors.cpu.normals import normals
-from preprocessors.cpu.simd import LANES, TAGS
+from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.erase import Paint

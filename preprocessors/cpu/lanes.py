@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from preprocessors.cpu.simd import PERMUTES_BYTES
+from preprocessors.cpu.llvm import PERMUTES_BYTES
 from preprocessors.jit import pointer_at
 
 BYTE, INT, FLOAT, DOUBLE = ir.IntType(8), ir.IntType(32), ir.FloatType(), ir.DoubleType()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from preprocessors.cpu import simd, sums
+from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.memory import keep, resolve
-from preprocessors.cpu.simd import BYTES, LANES
 from preprocessors.cpu.taps import PADDING, axis_taps
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
 from preprocessors.jit import helper, kernel

@@ -11,21 +11,22 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from preprocessors.cpu.simd import _I8, _I32, _I64, _INTS, LANES, _emits, _load, _masked, _spread, _store, _vector
+from preprocessors.cpu import llvm
+from preprocessors.cpu.llvm import I8, I32, I64, INTS, LANES, VECTOR, emits
 from preprocessors.jit import intrinsic
 
 NOTES = 4  # vectors that `locate` writes
 MARGIN = 2  # words between lines, and lines above and below
 
 _F32, _F64 = ir.FloatType(), ir.DoubleType()
-_point = types.UniTuple(_vector, 2)
+_point = types.UniTuple(VECTOR, 2)
 
 
 class _Lanes:
     """An IR vector with Python's operators. The other operand may be a scalar or a number."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        value = value if isinstance(value.type, ir.VectorType) else _spread(builder, value)
+        value = value if isinstance(value.type, ir.VectorType) else llvm.spread(builder, value)
         self.builder, self.value, self.kind = builder, value, value.type.element
 
     def _like(self, other: Any) -> Any:
@@ -77,7 +78,7 @@ def _tuple(builder: Any, members: list[_Lanes]) -> Any:
 
 
 def _is_whole(builder: Any, count: Any) -> Any:
-    return builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True)
+    return builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True)
 
 
 def _read(builder: Any, address: Any, kind: Any, count: Any) -> _Lanes:
@@ -86,18 +87,18 @@ def _read(builder: Any, address: Any, kind: Any, count: Any) -> _Lanes:
     result = cgutils.alloca_once(builder, vector)
     with _is_whole(builder, count) as (whole, part):
         with whole:
-            builder.store(_load(builder, address, vector), result)
+            builder.store(llvm.load(builder, address, vector), result)
         with part:
-            builder.store(_masked(builder, "load", address, count, vector(None)), result)
+            builder.store(llvm.masked(builder, "load", address, count, vector(None)), result)
     return _Lanes(builder, builder.load(result))
 
 
 def _write(builder: Any, values: _Lanes, address: Any, count: Any) -> None:
     with _is_whole(builder, count) as (whole, part):
         with whole:
-            _store(builder, values.value, address)
+            llvm.store(builder, values.value, address)
         with part:
-            _masked(builder, "store", address, count, values.value)
+            llvm.masked(builder, "store", address, count, values.value)
 
 
 def _sides(builder: Any, canvas: Any) -> list[_Lanes]:
@@ -107,11 +108,11 @@ def _sides(builder: Any, canvas: Any) -> list[_Lanes]:
 def _fetch(builder: Any, notes: Any, canvas: Any, kind: Any, down: int = 0) -> Any:
     """The noted words, or those `down` lines below. Plain loads beat the gather instructions, by 20% on Zen 5."""
     first, _, width = cgutils.unpack_tuple(builder, canvas)
-    first = builder.add(first, builder.mul(builder.add(width, _I64(MARGIN)), _I64(4 * down)))
+    first = builder.add(first, builder.mul(builder.add(width, I64(MARGIN)), I64(4 * down)))
     fetched = ir.VectorType(kind, LANES)(None)
     for lane in range(LANES):
-        offset = builder.mul(builder.sext(_load(builder, notes, _I32, 4 * lane), _I64), _I64(4))
-        fetched = builder.insert_element(fetched, _load(builder, builder.add(first, offset), kind), _I32(lane))
+        offset = builder.mul(builder.sext(llvm.load(builder, notes, I32, 4 * lane), I64), I64(4))
+        fetched = builder.insert_element(fetched, llvm.load(builder, builder.add(first, offset), kind), I32(lane))
     return fetched
 
 
@@ -121,7 +122,7 @@ def _share(position: _Lanes, side: _Lanes) -> _Lanes:
 
 
 def _byte(words: _Lanes, channel: Any) -> _Lanes:
-    return words.to("bitcast", _I32).op("lshr", words.builder.trunc(words.builder.mul(channel, _I64(8)), _I32))
+    return words.to("bitcast", I32).op("lshr", words.builder.trunc(words.builder.mul(channel, I64(8)), I32))
 
 
 @intrinsic
@@ -131,14 +132,14 @@ def pack(_: Any, target: Any, planes: Any, offset: Any, count: Any, tag: Any) ->
     def emit(builder: Any, target: Any, planes: Any, offset: Any, count: Any, _: Any) -> None:
         first, *others = (builder.add(plane, offset) for plane in cgutils.unpack_tuple(builder, planes))
         if tag == types.float32:
-            words = _read(builder, first, _I32, count)
+            words = _read(builder, first, I32, count)
         else:
-            words = _read(builder, first, _I8, count).to("zext", _I32)
+            words = _read(builder, first, I8, count).to("zext", I32)
             for i, address in enumerate(others, 1):
-                words = words.op("or_", _read(builder, address, _I8, count).to("zext", _I32).op("shl", 8 * i))
-        _store(builder, words.value, target)
+                words = words.op("or_", _read(builder, address, I8, count).to("zext", I32).op("shl", 8 * i))
+        llvm.store(builder, words.value, target)
 
-    return _emits(types.void(types.int64, planes, types.int64, types.int64, tag), emit)
+    return emits(types.void(types.int64, planes, types.int64, types.int64, tag), emit)
 
 
 @intrinsic
@@ -147,7 +148,7 @@ def entries(_: Any, row: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         first = context.make_array(row)(context, builder, args[0]).data
-        return cgutils.pack_array(builder, [builder.load(builder.gep(first, [_I32(i)])) for i in range(9)])
+        return cgutils.pack_array(builder, [builder.load(builder.gep(first, [I32(i)])) for i in range(9)])
 
     return types.UniTuple(row.dtype, 9)(row), emit
 
@@ -167,7 +168,7 @@ def project(_: Any, matrix: Any, x: Any, y: Any, projective: Any) -> Any:
         point = _members(builder, builder.load(result))
         return _tuple(builder, [p.call("floor").to("fptrunc", _F32) for p in point] if x.kind == _F64 else point)
 
-    return _emits(_point(matrix, matrix.dtype, matrix.dtype, types.boolean), emit)
+    return emits(_point(matrix, matrix.dtype, matrix.dtype, types.boolean), emit)
 
 
 @intrinsic
@@ -176,9 +177,9 @@ def displace(_: Any, point: Any, xs: Any, ys: Any) -> Any:
 
     def emit(builder: Any, point: Any, *addresses: Any) -> Any:
         pairs = zip(_members(builder, point), addresses, strict=True)
-        return _tuple(builder, [position + _load(builder, address) for position, address in pairs])
+        return _tuple(builder, [position + llvm.load(builder, address) for position, address in pairs])
 
-    return _emits(_point(_point, types.int64, types.int64), emit)
+    return emits(_point(_point, types.int64, types.int64), emit)
 
 
 @intrinsic
@@ -189,7 +190,7 @@ def in_pixels(_: Any, point: Any, canvas: Any) -> Any:
         pairs = zip(_members(builder, point), _sides(builder, canvas), strict=True)
         return _tuple(builder, [(position + 1).call("fmuladd", side * 0.5, -0.5) for position, side in pairs])
 
-    return _emits(_point(_point, canvas), emit)
+    return emits(_point(_point, canvas), emit)
 
 
 @intrinsic
@@ -199,11 +200,11 @@ def locate(_: Any, notes: Any, point: Any, canvas: Any, blends: Any) -> Any:
     def emit(builder: Any, notes: Any, point: Any, canvas: Any, blends: Any) -> None:
         sides = _sides(builder, canvas)
         x, y = (p.bound(">", -MARGIN).bound("<", side) for p, side in zip(_members(builder, point), sides, strict=True))
-        stride = builder.trunc(builder.add(builder.extract_value(canvas, 2), _I64(MARGIN)), _I32)
+        stride = builder.trunc(builder.add(builder.extract_value(canvas, 2), I64(MARGIN)), I32)
 
         def note(x: _Lanes, y: _Lanes, *others: _Lanes) -> None:
-            for i, values in enumerate([y.to("fptosi", _I32) * stride + x.to("fptosi", _I32), *others]):
-                _store(builder, values.value, notes, 4 * LANES * i)
+            for i, values in enumerate([y.to("fptosi", I32) * stride + x.to("fptosi", I32), *others]):
+                llvm.store(builder, values.value, notes, 4 * LANES * i)
 
         with builder.if_else(blends) as (bilinear, closest):
             with bilinear:
@@ -212,7 +213,7 @@ def locate(_: Any, notes: Any, point: Any, canvas: Any, blends: Any) -> Any:
             with closest:
                 note(x.call("rint"), y.call("rint"))
 
-    return _emits(types.void(types.int64, _point, canvas, types.boolean), emit)
+    return emits(types.void(types.int64, _point, canvas, types.boolean), emit)
 
 
 @intrinsic
@@ -222,7 +223,7 @@ def nearest(_: Any, notes: Any, canvas: Any) -> Any:
     def emit(builder: Any, notes: Any, canvas: Any) -> Any:
         return _fetch(builder, notes, canvas, _F32)
 
-    return _emits(_vector(types.int64, canvas), emit)
+    return emits(VECTOR(types.int64, canvas), emit)
 
 
 @intrinsic
@@ -231,9 +232,9 @@ def put(_: Any, target: Any, words: Any, channel: Any, count: Any, tag: Any) -> 
 
     def emit(builder: Any, target: Any, words: Any, channel: Any, count: Any, _: Any) -> None:
         values = _Lanes(builder, words)
-        _write(builder, _byte(values, channel).to("trunc", _I8) if tag == types.uint8 else values, target, count)
+        _write(builder, _byte(values, channel).to("trunc", I8) if tag == types.uint8 else values, target, count)
 
-    return _emits(types.void(types.int64, _vector, types.int64, types.int64, tag), emit)
+    return emits(types.void(types.int64, VECTOR, types.int64, types.int64, tag), emit)
 
 
 @intrinsic
@@ -243,13 +244,13 @@ def neighbours(_: Any, notes: Any, canvas: Any) -> Any:
     def emit(builder: Any, notes: Any, canvas: Any) -> Any:
         words = []
         for down in (0, 1):
-            halves = builder.bitcast(_fetch(builder, notes, canvas, _I64, down), ir.VectorType(_F32, 2 * LANES))
-            picks = (_INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+            halves = builder.bitcast(_fetch(builder, notes, canvas, I64, down), ir.VectorType(_F32, 2 * LANES))
+            picks = (INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
             words += [_Lanes(builder, builder.shuffle_vector(halves, halves, pick)) for pick in picks]
-        x, y, share = (_Lanes(builder, _load(builder, notes, offset=4 * LANES * i)) for i in range(1, NOTES))
+        x, y, share = (_Lanes(builder, llvm.load(builder, notes, offset=4 * LANES * i)) for i in range(1, NOTES))
         return _tuple(builder, [*words, *(a * b for a in (1 - y, y) for b in (1 - x, x)), share])
 
-    return _emits(types.UniTuple(_vector, 9)(types.int64, canvas), emit)
+    return emits(types.UniTuple(VECTOR, 9)(types.int64, canvas), emit)
 
 
 @intrinsic
@@ -268,4 +269,4 @@ def blend(_: Any, around: Any, channel: Any, fill: Any, fades: Any, tag: Any) ->
         # Adding 2**23 rounds to even, and leaves the level in the lowest byte.
         return (total + 2**23 if tag == types.uint8 else total).value
 
-    return _emits(_vector(around, types.int64, types.float32, types.boolean, tag), emit)
+    return emits(VECTOR(around, types.int64, types.float32, types.boolean, tag), emit)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.llvm import LANES
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import LANES, TAGS
+from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.pixels import Work

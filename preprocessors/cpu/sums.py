@@ -9,49 +9,49 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.simd import _FLOATS, _I8, _I16, _I32, _INTS, LANES, _emits, _load, _spread, _vector
+from preprocessors.cpu import llvm, simd
+from preprocessors.cpu.llvm import FLOATS, I8, I16, I32, INTS, LANES, VECTOR, emits
 from preprocessors.jit import helper, intrinsic
 
-_PAIRS = ir.VectorType(_I32, 2 * LANES)
+_PAIRS = ir.VectorType(I32, 2 * LANES)
 
 
 def _lanes(indexes: Any) -> Any:
     indexes = list(indexes)
-    return ir.VectorType(_I32, len(indexes))(indexes)
+    return ir.VectorType(I32, len(indexes))(indexes)
 
 
 @intrinsic
 def _half(_: Any, bits: Any) -> Any:
     def emit(builder: Any, bits: Any) -> Any:
-        half = builder.lshr(builder.shl(_I32(1), builder.trunc(bits, _I32)), _I32(1))
-        return builder.bitcast(_spread(builder, half), _FLOATS)
+        half = builder.lshr(builder.shl(I32(1), builder.trunc(bits, I32)), I32(1))
+        return builder.bitcast(llvm.spread(builder, half), FLOATS)
 
-    return _emits(_vector(types.int64), emit)
+    return emits(VECTOR(types.int64), emit)
 
 
 @intrinsic
 def _add_pair(_: Any, total: Any, first: Any, second: Any, weights: Any) -> Any:
     def emit(builder: Any, total: Any, first: Any, second: Any, weights: Any) -> Any:
-        lines = [_load(builder, address, ir.VectorType(_I8, LANES)) for address in (first, second)]
+        lines = [llvm.load(builder, address, ir.VectorType(I8, LANES)) for address in (first, second)]
         pixels = builder.shuffle_vector(*lines, _lanes(i // 2 + i % 2 * LANES for i in range(2 * LANES)))
-        factors = builder.sext(builder.bitcast(weights, ir.VectorType(_I16, 2 * LANES)), _PAIRS)
+        factors = builder.sext(builder.bitcast(weights, ir.VectorType(I16, 2 * LANES)), _PAIRS)
         products = builder.mul(builder.zext(pixels, _PAIRS), factors)
         even, odd = (builder.shuffle_vector(products, products, _lanes(range(i, 2 * LANES, 2))) for i in (0, 1))
-        return builder.bitcast(builder.add(builder.bitcast(total, _INTS), builder.add(even, odd)), _FLOATS)
+        return builder.bitcast(builder.add(builder.bitcast(total, INTS), builder.add(even, odd)), FLOATS)
 
-    return _emits(_vector(_vector, types.int64, types.int64, _vector), emit)
+    return emits(VECTOR(VECTOR, types.int64, types.int64, VECTOR), emit)
 
 
 @intrinsic
 def _levels(_: Any, total: Any, bits: Any) -> Any:
     def emit(builder: Any, total: Any, bits: Any) -> Any:
-        levels = builder.ashr(builder.bitcast(total, _INTS), _spread(builder, builder.trunc(bits, _I32)))
-        for order, limit in ((">", _INTS([0] * LANES)), ("<", _INTS([255] * LANES))):
+        levels = builder.ashr(builder.bitcast(total, INTS), llvm.spread(builder, builder.trunc(bits, I32)))
+        for order, limit in ((">", INTS([0] * LANES)), ("<", INTS([255] * LANES))):
             levels = builder.select(builder.icmp_signed(order, levels, limit), levels, limit)
-        return builder.sitofp(levels, _FLOATS)
+        return builder.sitofp(levels, FLOATS)
 
-    return _emits(_vector(_vector, types.int64), emit)
+    return emits(VECTOR(VECTOR, types.int64), emit)
 
 
 @helper

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from preprocessors.cpu.lanes import BYTE, FLOAT, INT, Lanes, where
-from preprocessors.cpu.simd import LANES
+from preprocessors.cpu.llvm import LANES
 from preprocessors.jit import intrinsic, pointer_at
 
 _LONG = ir.IntType(64)

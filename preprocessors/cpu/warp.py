@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.sampling import (
     MARGIN,
@@ -22,7 +23,7 @@ from preprocessors.cpu.sampling import (
     project,
     put,
 )
-from preprocessors.cpu.simd import BYTES, LANES, TAGS, itemsize
+from preprocessors.cpu.simd import TAGS, itemsize
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.pixels import Work

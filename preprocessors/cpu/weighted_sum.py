@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu import simd
+from preprocessors.cpu.llvm import LANES
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import LANES, TAGS
+from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
-from preprocessors.ops.blend import check_sizes
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.weighted_sum import check_sizes
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
-from preprocessors.ops.blend import check_sizes
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.weighted_sum import check_sizes
 
 _VIEW = tl.constexpr(6)
 

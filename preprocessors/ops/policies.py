@@ -17,12 +17,12 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops import colour, filters, warp
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.blend import Blend
 from preprocessors.ops.containers import Maybe, OneOf, branch
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Native, NotNative, lowers
 from preprocessors.ops.pixels import Choose
 from preprocessors.ops.values import AnyOf
+from preprocessors.ops.weighted_sum import WeightedSum
 
 _FACTORS: dict[str, Callable[[AnyOf], Op]] = {
     "Brightness": colour.Brightness,
@@ -223,4 +223,4 @@ def _aug_mix(policy: Any) -> tuple[Op, ...]:
     if policy.chain_depth <= 0:  # one, two or three operations, equally often
         ops = one, Maybe((branch("", one, Maybe((branch("", one),), 1 / 2)),), 2 / 3)
     chain: tuple[Native, ...] = branch("", *ops)
-    return (Blend((chain,) * policy.mixture_width, float(policy.alpha)),)
+    return (WeightedSum((chain,) * policy.mixture_width, float(policy.alpha)),)

@@ -214,7 +214,7 @@ def test_narrower_vectors_give_the_same_pixels():
 import torch
 from torchvision.transforms import v2
 from preprocessors import Pipeline
-from preprocessors.cpu.simd import LANES
+from preprocessors.cpu.llvm import LANES
 assert LANES == 8
 for height, width in [(1, 1), (7, 90), (61, 83)]:
     image, resize = torch.randint(0, 256, (3, height, width), dtype=torch.uint8), v2.Resize((29, 37))

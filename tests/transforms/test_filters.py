@@ -17,13 +17,13 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
 from preprocessors.gpu import tiles
-from preprocessors.ops.blend import Blend
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Sharpness
 from preprocessors.ops.lower import lower, lowers
 from preprocessors.ops.normals import normals
 from preprocessors.ops.values import Between
+from preprocessors.ops.weighted_sum import WeightedSum
 from tests.gpu.support import examples
 from tests.gpu.test_compilation import python
 from tests.pictures import chw, encoded, finish, noise
@@ -51,7 +51,7 @@ lowers(Bare)(lambda bare: (bare.op,))
 
 
 def mix(*branches, alpha=1.0):
-    return Bare(Blend(tuple(map(lower, branches)), alpha))
+    return Bare(WeightedSum(tuple(map(lower, branches)), alpha))
 
 
 def each_kernel():

@@ -36,7 +36,7 @@ class Runs:
         self._requests = np.concatenate([spans, boxes], axis=1)
         self._settings = options.channels, options.exif, options.max_pixels
         self._longest_file = int(spans[:, _FILE + 1].max())
-        self._planes = int(planes_bytes(boxes[:, 2], boxes[:, 3]).max())
+        self._planes = max(map(planes_bytes, *boxes[:, 2:].T.tolist()))
         self._room = max(int((boxes[:, 2] * boxes[:, 3]).max() + RUN) * options.channels, _RUN_BYTES)
 
     def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:

@@ -18,7 +18,7 @@ GAMMA_ROLLS = 1 + 3 * _TRIES
 
 
 @dataclass(frozen=True)
-class Blend(Fan, PixelOp):
+class WeightedSum(Fan, PixelOp):
     """Mix the input with its branches' results. Parameters: the weight of the input, then of each branch.
 
     The input's weight is Beta(alpha, alpha), and the branches split the rest by Dirichlet(alpha).
@@ -51,7 +51,7 @@ class Blend(Fan, PixelOp):
 
 
 def check_sizes(sources: np.ndarray) -> None:
-    """Before a kernel reads a Blend's `Work.sources`."""
+    """Before a kernel reads a WeightedSum's `Work.sources`."""
     _check([(sources[:, :, HEIGHT : WIDTH + 1] == sources[:, :1, HEIGHT : WIDTH + 1]).all()])
 
 
