@@ -25,9 +25,9 @@ _compiling = False
 _announced = False
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], releases_gil: bool = True) -> Any:
     """A compiled function that Python calls. It releases the GIL and is cached on disk."""
-    dispatcher = _njit(**_OPTIONS)(function)
+    dispatcher = _njit(**_OPTIONS | {"nogil": releases_gil})(function)
     folder = _cache_folder(Path(function.__code__.co_filename).parent)
     if folder is not None and not _config.DISABLE_JIT:
         users_folder, _config.CACHE_DIR = _config.CACHE_DIR, str(folder)
@@ -37,6 +37,11 @@ def kernel(function: Callable[..., Any]) -> Any:
             _config.CACHE_DIR = users_folder
         dispatcher.compile = functools.partial(_compile_alone, dispatcher.compile, folder)
     return dispatcher
+
+
+def brief_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that takes a few microseconds for a batch. Handing the GIL over and back would take longer."""
+    return kernel(function, releases_gil=False)
 
 
 def helper(function: Callable[..., Any]) -> Any:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.jit import helper, kernel, subroutine
+from preprocessors.jit import brief_kernel, helper, subroutine
 from preprocessors.ops.geometry import Border, Filter
 from preprocessors.ops.window import HIGH, LENGTH, LOW, MIRROR, OFFSET, RESIZED, SIZE, START, STEP
 
 PADDING = -1
 
 
-@kernel
+@brief_kernel
 def fill_reach(windows: np.ndarray, border: int, boxes: np.ndarray) -> None:
     """Fill `boxes` (N, 4) with a top, left, height and width that cover every source pixel that is read."""
     for row in range(len(boxes)):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from preprocessors.jit import kernel
+from preprocessors.jit import brief_kernel
 
 _ROUNDS = 8
 _LEAST_HALF_BITS = 3  # narrower halves mix poorly
 
 
-@kernel
+@brief_kernel
 def permuted(places: np.ndarray, size: int, key: int) -> np.ndarray:
     """Where the permutation of `range(size)` named by `key` takes each of `places`.
 

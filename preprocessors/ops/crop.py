@@ -8,7 +8,7 @@ import numpy as np
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.jit import kernel
+from preprocessors.jit import brief_kernel
 from preprocessors.ops.base import Op, pair, refuse
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Crop
@@ -61,7 +61,7 @@ class CropArea(Crop):
         return boxes
 
 
-@kernel
+@brief_kernel
 def _draw_areas(boxes: np.ndarray, rolls: np.ndarray, least: float, most: float, narrow: float, wide: float) -> None:
     """Replace each whole-image box with a drawn one."""
     for row in range(len(boxes)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from preprocessors.jit import helper, kernel
+from preprocessors.jit import brief_kernel, helper
 
 
 class Dice(NamedTuple):
@@ -64,13 +64,13 @@ def _mix(state: Any, value: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
-@kernel
+@brief_kernel
 def _fill_keys(ids: np.ndarray, repeats: np.ndarray, stream: int) -> None:
     for row in range(len(ids)):
         ids[row] = np.int64(_mix(_mix(stream, ids[row]), repeats[row]))
 
 
-@kernel
+@brief_kernel
 def _fill_uniform(keys: np.ndarray, salt: int, out: np.ndarray) -> None:
     for row in range(out.shape[0]):
         state = _mix(keys[row], salt)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from preprocessors.codecs.jpeg.words import get
-from preprocessors.jit import helper, kernel
+from preprocessors.jit import brief_kernel, helper
 
 SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS, DQT, DRI = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA, 0xDB, 0xDD
 APP0, APP1, APP14, COM = 0xE0, 0xE1, 0xEE, 0xFE
@@ -14,7 +14,7 @@ _XMP_ORIENTATION = np.frombuffer(b"tiff:Orientation", np.uint8)
 _ABSENT = -1
 
 
-@kernel
+@brief_kernel
 def parse_header(data: np.ndarray) -> tuple[int, int, int, int]:
     """Height, width, orientation and components. All are 0 unless this is a well-formed 8-bit Huffman JPEG."""
     height = width = components = 0
