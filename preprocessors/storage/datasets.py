@@ -122,6 +122,8 @@ def _to_row(item: Any, columns: Sequence[str]) -> Row:
             if clash := [name for name in columns if name in target]:
                 raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
             item = {name: item[name] for name in columns} | dict(target)
+        elif isinstance(target, Image.Image):  # a mask, whose values are class numbers even if it has a palette
+            item[LABEL] = np.array(target)
     elif not isinstance(item, Mapping):
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):

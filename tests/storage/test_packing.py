@@ -209,6 +209,13 @@ def test_a_detection_datasets_targets_become_columns(tmp_path):
         pack([(picture(0), {"image": 1})], tmp_path / "clash")
 
 
+def test_a_segmentation_mask_keeps_its_class_numbers(tmp_path):
+    numbers = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    mask = Image.fromarray(numbers)
+    mask.putpalette(range(200, 218))
+    assert np.array_equal(read_all(pack([(picture(0), mask)], tmp_path / "out")).columns["label"][0], numbers)
+
+
 def test_arrays_within_lists_and_dicts_are_copied_as_lists(tmp_path):
     class Reusing:
         buffer = torch.zeros(1, 2)
