@@ -10,6 +10,7 @@ from preprocessors.ops.geometry import Border, Filter
 from preprocessors.ops.window import HIGH, LENGTH, LOW, MIRROR, OFFSET, RESIZED, SIZE, START, STEP
 
 PADDING = -1
+_WEIGHED_WHOLE = 1 << 16
 
 
 @brief_kernel
@@ -50,24 +51,30 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     support = stretch * (2 if filter == Filter.BICUBIC else 1)
     most = 1 if picks else min(math.ceil(2 * support) + 1, count)
 
-    spans, exact, bits = np.empty((2, resized), np.int64), np.empty((most + 1, resized), np.float64), 0
+    firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
+    offset, step, low, high = window[OFFSET], window[STEP], window[LOW], window[HIGH]
+    skipped, last = resized - 1, 0
+    for i in range(size):
+        j = firsts[i] = unpadded(offset + step * i, low, high, border)
+        skipped, last = (skipped, last) if j == PADDING else (min(skipped, j), max(last, j))
+    # `bits` depends on every weight of the axis. But a sliver's long side can become millions of pixels.
+    skipped, weighed = (0, resized) if resized <= _WEIGHED_WHOLE else (skipped, max(last + 1 - skipped, 1))
+
+    spans, exact, bits = np.empty((2, weighed), np.int64), np.empty((most + 1, weighed), np.float64), 0
     if picks:
-        _pick(spans, exact, length, filter)
+        _pick(spans, exact, skipped, length, resized, filter)
     else:
-        largest = _weigh(spans, exact, count, scale, shift, stretch, support, filter, antialias)
+        largest = _weigh(spans, exact, count, scale, shift + scale * skipped, stretch, support, filter, antialias)
         while rounds and bits < 22 and int(0.5 + largest * (2 << bits)) < 2**15:
             bits += 1
 
-    firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
     fixed, mirror, taps, begin, end = weights.view(np.int16), window[MIRROR], 1, count, 0
-    offset, step, low, high = window[OFFSET], window[STEP], window[LOW], window[HIGH]
     for i in range(size):
-        j = firsts[i] = unpadded(offset + step * i, low, high, border)
-        if j != PADDING:
-            first, last = spans[0, np.uint64(j)], spans[1, np.uint64(j)]
+        if firsts[i] != PADDING:
+            first, last = spans[0, np.uint64(firsts[i] - skipped)], spans[1, np.uint64(firsts[i] - skipped)]
             taps, begin, end = max(taps, last - first), min(begin, first), max(end, last)
     for i in range(size):
-        j = np.uint64(max(firsts[i], 0))  # any weights do for padding
+        j = np.uint64(max(firsts[i] - skipped, 0))  # any weights do for padding
         first = min(spans[0, j], end - taps)  # spare taps weigh 0 and stay in bounds
         early = spans[0, j] - first
         for k in range(taps):
@@ -104,12 +111,12 @@ def unpadded(index: int, low: int, high: int, border: int) -> int:
 
 
 @helper
-def _pick(spans: np.ndarray, weights: np.ndarray, length: int, filter: int) -> None:
-    resized = spans.shape[1]
+def _pick(spans: np.ndarray, weights: np.ndarray, skipped: int, length: int, resized: int, filter: int) -> None:
     scale = np.float32(length) / np.float32(resized)  # single precision decides the ties, as in torch
     half = 0.5 if filter == Filter.NEAREST_EXACT else 0.0
-    for i in range(resized):
-        spans[0, i] = i if length == resized else min(int(np.float32((i + half) * scale)), length - 1)
+    for i in range(spans.shape[1]):
+        j = skipped + i
+        spans[0, i] = j if length == resized else min(int(np.float32((j + half) * scale)), length - 1)
         spans[1, i], weights[0, i] = spans[0, i] + 1, 1.0
 
 

@@ -148,6 +148,15 @@ def test_a_steep_shrink(size, mode):
     assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= 1
 
 
+@pytest.mark.parametrize("mode", [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC])
+def test_a_sliver_is_resized_only_where_it_is_cropped(mode):
+    transform = v2.Compose([v2.Resize(8, mode), v2.CenterCrop((6, 40))])
+    image = chw(noise(2, 20_000))
+    assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= 1
+    flat = torch.full((1, 1, 2_000_000), 7, dtype=torch.uint8)  # whole, it would be 10¹⁰ pixels long
+    assert (Pipeline(v2.Compose([v2.Resize(5000, Mode.BILINEAR), v2.CenterCrop(9)]))([flat]) == 7).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_the_float32_result_rounded_once(dtype):
     batch = torch.stack([chw(noise(40, 50, seed=i)) for i in range(3)])
