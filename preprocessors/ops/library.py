@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
+import simplejpeg
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -36,13 +37,14 @@ class Recompress(Op):
         return self.quality.at(dice.uniform(1)).astype(np.int64)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        """Through Pillow, since torchvision's own codec is deprecated. Both are libjpeg-turbo."""
+        """torchvision's own codec is deprecated. It and these two are all libjpeg-turbo."""
         if image.ndim > 3:
             return torch.stack([self.reference(frame, params) for frame in image])
         planes = [PIL.Image.fromarray(plane) for plane in image.contiguous().cpu().numpy()]
         file = io.BytesIO()
         PIL.Image.merge("RGB" if len(planes) == 3 else "L", planes).save(file, "JPEG", quality=params[0])
-        return F.pil_to_tensor(PIL.Image.open(file)).to(image.device)
+        pixels = simplejpeg.decode_jpeg(file.getbuffer(), "RGB" if len(planes) == 3 else "GRAY")
+        return torch.from_numpy(pixels).permute(2, 0, 1).to(image.device)
 
 
 @dataclass(frozen=True)
