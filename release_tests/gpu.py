@@ -168,6 +168,8 @@ class Bench:
         return forever(lambda: self.by_v2(decode_jpeg(files, device=self.device)))
 
     def dali(self) -> Iterator[Any]:
+        if self.smoke:
+            raise ImportError("its GPU pipeline has no interpreter")
         from nvidia.dali import fn, pipeline_def
 
         paths = [str(path) for path in self.plain_paths(16 * self.batch)]
