@@ -1,5 +1,6 @@
 """What a Pipeline takes, what it refuses, and who owns the result."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors import BadRowError, Pipeline
+from preprocessors import BadRowError, Pipeline, codecs
+from preprocessors.errors import BadImage
 from preprocessors.pipeline import execution
 from tests.pictures import chw, decoded, encoded, evaluation, noise, train
 
@@ -98,6 +100,19 @@ def test_bad_rows_are_named_or_skipped(tmp_path, caplog, with_user_code):
     assert torch.equal(pipe(samples), Pipeline(transform, seed=0)(good, ids=[0, 4, 7]))
     assert pipe.skipped == 5 and "half.jpg" in caplog.text
     assert pipe(samples[1:4]) == []
+
+
+def test_damaged_files_decode_in_a_batch_as_they_do_alone():
+    rng, files, alone = np.random.default_rng(0), [], []
+    for i in range(600):
+        data = bytearray(encoded(noise(70, 90 + i % 9, seed=i % 5), "JPEG", subsampling=i % 3))
+        for at in rng.integers(0, 700 if i % 2 else len(data), i % 4):
+            data[at] = rng.integers(256)
+        files.append(bytes(data))
+        with contextlib.suppress(BadImage):
+            alone.append(chw(codecs.decode(files[-1], codecs.Decoding(max_pixels=10**6))))
+    together = Pipeline(None, on_error="skip", max_pixels=10**6)(files)
+    assert 200 < len(alone) == len(together) < 600 and all(map(torch.equal, together, alone))
 
 
 def test_an_image_too_small_for_its_crop_is_a_bad_row():
