@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 from torchvision.transforms import v2
 
-from preprocessors.ops.base import Op, fills_of, refuse
+from preprocessors.ops.base import Op, fills_of
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Pad, Resample
 from preprocessors.ops.lower import lowers
-from preprocessors.ops.resize import sampling
+from preprocessors.ops.resize import sampling, with_pixels
 from preprocessors.ops.values import AnyOf, Between
 
 
@@ -66,9 +66,7 @@ class ZoomOut(Pad):
 
 
 def _scaled(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    scaled = (sizes * scales[:, None]).astype(np.int64)
-    refuse(scaled < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
-    return scaled
+    return with_pixels((sizes * scales[:, None]).astype(np.int64), sizes)
 
 
 @lowers(v2.RandomResize)

@@ -48,6 +48,12 @@ class ResizeSides(Resample):
         return np.where(tall, sides[:, ::-1], sides)
 
 
+def with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`resized`, once the rows that it leaves no pixels are refused."""
+    refuse(resized < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
+    return resized
+
+
 def sampling(transform: Any) -> dict[str, Any]:
     """The `filter` and `antialias` of any transform that resizes."""
     mode = getattr(transform.interpolation, "value", transform.interpolation)

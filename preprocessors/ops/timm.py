@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from preprocessors.ops.base import ByType, Kind, Op, pair, refuse
+from preprocessors.ops.base import ByType, Kind, Op, pair
 from preprocessors.ops.containers import OneOf, branch, maybe
 from preprocessors.ops.convert import Become, ToUnitTensor
 from preprocessors.ops.crop import center_crop, crop_area
@@ -16,7 +16,7 @@ from preprocessors.ops.dice import Dice
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.geometry import Resample
 from preprocessors.ops.lower import NotNative, lowers
-from preprocessors.ops.resize import ResizeTo, sampling
+from preprocessors.ops.resize import ResizeTo, sampling, with_pixels
 
 _MODULE = "timm.data.transforms"
 
@@ -31,9 +31,7 @@ class ResizeKeepRatio(Resample):
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         ratios = sizes / self.box
         ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
-        resized = np.rint(sizes / ratio[:, None]).astype(np.int64)
-        refuse(resized < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
-        return resized
+        return with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
 
 
 def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:

@@ -5,11 +5,10 @@ from typing import Any
 
 import xxhash
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 
-from preprocessors.jit import pointer_at
+from preprocessors.jit import intrinsic, pointer_at
 
-intrinsic: Any = extending.intrinsic  # Its annotations count the typing context as an argument.
 _BYTE, _WORD = ir.IntType(8), ir.IntType(64)
 
 
