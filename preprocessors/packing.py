@@ -8,8 +8,9 @@ from preprocessors import storage
 
 
 def pack(source: Any, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """Write a folder, a Ray Dataset or any indexable dataset as a packed one, and describe the result.
+    """Write a dataset as a packed one, and describe the result.
 
+    The source is a folder, a CSV manifest, a COCO JSON file, a .beton file, a Ray Dataset or any indexable dataset.
     The options are those of `preprocessors.storage.pack`: `columns`, `max_side`, `quality`, `raw`,
     `classes`, `overwrite`, `on_error` and more.
     """

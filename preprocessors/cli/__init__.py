@@ -17,6 +17,9 @@ _FLAGS = {
     "raw=True": "--raw",
     "quality=": "--quality",
     "classes=": "--class",
+    "path_header=": "--path-header",
+    "label_header=": "--label-header",
+    "image_folder=": "--image-folder",
 }
 
 

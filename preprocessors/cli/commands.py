@@ -35,26 +35,32 @@ def demo(
 
 @app.command()
 def pack(
-    folder: Annotated[str, Argument(help="Images, loose or in class folders.")],
+    source: Annotated[str, Argument(help="A folder of images, a CSV manifest, a COCO JSON file or a .beton file.")],
     path: Annotated[str, Argument(help="A new or empty folder, or the URI of one.")],
     max_side: Annotated[int | None, Option(min=1, help="Shrink images whose longer side is above this.")] = None,
     quality: Annotated[int | None, Option(min=1, max=100, help="Re-encode as JPEG of this quality.")] = None,
     raw: Annotated[bool, Option("--raw", help="Store pixels instead of files.")] = False,
     classes: Annotated[list[str] | None, Option("--class", help="Repeat it to number the classes in order.")] = None,
+    path_header: Annotated[str | None, Option(help="A manifest's column of files, if not 'path'.")] = None,
+    label_header: Annotated[str | None, Option(help="A manifest's column of labels, if not 'label'.")] = None,
+    image_folder: Annotated[str | None, Option(help="Where a manifest's or COCO file's paths start from.")] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out files that cannot be read.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset at the path.")] = False,
     threads: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
 ) -> None:
-    """Pack a folder of images. By default their bytes are kept. Repeat the command to resume it."""
+    """Pack a dataset. By default its images' bytes are kept. Repeat the command to resume it."""
     from preprocessors import storage
 
     facts = storage.pack(
-        folder,
+        source,
         path,
         max_side=max_side,
         quality=quality,
         raw=raw,
         classes=classes,
+        path_header=path_header,
+        label_header=label_header,
+        image_folder=image_folder,
         on_error="skip" if skip_bad else "raise",
         overwrite=overwrite,
         threads=threads,

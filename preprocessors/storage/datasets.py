@@ -1,7 +1,6 @@
-"""Folders and indexable datasets as rows for the shard writer."""
+"""Indexable datasets as rows for the shard writer."""
 
 import bisect
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from preprocessors.storage.columns import LABEL
-from preprocessors.storage.folders import image_column, list_folder, match_classes
+from preprocessors.storage.folders import match_classes
 
 Row = dict[str, Any]
 
@@ -33,12 +32,10 @@ class NotARow(TypeError):
     """The dataset gives something that cannot be packed, so skipping rows would not help."""
 
 
-def to_input(source: Any, columns: Sequence[str], classes: Sequence[str] | None) -> Input:
-    if isinstance(source, str | os.PathLike):
-        return _from_folder(source, columns, classes)
+def from_dataset(source: Any, columns: Sequence[str], classes: Sequence[str] | None) -> Input:
     if isinstance(source, Mapping) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(
-            f"Cannot pack a {type(source).__name__}. Pass a folder, a Ray Dataset, or an object with __len__ and "
+            f"Cannot pack a {type(source).__name__}. Pass a path, a Ray Dataset, or an object with __len__ and "
             "__getitem__ that gives dicts or (image, label) pairs."
         )
     item, own_classes = _items(source)
@@ -63,17 +60,6 @@ def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
         return row
 
     return Input(rows.count, renumbered, list(classes), rows.place)
-
-
-def _from_folder(path: str | os.PathLike[str], columns: Sequence[str], classes: Sequence[str] | None) -> Input:
-    image, listing = image_column(columns), list_folder(path, classes)
-    names = listing.relative_paths()
-
-    def row(i: int) -> Row:
-        label = {} if listing.labels is None else {LABEL: int(listing.labels[i])}
-        return {image: listing.paths[i].as_py(), **label, "path": names[i]}
-
-    return Input(len(listing), row, listing.classes)
 
 
 def _items(dataset: Any) -> tuple[Callable[[int], Any], list[str] | None]:

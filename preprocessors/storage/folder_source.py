@@ -1,4 +1,4 @@
-"""Read rows from a folder of image files."""
+"""Read rows from loose image files, which a folder or a manifest lists."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import xxhash
 
@@ -35,7 +36,11 @@ class FolderSource(Source):
         self._room_lock = threading.Lock()
         self.classes = listing.classes
         self.shard_starts = np.arange(0, len(listing), _BLOCK_ROWS)
-        self.remote = files.is_uri(listing.root)
+        self.remote = files.is_uri(listing.root) or files.is_uri(listing.paths[0].as_py())
+        self._numbers = {} if listing.labels is None else {LABEL: listing.labels}
+        for name, values in listing.others.items():
+            if pa.types.is_primitive(values.type) and not values.null_count:
+                self._numbers[name] = values.to_numpy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FolderSource, (self._listing, self._image_column, self._decoding, self._index_bytes)
@@ -60,9 +65,12 @@ class FolderSource(Source):
         return total * len(self) // len(sample)
 
     def column(self, name: str) -> np.ndarray:
-        if name != LABEL or self._listing.labels is None:
-            raise ValueError(f"The folder has no numeric column {name!r}. Only class folders have one, 'label'.")
-        return self._listing.labels.copy()
+        if name not in self._numbers:
+            raise ValueError(
+                f"The source has no numeric column {name!r} without gaps, only {list(self._numbers)}. "
+                "Class folders, or a manifest's labels, make the column 'label'."
+            )
+        return self._numbers[name].copy()
 
     def name(self, row: int) -> str:
         return f"Row {row} ({files.shown(self._listing.paths[int(row)].as_py())})"
@@ -87,6 +95,11 @@ class FolderSource(Source):
         if self._listing.labels is not None:
             columns[LABEL] = torch.from_numpy(self._listing.labels[rows[kept]])
         columns["path"] = [paths[i] for i in good]
+        for name, values in self._listing.others.items():
+            numbers = self._numbers.get(name)
+            columns[name] = (
+                values.take(rows[kept]).to_pylist() if numbers is None else torch.from_numpy(numbers[rows[kept]])
+            )
         return Rows({self._image_column: images}, columns, kept, bad)
 
     def _read_one(self, row: int, path: str) -> _File | str:

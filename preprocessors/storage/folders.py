@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,18 +32,22 @@ Tree = dict[str, list[str]]  # a folder, relative to the root ("" for the root),
 
 @dataclass(frozen=True)
 class Listing:
-    """The images of a folder, in ImageFolder's order."""
+    """The images of a folder, in ImageFolder's order, or those of a manifest."""
 
     paths: pa.LargeStringArray  # absolute paths or URIs
-    labels: np.ndarray | None  # int64; None for a flat folder
+    labels: np.ndarray | None  # int64, or a manifest's float64; None for a flat folder
     classes: list[str] | None
     root: str  # the folder itself, as an absolute path or URI
+    names: pa.LargeStringArray | None = None  # the paths as a manifest lists them
+    others: dict[str, pa.Array] = field(default_factory=dict)  # a manifest's other columns
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def relative_paths(self) -> list[str]:
         """Each image's path within the folder, which stays the same when the folder moves."""
+        if self.names is not None:
+            return self.names.to_pylist()
         skip = len(files.locate(self.root)[1].rstrip("/")) + 1
         paths = (files.locate(path)[1] if files.is_uri(path) else path for path in self.paths.to_pylist())
         return [_printable(path[skip:]) for path in paths]
@@ -91,6 +95,10 @@ def image_column(columns: Sequence[str]) -> str:
     if len(columns) != 1 or columns[0] in ("label", "path", "row_id"):
         raise ValueError(f"A folder has one image column, besides 'label' and 'path', but columns={list(columns)}.")
     return columns[0]
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1][1:].lower() in _IMAGES
 
 
 def _walk_local(root: str) -> Tree:
@@ -196,7 +204,10 @@ def _paths(root: str, tree: Tree) -> pa.LargeStringArray:
         paths = [files.join_uri(root, os.path.join(folder, name)) for folder, found in tree.items() for name in found]
         return pa.array(paths, pa.large_string())
     prefixes = {folder: os.path.join(root, folder, "") for folder in tree}
-    paths = [prefixes[folder] + name for folder, found in tree.items() for name in found]
+    return to_path_array([prefixes[folder] + name for folder, found in tree.items() for name in found])
+
+
+def to_path_array(paths: list[str]) -> pa.LargeStringArray:
     try:
         return pa.array(paths, pa.large_string())
     except UnicodeEncodeError:  # Arrow's strings are UTF-8. A URI can spell any other name.

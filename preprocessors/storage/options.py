@@ -1,11 +1,34 @@
-"""How to pack."""
+"""How to read a source, and how to pack it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
 from preprocessors.codecs import Decoding
+from preprocessors.storage.importers import COCO, CSV
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The options that decide how a source is read.
+
+    Args:
+        classes: Class names, in the order of their numbers.
+        path_header, label_header: The headers of a CSV manifest's files and labels, if not "path" and "label".
+        image_folder: Where the relative paths in a CSV manifest or a COCO file start from.
+    """
+
+    classes: Sequence[str] | None = None
+    path_header: str | None = None
+    label_header: str | None = None
+    image_folder: str | os.PathLike[str] | None = None
+
+    def refuse_unused(self, source_format: str | None) -> None:
+        for name, formats in (("path_header", [CSV]), ("label_header", [CSV]), ("image_folder", [CSV, COCO])):
+            if getattr(self, name) is not None and source_format not in formats:
+                raise ValueError(f"{name}= is for {' or '.join(formats)}, which this source is not. Leave it out.")
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
-"""Pack a folder or an indexable dataset on this machine."""
+"""Pack a folder, a file or an indexable dataset on this machine."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from preprocessors.storage.datasets import to_input
 from preprocessors.storage.destination import claim, commit
+from preprocessors.storage.inputs import to_input
 from preprocessors.storage.inspection import describe
 from preprocessors.storage.machine import usable_cores
-from preprocessors.storage.options import PackOptions
+from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.progress import progress_bar
 from preprocessors.storage.writer import write_part
 
@@ -18,6 +18,9 @@ def pack(
     path: str | os.PathLike[str],
     *,
     classes: Sequence[str] | None = None,
+    path_header: str | None = None,
+    label_header: str | None = None,
+    image_folder: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     threads: int | None = None,
     progress: bool = True,
@@ -29,10 +32,11 @@ def pack(
     the same call carries on from the last finished shard.
 
     Args:
-        source: A folder of images, or anything with `__len__` and `__getitem__` that gives dicts or
-            (image, label) pairs. Images are paths, encoded bytes, PIL images, arrays or tensors.
+        source: A folder of images, a CSV manifest, a COCO JSON file, an FFCV .beton file, or anything with
+            `__len__` and `__getitem__` that gives dicts or (image, label) pairs. Images are paths, encoded bytes,
+            PIL images, arrays or tensors.
         path: A new or empty folder, or the URI of one.
-        classes: Class names, in the order of their numbers.
+        classes, path_header, label_header, image_folder: How the source is read; see `SourceOptions`.
         overwrite: Replace a dataset that is already there.
         threads: By default, one for each core that this process may use.
         progress: Show a progress bar.
@@ -43,7 +47,7 @@ def pack(
         threads = usable_cores()
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")
-    rows = to_input(source, chosen.columns, classes)
+    rows, chosen = to_input(source, SourceOptions(classes, path_header, label_header, image_folder), chosen)
     with claim(path, overwrite) as directory, progress_bar("Packing", rows.count, progress) as advance:
         commit(directory, [write_part(rows, directory, chosen, threads=threads, advance=advance)], chosen)
     return describe(path)

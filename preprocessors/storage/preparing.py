@@ -65,6 +65,8 @@ def fetch(rows: Input, number: int, options: PackOptions) -> Row | Exception:
 
 def prepare(number: int, row: Row | Exception, place: str, options: PackOptions) -> Prepared:
     name, stamp = f"Row {number}{place}", stamp_of(row, options)
+    if isinstance(row, BadImage):
+        return Prepared(number, name, stamp, {}, row)
     if isinstance(row, Exception):
         error = BadImage(f"The dataset raised {row!r}. Repair the row, or remove it.")
         error.__cause__ = row

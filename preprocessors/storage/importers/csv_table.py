@@ -1,0 +1,151 @@
+"""Read a CSV file, as people and spreadsheets save them, into columns of text."""
+
+import contextlib
+import csv
+import io
+import itertools
+import os
+import re
+import unicodedata
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from preprocessors import files
+from preprocessors.storage.folders import is_image_name
+
+_LINES_SEARCHED = 100  # for the header
+_LINES_SNIFFED = 20
+_SNIFFED_LENGTH = 2000  # The sniffer's time grows faster than its sample.
+_ROWS_PER_CHUNK = 4096  # as Python objects, before they become Arrow's
+_MOST_COLUMNS = 16_384  # as in Excel
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of the file, for messages
+    columns: dict[str, pa.LargeStringArray]  # by `header_key`; cells have no space around them, and may be empty
+    lines: np.ndarray  # the line of the file on which each row starts
+
+    def cite(self, column: str, row: int) -> str:
+        """The opening of a message about one cell."""
+        return f"Line {self.lines[row]} of {self.name} has {self.columns[column][row].as_py()!r} under {column!r}"
+
+
+def header_key(header: str) -> str:
+    """A header without its letter case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", header).lower().split())
+
+
+def read_table(path: str | os.PathLike[str], path_header: str) -> Table:
+    """The rows below the first line that has `path_header` in a cell."""
+    name = files.shown(path)
+    text = io.TextIOWrapper(io.BytesIO(files.read_file(path)), "utf-8-sig", newline="")
+    try:
+        top = list(itertools.islice(text, _LINES_SEARCHED))
+        above, delimiter = _find_header(top, header_key(path_header), name)
+        rows = _rows(itertools.chain(top[above:], text), delimiter, above, name)
+        return _collect(next(rows)[1], rows, name)
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise ValueError(f"{name} is not UTF-8 text, near {near!r}. Save it as 'CSV UTF-8'.") from error
+
+
+def _find_header(top: list[str], key: str, name: str) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter."""
+    for above, line in enumerate(top):
+        for delimiter in _likely_delimiters(top[above:]) if key in header_key(line) else ():
+            if key in map(header_key, _cells(line, delimiter)):
+                _refuse_rows_above(top[:above], delimiter, name)
+                return above, delimiter
+    first = next((line.strip() for line in top if line.strip()), None)
+    if first is None:
+        raise ValueError(f"{name} is empty. Export it again.")
+    raise ValueError(
+        f"{name} has no header {key!r} in its first {_LINES_SEARCHED} lines; it begins {first[:200]!r}. "
+        "Add a line of headers, or name the column of image files with path_header=."
+    )
+
+
+def _likely_delimiters(lines: list[str]) -> Iterator[str]:
+    # Rows settle a header that holds two kinds of separator; the header alone settles rows that are untidy.
+    for sample in (lines[:_LINES_SNIFFED], lines[:1]):
+        with contextlib.suppress(csv.Error):
+            yield csv.Sniffer().sniff("\n".join(map(str.rstrip, sample))[:_SNIFFED_LENGTH], ",;\t|").delimiter
+    yield ","  # for a single column
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
+def _refuse_rows_above(lines: list[str], delimiter: str, name: str) -> None:
+    """A title may be passed over, but sorting a sheet can leave its header among the rows."""
+    for number, line in enumerate(lines, 1):
+        if any(is_image_name(cell.strip()) for cell in _cells(line, delimiter)):
+            raise ValueError(
+                f"Line {number} of {name} names an image, but the header is below it, on line {len(lines) + 1}. "
+                "Move the header above the rows."
+            )
+
+
+def _rows(lines: Iterator[str], delimiter: str, above: int, name: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with its line's number."""
+    # Without strict, a quote that is never closed would swallow the rows after it.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        cause = re.sub(r"\s+", " ", str(error))
+        raise ValueError(
+            f"Line {line} of {name} cannot be read ({cause}). "
+            "End each quoted cell with a quote, and write a quote within one twice."
+        ) from error
+
+
+def _collect(headers: list[str], rows: Iterator[tuple[int, list[str]]], name: str) -> Table:
+    keys = list(map(header_key, headers))
+    while not keys[-1]:
+        keys.pop()
+    width = len(keys)
+    if width > _MOST_COLUMNS:
+        raise ValueError(f"{name} has {width:,} columns, and at most {_MOST_COLUMNS:,} are read. Remove some.")
+    named = [key or f"column {number}" for number, key in enumerate(keys, 1)]
+    if twice := [key for key, count in Counter(named).items() if count > 1]:
+        raise ValueError(f"{name} has the header {twice[0]!r} twice, letter case aside. Rename or remove one.")
+
+    lines, chunks = array("q"), []
+    while chunk := list(itertools.islice(rows, _ROWS_PER_CHUNK)):
+        cells: list[str] = []
+        for line, row in chunk:
+            if len(row) < width or "".join(row[width:]).strip():
+                raise ValueError(
+                    f"Line {line} of {name} has {len(row)} cells for {width} headers: {str(row)[:200]}. "
+                    "Give it one cell for each header, and put quotes around a cell that holds the separator."
+                )
+            lines.append(line)
+            cells += row[:width]
+        chunks.append(pc.utf8_trim_whitespace(pa.array(cells, pa.large_string())))
+    if not lines:
+        raise ValueError(f"{name} has a header but no rows. Export it again.")
+    every = pa.concat_arrays(chunks)
+    chunks.clear()
+    columns = {key: every.take(np.arange(i, len(every), width)) for i, key in enumerate(named)}
+    used = {key: cells for (key, cells), own in zip(columns.items(), keys, strict=True) if own or not is_blank(cells)}
+    return Table(name, used, np.array(lines))
+
+
+def is_blank(cells: pa.LargeStringArray) -> bool:
+    return pc.all(pc.equal(cells, "")).as_py()

@@ -1,0 +1,53 @@
+"""Any local source as rows for the shard writer."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from preprocessors import files
+from preprocessors.storage.columns import LABEL
+from preprocessors.storage.datasets import Input, Row, from_dataset, with_classes
+from preprocessors.storage.folders import Listing, image_column, list_folder
+from preprocessors.storage.importers import BETON, CSV, format_of
+from preprocessors.storage.importers.beton import Beton
+from preprocessors.storage.importers.csv_manifest import list_manifest
+from preprocessors.storage.options import PackOptions, SourceOptions
+
+
+def to_input(source: Any, reading: SourceOptions, options: PackOptions) -> tuple[Input, PackOptions]:
+    """The rows, and `options` with whatever the source itself says about its columns."""
+    is_path = isinstance(source, str | os.PathLike)
+    found = format_of(source) if is_path else None
+    reading.refuse_unused(found)
+    if found == BETON:
+        return _from_beton(source, reading, options)
+    if found == CSV:
+        image, *others = options.columns
+        listing = list_manifest(source, reading, image_column([image]), others, options.on_error)
+        return _from_listing(listing, image), options
+    if is_path:
+        image = image_column(options.columns)
+        return _from_listing(list_folder(source, reading.classes), image), options
+    return from_dataset(source, options.columns, reading.classes), options
+
+
+def _from_listing(listing: Listing, image: str) -> Input:
+    names = listing.relative_paths()
+
+    def row(i: int) -> Row:
+        label = {} if listing.labels is None else {LABEL: listing.labels.item(i)}
+        others = {name: values[i].as_py() for name, values in listing.others.items()}
+        return {image: listing.paths[i].as_py(), **label, "path": names[i], **others}
+
+    return Input(len(listing), row, listing.classes)
+
+
+def _from_beton(
+    path: str | os.PathLike[str], reading: SourceOptions, options: PackOptions
+) -> tuple[Input, PackOptions]:
+    beton = Beton(path)
+    # The file says which fields are images. `columns` can add those that hold image files as plain bytes.
+    unasked = options.columns == PackOptions.columns and beton.images
+    columns = dict.fromkeys([*beton.images, *(() if unasked else options.columns)])
+    rows = Input(len(beton), beton.row, place=f" of {files.shown(path)}")
+    return with_classes(rows, reading.classes), replace(options, columns=list(columns))

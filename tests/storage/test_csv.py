@@ -1,0 +1,200 @@
+import csv
+import io
+import pickle
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from preprocessors import Loader, storage
+from preprocessors.cli import main
+from preprocessors.files import locate
+from tests.storage.drawn import contents, encoded, pack, picture, read_all
+
+NAMES = ["a/1.jpg", "b/2 x.jpg", "b/é.jpg"]
+CLEAN = 'path,label,id,weight,note\na/1.jpg,dog,007,0.5,"x, y; z"\nb/2 x.jpg,cat,010,2,\nb/é.jpg,dog,123,1e3,=A1\n'
+VALUES = {"label": [1, 0, 1], "id": ["007", "010", "123"], "weight": [0.5, 2, 1000], "note": ["x, y; z", None, "=A1"]}
+JPEGS = [encoded(picture(i)) for i in range(3)]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos [1]")
+    for name, data in zip(NAMES, JPEGS, strict=True):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
+def saved(root, text, name="list.csv"):
+    (root / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return root / name
+
+
+def column(root, cells, header="label"):
+    return saved(root, f"path;{header}\n" + "".join(f"a/1.jpg;{cell}\n" for cell in cells))
+
+
+def values(path, **options):
+    columns = read_all(path, **options).columns
+    return {name: v.tolist() if isinstance(v, torch.Tensor) else v for name, v in columns.items() if name != "path"}
+
+
+def rewritten(rows=None, **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows(rows or csv.reader(io.StringIO(CLEAN)))
+    return file.getvalue()
+
+
+def test_the_loader_and_pack_give_the_same_rows(root, tmp_path):
+    manifest = saved(root, CLEAN)
+    for source, paths in ((manifest, [str(root / name) for name in NAMES]), (pack(manifest, tmp_path / "out"), NAMES)):
+        loader = Loader(source, batch_size=3)
+        (batch,) = loader
+        assert loader.classes == ["cat", "dog"] and batch["image"].shape == (3, 3, 24, 32) and batch["path"] == paths
+        assert batch["label"].dtype == torch.int64 and batch["weight"].dtype == torch.float64
+        assert values(source) == VALUES
+        assert [bytes(file) for file in read_all(source).images["image"].files] == JPEGS
+    copy = pickle.loads(pickle.dumps(storage.open_source(manifest)))
+    assert copy.column("weight").tolist() == VALUES["weight"] and copy.read(np.array([2])).columns["id"] == ["123"]
+
+
+SAVED_FORMS = {
+    "semicolons": rewritten(delimiter=";"),
+    "tabs": rewritten(delimiter="\t"),
+    "all quoted": rewritten(quoting=csv.QUOTE_ALL),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "old Mac lines": CLEAN.replace("\n", "\r"),
+    "headers": CLEAN.replace("path,label,id", " Path ,LABEL, Id\xa0"),
+    "empty rows": "\n" + CLEAN.replace("\nb/2", "\n\n  \n,,,,\nb/2") + ",,,,\n\n",
+    "title": 'Photos, by path; from "the archive\n\nExported,today\n' + CLEAN,
+    "separator line": "sep=;\n" + rewritten(delimiter=";"),
+    "backslashes": CLEAN.replace("a/", ".\\a\\").replace("b/", "b\\"),
+    "spaces": CLEAN.replace(",dog,", " , dog ,").replace(',"', ', "'),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "accents apart": unicodedata.normalize("NFD", CLEAN),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_FORMS)
+def test_as_people_save_them(root, form):
+    manifest = saved(root, SAVED_FORMS[form], "list.CSV")
+    assert values(manifest) == VALUES
+    assert read_all(manifest).columns["path"] == [str(root / name) for name in NAMES]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.text("ab,;\t|\"' \n", max_size=6), min_size=1, max_size=5), st.sampled_from(",;\t|"), st.booleans())
+def test_any_text_survives_any_dialect(root, notes, delimiter, path_first):
+    rows = [["path", "note"], *(["a/1.jpg", note] for note in notes)]
+    text = rewritten([row if path_first else row[::-1] for row in rows], delimiter=delimiter)
+    assert values(saved(root, text)) == {"note": [note.strip() or None for note in notes]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("path,label\n", "no rows"),
+        ("file,label\na/1.jpg,1\n", "no header 'path'.*'file,label'.*path_header="),
+        ("a/1.jpg,1\npath,label\nb/é.jpg,1\n", "Line 1 .* header is below it"),
+        ("path,Label,label\na/1.jpg,1,2\n", "'label' twice"),
+        ("path,label\n\na/1.jpg,1,5\n", "Line 3 .* 3 cells for 2"),
+        ("path,label\na/1.jpg,1\nb/é.j", "Line 3 .* 1 cells for 2"),
+        ('path,note\na/1.jpg,"x\nb/é.jpg,y\n', "Line 2 .* quote"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_what_cannot_be_read_is_named(root, text, message):
+    with pytest.raises(ValueError, match=message):
+        storage.open_source(saved(root, text))
+
+
+@pytest.mark.parametrize(
+    ("cells", "given", "labels", "classes"),
+    [
+        (["3", "-1", "10"], None, [3, -1, 10], None),
+        (["0.5", "2"], None, [0.5, 2.0], None),
+        (["01", "10", "02"], None, [0, 2, 1], ["01", "02", "10"]),
+        (["é", "e\u0301", "a"], None, [1, 1, 0], ["a", "é"]),
+        (["dog"], ["cat", "dog"], [1], ["cat", "dog"]),
+        (["1.0", "0"], ["cat", "dog"], [1, 0], ["cat", "dog"]),
+        (["1", "2"], ["1", "2", "3"], [0, 1], ["1", "2", "3"]),
+        (["a", "A", "7"], ["7", "A", "a"], [2, 1, 0], ["7", "A", "a"]),
+        (["", ""], None, None, None),
+    ],
+)
+def test_labels(root, cells, given, labels, classes):
+    assert repr(values(column(root, cells), classes=given).get("label")) == repr(labels)
+    assert storage.open_source(column(root, cells), classes=given).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("cells", "given", "message"),
+    [
+        (["1", ""], None, "Line 3 .* Give the row a label"),
+        (["cat", "#N/A"], None, "Line 3 .* Give the row a label"),
+        (["1", "n/a"], None, "Line 3 .*'n/a'.* look like numbers"),
+        (["0,5", "1,5"], None, "Line 2 .*'0,5'.* as in 1234.5"),
+        (["cat", "dog", "Cat"], None, "Line 4 .*'Cat'.*'cat'.* Spell them alike"),
+        (["07", "7"], None, "Spell them alike"),
+        (["cat", "cow"], ["cat", "dog"], "not in classes=: 'cow'"),
+        (["0", "1"], ["1", "2"], "not in classes=: '0'"),
+        (["0", "2"], ["cat", "dog"], "Line 3 .* only the numbers 0 to 1"),
+    ],
+)
+def test_doubtful_labels_are_refused(root, cells, given, message):
+    with pytest.raises(ValueError, match=message):
+        storage.open_source(column(root, cells), classes=given)
+
+
+def test_other_columns_lose_nothing(root):
+    long = "1234567890123456789012"
+    assert values(column(root, [long, "1"], "id")) == {"id": [long, "1"]}
+    assert values(column(root, ["1", "", "3"], "age")) == {"age": [1, None, 3]}
+    with pytest.warns(UserWarning, match="Line 3 .*'1,5'.* stays text"):
+        assert values(column(root, ["1", "1,5"], "age")) == {"age": ["1", "1,5"]}
+    manifest = saved(root, ",File Name,Species,label,image,weight; kg\n0,a/1.jpg,cat,x,y,2\n")
+    expected = {"label": [0], "column 1": [0], "csv_label": ["x"], "csv_image": ["y"], "weight; kg": [2]}
+    assert values(manifest, path_header="file name", label_header="SPECIES") == expected
+    with pytest.raises(ValueError, match="no header 'kind'"):
+        values(manifest, path_header="file name", label_header="kind")
+    with pytest.raises(ValueError, match="path_header= is for a CSV manifest"):
+        storage.open_source(root, path_header="file")
+
+
+def test_missing_files_are_reported_together_or_skipped(root, tmp_path):
+    manifest = saved(root, "path,label\nx.jpg,0\na/1.jpg,1\n\n,2\nb,3\n")
+    for start in (storage.open_source, lambda path: pack(path, tmp_path / "out")):
+        with pytest.raises(FileNotFoundError, match=r"3 of the 4 .*'x.jpg' \(line 2\), '' \(line 5\), 'b' \(line 6\)"):
+            start(manifest)
+    assert not (tmp_path / "out").exists()
+    assert values(manifest, on_error="skip") == values(pack(manifest, tmp_path / "out", on_error="skip"))
+    assert values(tmp_path / "out") == {"label": [1]}
+
+
+def test_the_command_and_a_second_image_column(root, tmp_path, capsys):
+    manifest = saved(tmp_path, "File;Kind;depth\na/1.jpg;cat;b\\é.jpg\n")
+    assert main(["pack", str(manifest), str(tmp_path / "out")]) == 1 and "--path-header" in capsys.readouterr().err
+    flags = ["--path-header", "file", "--label-header", "kind", "--image-folder", str(root)]
+    assert main(["pack", str(manifest), str(tmp_path / "out"), *flags]) == 0
+    options = {"path_header": "file", "label_header": "kind", "image_folder": root}
+    assert contents(tmp_path / "out") == contents(pack(manifest, tmp_path / "same", **options))
+    both = pack(manifest, tmp_path / "both", columns=["image", "depth"], **options)
+    assert bytes(read_all(both, columns=["depth"]).images["depth"].files[0]) == JPEGS[2]
+
+
+def test_in_an_object_store(s3):
+    listed = CLEAN.replace("a/", "../a/").replace("b/", "../b/").encode()
+    for name, data in [*zip(NAMES, JPEGS, strict=True), ("lists/all.csv", listed), ("lists/bad.csv", CLEAN.encode())]:
+        system, inner = locate(s3(name))
+        with system.open_output_stream(inner) as file:
+            file.write(data)
+    assert [bytes(file) for file in read_all(s3("lists/all.csv")).images["image"].files] == JPEGS
+    with pytest.raises(FileNotFoundError, match="3 of the 3") as refusal:
+        storage.open_source(s3("lists/bad.csv"))
+    assert "secret" not in str(refusal.value)

@@ -1,0 +1,70 @@
+"""WebDataset and Hugging Face files, through Ray's own readers."""
+
+import io
+import json
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray.data
+from torchvision.transforms import v2
+
+from preprocessors import TorchVisionPreprocessor, pack
+from tests.storage.drawn import decoded, encoded, picture, read_all
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+FILES = [encoded(picture(i, 24, 30 + i), "PNG" if i == 3 else "JPEG") for i in range(6)]
+
+
+def assert_cropped(dataset, column, order):
+    cropped = TorchVisionPreprocessor([column], v2.CenterCrop((24, 20))).transform(dataset).take_all()
+    assert len(cropped) == len(FILES)
+    for row, file in zip(sorted(cropped, key=lambda row: row[order]), FILES, strict=True):
+        expected = v2.CenterCrop((24, 20))(v2.functional.to_image(decoded(file).copy()))
+        np.testing.assert_array_equal(row[column], expected)
+
+
+def keep_images_encoded(sample):
+    return sample | {"cls": int(sample["cls"])}
+
+
+@pytest.mark.parametrize("decoder", [keep_images_encoded, True])
+def test_webdataset(tmp_path, decoder):
+    for shard in range(2):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as tar:
+            for i in range(3 * shard, 3 * shard + 3):
+                for extension, data in {"jpg": FILES[i], "cls": b"%d" % i, "json": b'{"n": %d}' % i}.items():
+                    member = tarfile.TarInfo(f"part/{i:04}.{extension}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+    dataset = ray.data.read_webdataset([str(tmp_path / f"{shard}.tar") for shard in range(2)], decoder=decoder)
+    assert_cropped(dataset, "jpg", "cls")
+
+    pack(dataset.rename_columns({"jpg": "image", "cls": "label"}), tmp_path / "out")
+    rows = read_all(tmp_path / "out")
+    assert rows.columns["label"].tolist() == list(range(6)) and rows.columns["__key__"][4] == "part/0004"
+    for stored, file in zip(rows.images["image"].files, FILES, strict=True):
+        np.testing.assert_array_equal(decoded(stored), decoded(file))
+        assert decoder is True or bytes(stored) == file
+
+
+def test_hugging_face_parquet(tmp_path):
+    (tmp_path / "5.jpg").write_bytes(FILES[5])
+    cells = [{"bytes": file, "path": None if i % 2 else f"{i}.jpg"} for i, file in enumerate(FILES[:5])]
+    cells.append({"bytes": None, "path": str(tmp_path / "5.jpg")})
+    features = {"image": {"_type": "Image"}, "label": {"names": list("uvwxyz"), "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pa.table({"image": cells, "label": range(6)}, metadata=metadata)
+    (tmp_path / "data").mkdir()
+    for shard in range(2):
+        pq.write_table(table[3 * shard : 3 * shard + 3], tmp_path / f"data/train-0000{shard}-of-00002.parquet")
+    dataset = ray.data.read_parquet(str(tmp_path / "data"))
+    assert_cropped(dataset, "image", "label")
+
+    assert pack(dataset, tmp_path / "out", classes=list("uvwxyz"))["classes"] == list("uvwxyz")
+    rows = read_all(tmp_path / "out")
+    assert [bytes(file) for file in rows.images["image"].files] == FILES
+    assert rows.columns["label"].tolist() == list(range(6))
