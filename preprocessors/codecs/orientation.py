@@ -6,7 +6,7 @@ from preprocessors.codecs.options import Box, Decoding
 from preprocessors.jit import kernel
 
 # To stand a picture upright: reverse its stored rows, reverse its stored columns, then swap the axes.
-_STEPS = {
+STEPS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (True, True, False),
@@ -16,7 +16,7 @@ _STEPS = {
     7: (True, True, True),
     8: (False, True, True),
 }
-INVERSE = {orientation: orientation for orientation in _STEPS} | {6: 8, 8: 6}
+INVERSE = {orientation: orientation for orientation in STEPS} | {6: 8, 8: 6}
 _STRIP = 256  # columns copied together, so that the source rows they come from stay in cache
 
 
@@ -30,7 +30,7 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Stand C-contiguous uint8 HWC pixels of 1, 3 or 4 channels upright. The result is C-contiguous too."""
     if orientation == 1:
         return pixels
-    flip_rows, flip_columns, swap = _STEPS[orientation]
+    flip_rows, flip_columns, swap = STEPS[orientation]
     height, width, channels = pixels.shape
     down, across = width * channels, channels
     start = flip_rows * (height - 1) * down + flip_columns * (width - 1) * across
@@ -60,7 +60,7 @@ def _gather(source: np.ndarray, start: int, down: int, across: int, out: np.ndar
 def turn_box(box: Box, height: int, width: int, orientation: int) -> Box:
     """Where `turn` moves a box of a `height` × `width` picture."""
     top, left, rows, columns = box
-    flip_rows, flip_columns, swap = _STEPS[orientation]
+    flip_rows, flip_columns, swap = STEPS[orientation]
     if flip_rows:
         top = height - top - rows
     if flip_columns:
@@ -70,7 +70,7 @@ def turn_box(box: Box, height: int, width: int, orientation: int) -> Box:
 
 def aligned_shrink(shrink: int, height: int, width: int, orientation: int) -> int:
     """The largest factor, up to `shrink`, whose grid starts at the upright origin as well as the stored one."""
-    flip_rows, flip_columns, _ = _STEPS[orientation]
+    flip_rows, flip_columns, _ = STEPS[orientation]
     while (flip_rows and height % shrink) or (flip_columns and width % shrink):
         shrink //= 2
     return shrink

@@ -40,6 +40,12 @@ class Op:
     """One thing done to an image. Methods take a whole batch: `sizes` is int64 (N, 2), height first."""
 
     random: ClassVar[bool] = False
+    needs: ClassVar[type | None] = None  # a kind of target without which it makes no sense
+
+    @property
+    def moves(self) -> bool:
+        """Whether pixels change places, so that targets have to follow."""
+        return False
 
     def on(self, form: Form) -> tuple["Op | None", Form]:
         """This op as it acts on `form` (None if it moves no pixel), and the form that it leaves."""
@@ -48,6 +54,10 @@ class Op:
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         """One row of parameters for each image."""
         return sizes[:, :0]
+
+    def for_frames(self, params: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """The parameters of a clip's frames, from the clip's own, which stand once for each frame."""
+        return params
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return sizes
@@ -62,6 +72,23 @@ class Op:
 
 
 @dataclass(frozen=True)
+class Motion(Op):
+    """An op that moves pixels in a way that targets can follow."""
+
+    @property
+    def moves(self) -> bool:
+        return True
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | None:
+        """(N, 3, 3), which take a box's corners to where torchvision puts them. None if no matrix does."""
+        raise NotImplementedError
+
+    def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """The rows for which torchvision would call its function, and so clamp their boxes."""
+        return np.ones(len(sizes), bool)
+
+
+@dataclass(frozen=True)
 class ByType:
     """A setting that torchvision lets a dict vary by the image's exact type."""
 
@@ -73,8 +100,11 @@ class ByType:
         return cls(tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in entries.items()))
 
     def get(self, kind: Kind, default: Any = None) -> Any:
+        return self.for_type(torch.Tensor if kind is Kind.ARRAY else kind.value, default)
+
+    def for_type(self, key: type, default: Any = None) -> Any:
         entries = dict(self.entries)
-        return entries.get(torch.Tensor if kind is Kind.ARRAY else kind.value, entries.get("others", default))
+        return entries.get(key, entries.get("others", default))
 
 
 def fills_of(transform: Any) -> ByType:

@@ -26,6 +26,11 @@ class Become(Op):
 
 
 @dataclass(frozen=True)
+class Purify(Become):
+    """Makes plain tensors of the targets too."""
+
+
+@dataclass(frozen=True)
 class Cast(Op):
     dtype: torch.dtype
     scale: bool
@@ -145,7 +150,7 @@ def _to_image(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v2.ToPureTensor)
 def _to_pure_tensor(transform: Any) -> tuple[Op, ...]:
-    return (Become(Kind.TENSOR, (Kind.IMAGE, Kind.VIDEO)),)
+    return (Purify(Kind.TENSOR, (Kind.IMAGE, Kind.VIDEO)),)
 
 
 @lowers(v2.RGB)

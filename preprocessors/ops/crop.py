@@ -41,6 +41,9 @@ class CropAnywhere(Crop):
         boxes[:, :2] = dice.uniform(2) * (slack + 1)
         return boxes
 
+    def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return (params[:, 2:] != sizes).any(axis=1)
+
     def _too_small(self, size: str) -> str:
         height, width = self.size
         return f"at {size} it is smaller than the {height}×{width} crop. Resize first, or set pad_if_needed=True."
@@ -121,4 +124,4 @@ def _random_crop(transform: Any) -> tuple[Op, ...]:
 
 @lowers(v1.RandomResizedCrop, v2.RandomResizedCrop)
 def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
-    return crop_area(transform), resize(pair(transform.size), None, **sampling(transform))
+    return crop_area(transform), resize(pair(transform.size), None, filters_masks=False, **sampling(transform))

@@ -15,10 +15,6 @@ class Dice(NamedTuple):
 
     keys: np.ndarray  # int64 (N,), from `row_keys`
     salt: int  # names the step
-    frames: np.ndarray | None = None  # where rows are the frames of clips, and so share keys: each one's number
-
-    def of(self, rows: np.ndarray | slice, salt: int) -> "Dice":
-        return Dice(self.keys[rows], salt, None if self.frames is None else self.frames[rows])
 
     def uniform(self, count: int) -> np.ndarray:
         """float64 (N, count) in [0, 1)."""
@@ -64,6 +60,12 @@ def _mix(state: Any, value: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
+@helper
+def roll(key: int, salt: int, number: int) -> Any:
+    """One of `Dice.uniform`'s numbers, for a kernel that cannot tell how many it will need."""
+    return np.int64(_mix(_mix(key, salt), number) >> np.uint64(11)) * 2.0**-53
+
+
 @brief_kernel
 def _fill_keys(ids: np.ndarray, repeats: np.ndarray, stream: int) -> None:
     for row in range(len(ids)):
@@ -73,6 +75,5 @@ def _fill_keys(ids: np.ndarray, repeats: np.ndarray, stream: int) -> None:
 @brief_kernel
 def _fill_uniform(keys: np.ndarray, salt: int, out: np.ndarray) -> None:
     for row in range(out.shape[0]):
-        state = _mix(keys[row], salt)
         for i in range(out.shape[1]):
-            out[row, i] = np.int64(_mix(state, i) >> np.uint64(11)) * 2.0**-53
+            out[row, i] = roll(keys[row], salt, i)

@@ -40,6 +40,9 @@ class Elastic(Warp):
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return identities(len(sizes))
 
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> None:
+        return None
+
     def displacement(self, height: int, width: int, params: list[Any]) -> torch.Tensor:
         """(1, H, W, 2), as torchvision's functions take it."""
         noise = torch.from_numpy(hashes(params, (2, height, width)).view(np.int32)).view(2, 1, height, width) / 2**31
@@ -56,7 +59,8 @@ class Elastic(Warp):
         return draw_keys(dice)
 
     def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
-        return F.elastic(image, self.displacement(image.shape[-2], image.shape[-1], params), **options)
+        height, width = F.get_size(image)
+        return F.elastic(image, self.displacement(height, width, params), **options)
 
 
 def field_planes(work: Work) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

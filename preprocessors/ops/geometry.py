@@ -10,8 +10,9 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import ByType, Form, Kind, Op
+from preprocessors.ops.base import ByType, Form, Kind, Motion, Op
 from preprocessors.ops.dice import Dice
+from preprocessors.ops.matrices import stretching
 from preprocessors.ops.window import Window
 
 
@@ -30,7 +31,7 @@ class Border(IntEnum):
 
 
 @dataclass(frozen=True)
-class Geometry(Op):
+class Geometry(Motion):
     def fold(self, window: Window, params: np.ndarray) -> None:
         raise NotImplementedError
 
@@ -44,6 +45,9 @@ class Crop(Geometry):
 
     def fold(self, window: Window, params: np.ndarray) -> None:
         window.crop(params[:, :2], params[:, 2:])
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return stretching(1, -params[:, :2])
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.crop(image, *params)
@@ -62,6 +66,13 @@ class Flip(Geometry):
 
     def fold(self, window: Window, params: np.ndarray) -> None:
         window.flip(self.axis, params[:, 0])
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        flipped = params * (np.arange(2) == self.axis)
+        return stretching(1 - 2 * flipped, sizes * flipped)
+
+    def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return params[:, 0] > 0
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         size = image.shape[self.axis - 2]  # indexing, because `flip` lacks some dtypes
@@ -97,6 +108,12 @@ class Pad(Geometry):
     def fold(self, window: Window, params: np.ndarray) -> None:
         window.pad(params[:, :2], params[:, 2:])
 
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return stretching(1, params[:, :2])
+
+    def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return params.any(axis=1)
+
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         top, left, bottom, right = params
         fill = list(self.fill) if self.border is Border.CONSTANT else None
@@ -109,6 +126,7 @@ class Resample(Geometry):
 
     filter: Filter
     antialias: bool
+    filters_masks: bool = True  # whether torchvision passes nearest-exact on to masks
 
     def on(self, form: Form) -> tuple[Op, Form]:
         if form.kind is not Kind.PIL:
@@ -121,6 +139,12 @@ class Resample(Geometry):
 
     def fold(self, window: Window, params: np.ndarray) -> None:
         window.resize(params)
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return stretching(params / sizes, np.zeros_like(sizes))
+
+    def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return (params != sizes).any(axis=1)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)

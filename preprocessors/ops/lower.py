@@ -97,7 +97,7 @@ def _step(transform: Any, batched: bool) -> Step:
     try:
         if _is_patched(transform):
             raise NotNative("it has hooks or replaced methods")
-        return Native(name, lowering(transform), transform, batched)
+        return Native(vars(transform).get("__name__", name), lowering(transform), transform, batched)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
 

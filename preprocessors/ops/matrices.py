@@ -17,6 +17,19 @@ def identities(count: int) -> np.ndarray:
     return matrices.reshape(count, 3, 3)
 
 
+def stretching(factors: np.ndarray | float, shifts: np.ndarray) -> np.ndarray:
+    """Scale, then shift. Both are (N, 2), vertical axis first as in sizes."""
+    matrices = identities(len(shifts))
+    matrices[:, [1, 0], [1, 0]], matrices[:, [1, 0], 2] = factors, shifts
+    return matrices
+
+
+def mapped(matrices: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Points (N, K, 2), each row of them through its own matrix."""
+    results = points @ matrices[:, :, :2].transpose(0, 2, 1) + matrices[:, None, :, 2]
+    return results[..., :2] / results[..., 2:]
+
+
 def turning(degrees: np.ndarray) -> np.ndarray:
     """Anticlockwise about the origin. As in PIL, rounding makes right angles exact."""
     radians, matrices = np.radians(degrees), identities(len(degrees))

@@ -9,6 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
+from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
 
 _ROW_BY_ROW_BYTES = 1 << 16  # from here on, a second copy of the batch costs more than a loop
@@ -22,8 +23,13 @@ class Mix(Op):
     alpha: float
     classes: int | None
 
-    def mix(self, batch: torch.Tensor, labels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        """A seed for `mix`."""
+        return (dice.uniform(1) * 2**53).astype(np.int64)
+
+    def mix(self, batch: torch.Tensor, labels: torch.Tensor, seed: int) -> torch.Tensor:
         """Change `batch` in place, and return the mixed labels."""
+        rng = np.random.default_rng(seed)
         kept = self._mix_images(batch, float(rng.beta(self.alpha, self.alpha)), rng)
         return labels.lerp(labels.roll(1, 0), 1 - kept)
 

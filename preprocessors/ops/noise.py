@@ -35,8 +35,10 @@ class Noise(PixelOp):
         return self, form
 
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        frames = np.zeros(len(sizes), np.int64) if dice.frames is None else dice.frames
-        return np.column_stack([draw_keys(dice), frames])
+        return np.column_stack([draw_keys(dice), np.zeros(len(sizes), np.int64)])
+
+    def for_frames(self, params: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        return np.column_stack([params[:, :2], frames])
 
     def levels(self, dtype: torch.dtype) -> tuple[float, float, float, float]:
         """The mean, the sigma, and the lowest and highest result, on the scale of `dtype`."""

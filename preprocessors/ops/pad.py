@@ -11,6 +11,7 @@ from preprocessors.ops.base import Op, fills_of, refuse
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Crop, Pad
 from preprocessors.ops.lower import lowers
+from preprocessors.ops.matrices import stretching
 
 Margins = tuple[int, ...]  # top, left, bottom, right
 
@@ -41,6 +42,9 @@ class PadToFit(Pad):
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         missing = np.maximum(self.size - sizes, 0)
         return np.concatenate([missing // 2, (missing + 1) // 2], axis=1)
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return stretching(1, np.rint((params[:, :2] + params[:, 2:]) / 2))  # torchvision rounds for boxes only
 
 
 @dataclass(frozen=True)

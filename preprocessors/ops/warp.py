@@ -11,12 +11,12 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import ByType, Form, Kind, Op, fills_of, refuse
+from preprocessors.ops.base import ByType, Form, Kind, Motion, Op, fills_of, refuse
 from preprocessors.ops.containers import maybe
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter
 from preprocessors.ops.lower import NotNative, lowers
-from preprocessors.ops.matrices import corners, identities, pinned, shearing, spans, turning, unprojecting
+from preprocessors.ops.matrices import corners, identities, mapped, pinned, shearing, spans, turning, unprojecting
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.resize import sampling
 from preprocessors.ops.values import Between, Value
@@ -28,7 +28,7 @@ Point = tuple[float, float]  # x and y, from the top-left corner
 
 
 @dataclass(frozen=True, kw_only=True)
-class Warp(PixelOp):
+class Warp(PixelOp, Motion):
     """Sample the source where `matrices` say, and fill what lies outside it."""
 
     random: ClassVar[bool] = True
@@ -69,6 +69,9 @@ class Warp(PixelOp):
         """(N, 3, 3), from points of the result to points of the source, as `ops.matrices` describes."""
         raise NotImplementedError
 
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | None:
+        return np.linalg.inv(self.matrices(sizes, params))
+
     def blends(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | bool:
         """Which rows are bilinear."""
         return self.filter is Filter.BILINEAR
@@ -90,18 +93,21 @@ class Warp(PixelOp):
 
 @dataclass(frozen=True)
 class Rotate(Warp):
-    """Parameter: degrees anticlockwise."""
+    """Parameters: degrees anticlockwise, and with `expand` the new height and width."""
 
     angle: Value
     expand: bool = False
     center: Point | None = None
 
     def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.angle.at(dice.uniform(1))
+        angles = self.angle.at(dice.uniform(1))
+        return np.concatenate([angles, self.expanded(sizes, angles)], axis=1) if self.expand else angles
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
-        if not self.expand:
-            return sizes
+        return params[:, 1:].astype(np.int64) if self.expand else sizes
+
+    def expanded(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """It depends on whether PIL would turn the image, and its masks must get the same."""
         spanned = spans(self._unexpanded(sizes, params), sizes[:, ::-1], self.as_pil)[:, ::-1]
         turned = np.where(params % 180 == 0, sizes, sizes[:, ::-1])
         return np.where(self._is_exact(sizes, params)[:, None], turned, spanned)
@@ -111,6 +117,12 @@ class Rotate(Warp):
         if not self.expand:
             return matrices
         return pinned(matrices, (self.sizes_after(sizes, params) - sizes)[:, ::-1] / 2, matrices[:, :2, 2])
+
+    def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        matrices = np.linalg.inv(self._unexpanded(sizes, params))
+        if self.expand:  # torchvision puts the turned corners against the edges, though it centres the pixels
+            matrices[:, :2, 2] -= mapped(matrices, corners(sizes[:, ::-1])).min(axis=1)
+        return matrices
 
     def blends(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray | bool:
         return super().blends(sizes, params) and ~self._is_exact(sizes, params)

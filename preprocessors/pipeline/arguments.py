@@ -22,6 +22,11 @@ def check_count(option: str, value: Any) -> None:
         raise ValueError(f"{option} must be a positive integer, not {value!r}.")
 
 
+def check_one_each(name: str, values: Any, samples: Any) -> None:
+    if values is not None and len(values) != len(samples):
+        raise ValueError(f"There are {len(values)} {name}s for {len(samples)} samples. Give one {name} for each.")
+
+
 def check_is_batch(samples: Any) -> None:
     if isinstance(samples, torch.Tensor):
         single = samples.ndim < 4

@@ -75,3 +75,13 @@ def dense_images(elements: torch.Tensor, sizes: np.ndarray, channels: int, chann
         return elements.view(-1, channels, height, width)
     views = dense_views(sizes, channels, 1, channels_last)[0].tolist()
     return [elements.as_strided((channels, h, w), (plane, row, pixel), at) for at, h, w, row, pixel, plane in views]
+
+
+def stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """`torch.stack`, without a copy where they lie one after another in one buffer."""
+    first, last = tensors[0], tensors[-1]
+    start, step = first.data_ptr(), first.nbytes
+    in_line = all(each.data_ptr() == start + i * step and each.is_contiguous() for i, each in enumerate(tensors))
+    if step and in_line and first.untyped_storage().data_ptr() == last.untyped_storage().data_ptr():
+        return first.as_strided((len(tensors), *first.shape), (first.numel(), *first.stride()))
+    return torch.stack(tensors)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from preprocessors.pipeline.buffers import stacked
 from preprocessors.pipeline.groups import Group
 
 
@@ -19,9 +20,9 @@ def frame_numbers(rows: np.ndarray) -> np.ndarray:
 
 def from_frames(frames: Group) -> Group:
     rows, starts, counts = np.unique(frames.rows, return_index=True, return_counts=True)
-    if isinstance(frames.images, torch.Tensor) and (counts == counts[0]).all():
-        return Group(rows, frames.images.unflatten(0, (len(rows), -1)), frames.form)
-    clips = [
-        torch.stack(list(frames.images[start : start + count])) for start, count in zip(starts, counts, strict=True)
-    ]
+    images = frames.images
+    if not isinstance(images, torch.Tensor):
+        clips: Any = [stacked(images[start : start + count]) for start, count in zip(starts, counts, strict=True)]
+    else:
+        clips = images.unflatten(0, (len(rows), -1)) if (counts == counts[0]).all() else list(images.split(counts.tolist()))
     return Group(rows, clips, frames.form)

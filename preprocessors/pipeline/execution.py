@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -11,22 +11,24 @@ import torch
 from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded, Pixels
-from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Call
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.pipeline import clips, user_code
 from preprocessors.pipeline.buffers import Images
-from preprocessors.pipeline.fuse import Chain, Node, Program, Run
+from preprocessors.pipeline.following import Following, needs_text
+from preprocessors.pipeline.fuse import Chain, Node, Program, Run, needs_host
 from preprocessors.pipeline.groups import Group, coalesce, compact, in_order, merge
-from preprocessors.pipeline.job import Job, choices
+from preprocessors.pipeline.job import Draw, Job, choices
 from preprocessors.pipeline.placement import placed
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import as_pixels, regroup, stack_tuples
 
 _CHUNK_PIXELS = 1 << 24  # of sources at a time, where they are held whole between steps
 _COPY = Run((), copies=True)
+_STORED = (Kind.FILE, Kind.ARRAY)
 
 T = TypeVar("T")
 
@@ -49,6 +51,8 @@ class Execution:
     name: Callable[[int], str]
     report: Callable[[list[BadRow]], None]  # raises, unless bad rows are to be skipped
     labels: torch.Tensor | None = None  # one for each position in the batch; a mixing step replaces them
+    following: Following | None = None  # where there are targets, a hook, or parameters to record or replay
+    given: Draw | None = None  # looks parameters up by position in the batch, where they are not to be drawn here
 
     def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows that were kept, and their results."""
@@ -61,10 +65,26 @@ class Execution:
         return [compact(done) for chunk in chunks for done in self._chain(self.plan.middle, chunk, True)]
 
     def finish(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
-        return merge(self._chain(self.plan.back, groups, True), self.backend.device, self.channels_last)
+        groups = self._chain(self.plan.back, groups, True)
+        if self.following:
+            groups = self.dropping(groups, self.following.finish(_rows(groups)))
+        return merge(groups, self.backend.device, self.channels_last)
+
+    def replay(self, run: Run, groups: list[Group], given: Draw, on_device: bool) -> list[Group]:
+        """Take other images through `run`, with parameters that are known."""
+        options = self.keys, self.cpu, self.backend, self.decoding, False, self.name, self.report
+        return Execution(self.plan, *options, given=given)._run(run, groups, on_device)
 
     def decoded(self, files: Group) -> list[Group]:
-        return self._run(_COPY, [files], False)
+        return replace(self, following=None)._run(_COPY, [files], False)
+
+    def opened(self, source: Group, in_a_sample: bool) -> Group:
+        """`source`, in the form in which torchvision would have had it."""
+        assert source.form is not None
+        form = self.plan.opening_form(source.form)
+        if in_a_sample and not self.plan.conversion and source.form.kind in _STORED:
+            form = replace(form, kind=Kind.IMAGE)  # so that a fill or dtype that is keyed by Image finds it
+        return Group(source.rows, source.images, form)
 
     def chunks(self, source: Group) -> Iterator[Group]:
         """Parts that are small enough to hold whole."""
@@ -95,7 +115,7 @@ class Execution:
             if source.form is None:
                 yield self._chain(self.plan.front, [source], False)
                 continue
-            source = Group(source.rows, source.images, self.plan.opening_form(source.form))
+            source = self.opened(source, self.following is not None and self.following.has_samples)
             for part in [source] if self._is_one_job(source) else self.chunks(source):
                 yield self._chain(self.plan.front, [part], False)
 
@@ -116,9 +136,9 @@ class Execution:
             if not groups:
                 break
             if isinstance(part, Call):
-                groups = [self._call(part, groups)]
+                groups = self._call_following(part, groups) if self.following else [self._call(part, groups)]
             elif isinstance(part, Node) and isinstance(part.op, Mix):
-                groups = [self._mix(part, groups)]
+                groups = self._mix(part, groups)
             elif isinstance(part, Node) and isinstance(part.op, Choose):
                 groups = self._split(part, groups, on_device)
             else:
@@ -134,30 +154,58 @@ class Execution:
             batch = user_code.hand_over(batch, groups[0].form.kind)
         return Group(rows, user_code.call_on_batch(step, batch, placed(step.transform, self.backend.device)), None)
 
-    def _mix(self, node: Node, groups: list[Group]) -> Group:
+    def _call_following(self, step: Call, groups: list[Group]) -> list[Group]:
+        following = self.following
+        assert following is not None
+        if step.batched or not following.has_samples:
+            done = self._call(step, groups)
+            return self.dropping([done], following.called(step, done.rows, done.images))
+        groups = self.dropping(groups, following.settle(_rows(groups)))
+        rows, images = in_order(groups, lambda image, kind: user_code.hand_over(image, _in_a_sample(kind)))
+        images, bad = following.call(step, rows, images)
+        return self.dropping([Group(rows, images, None)], bad)
+
+    def _mix(self, node: Node, groups: list[Group]) -> list[Group]:
+        groups, _, seeds = self._decide(node, groups)
+        if not groups:
+            return []
         rows, batch = merge(groups, self.backend.device, self.channels_last)
         user_code.check_is_batch(node.step.name, batch)
         assert isinstance(node.op, Mix) and self.labels is not None
         if any(call.batched for call in self.plan.calls):  # user code may hold the batch
             batch = batch.clone()
-        rng = np.random.default_rng(int(self._dice(node, rows).uniform(1)[0, 0] * 2**53))
         try:
-            mixed = node.op.mix(batch, self.labels[rows], rng)
+            mixed = node.op.mix(batch, self.labels[rows], int(seeds[0, 0]))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{node.step.name} cannot take the batch: {error}") from None
         self.labels = mixed.new_zeros(len(self.keys), mixed.shape[1])
         self.labels[rows] = mixed
-        return Group(rows, batch, groups[0].form)
+        return self._left(node, [Group(rows, batch, groups[0].form)])
 
-    def _dice(self, node: Node, rows: np.ndarray) -> Dice:
-        """Where rows are mixed, they all get one key, which depends on each of them."""
-        keys = self.keys[rows]
-        return Dice(np.full_like(keys, keys.sum()) if node.mixes else keys, node.salt)
+    def _decide(self, node: Node, groups: list[Group]) -> tuple[list[Group], np.ndarray, np.ndarray]:
+        """Draw an op that needs no sizes: the groups and rows that are left, and their parameters."""
+        rows = _rows(groups)
+        if self.following:
+            groups = self.dropping(groups, self.following.enter(node, rows))
+            rows = _rows(groups)
+        sizes = np.zeros((len(rows), 2), np.int64)
+        if self.following or self.given:
+            return groups, rows, self._draw(node.op, node.salt, rows, sizes)
+        return groups, rows, node.op.draw(sizes, node.dice(self.keys[rows]))
+
+    def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        if self.following:
+            return self.following.drawn(salt, rows)
+        return self.given(op, salt, rows, sizes) if self.given else op.draw(sizes, Dice(self.keys[rows], salt))
+
+    def _left(self, node: Node, groups: list[Group]) -> list[Group]:
+        """After a node whose end only this class sees."""
+        return self.dropping(groups, self.following.leave(node, _rows(groups))) if self.following else groups
 
     def _split(self, node: Node, groups: list[Group], on_device: bool) -> list[Group]:
         """A choice that kernels cannot make alone. It needs no sizes, so it takes whatever user code left."""
-        rows = np.sort(np.concatenate([group.rows for group in groups]))
-        for number, picked in choices(node.op.draw(np.zeros((len(rows), 2), np.int64), self._dice(node, rows))):
+        groups, rows, turns = self._decide(node, groups)
+        for number, picked in choices(turns) if groups else ():
             taken: list[Group] = []
             left: list[Group] = []
             for group in groups:
@@ -166,7 +214,7 @@ class Execution:
                     if mask.any():
                         side.append(group.take(mask.nonzero()[0]))
             groups = left + self._chain(node.branches[number], taken, on_device)
-        return groups
+        return self._left(node, groups)
 
     def _run(self, run: Run, groups: list[Group], on_device: bool) -> list[Group]:
         groups = coalesce([part for group in groups for part in ([group] if group.form else regroup(group))])
@@ -180,9 +228,14 @@ class Execution:
         except BadImage as error:
             self.report([BadRow(row, str(error)) for row in group.rows.tolist()])
             return []
+        group = self._followed(run, start, rest, group)
+        if not len(group.rows):
+            return []
         if start and isinstance(start, list):
             resident = isinstance(group.images, Pixels) and group.images.device.type != "cpu"
             backend = self.backend if on_device or resident else self.cpu
+            if backend is not self.cpu and needs_host(start):
+                backend = self.cpu
             channels_last = not rest and (self.channels_last if on_device else form.kind is Kind.PIL)
             groups = self._launch(start, form, group, backend, channels_last)
         else:
@@ -190,6 +243,21 @@ class Execution:
             group = Group(group.rows, images, group.form if isinstance(start, Node) else form)
             groups = self._by_reference(start, form, group, on_device) if isinstance(start, Node) else [group]
         return self._run(rest, groups, on_device) if rest else groups
+
+    def _followed(self, run: Run, start: Program | Node, rest: Run | None, group: Group) -> Group:
+        """Draw what is about to run, and take the targets through it. Returns the rows that are left."""
+        if self.following is None:
+            if run.needs and not self.given:
+                raise TypeError(needs_text(run.needs))
+            return group
+        assert group.form is not None
+        nodes, ahead = run.before(rest), None
+        if isinstance(start, Node) and start.branches:  # its branches are followed as they run
+            nodes, ahead = nodes[:-1], None if isinstance(start.op, Choose) else start
+        bad = self.following.walk(nodes, group.form, group.rows, group.sizes(self.decoding))
+        if ahead:
+            bad += self.following.enter(ahead, np.setdiff1d(group.rows, [row.position for row in bad]))
+        return next(iter(self.dropping([group], bad)), group.take(group.rows[:0]))
 
     def _run_on_values(self, run: Run, group: Group, on_device: bool) -> list[Group]:
         """Rows that hold something other than one image."""
@@ -201,6 +269,8 @@ class Execution:
                 if value is None:
                     raise TypeError(f"{self.name(row)}: {step.name} received None. Make the step before it return.")
             values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
+            if self.following:
+                self.following.note_call(step.name, group.rows)
         return [Group(group.rows, values, None)]
 
     def _launch(self, program: Program, form: Form, group: Group, backend: Backend, channels_last: bool) -> list[Group]:
@@ -211,10 +281,15 @@ class Execution:
             group = Group(group.rows, as_pixels(_moved(group.images, backend.device)), group.form)
         reads_in_place = backend is self.cpu or backend.device.type == "cuda"  # the others first cut crops out
 
-        def draw(group: Group, sizes: np.ndarray, keys: np.ndarray) -> Job:
+        def draw(group: Group, sizes: np.ndarray) -> Job:
             in_place = reads_in_place and isinstance(group.images, Pixels) and group.images.is_dense_on(backend.device)
-            dice = Dice(keys, 0, clips.frame_numbers(group.rows) if of_clips else None)
-            return Job(program, forms, sizes, dice, in_place, channels_last and not of_clips)
+            frames = clips.frame_numbers(group.rows) if of_clips else None
+
+            def params(op: Op, salt: int, picked: Any, sizes: np.ndarray) -> np.ndarray:
+                drawn = self._draw(op, salt, group.rows[picked], sizes)
+                return drawn if frames is None else op.for_frames(drawn, frames[picked])
+
+            return Job(program, forms, sizes, params, in_place, channels_last and not of_clips)
 
         group, job = self._drawn(group, draw)
         if job is None:
@@ -227,7 +302,7 @@ class Execution:
         op = node.op
         if isinstance(op, Choose):
             return self._split(node, [group], on_device)
-        group, params = self._drawn(group, lambda _, sizes, keys: op.draw(sizes, Dice(keys, node.salt)))
+        group, params = self._drawn(group, lambda left, sizes: self._draw(op, node.salt, left.rows, sizes))
         if params is None:
             return []
         if not isinstance(op, Fan):
@@ -240,12 +315,12 @@ class Execution:
             op.combine(group.images[i], [each[group.rows[i]] for each in results], params[i].tolist()) for i in kept
         ]
         are_images = all(isinstance(value, torch.Tensor) for value in values)
-        return [Group(group.rows[kept], values, form if are_images else None)] if kept else []
+        return self._left(node, [Group(group.rows[kept], values, form if are_images else None)]) if kept else []
 
-    def _drawn(self, group: Group, draw: Callable[[Group, np.ndarray, np.ndarray], T]) -> tuple[Group, T | None]:
+    def _drawn(self, group: Group, draw: Callable[[Group, np.ndarray], T]) -> tuple[Group, T | None]:
         while len(group.rows):
             try:
-                return group, draw(group, group.sizes(self.decoding), self.keys[group.rows])
+                return group, draw(group, group.sizes(self.decoding))
             except RowsRefused as refused:  # the other rows draw the same again
                 bad = [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]
                 group = self._without(group, bad)
@@ -258,6 +333,14 @@ class Execution:
         self.report([BadRow(row, cause) for row, cause in causes.items()])
         return group.take(np.flatnonzero(~np.isin(group.rows, list(causes))))
 
+    def dropping(self, groups: list[Group], bad: list[BadRow]) -> list[Group]:
+        """`bad` has positions in the batch."""
+        if not bad:
+            return groups
+        first_causes = {row.position: row for row in reversed(bad)}
+        self.report([first_causes[row] for row in sorted(first_causes)])
+        return without(groups, list(first_causes))
+
 
 def suits_kernels(group: Group) -> bool:
     """Kernels take images and clips, and would cut the gradient."""
@@ -265,6 +348,20 @@ def suits_kernels(group: Group) -> bool:
         return True
     tensors = group.images if isinstance(group.images, list) else [group.images]
     return group.axes <= 4 and not any(tensor.requires_grad for tensor in tensors)
+
+
+def without(groups: list[Group], rows: list[int]) -> list[Group]:
+    staying = [(group, np.flatnonzero(~np.isin(group.rows, rows))) for group in groups]
+    return [group.take(picked) for group, picked in staying if len(picked)]
+
+
+def _rows(groups: list[Group]) -> np.ndarray:
+    return np.sort(np.concatenate([np.zeros(0, np.int64), *(group.rows for group in groups)]))
+
+
+def _in_a_sample(kind: Kind) -> Kind:
+    """Among targets, a plain tensor would not count as the image."""
+    return kind if kind in (Kind.PIL, Kind.VIDEO) else Kind.IMAGE
 
 
 def _as_tuples(stacks: Group) -> Group:

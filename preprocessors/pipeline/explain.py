@@ -2,25 +2,27 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.cleanup import Cleanup
 from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.pixels import Choose
-from preprocessors.pipeline.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run
+from preprocessors.pipeline.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run, needs_host
 from preprocessors.pipeline.plan import TO_PIL, Plan
+from preprocessors.targets.rules import BUILT_IN, obstacle
 
 _DECODING = "decode the region needed, then "
 _RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image", Kind.VIDEO: "a TCHW tv_tensors.Video"}
 
 
-def explain(plan: Plan, form: Form, on_gpu: bool) -> str:
+def explain(plan: Plan, form: Form, on_gpu: bool, declared: Sequence[type] = ()) -> str:
     if plan.views:
         views = [
-            f"View {name!r}\n{textwrap.indent(explain(view, form, on_gpu), '  ')}" for name, view in plan.views.items()
+            f"View {name!r}\n{textwrap.indent(explain(view, form, on_gpu, declared), '  ')}" for name, view in plan.views.items()
         ]
         return "\n".join(["Each file is decoded once, whole, for all views.", *views]).replace(_DECODING, "")
     encoded = form.kind is Kind.FILE
@@ -28,7 +30,26 @@ def explain(plan: Plan, form: Form, on_gpu: bool) -> str:
     walk = _Walk(plan.opening_form(form), encoded)
     stages = [*walk.chain(plan.front, "numba"), *walk.chain(plan.middle + plan.back, "Triton" if on_gpu else "numba")]
     lines = [f"{number}. {text}" for number, text in enumerate(stages, start=1)]
-    return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, "Targets: images only"])
+    return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, *_targets(plan, declared)])
+
+
+def _targets(plan: Plan, declared: Sequence[type]) -> Iterator[str]:
+    """Which kinds of target each step handles."""
+    kinds = list(dict.fromkeys([*BUILT_IN, *declared]))
+    yield "Targets:"
+    for step in plan.steps:
+        own = Plan((replace(step, batched=True),)) if isinstance(step, Native) else None
+        nodes = own.nodes if own else []
+        refused = [kind for kind in kinds if any(obstacle(node.op, node.step.transform, kind) for node in nodes)]
+        if isinstance(step, Call):
+            text = "takes none" if step.batched else "receives the whole sample, and inverse cannot cross it"
+        elif any(node.op.moves for node in nodes) or refused:
+            handled = ", ".join(kind.__name__ for kind in kinds if kind not in refused)
+            parts = f"moves {handled}" * bool(handled), f"refuses {', '.join(k.__name__ for k in refused)}" * bool(refused)
+            text = "; ".join(filter(None, parts))
+        else:
+            text = "changes only targets" if any(isinstance(node.op, Cleanup) for node in nodes) else "moves none"
+        yield f"     {step.name} {text}"
 
 
 class _Walk:
@@ -58,8 +79,7 @@ class _Walk:
     def _run(self, run: Run | None, compiler: str) -> Iterator[str]:
         while run:
             start, after, rest = self._fused(run)
-            nodes = run.nodes[: len(run.nodes) - len(rest.nodes if rest else ())]
-            steps = list({id(node.step): node.step for node in nodes}.values())
+            steps = list({id(node.step): node.step for node in run.before(rest)}.values())
             if start and isinstance(start, list):
                 yield from self._program(start, steps, compiler)
             else:
@@ -71,6 +91,7 @@ class _Walk:
             self.form, run = after, rest
 
     def _program(self, program: Program, steps: list[Native], compiler: str) -> Iterator[str]:
+        compiler = "numba" if needs_host(program) else compiler
         if len(program) > 1 and isinstance(program[0], Pass) and program[0].is_copy:
             program = program[1:]  # the copy only lays the image out for the kernels, where it runs at all
         listed = {id(step) for stage in program for step in stage.steps}

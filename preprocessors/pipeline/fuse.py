@@ -1,6 +1,8 @@
 """Rewrite a run of native ops into as few passes over the pixels as the pixel contract allows."""
 
 import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,10 +12,12 @@ import torch
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Broadcast, Cast, Normalize
+from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
 from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, PixelOp
+from preprocessors.ops.registered import Registered
 
 READABLE = (torch.uint8, torch.float32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,12 +31,19 @@ class Node:
     salt: int
     step: Native
     branches: tuple["Chain", ...] = ()
+    place: str = ""  # names it in a row's parameters
+    opens: bool = False  # whether it is the first op of a step that the user wrote
+    closes: bool = False  # or the last
 
     @functools.cached_property
     def mixes(self) -> Mix | None:
         """The first op here or in a branch that mixes rows."""
         nested = (part.mixes for chain in self.branches for part in chain if isinstance(part, Node))
         return self.op if isinstance(self.op, Mix) else next(filter(None, nested), None)
+
+    def dice(self, keys: np.ndarray) -> Dice:
+        """Where rows are mixed, they all get one key, which depends on each of them."""
+        return Dice(np.full_like(keys, keys.sum()) if self.mixes else keys, self.salt)
 
 
 class Run:
@@ -48,8 +59,24 @@ class Run:
             self._fused[form, kernels] = _fuse(self, form, kernels)
         return self._fused[form, kernels]
 
+    @functools.cached_property
+    def needs(self) -> Node | None:
+        """The first node that makes no sense without a target."""
+        return next((node for node in nodes_in([self]) if node.op.needs), None)
+
+    def before(self, rest: "Run | None") -> tuple[Node, ...]:
+        return self.nodes[: len(self.nodes) - len(rest.nodes if rest else ())]
+
 
 Chain = tuple[Run | Call | Node, ...]  # a Node here mixes rows, or has user code or mixing in a branch
+
+
+def nodes_in(chain: Iterable[Run | Call | Node]) -> Iterator[Node]:
+    """Those in branches too."""
+    for part in chain:
+        for node in part.nodes if isinstance(part, Run) else [part] if isinstance(part, Node) else ():
+            yield node
+            yield from nodes_in(itertools.chain(*node.branches))
 
 
 class Pass:
@@ -138,10 +165,16 @@ class Fused(NamedTuple):
     rest: Run | None
 
 
+def needs_host(program: Program) -> bool:
+    """Whether it calls a registered function, which takes arrays in the CPU's memory."""
+    nested = (stage for stage in program if not isinstance(stage, Pass))
+    return any(isinstance(stage.op, Registered) or any(map(needs_host, stage.branches)) for stage in nested)
+
+
 def _fuse(run: Run, form: Form, kernels: bool) -> Fused:
     program: Program = [Pass(form)] if run.copies and kernels and form.dtype in READABLE else []
     for i, general in enumerate(run.nodes):
-        op, after = _specialise(general, form)
+        op, after = specialise(general, form)
         if op is not None:
             node = replace(general, op=op)
             if not (kernels and _join(program, node, form, after)):
@@ -153,7 +186,7 @@ def _fuse(run: Run, form: Form, kernels: bool) -> Fused:
     return Fused(program, form, None)
 
 
-def _specialise(node: Node, form: Form) -> tuple[Op | None, Form]:
+def specialise(node: Node, form: Form) -> tuple[Op | None, Form]:
     try:
         return node.op.on(form)
     except (BadImage, TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """One batch in two places: decode and crop where the CPUs are, and finish where the batch is used.
 
 Draws depend only on a row's key and its full size, so the second half draws the same again.
+Where there are targets, the draws travel with them instead.
 """
 
 from collections import defaultdict
@@ -35,6 +36,7 @@ class Prepared(NamedTuple):
     table: np.ndarray  # int64 (len(crops), COLUMNS)
     kept: np.ndarray  # the position in the batch of each of them
     bad: list[BadRow]
+    trails: list[bytes] | None = None  # each one's targets and draws, where there are any
 
 
 class _Piece(NamedTuple):
@@ -66,12 +68,15 @@ class FirstHalf(Execution):
         middle = self.plan.middle[0] if self.plan.middle else None
         if isinstance(middle, Run) and group.axes == 3:
             try:
-                start = middle.fused(group.form, suits_kernels(group)).start
+                start, _, rest = middle.fused(group.form, suits_kernels(group))
             except BadImage:
                 return self._run_group(middle, group, False)  # which reports the rows
             if start and isinstance(start, list) and isinstance(start[0], Pass):
                 assert isinstance(self.cpu, OnCpu)
-                return self._launch(start[:1], group.form, group, _Cutter(self.cpu), False)
+                form, group = group.form, self._followed(middle, start, rest, group)
+                for row in group.rows.tolist() if self.following else ():
+                    self.following.trails[row].ahead = True
+                return self._launch(start[:1], form, group, _Cutter(self.cpu), False) if len(group.rows) else []
         pieces = [_Piece(_portable(image.movedim(-3, -1).clone()), _WHOLE) for image in group.images]
         return [Group(group.rows, pieces, group.form)]
 

@@ -1,14 +1,13 @@
 """Draw a program for a batch: which kernels run on which rows, and where the images lie in between."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from preprocessors.errors import BadRow, RowsRefused
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE
 from preprocessors.ops.base import Form, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.window import Window
 from preprocessors.pipeline.buffers import dense_views
 from preprocessors.pipeline.fuse import Apply, Fork, Pass, Program
@@ -17,6 +16,7 @@ from preprocessors.pipeline.fuse import Apply, Fork, Pass, Program
 _ROW, _NUMBER, _SLOT, _SIZE = 0, 1, 2, slice(3, 5)
 
 Place = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # rows, slots and bytes to addresses
+Draw = Callable[[Op, int, Any, np.ndarray], np.ndarray]  # an op, its salt, an index of rows and sizes to parameters
 
 
 class Launch(NamedTuple):
@@ -40,14 +40,14 @@ class Job:
         program: Program,
         forms: tuple[Form, Form],
         sizes: np.ndarray,
-        dice: Dice,
+        draw: Draw,
         in_place: bool,
         channels_last: bool,
     ) -> None:
         self.count = self._images = len(sizes)
         self.form, self.channels_last = forms[1], channels_last
         self.launches: list[Launch] = []
-        self._dice = dice
+        self._draws = draw
         first = program[0]
         if in_place and len(program) > 1 and isinstance(first, Pass) and first.is_copy:
             program = program[1:]
@@ -125,7 +125,7 @@ class Job:
 
     def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         try:
-            return op.draw(sizes, self._dice.of(rows if len(rows) < self.count else slice(None), salt))
+            return self._draws(op, salt, rows if len(rows) < self.count else slice(None), sizes)
         except RowsRefused as refused:
             raise RowsRefused([BadRow(int(rows[row.position]), row.cause) for row in refused.rows]) from None
 

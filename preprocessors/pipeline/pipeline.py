@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -15,20 +16,28 @@ from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import row_keys
 from preprocessors.ops.lower import lower
-from preprocessors.pipeline import halves, stored_layout
-from preprocessors.pipeline.arguments import as_labels, check_choice, check_count, check_is_batch, name_row
+from preprocessors.ops.registered import check_signature
+from preprocessors.pipeline import along, halves, stored_layout
+from preprocessors.pipeline.along import Along
+from preprocessors.pipeline.arguments import as_labels, check_choice, check_count, check_is_batch, check_one_each, name_row
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
 from preprocessors.pipeline.groups import Group
+from preprocessors.pipeline.hooks import CANVASED, Hook
+from preprocessors.pipeline.inverse import restore
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.threads import Threads
-from preprocessors.pipeline.views import run_views
+from preprocessors.pipeline.views import run_views, split
+from preprocessors.targets import Declaration, Schema
+from preprocessors.targets.nesting import is_nested
 
 logger = logging.getLogger("tvprep")
+
+_NO_EXTRAS = Along()
 
 
 class Pipeline:
@@ -38,6 +47,8 @@ class Pipeline:
         transform: Any callable on one image. It is read again on each call, so edits take effect.
             A dict of them makes a dict of views, each with its own draws, from one decode.
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
+        targets: Says which keys of dict samples are `Boxes`, a `Mask` and so on. tv_tensors need no declaration.
+        hook: `hook(step, targets)` is called for each row after each step, and may change the targets.
         seed: With one, a draw depends only on the seed, epoch, row id and step. Without, every call is fresh.
         device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
         decoder: "gpu" decodes plain JPEGs with nvJPEG, whose pixels differ a little from libjpeg-turbo's.
@@ -45,7 +56,8 @@ class Pipeline:
         layout: "HWC" or "CHW", for arrays whose shape does not tell.
         threads: By default `torch.get_num_threads()`. User code always runs on the calling thread.
         memory_format: `torch.channels_last` stores the NCHW result with its channels interleaved.
-        exif: Whether encoded images are turned upright.
+        exif: Whether encoded images are turned upright. None turns them too, but makes a bad row of a turned
+            image whose targets could be in either frame.
         draft: Decode large JPEGs at a reduced scale. Faster, and no longer exact.
         max_pixels: A file whose header claims more is a bad row.
         on_error: "raise", or "skip" to leave bad rows out, log them and count them in `skipped`.
@@ -60,6 +72,8 @@ class Pipeline:
         transform: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None,
         *,
         batch_transform: Callable[..., Any] | None = None,
+        targets: Mapping[str, Declaration] | None = None,
+        hook: Hook | None = None,
         seed: int | None = None,
         device: str | torch.device = "cpu",
         decoder: str = "cpu",
@@ -67,7 +81,7 @@ class Pipeline:
         layout: str | None = None,
         threads: int | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
-        exif: bool = True,
+        exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = codecs.Decoding.max_pixels,
         on_error: str = "raise",
@@ -88,40 +102,85 @@ class Pipeline:
         self.seed, self.device, self.layout, self.threads = seed, torch.device(device), layout, threads
         self.on_error, self.callable_layout, self.decoder = on_error, callable_layout, decoder
         self.channels_last = memory_format == torch.channels_last
-        self.decoding = codecs.Decoding(mode, exif, draft, max_pixels)
+        self.decoding = codecs.Decoding(mode, True if exif is None else exif, draft, max_pixels)
+        self.targets, self.hook, self.exif = targets, hook, exif
+        if hook is not None:
+            check_signature(hook, "step", "targets")
         self.skipped = 0
         self._rows_seen = 0
         self._start()
 
-    def __call__(self, samples: Any, ids: Any = None, epoch: int = 0, *, labels: Any = None) -> Any:
+    def __call__(
+        self,
+        samples: Any,
+        ids: Any = None,
+        epoch: int = 0,
+        *,
+        labels: Any = None,
+        return_params: bool = False,
+        params: Sequence[Any] | None = None,
+    ) -> Any:
         """Transform a list of encoded bytes, paths, PIL images, arrays or CHW tensors, or one NCHW tensor.
 
         Returns one NCHW tensor, or a list of CHW tensors where the sizes differ. `ids` name the rows for a
         seed; without them a running count does. With `labels`, which MixUp and CutMix need, it returns
         the images and their labels.
+
+        Samples may also be dicts or tuples that hold tv_tensors, and then give a list of the same structures.
+        `return_params` adds each row's draws to the result, as plain values. `params` replays those.
         """
         check_is_batch(samples)
         samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
-        if ids is not None and len(ids) != len(samples):
-            raise ValueError(f"There are {len(ids)} ids for {len(samples)} samples. Give one id for each.")
+        check_one_each("id", ids, samples)
+        check_one_each("params dict", params, samples)
+        read = None
+        if isinstance(samples, list) and (self.targets or any(map(is_nested, samples))):
+            samples, read = along.reading_samples(samples, self.targets)
 
         def name(row: int) -> str:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
 
         keys = self.keys(self.count_rows(len(samples)) if ids is None else ids, epoch)
-        result = self.run(samples, keys, name, labels=labels)
+        result = self.run(samples, keys, name, labels=labels, extras=Along(read, return_params, params, whole=True))
         self.note_skipped(result.bad, name)
-        return result.images if labels is None else (result.images, result.labels)
+        results = result.images if labels is None else (result.images, result.labels)
+        return (results, result.params) if return_params else results
+
+    def inverse(
+        self,
+        predictions: Any,
+        params: Sequence[Any],
+        *,
+        targets: Mapping[str, Declaration] | None = None,
+        fill: float | None = None,
+    ) -> list[Any]:
+        """Take what was predicted on each transformed image back to the coordinates of its source.
+
+        Args:
+            predictions: For each row, a tv_tensor or a structure of them, at any resolution. A heat map is an Image.
+            params: From `return_params=True`, or their JSON.
+            targets: Says what the plain arrays in dicts are. By default the pipeline's own.
+            fill: For the pixels of masks and heat maps that the model never saw. By default 0, with a warning.
+        """
+        if isinstance(predictions, (Mapping, *CANVASED)) or isinstance(params, Mapping | str):
+            raise TypeError("inverse takes a batch. Pass lists: pipe.inverse([prediction], [params]).")
+        check_one_each("params dict", params, predictions)
+        if self.plan().views:
+            raise ValueError("Each view has an inverse of its own. Use a Pipeline of that view's transform.")
+        execution, _ = self._execution(Execution, self.plan(), np.zeros(len(params), np.int64), "Sample {}".format)
+        return restore(execution, list(predictions), params, targets or self.targets, fill)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for samples like this one, or by default for encoded images."""
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
+        if is_nested(sample):
+            (sample,), _ = along.reading_samples([sample], self.targets)
         if sample is not None and not isinstance(sample, FILES):
             groups, bad = gather([sample], self.decoding, self.layout, plan.conversion is not None)
             if bad:
                 raise BadRowError(f"The sample: {bad[0].cause}")
             form = groups[0].form or form
-        return explain(plan, form, self.device.type == "cuda")
+        return explain(plan, form, self.device.type == "cuda", self._kinds())
 
     @property
     def result_device(self) -> torch.device:
@@ -139,6 +198,7 @@ class Pipeline:
         lowered, plan = self._planned
         if steps != lowered:
             plan = Plan.of_views(steps) if isinstance(steps, dict) else Plan(steps)
+            along.check_targets(plan, self._kinds())
             self._planned = steps, plan
         return plan
 
@@ -169,10 +229,15 @@ class Pipeline:
         plan: Plan | None = None,
         among_colour: bool = False,
         labels: Any = None,
+        extras: Along = _NO_EXTRAS,
     ) -> Result:
         """The call that other interfaces make. `name` describes a position in the batch for an error."""
         execution, bad = self._execution(Execution, plan or self.plan(), keys, name)
-        return self._result(execution, self._sources(execution, samples, among_colour), bad, labels)
+        sources = self._sources(execution, samples, among_colour, extras)
+        views = split(execution)
+        for view, own in (views or {"": execution}).items():
+            sources = self._follow(own, sources, extras.in_view(view) if views else extras)
+        return self._result(execution, views, sources, bad, labels, extras.whole)
 
     def prepare(
         self,
@@ -181,11 +246,15 @@ class Pipeline:
         name: Callable[[int], str],
         plan: Plan | None = None,
         among_colour: bool = False,
+        extras: Along = _NO_EXTRAS,
     ) -> halves.Prepared:
         """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
         execution, bad = self._execution(halves.FirstHalf, plan or self.plan(), keys, name)
-        kept, (crops, table) = execution(self._sources(execution, samples, among_colour))
-        return halves.Prepared(crops, table, kept, bad)
+        sources = self._follow(execution, self._sources(execution, samples, among_colour, extras), extras)
+        kept, (crops, table) = execution(sources)
+        following = execution.following
+        trails = following and [cloudpickle.dumps(following.trails[row]) for row in kept.tolist()]
+        return halves.Prepared(crops, table, kept, bad, trails)
 
     def finish(
         self,
@@ -194,12 +263,15 @@ class Pipeline:
         name: Callable[[int], str],
         plan: Plan | None = None,
         labels: Any = None,
+        trails: Sequence[bytes] | None = None,
     ) -> Result:
         """The second half of `run`, for any rows that pipelines with the same transform prepared."""
         table = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS)
         plan = halves.plan_left(plan or self.plan(), table)
         execution, bad = self._execution(halves.SecondHalf, plan, table[:, halves.KEY].copy(), name)
-        return self._result(execution, halves.reassemble(crops, table), bad, labels)
+        if trails is not None:
+            along.attach(execution, dict(enumerate(map(cloudpickle.loads, trails))), self.hook)
+        return self._result(execution, split(execution), halves.reassemble(crops, table), bad, labels)
 
     def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
         """Raise for the first bad row, unless they are to be skipped."""
@@ -225,11 +297,11 @@ class Pipeline:
 
         return kind(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report), bad
 
-    def _sources(self, execution: Execution, samples: Any, among_colour: bool) -> list[Group]:
+    def _sources(self, execution: Execution, samples: Any, among_colour: bool, extras: Along) -> list[Group]:
         plan = execution.plan
         if isinstance(samples, Encoded | Pixels):
             return [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
-        if stored_layout.applies(plan, samples, self.layout, self.callable_layout):
+        if extras.read is None and stored_layout.applies(plan, samples, self.layout, self.callable_layout):
             execution.report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
             execution.plan = plan.after_first_step
             return stored_layout.run_first(plan, samples, execution.name, self.callable_layout)
@@ -237,15 +309,35 @@ class Pipeline:
         execution.report(unread)
         return groups
 
-    def _result(self, execution: Execution, sources: list[Group], bad: list[BadRow], labels: Any) -> Result:
+    def _follow(self, execution: Execution, sources: list[Group], extras: Along) -> list[Group]:
+        """Have `execution` take `extras` along, if there are any. Returns the sources whose targets can be read."""
+        if not (extras.read or extras.record or extras.replay is not None or self.hook):
+            return sources
+        trails, bad = along.begin(extras, sources, self.decoding, self.exif)
+        along.attach(execution, trails, self.hook)
+        return execution.dropping(sources, bad)
+
+    def _kinds(self) -> list[type]:
+        return list(Schema(self.targets, None).kinds.values()) if self.targets else []
+
+    def _result(
+        self,
+        execution: Execution,
+        views: dict[str, Execution],
+        sources: list[Group],
+        bad: list[BadRow],
+        labels: Any,
+        whole: bool = False,
+    ) -> Result:
         mixes = execution.plan.mixes
         if labels is not None:
             labels = as_labels(labels, len(execution.keys))
             execution.labels = mixes.probabilities(labels) if mixes else labels  # also where a choice skips it
         elif mixes:
             raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
-        kept, images = run_views(execution, sources) if execution.plan.views else execution(sources)
-        return Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
+        kept, images = run_views(execution, views, sources) if views else execution(sources)
+        result = Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
+        return along.completed(result, views or execution, whole)
 
     def _start(self) -> None:
         """Make what cannot be pickled, or need not be."""

@@ -18,7 +18,7 @@ from preprocessors.ops.convert import Become
 from preprocessors.ops.dice import digest
 from preprocessors.ops.lower import Call, Native, Step
 from preprocessors.ops.presets import PRESETS
-from preprocessors.pipeline.fuse import Chain, Node, Run
+from preprocessors.pipeline.fuse import Chain, Node, Run, nodes_in
 
 _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
@@ -41,7 +41,7 @@ class Plan:
         self.conversion = _first_conversion(step.transform for step in steps)
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
-        self.calls = list(_calls(chain))
+        self.calls, self.nodes = list(_calls(chain)), list(nodes_in(chain))
         self.mixes = next((part.mixes for part in chain if isinstance(part, Node) and part.mixes), None)
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
@@ -53,13 +53,14 @@ class Plan:
 
     @classmethod
     def of_views(cls, steps: dict[str, tuple[Step, ...]]) -> "Plan":
-        """A plan that only decodes, for the plans in its `views`. Its `steps` and `calls` are all of theirs."""
+        """A plan that only decodes, for the plans in its `views`. Its `steps`, `calls` and `nodes` are all theirs."""
         if not steps or not all(isinstance(name, str) for name in steps):
             raise ValueError("A dict of transforms needs a name for each view, such as {'global': ..., 'local': ...}.")
         plan = cls(())
         plan.views = {name: cls(own) for name, own in steps.items()}
         plan.steps = tuple(step for own in steps.values() for step in own)
         plan.calls = [call for view in plan.views.values() for call in view.calls]
+        plan.nodes = [node for view in plan.views.values() for node in view.nodes]
         plan.conversion = _first_conversion(step.transform for step in plan.steps)
         if any(view.mixes for view in plan.views.values()):
             raise ValueError("MixUp and CutMix would mix the labels once for each view. Use them with one view.")
@@ -81,20 +82,24 @@ class Plan:
         return form
 
 
-def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool) -> Chain:
+def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool, within: str = "") -> Chain:
     parts: list[Run | Call | Node] = []
     seen: Counter[str] = Counter()  # steps are counted by name, so that adding another kind changes no draw
     for step in steps:
         if isinstance(step, Call):
             parts.append(replace(step, batched=True) if batched else step)
             continue
-        for op in step.ops:
+        for number, op in enumerate(step.ops):
             kind = f"{step.name}.{type(op).__name__}"
             salt = digest(*path, kind, seen[kind])
+            place = within + kind.lstrip(".") + (f"#{seen[kind]}" if seen[kind] else "")
             seen[kind] += 1
             branches = getattr(op, "branches", ())
-            chains = tuple(_chain(branch, (salt, i), batched or step.batched) for i, branch in enumerate(branches))
-            node = Node(op, salt, step, chains)
+            chains = tuple(
+                _chain(branch, (salt, i), batched or step.batched, f"{place}/{i}/") for i, branch in enumerate(branches)
+            )
+            ends = (step.transform is not None and number == end for end in (0, len(step.ops) - 1))
+            node = Node(op, salt, step, chains, place, *ends)
             if node.mixes and not (batched or step.batched):
                 raise ValueError(f"{step.name} mixes the rows of a batch. Pass it as batch_transform.")
             if node.mixes or any(_calls([node])):

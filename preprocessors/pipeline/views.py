@@ -12,10 +12,14 @@ from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.groups import Group, pick
 
 
-def run_views(shared: Execution, sources: list[Group]) -> tuple[np.ndarray, dict[str, Any]]:
-    """`shared` has the plan that holds the views. A row that any view refuses is left out of all."""
+def split(shared: Execution) -> dict[str, Execution]:
+    """`shared` has the plan that holds the views."""
     base = Execution(**{field.name: getattr(shared, field.name) for field in fields(shared)})  # never a half
-    views = {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
+    return {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
+
+
+def run_views(shared: Execution, views: dict[str, Execution], sources: list[Group]) -> tuple[np.ndarray, dict[str, Any]]:
+    """A row that any view refuses is left out of all."""
     started: dict[str, list[Group]] = {name: [] for name in views}
     with shared.naming_the_largest(sources):
         for source in sources:

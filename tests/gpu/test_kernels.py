@@ -119,7 +119,7 @@ def test_a_window_larger_than_its_view_reads_nothing_outside(monkeypatch):
     image = torch.zeros(1, 1, 9, 4, dtype=torch.uint8, device=pipe.result_device)
     image[:, :, 3:] = 255
     pixels, form = as_pixels(image), Form(Kind.TENSOR, torch.uint8, 1)
-    job = Job([Pass(form)], (form, form), pixels.sizes, Dice(np.zeros(1, np.int64), 0), False, False)
+    job = Job([Pass(form)], (form, form), pixels.sizes, None, False, False)
     pixels.views[:, HEIGHT] = 3
     monkeypatch.setattr(pipe._backend, "_fetch", lambda images, launch: (images, []))  # an upload would refuse it
     assert not pipe._backend.run(pixels, job)[0].any()

@@ -238,13 +238,13 @@ def test_expanded_sizes_are_torchvisions():
     sizes = np.random.default_rng(0).integers(1, 60, (300, 2))
     for center in (None, (3, 8.5)):
         [op] = lower(v2.RandomRotation(360, expand=True, center=center))[0].ops
-        angles = op.draw(sizes, Dice(np.arange(300), 0))
+        angles = op.draw(sizes, Dice(np.arange(300), 0))[:, :1]
         angles[::3] = angles[::3] // 30 * 30
         for as_pil in (False, True):
             op = replace(op, as_pil=as_pil)
             rows = zip(sizes.tolist(), angles.tolist(), strict=True)
             made = [op.reference(torch.zeros(1, *size, dtype=torch.uint8), angle) for size, angle in rows]
-            assert op.sizes_after(sizes, angles).tolist() == [list(image.shape[1:]) for image in made]
+            assert op.expanded(sizes, angles).tolist() == [list(image.shape[1:]) for image in made]
 
 
 @devices

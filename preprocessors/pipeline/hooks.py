@@ -1,0 +1,116 @@
+"""Users' code between steps: a hook that sees each one, and the rules of their own targets and operations."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torchvision import tv_tensors
+
+from preprocessors.ops import parameters
+from preprocessors.ops.base import Motion
+from preprocessors.ops.registered import Operation
+from preprocessors.targets import AppliedStep, Sample
+from preprocessors.targets.base import Move, Plain, Size
+from preprocessors.targets.rasters import Raster, Twin
+from preprocessors.targets.rules import Custom, find_rule
+
+CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+
+Hook = Callable[[AppliedStep, MutableMapping[str, Any]], Mapping[str, Any] | None]
+Settle = Callable[[str], None]  # has the kernels do what the target of this name owes
+
+
+@dataclass
+class OpenStep:
+    """What one row has drawn so far in a step that the user wrote."""
+
+    size: Size
+    params: dict[str, Any] = field(default_factory=dict)
+    matrix: np.ndarray | None = field(default_factory=lambda: np.eye(3))
+    moved: bool = False  # by an op of its own, and not only in a step inside it
+
+    def applied(self, name: str, transform: Any, new_size: Size) -> AppliedStep:
+        return AppliedStep(name, transform, self.params, self.size, new_size, self.matrix)
+
+
+def note(stacks: list[list[OpenStep]], move: Move) -> None:
+    """Add each row of `move` to the steps that are open for that row."""
+    op = move.op
+    matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
+    acts = op.acts(move.sizes, move.params).tolist() if isinstance(op, Motion) else [op.moves] * len(stacks)
+    for row, (stack, params) in enumerate(zip(stacks, move.params.tolist(), strict=True)):
+        named = parameters.named(op, params)
+        for step in stack:
+            step.params |= named
+            if acts[row]:
+                step.matrix = None if matrices is None or step.matrix is None else matrices[row] @ step.matrix
+        if stack:
+            stack[-1].moved |= acts[row]
+
+
+def apply_rules(sample: Sample, step: AppliedStep, settle: Settle, inverse: bool = False) -> None:
+    """After a step that moved pixels, for the targets that did not follow it themselves."""
+    registered, changed = isinstance(step.transform, Operation), {}
+    for name, target in sample.followers.items():
+        if isinstance(target, Custom) or (registered and (inverse or not isinstance(target, Twin))):
+            function = find_rule(target.kind, step.transform, step.matrix is not None, inverse)
+            if function is None:
+                rule = f"@rule({target.kind.__name__}, ...{', inverse=True' * inverse})"
+                raise TypeError(f"{step.name} moves pixels and has no rule for {name!r}. Register one with {rule}.")
+            changed[name] = function(_own_value(sample, name, step.size, settle), step)
+            if changed[name] is None:
+                raise TypeError(f"The rule {function.__name__} returned None. Return the target.")
+            if isinstance(changed[name], CANVASED) and tuple(changed[name].canvas_size) == step.size:
+                changed[name].canvas_size = step.new_size
+    sample.assign(changed)
+
+
+def call_hook(hook: Hook, sample: Sample, step: AppliedStep, settle: Settle) -> None:
+    targets = _Targets(sample, settle)
+    returned = hook(step, targets)
+    if returned is not None and returned is not targets:
+        targets.update(returned)
+    sample.assign(targets.seen)
+
+
+class _Targets(MutableMapping[str, Any]):
+    """A sample's targets by name. A mask is made only if the hook asks for it."""
+
+    def __init__(self, sample: Sample, settle: Settle) -> None:
+        self._sample, self._settle = sample, settle
+        self._names = [name for name in sample.targets if name != sample.image]
+        self.seen: dict[str, Any] = {}  # which the hook may have changed in place
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        if name not in self.seen:
+            self.seen[name] = _own_value(self._sample, name, self._sample.size, self._settle)
+        return self.seen[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self._names:
+            raise KeyError(f"A hook may change the targets {self._names}, and cannot add {name!r}.")
+        self.seen[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError(f"A hook cannot remove the target {name!r}. Empty it.")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _own_value(sample: Sample, name: str, size: Size, settle: Settle) -> Any:
+    target = sample.targets[name]
+    if isinstance(target, Raster):
+        settle(name)
+    elif isinstance(target, Plain):
+        target.detach()
+    return target.value(size)

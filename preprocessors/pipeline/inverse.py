@@ -1,0 +1,187 @@
+"""Take predictions on a transformed image back to the coordinates of its source."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from preprocessors.errors import BadImage, BadRow
+from preprocessors.ops import undo
+from preprocessors.ops.base import Motion, Op
+from preprocessors.ops.dice import Dice
+from preprocessors.ops.geometry import Border
+from preprocessors.ops.pixels import Fan
+from preprocessors.pipeline import hooks, records
+from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.fuse import Node
+from preprocessors.pipeline.rendering import render
+from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, Sample, Schema, nesting
+from preprocessors.targets.base import Move, Size
+from preprocessors.targets.coordinates import Coordinates, floats
+from preprocessors.targets.rasters import Planes, Twin
+from preprocessors.targets.schema import implied
+
+_HEAT_MAP, _MASK = ExtraImage(interpolation="bilinear"), Mask(instances=False, fill=0)
+_SEEN, _ALONE = "/seen", "prediction"  # the names of a mask of the pixels that were seen, and of a bare prediction
+
+
+def restore(
+    execution: Execution,
+    predictions: Sequence[Any],
+    params: Sequence[Any],
+    targets: Mapping[str, Any] | None,
+    fill: float | None,
+) -> list[Any]:
+    nodes = {node.place: node for node in execution.plan.nodes}
+    samples = []
+    for row, (prediction, record) in enumerate(zip(predictions, params, strict=True)):
+        try:
+            moves = _moves(nodes, record)
+            size = tuple(moves[-1][1].new_sizes[0].tolist() if moves else records.loaded(record)["size"])
+            samples.append(_read(prediction, targets, size, execution))
+            for node, move in reversed(moves):
+                _undo(samples[-1], node, move, functools.partial(_settle, execution, row, samples[-1]))
+        except BadImage as error:
+            raise ValueError(f"{execution.name(row)} cannot be restored: {error}") from None
+    rasters = [(row, name, each) for row, each in enumerate(samples) for name in _rasters(each)]
+    _check(execution, render(execution, rasters, False))
+    return [_result(*pair, fill) for pair in zip(samples, predictions, strict=True)]
+
+
+def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
+    """The steps that moved a row's pixels."""
+    moves = []
+    for step in records.steps_of(record):
+        place, node = step["step"], nodes.get(step["step"])
+        if step.get("as_written"):
+            raise BadImage(f"the step {place} ran as written, and may have moved pixels. Register it as an operation.")
+        if node and isinstance(node.op, Fan):
+            raise BadImage(f"{node.step.name} makes or blends several pictures. Leave it out.")
+        if "size" not in step:
+            continue
+        if node is None:
+            raise BadImage(f"this transform has no step {place}. Use the one that the parameters came from.")
+        sizes = np.array([step["size"]], np.int64)
+        drawn = node.op.draw(sizes, Dice(np.zeros(1, np.int64), 0))[0]
+        move = Move.of(node.op, sizes, records.restored(step, place, node.op, sizes[0], drawn)[None])
+        if moves and (moves[-1][1].new_sizes != sizes).any():
+            raise BadImage(f"the size before {place} is not the one that the step before it left. Use unedited ones.")
+        moves.append((node, move))
+    return moves
+
+
+def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, execution: Execution) -> Sample:
+    """As a sample of this size. Each of its targets may have been predicted at another."""
+    decoding = execution.decoding
+    if targets and isinstance(prediction, Mapping) and targets.keys() & prediction.keys():
+        sample: Sample = _schema(targets, prediction).read(prediction, None, size, decoding)
+    else:
+        structure = prediction if nesting.is_nested(prediction) else {_ALONE: _typed(prediction)}
+        sample = Sample.of(structure, nesting.leaves(structure), None, decoding)
+    if not sample.followers:
+        raise BadImage(
+            "it holds nothing that has a place in the picture. Wrap boxes, points and masks in tv_tensors, "
+            "and heat maps in tv_tensors.Image."
+        )
+    for name, target in sample.followers.items():
+        if isinstance(target, Twin):
+            target = Planes(target.content, _HEAT_MAP, decoding, size)
+        elif isinstance(target, Planes) and isinstance(role := target.role, ExtraImage):
+            target.role = replace(role, interpolation=role.interpolation or "bilinear")
+        elif isinstance(target, Coordinates):
+            target.coords = floats(target.coords)
+        sample.followers[name] = sample.targets[name] = target
+        if target.stated_size and tuple(target.stated_size) != size:
+            target.follow([target], Move.of(undo.RESIZE, np.array([target.stated_size]), np.array([size])))
+    if _rasters(sample):
+        sample.followers[_SEEN] = sample.targets[_SEEN] = Planes(torch.ones(size, dtype=torch.bool), _MASK, decoding)
+    sample.size = size
+    return sample
+
+
+def _schema(targets: Mapping[str, Any], prediction: Mapping[str, Any]) -> Schema:
+    """Nothing is dropped on the way back, so nothing is linked. Boxes that say their own format keep it."""
+    own = implied(prediction)
+    declared = own | {name: targets[name] for name in prediction if name in targets and type(own.get(name)) is not Boxes}
+    for name, declaration in declared.items():
+        if isinstance(declaration, Boxes | KeyPoints):
+            declared[name] = declaration = replace(declaration, labels=())
+        if isinstance(declaration, KeyPoints) and declaration.visibility not in prediction:
+            declared[name] = replace(declaration, visibility=None)
+        elif isinstance(declaration, Mask):
+            declared[name] = _MASK
+    return Schema(declared, list(prediction))
+
+
+def _typed(prediction: Any) -> Any:
+    """A bare array is a heat map if it holds floats, and otherwise a mask."""
+    if type(prediction) not in (torch.Tensor, np.ndarray) or prediction.ndim < 2:
+        return prediction
+    if prediction.ndim == 2 and prediction.shape[1] <= 5:
+        raise BadImage("it is a plain array that looks like coordinates. Wrap it in BoundingBoxes or KeyPoints.")
+    tensor = prediction if isinstance(prediction, torch.Tensor) else torch.tensor(prediction)
+    return tensor.as_subclass(tv_tensors.Image if tensor.is_floating_point() else tv_tensors.Mask)
+
+
+def _undo(sample: Sample, node: Node, move: Move, settle: hooks.Settle) -> None:
+    op, size = move.op, tuple(move.sizes[0].tolist())
+    matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
+    if isinstance(op, Motion):
+        if matrices is None:
+            raise BadImage(f"{node.step.name} has no inverse. Leave it out.")
+        for target in sample.followers.values():
+            back: tuple[Op, np.ndarray] = undo.undo_for_points(op, move.sizes, move.params)
+            if isinstance(target, Planes):  # a heat map must not fade into what was cropped away
+                border = Border.CONSTANT if isinstance(target.role, Mask) else Border.EDGE
+                back = undo.undo_for_pixels(op, move.sizes, move.params, border)
+            target.follow([target], Move.of(back[0], move.new_sizes, back[1]))
+    seen = None if isinstance(op, Motion) else sample.followers.pop(_SEEN, None)
+    matrix = None if matrices is None else np.linalg.inv(matrices[0])
+    named = records.entry("", op, [], move.params[0].tolist()) or {}
+    step = AppliedStep(node.step.name, node.step.transform, named["params"], sample.size, size, matrix)
+    sample.size = size
+    hooks.apply_rules(sample, step, functools.partial(settle, step.size), inverse=True)
+    if seen:  # only the user's rules know what their step left out
+        seen.assign(torch.ones(size, dtype=torch.bool))
+        sample.followers[_SEEN] = seen
+
+
+def _settle(execution: Execution, row: int, sample: Sample, size: Size, name: str) -> None:
+    now, sample.size = sample.size, size
+    _check(execution, render(execution, [(row, name, sample)], False))
+    sample.size = now
+
+
+def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
+    results = sample.results()
+    if _SEEN in results and not (seen := results.pop(_SEEN).as_subclass(torch.Tensor)).all():
+        if fill is None:
+            message = "Part of the source was cropped away, so inverse gives 0 there. Choose that value with fill=."
+            warnings.warn(message, stacklevel=5)
+        for name in results.keys() & _rasters(sample):
+            plain = results[name].as_subclass(torch.Tensor)
+            results[name] = torch.where(seen.to(plain.device), plain, plain.new_tensor(fill or 0)).as_subclass(type(results[name]))
+    if not nesting.is_nested(prediction):
+        result = results[_ALONE]
+        plain = type(prediction) in (torch.Tensor, np.ndarray)
+        return result.as_subclass(torch.Tensor).view(*prediction.shape[:-2], *sample.size) if plain else _beside(result, prediction)
+    given = prediction if sample.structure is None else nesting.leaves(prediction)
+    return sample.built(None, {name: _beside(value, given.get(name)) for name, value in results.items()})
+
+
+def _beside(value: Any, given: Any) -> Any:
+    return value.to(given.device) if isinstance(value, torch.Tensor) and isinstance(given, torch.Tensor) else value
+
+
+def _rasters(sample: Sample) -> list[str]:
+    return [name for name, target in sample.followers.items() if isinstance(target, Planes)]
+
+
+def _check(execution: Execution, bad: list[BadRow]) -> None:
+    if bad:
+        raise ValueError(f"{execution.name(bad[0].position)} cannot be restored: {bad[0].cause}")

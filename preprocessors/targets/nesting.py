@@ -1,0 +1,70 @@
+"""Samples as torchvision v2 takes them: dicts, tuples and lists, to any depth."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision import tv_tensors
+
+from preprocessors.targets.rules import is_custom
+
+PICTURES = (tv_tensors.Image, tv_tensors.Video, PIL.Image.Image)
+
+
+def is_nested(value: Any) -> bool:
+    """A list of numbers or names is one value."""
+    if isinstance(value, list | tuple) and not is_custom(type(value)):
+        return not all(isinstance(member, Number | str) for member in value)
+    return isinstance(value, Mapping) and not is_custom(type(value))
+
+
+def leaves(structure: Any) -> dict[str, Any]:
+    """Each is named by its key, or by its whole path where that does not tell."""
+    found = list(_paths(structure, ()))
+    uses = Counter(path[-1] for path, _ in found)
+    return {
+        path[-1] if isinstance(path[-1], str) and uses[path[-1]] == 1 else "/".join(map(str, ("", *path))): leaf
+        for path, leaf in found
+    }
+
+
+def rebuilt(structure: Any, values: Iterator[Any]) -> Any:
+    """`structure` with other leaves."""
+    members = [rebuilt(member, values) if is_nested(member) else next(values) for _, member in _members(structure)]
+    if isinstance(structure, Mapping):
+        return dict(zip(structure, members, strict=True))
+    return type(structure)(*members) if hasattr(structure, "_fields") else type(structure)(members)
+
+
+def image_name(named: Mapping[str, Any]) -> str | None:
+    """The leaf that is most plainly the image."""
+    ranks = {name: rank for i, (name, leaf) in enumerate(named.items()) if (rank := _rank(name, leaf, i == 0))}
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _rank(name: str, leaf: Any, first: bool) -> int:
+    if isinstance(leaf, tv_tensors.TVTensor) and not isinstance(leaf, PICTURES):
+        return 0
+    axes = leaf.ndim if isinstance(leaf, torch.Tensor | np.ndarray) else 0
+    if name == "image" or isinstance(leaf, PICTURES):
+        return 3 + (name == "image")
+    if axes > 2 or isinstance(leaf, bytes | bytearray | memoryview):
+        return 2
+    return int(axes == 2 or isinstance(leaf, os.PathLike) or (first and isinstance(leaf, str)))
+
+
+def _members(structure: Any) -> Any:
+    return structure.items() if isinstance(structure, Mapping) else enumerate(structure)
+
+
+def _paths(structure: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, member in _members(structure):
+        if is_nested(member):
+            yield from _paths(member, (*path, key))
+        else:
+            yield (*path, key), member

@@ -1,0 +1,112 @@
+"""Users' own rules: how a kind of target follows a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from preprocessors.ops.base import Motion, Op
+from preprocessors.ops.elastic import Elastic
+from preprocessors.ops.geometry import Border, Pad
+from preprocessors.ops.matrices import mapped
+from preprocessors.ops.mixing import Mix
+from preprocessors.ops.pixels import Fan
+from preprocessors.ops.registered import Operation, check_signature
+from preprocessors.targets.base import Plain, Size
+
+BUILT_IN = (tv_tensors.BoundingBoxes, tv_tensors.Mask, tv_tensors.KeyPoints, tv_tensors.Image)
+_RULES = "_tvprep_rules"  # on the user's class, so that they travel with it to other processes
+
+Rule = Callable[[Any, "AppliedStep"], Any]
+
+
+@dataclass(frozen=True)
+class AppliedStep:
+    """One step of the transform, as one row took it."""
+
+    name: str
+    transform: Any
+    params: dict[str, Any]
+    size: Size  # height and width before the step
+    new_size: Size
+    matrix: np.ndarray | None  # 3×3, from a point (x, y, 1) before the step to its place after. None if there is none.
+
+    def map(self, points: Any) -> Any:
+        """Where an array or tensor of points (..., 2) goes."""
+        if self.matrix is None:
+            raise ValueError(f"No matrix describes the step {self.name}. Register a rule for that step.")
+        if isinstance(points, torch.Tensor):
+            return torch.from_numpy(self.map(points.numpy(force=True))).to(points.device)
+        points = np.asarray(points)
+        moved = mapped(self.matrix[None], points.reshape(1, -1, 2)).reshape(points.shape)
+        return moved.astype(points.dtype) if points.dtype.kind == "f" else moved
+
+
+def rule(kind: type, *steps: Any, inverse: bool = False) -> Callable[[Rule], Rule]:
+    """Register `function(target, step)`, which returns a target of class `kind` as it is after an `AppliedStep`.
+
+    Args:
+        kind: A tv_tensors class, or a class of your own, which this makes a kind of target.
+        steps: Registered operations or torchvision classes. With none, it serves each step that has a matrix.
+        inverse: The function undoes these registered operations.
+    """
+    if not isinstance(kind, type):
+        raise TypeError(f"A rule is for a class, such as tv_tensors.BoundingBoxes, not for {kind!r}.")
+    if strangers := [step for step in steps if not isinstance(step, Operation | type)]:
+        raise TypeError(f"A rule's steps are registered operations or transform classes, not {strangers[0]!r}.")
+    if (kind in BUILT_IN or inverse) and not (steps and all(isinstance(step, Operation) for step in steps)):
+        raise ValueError("Name registered operations: this rule is built in for torchvision's transforms.")
+
+    def register(function: Rule) -> Rule:
+        check_signature(function, "target", "step")
+        if kind not in BUILT_IN:
+            own = dict.fromkeys([step for step in steps or [None] if not isinstance(step, Operation)], function)
+            setattr(kind, _RULES, getattr(kind, _RULES, {}) | own)
+        for step in steps:
+            if isinstance(step, Operation):
+                step.rules[kind, inverse] = function
+        return function
+
+    return register
+
+
+class FullImage:
+    """The kind of a further image that takes every step itself, and so needs no rule."""
+
+
+class Custom(Plain):
+    """A target of a kind that only the user's rules know."""
+
+    def __init__(self, value: Any) -> None:
+        self.content, self.kind = value, type(value)
+
+
+def is_custom(kind: type) -> bool:
+    """An unknown tv_tensor counts too, so that the lack of its rules is an error."""
+    return hasattr(kind, _RULES) or (
+        issubclass(kind, tv_tensors.TVTensor) and not issubclass(kind, (*BUILT_IN, tv_tensors.Video))
+    )
+
+
+def find_rule(kind: type, transform: Any, has_matrix: bool, inverse: bool = False) -> Rule | None:
+    if isinstance(transform, Operation):
+        return next((transform.rules[base, inverse] for base in kind.__mro__ if (base, inverse) in transform.rules), None)
+    rules = getattr(kind, _RULES, {})
+    return (None if inverse else rules.get(type(transform))) or (rules.get(None) if has_matrix else None)
+
+
+def obstacle(op: Op, transform: Any, kind: type) -> str | None:
+    """Why a kind of target cannot follow this op of `transform`, and the remedy. None if it can."""
+    if isinstance(op, Fan | Mix):
+        return "it makes or blends several pictures, which no one target fits. Use it without targets."
+    if isinstance(op, Pad) and op.border != Border.CONSTANT and kind in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints):
+        return "its padding would repeat objects that have no target. Use padding_mode='constant'."
+    if not op.moves or kind is FullImage or (isinstance(op, Motion) and kind in BUILT_IN):
+        return None
+    if find_rule(kind, transform, not isinstance(op, Elastic)):
+        return None
+    step = transform.__name__ if isinstance(transform, Operation) else type(transform).__name__
+    return f"it moves pixels and has no rule for them. Register one with @rule({kind.__name__}, {step})."
