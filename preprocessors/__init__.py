@@ -7,35 +7,51 @@ if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
     from preprocessors.loader import Loader
     from preprocessors.ops.policies import Augment
+    from preprocessors.ops.registered import operation
     from preprocessors.packing import pack
     from preprocessors.pipeline import Pipeline
     from preprocessors.ray_data.folders import read_image_folder
     from preprocessors.ray_data.inference import predict
     from preprocessors.ray_data.packed import read_packed
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+    from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, rule
 
 # Each name is imported on first use, so that only those who need Ray load it.
 _HOMES = {
+    "AppliedStep": "targets",
     "Augment": "ops.policies",
     "BadRowError": "errors",
+    "Boxes": "targets",
+    "ExtraImage": "targets",
+    "KeyPoints": "targets",
     "Loader": "loader",
+    "Mask": "targets",
     "Pipeline": "pipeline",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
+    "operation": "ops.registered",
     "pack": "packing",
     "predict": "ray_data.inference",
     "read_image_folder": "ray_data.folders",
     "read_packed": "ray_data.packed",
+    "rule": "targets",
 }
 __all__ = [
+    "AppliedStep",
     "Augment",
     "BadRowError",
+    "Boxes",
+    "ExtraImage",
+    "KeyPoints",
     "Loader",
+    "Mask",
     "Pipeline",
     "TorchVisionPreprocessor",
+    "operation",
     "pack",
     "predict",
     "read_image_folder",
     "read_packed",
+    "rule",
 ]
 
 

@@ -45,11 +45,13 @@ def mask_shape(data: Bytes, options: Decoding) -> tuple[int, ...]:
 def decode_mask(data: Bytes, options: Decoding = Decoding(), planes: np.ndarray | None = None) -> np.ndarray:  # noqa: B008
     """The stored values, so a palette's indices and not its colours. A colour image is CHW. `planes` picks some."""
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
-        with pillow.loaded(data, options) as (image, _):
-            return values_of(image)
+        with pillow.opened(data, options) as (image, header):
+            return _channels_first(pillow.load(image, header, _numbers))
     shape, lengths, values = _parse(data, options)
     ends = lengths.cumsum(dtype=np.int64)
-    if (ends[-1] if len(ends) else 0) != math.prod(shape) or (values.dtype == bool and values.view("u1").max(initial=0) > 1):
+    if (ends[-1] if len(ends) else 0) != math.prod(shape) or (
+        values.dtype == bool and values.view("u1").max(initial=0) > 1
+    ):
         raise BadImage(_DAMAGED)
     picked = np.arange(math.prod(shape[:-2]))[slice(None) if planes is None else planes]
     bits, area = f"u{values.itemsize}", shape[-2] * shape[-1]
@@ -59,8 +61,16 @@ def decode_mask(data: Bytes, options: Decoding = Decoding(), planes: np.ndarray 
 
 
 def values_of(image: PIL.Image.Image) -> np.ndarray:
-    values = np.array(image)
-    return np.moveaxis(values, 2, 0) if values.ndim == 3 else values.astype(np.uint8) if image.mode == "1" else values
+    """As `decode_mask` gives them."""
+    return _channels_first(_numbers(image))
+
+
+def _numbers(image: PIL.Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.array(image, np.uint8 if image.mode == "1" else None))
+
+
+def _channels_first(values: np.ndarray) -> np.ndarray:
+    return values[..., 0] if values.shape[2] == 1 else np.moveaxis(values, 2, 0)
 
 
 def _parse(data: Bytes, options: Decoding) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:

@@ -63,7 +63,9 @@ def _warp(op: warp.Warp, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         scales = np.abs(np.linalg.det(op.matrices(sizes, params)))[:, None]
     new_sizes = op.sizes_after(sizes, params)
-    return (scales > 1e-12) & (scales < 1e12) & (new_sizes >= 1) & (new_sizes <= 2 * sizes.max(axis=1, keepdims=True) + 2)
+    return (
+        (scales > 1e-12) & (scales < 1e12) & (new_sizes >= 1) & (new_sizes <= 2 * sizes.max(axis=1, keepdims=True) + 2)
+    )
 
 
 _ENTRIES: dict[type, _Entry] = {

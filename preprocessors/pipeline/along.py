@@ -61,7 +61,9 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None) -
         declared = schema(tuple(sample), ()).columns if targets else ()
         image = nesting.image_name({name: leaf for name, leaf in named.items() if name not in declared})
         if image is None:
-            raise TypeError(f"Sample {row} holds no image. Put one under the key 'image', or wrap it in tv_tensors.Image.")
+            raise TypeError(
+                f"Sample {row} holds no image. Put one under the key 'image', or wrap it in tv_tensors.Image."
+            )
         found.append((named, image))
 
     def read(row: int, size: tuple[int, int], decoding: codecs.Decoding) -> Sample:
@@ -101,7 +103,9 @@ def begin(
                 bad.append(BadRow(row, str(error)))
                 continue
             record = {"size": list(sample.size), "steps": []} if along.record else None
-            replay = None if along.replay is None else {step["step"]: step for step in records.steps_of(along.replay[row])}
+            replay = (
+                None if along.replay is None else {step["step"]: step for step in records.steps_of(along.replay[row])}
+            )
             trails[row] = Trail(sample, record, replay)
     return trails, bad
 
@@ -121,9 +125,14 @@ def attach(execution: Execution, trails: dict[int, Trail], hook: Hook | None) ->
 def completed(result: Result, executions: Execution | dict[str, Execution], whole: bool) -> Result:
     """`result`, with the targets and parameters that its execution has gathered, or those of its views."""
     if isinstance(executions, dict):
-        views = {name: completed(result._replace(images=result.images[name]), each, whole) for name, each in executions.items()}
+        views = {
+            name: completed(result._replace(images=result.images[name]), each, whole)
+            for name, each in executions.items()
+        }
         first = next(iter(views.values()))
-        rows = first.params and [{name: view.params[i] for name, view in views.items() if view.params} for i in range(len(first.params))]
+        rows = first.params and [
+            {name: view.params[i] for name, view in views.items() if view.params} for i in range(len(first.params))
+        ]
         targets = first.targets and {name: view.targets for name, view in views.items()}
         return result._replace(images={name: view.images for name, view in views.items()}, targets=targets, params=rows)
     if executions.following is None:
@@ -143,7 +152,10 @@ def _results(sample: Sample, device: torch.device) -> dict[str, Any]:
     results = sample.results()
     if device.type == "cpu":
         return results
-    return {name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value for name, value in results.items()}
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in results.items()
+    }
 
 
 def _whole(trail: Trail, image: Any, targets: dict[str, Any]) -> Any:

@@ -1,5 +1,7 @@
 """To a kernel, a clip is as many images as it has frames, all with the key of its row."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -24,5 +26,7 @@ def from_frames(frames: Group) -> Group:
     if not isinstance(images, torch.Tensor):
         clips: Any = [stacked(images[start : start + count]) for start, count in zip(starts, counts, strict=True)]
     else:
-        clips = images.unflatten(0, (len(rows), -1)) if (counts == counts[0]).all() else list(images.split(counts.tolist()))
+        clips = (
+            images.unflatten(0, (len(rows), -1)) if (counts == counts[0]).all() else list(images.split(counts.tolist()))
+        )
     return Group(rows, clips, frames.form)

@@ -22,7 +22,8 @@ _RECEIVES = {Kind.PIL: "a PIL image", Kind.IMAGE: "a CHW tv_tensors.Image", Kind
 def explain(plan: Plan, form: Form, on_gpu: bool, declared: Sequence[type] = ()) -> str:
     if plan.views:
         views = [
-            f"View {name!r}\n{textwrap.indent(explain(view, form, on_gpu, declared), '  ')}" for name, view in plan.views.items()
+            f"View {name!r}\n{textwrap.indent(explain(view, form, on_gpu, declared), '  ')}"
+            for name, view in plan.views.items()
         ]
         return "\n".join(["Each file is decoded once, whole, for all views.", *views]).replace(_DECODING, "")
     encoded = form.kind is Kind.FILE
@@ -30,7 +31,9 @@ def explain(plan: Plan, form: Form, on_gpu: bool, declared: Sequence[type] = ())
     walk = _Walk(plan.opening_form(form), encoded)
     stages = [*walk.chain(plan.front, "numba"), *walk.chain(plan.middle + plan.back, "Triton" if on_gpu else "numba")]
     lines = [f"{number}. {text}" for number, text in enumerate(stages, start=1)]
-    return "\n".join([f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, *_targets(plan, declared)])
+    return "\n".join(
+        [f"Input: {source} {form.channels}-channel {_name(form.dtype)}", *lines, *_targets(plan, declared)]
+    )
 
 
 def _targets(plan: Plan, declared: Sequence[type]) -> Iterator[str]:
@@ -45,7 +48,10 @@ def _targets(plan: Plan, declared: Sequence[type]) -> Iterator[str]:
             text = "takes none" if step.batched else "receives the whole sample, and inverse cannot cross it"
         elif any(node.op.moves for node in nodes) or refused:
             handled = ", ".join(kind.__name__ for kind in kinds if kind not in refused)
-            parts = f"moves {handled}" * bool(handled), f"refuses {', '.join(k.__name__ for k in refused)}" * bool(refused)
+            parts = (
+                f"moves {handled}" * bool(handled),
+                f"refuses {', '.join(k.__name__ for k in refused)}" * bool(refused),
+            )
             text = "; ".join(filter(None, parts))
         else:
             text = "changes only targets" if any(isinstance(node.op, Cleanup) for node in nodes) else "moves none"

@@ -98,7 +98,9 @@ class Following:
     def settle(self, rows: np.ndarray, final: bool = False) -> list[BadRow]:
         """Make the masks and further images of these rows."""
         samples = [(row, self.trails[row].sample) for row in rows.tolist()]
-        rasters = [(row, name, each) for row, each in samples for name, t in each.followers.items() if isinstance(t, Raster)]
+        rasters = [
+            (row, name, each) for row, each in samples for name, t in each.followers.items() if isinstance(t, Raster)
+        ]
         return self.render(rasters, final) if rasters else []
 
     def finish(self, rows: np.ndarray) -> list[BadRow]:
@@ -202,7 +204,9 @@ class Following:
                 return op.draw(sizes, dice, [each.corners() for each in boxes])
             params = op.draw(sizes, dice)
         except RowsRefused as refused:
-            raise RowsRefused([BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]) from None
+            raise RowsRefused(
+                [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]
+            ) from None
         return _replayed(node.place, op, trails, sizes, params) if replays else params
 
     def _follow(self, node: Node, rows: list[int], samples: list[Sample], move: Move) -> None:

@@ -107,7 +107,9 @@ def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, execut
 def _schema(targets: Mapping[str, Any], prediction: Mapping[str, Any]) -> Schema:
     """Nothing is dropped on the way back, so nothing is linked. Boxes that say their own format keep it."""
     own = implied(prediction)
-    declared = own | {name: targets[name] for name in prediction if name in targets and type(own.get(name)) is not Boxes}
+    declared = own | {
+        name: targets[name] for name in prediction if name in targets and type(own.get(name)) is not Boxes
+    }
     for name, declaration in declared.items():
         if isinstance(declaration, Boxes | KeyPoints):
             declared[name] = declaration = replace(declaration, labels=())
@@ -165,11 +167,17 @@ def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
             warnings.warn(message, stacklevel=5)
         for name in results.keys() & _rasters(sample):
             plain = results[name].as_subclass(torch.Tensor)
-            results[name] = torch.where(seen.to(plain.device), plain, plain.new_tensor(fill or 0)).as_subclass(type(results[name]))
+            results[name] = torch.where(seen.to(plain.device), plain, plain.new_tensor(fill or 0)).as_subclass(
+                type(results[name])
+            )
     if not nesting.is_nested(prediction):
         result = results[_ALONE]
         plain = type(prediction) in (torch.Tensor, np.ndarray)
-        return result.as_subclass(torch.Tensor).view(*prediction.shape[:-2], *sample.size) if plain else _beside(result, prediction)
+        return (
+            result.as_subclass(torch.Tensor).view(*prediction.shape[:-2], *sample.size)
+            if plain
+            else _beside(result, prediction)
+        )
     given = prediction if sample.structure is None else nesting.leaves(prediction)
     return sample.built(None, {name: _beside(value, given.get(name)) for name, value in results.items()})
 

@@ -19,7 +19,14 @@ from preprocessors.ops.lower import lower
 from preprocessors.ops.registered import check_signature
 from preprocessors.pipeline import along, halves, stored_layout
 from preprocessors.pipeline.along import Along
-from preprocessors.pipeline.arguments import as_labels, check_choice, check_count, check_is_batch, check_one_each, name_row
+from preprocessors.pipeline.arguments import (
+    as_labels,
+    check_choice,
+    check_count,
+    check_is_batch,
+    check_one_each,
+    name_row,
+)
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain

@@ -122,7 +122,9 @@ def _render_planes(execution: Execution, items: list[_Item], final: bool) -> lis
         group = Group(rows, clips, Form(Kind.TENSOR, clips[0].dtype, clips[0].shape[1]))
         run = _run(tuple(_variant(op, role, carrier) for op in ops))
         (done,) = execution.replay(run, [group], _looking_up([item for item, _ in members]), final)
-        results = carrier.unload(done.images) if isinstance(done.images, torch.Tensor) else map(carrier.unload, done.images)
+        results = (
+            carrier.unload(done.images) if isinstance(done.images, torch.Tensor) else map(carrier.unload, done.images)
+        )
         for (item, planes), result in zip(members, results, strict=True):
             item.target.assign(result.reshape(*planes.shape[:-2], *result.shape[-2:]))
     return bad
@@ -132,7 +134,9 @@ def _render_twins(execution: Execution, items: list[_Item], final: bool) -> list
     """They have one name and owe the same ops."""
     by_row = {item.row: item for item in items}
     groups, unread = gather([item.target.content for item in items], execution.decoding, None, True)
-    bad = [BadRow(items[row.position].row, f"The column {items[0].name!r} cannot be used: {row.cause}") for row in unread]
+    bad = [
+        BadRow(items[row.position].row, f"The column {items[0].name!r} cannot be used: {row.cause}") for row in unread
+    ]
     sources = []
     for group in groups:
         sound = []
@@ -152,7 +156,9 @@ def _render_twins(execution: Execution, items: list[_Item], final: bool) -> list
         params = look_up(op, salt, rows, sizes)
         like = op.draw(sizes, Dice(rows, 0))
         if params.shape != like.shape or not parameters.allowed(op, sizes, params).all():
-            raise ValueError(f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels.")
+            raise ValueError(
+                f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels."
+            )
         return params
 
     def handed_over(image: torch.Tensor, kind: Kind) -> Any:
@@ -163,7 +169,9 @@ def _render_twins(execution: Execution, items: list[_Item], final: bool) -> list
     for row, image in zip(rows.tolist(), images, strict=True):
         by_row.pop(row).target.assign(image)
     known = {row.position for row in bad}
-    return bad + [BadRow(row, f"The column {item.name!r} cannot be decoded.") for row, item in by_row.items() if row not in known]
+    return bad + [
+        BadRow(row, f"The column {item.name!r} cannot be decoded.") for row, item in by_row.items() if row not in known
+    ]
 
 
 def _check_size(size: Any, item: _Item) -> None:

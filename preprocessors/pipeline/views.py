@@ -18,7 +18,9 @@ def split(shared: Execution) -> dict[str, Execution]:
     return {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
 
 
-def run_views(shared: Execution, views: dict[str, Execution], sources: list[Group]) -> tuple[np.ndarray, dict[str, Any]]:
+def run_views(
+    shared: Execution, views: dict[str, Execution], sources: list[Group]
+) -> tuple[np.ndarray, dict[str, Any]]:
     """A row that any view refuses is left out of all."""
     started: dict[str, list[Group]] = {name: [] for name in views}
     with shared.naming_the_largest(sources):

@@ -15,6 +15,7 @@ from preprocessors.ops.cleanup import ClampBoxes, ConvertBoxes, SanitizeBoxes, S
 from preprocessors.ops.geometry import Flip, Geometry, Resample
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.matrices import mapped
+from preprocessors.ops.pad import PadToFit
 from preprocessors.targets.base import Move, Size, as_array, as_coordinates
 from preprocessors.targets.coordinates import Coordinates, floats, scaled
 
@@ -35,14 +36,18 @@ class BoxSet(Coordinates):
             self.format, self.clamping, self.stated_size = value.format, value.clamping_mode, value.canvas_size
         coords, width = as_coordinates(value), _WIDTHS.get(self.format, 4)
         if coords.size and (coords.ndim not in (1, 2) or coords.shape[-1] != width):
-            raise BadImage(f"its shape is {coords.shape}, and {self.format.name} boxes are N×{width}. Check the format.")
+            raise BadImage(
+                f"its shape is {coords.shape}, and {self.format.name} boxes are N×{width}. Check the format."
+            )
         self.coords = (floats(coords) if self.format in _WIDTHS else coords).reshape(-1, width)
         if not np.isfinite(self.coords).all():
             box = np.isfinite(self.coords).all(axis=1).argmin()
             raise BadImage(f"box {box} has a NaN or infinite coordinate. Correct it, or remove it with its labels.")
 
     def value(self, size: Size) -> tv_tensors.BoundingBoxes:
-        return self.kind(torch.from_numpy(self.coords), format=self.format, canvas_size=size, clamping_mode=self.clamping)
+        return self.kind(
+            torch.from_numpy(self.coords), format=self.format, canvas_size=size, clamping_mode=self.clamping
+        )
 
     @property
     def alike(self) -> Hashable:
@@ -77,6 +82,11 @@ class BoxSet(Coordinates):
 
     @classmethod
     def _move(cls, targets: Sequence[Self], move: Move, op: Motion) -> None:
+        if isinstance(op, PadToFit):  # torchvision takes CenterCrop in one go, and clamps only after it
+            mode = targets[0].clamping
+            cls.follow(targets, move._replace(op=SetClamping(None)))
+            super()._move(targets, move, op)
+            return cls.follow(targets, move._replace(op=SetClamping(mode)))
         if not isinstance(op, CropByOverlap):
             return super()._move(targets, move, op)
         owners, coords = cls.joined(targets)

@@ -30,7 +30,9 @@ class PointSet(Coordinates):
         if coords.ndim < 2 and coords.size in (0, 2):
             coords = coords.reshape(-1, 2)
         if coords.shape[-1:] != (2,):
-            raise BadImage(f"its shape is {coords.shape}. Keypoints are K×2 or N×K×2, or 3 with visibility. Reshape it.")
+            raise BadImage(
+                f"its shape is {coords.shape}. Keypoints are K×2 or N×K×2, or 3 with visibility. Reshape it."
+            )
         visible: Any = True
         if self.flags and coords.size:
             visible = as_array(self.flags.content) != 0
@@ -99,7 +101,9 @@ class PointSet(Coordinates):
 
     def _edit_flags(self, keep: Any = True, order: Any = slice(None)) -> None:
         if self.flags:
-            self.flags.content = torch.from_numpy(np.ascontiguousarray((as_array(self.flags.content) * keep)[..., order]))
+            self.flags.content = torch.from_numpy(
+                np.ascontiguousarray((as_array(self.flags.content) * keep)[..., order])
+            )
 
 
 def _inside(coords: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -41,7 +41,9 @@ class Raster(Target):
 class Planes(Raster):
     """A mask, or a further image that gets only the geometry. Each plane moves alone."""
 
-    def __init__(self, value: Any, role: Mask | ExtraImage, decoding: codecs.Decoding, size: Size | None = None) -> None:
+    def __init__(
+        self, value: Any, role: Mask | ExtraImage, decoding: codecs.Decoding, size: Size | None = None
+    ) -> None:
         """`size` is the image's, which tells where a further image has its channels."""
         self.role, self.decoding = role, decoding
         self.kind = tv_tensors.Mask if isinstance(role, Mask) else tv_tensors.Image

@@ -93,7 +93,9 @@ def is_custom(kind: type) -> bool:
 
 def find_rule(kind: type, transform: Any, has_matrix: bool, inverse: bool = False) -> Rule | None:
     if isinstance(transform, Operation):
-        return next((transform.rules[base, inverse] for base in kind.__mro__ if (base, inverse) in transform.rules), None)
+        return next(
+            (transform.rules[base, inverse] for base in kind.__mro__ if (base, inverse) in transform.rules), None
+        )
     rules = getattr(kind, _RULES, {})
     return (None if inverse else rules.get(type(transform))) or (rules.get(None) if has_matrix else None)
 
@@ -102,7 +104,11 @@ def obstacle(op: Op, transform: Any, kind: type) -> str | None:
     """Why a kind of target cannot follow this op of `transform`, and the remedy. None if it can."""
     if isinstance(op, Fan | Mix):
         return "it makes or blends several pictures, which no one target fits. Use it without targets."
-    if isinstance(op, Pad) and op.border != Border.CONSTANT and kind in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints):
+    if (
+        isinstance(op, Pad)
+        and op.border != Border.CONSTANT
+        and kind in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+    ):
         return "its padding would repeat objects that have no target. Use padding_mode='constant'."
     if not op.moves or kind is FullImage or (isinstance(op, Motion) and kind in BUILT_IN):
         return None

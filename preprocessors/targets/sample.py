@@ -131,7 +131,9 @@ def recognised(leaf: Any, decoding: codecs.Decoding) -> Target:
 
 def follow(samples: Sequence[Sample], move: Move) -> None:
     """Take the targets of each sample through its row of `move`."""
-    for targets, rows in in_batches((row, target) for row, each in enumerate(samples) for target in each.followers.values()):
+    for targets, rows in in_batches(
+        (row, target) for row, each in enumerate(samples) for target in each.followers.values()
+    ):
         targets[0].follow(targets, move.take(np.array(rows)))
 
 

@@ -46,7 +46,9 @@ class Schema:
                 self.links[name] = by_default if declared.labels is None else declared.labels
             if isinstance(declared, KeyPoints) and declared.visibility:
                 flags.append(declared.visibility)
-        self.labels = list(dict.fromkeys(name for own in (*self.links.values(), flags) for name in own if name not in targets))
+        self.labels = list(
+            dict.fromkeys(name for own in (*self.links.values(), flags) for name in own if name not in targets)
+        )
         if columns is not None and (missing := [name for name in (*targets, *self.labels) if name not in columns]):
             raise ValueError(f"targets= names the column {missing[0]!r}, and there are only {list(columns)}.")
         notes = [note.format(name) for name in self.links for note in (FORMAT, CANVAS)]
@@ -175,7 +177,12 @@ def _kind(name: str, declared: Any) -> type:
 
 
 def _target(
-    name: str, declared: Any, cells: Mapping[str, Any], targets: dict[str, Target], size: Size, decoding: codecs.Decoding
+    name: str,
+    declared: Any,
+    cells: Mapping[str, Any],
+    targets: dict[str, Target],
+    size: Size,
+    decoding: codecs.Decoding,
 ) -> Target:
     cell = cells[name]
     if isinstance(declared, type):
@@ -185,9 +192,15 @@ def _target(
     target: Target
     if isinstance(declared, Boxes):
         format = box_format(declared.format)
-        stated = (cell.format if isinstance(cell, tv_tensors.BoundingBoxes) else None) or cells.get(FORMAT.format(name)) or format
+        stated = (
+            (cell.format if isinstance(cell, tv_tensors.BoundingBoxes) else None)
+            or cells.get(FORMAT.format(name))
+            or format
+        )
         if box_format(stated) is not format:
-            raise BadImage(f"it is declared as {format.name} and says that it is {box_format(stated).name}. Declare that.")
+            raise BadImage(
+                f"it is declared as {format.name} and says that it is {box_format(stated).name}. Declare that."
+            )
         target = BoxSet(cell, format, declared.clamping_mode)
     else:
         flags: Any = targets[declared.visibility] if declared.visibility else None

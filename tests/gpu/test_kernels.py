@@ -12,7 +12,6 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Pipeline
 from preprocessors.images import HEIGHT
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.dice import Dice
 from preprocessors.pipeline.fuse import Pass
 from preprocessors.pipeline.job import Job
 from preprocessors.pipeline.samples import as_pixels

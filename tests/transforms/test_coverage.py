@@ -8,19 +8,10 @@ from torchvision.transforms import v2
 from preprocessors.ops.lower import LOWERINGS
 
 AS_WRITTEN = {"Lambda", "ToPILImage"}  # the user's own code, and the hand-over to it
-FOR_TARGETS = {
-    "ClampBoundingBoxes",
-    "ClampKeyPoints",
-    "ConvertBoundingBoxFormat",
-    "RandomIoUCrop",
-    "SanitizeBoundingBoxes",
-    "SanitizeKeyPoints",
-    "SetClampingMode",
-}
 NO_TRANSFORMS = {"AutoAugmentPolicy", "Compose", "InterpolationMode", "Transform"}  # Compose is flattened
 
 
 def test_every_public_transform_is_compiled_or_listed():
     public = {kind for module in (v1, v2) for _, kind in inspect.getmembers(module, inspect.isclass)}
     missing = {kind.__name__ for kind in public if kind not in LOWERINGS} - NO_TRANSFORMS
-    assert missing == AS_WRITTEN | FOR_TARGETS & missing, "These run as written. Compile them, or list them here."
+    assert missing == AS_WRITTEN, "These run as written. Compile them, or list them here."
