@@ -14,9 +14,9 @@ def bind(work: Work) -> Callable[[int, int, int], None]:
     sources, targets, params = work.sources[:, :3].tolist(), work.targets[:, :3].tolist(), work.params.tolist()
 
     def array(scratch: int, address: int, height: int, width: int) -> np.ndarray:
-        memory = ctypes.c_char * (channels * height * width * dtype.itemsize)
+        memory = ctypes.c_uint8 * (channels * height * width * dtype.itemsize)
         at = address if address > 0 else scratch - address
-        return np.frombuffer(memory.from_address(at), dtype).reshape(channels, height, width)
+        return np.ctypeslib.as_array(memory.from_address(at)).view(dtype).reshape(channels, height, width)
 
     def run(scratch: int, start: int, stop: int) -> None:
         for row in range(start, stop):

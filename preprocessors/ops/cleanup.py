@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -21,6 +21,7 @@ class Cleanup(Op):
 class Sanitize(Cleanup):
     """Drop members of the sample's first target of the kind that it `needs`, with their labels."""
 
+    needs: ClassVar[type]
     find_labels: Callable[[Any], Any]
 
 

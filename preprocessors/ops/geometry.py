@@ -112,7 +112,7 @@ class Pad(Geometry):
         return stretching(1, params[:, :2])
 
     def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
-        return params.any(axis=1)
+        return params.max(axis=1) > 0
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         top, left, bottom, right = params

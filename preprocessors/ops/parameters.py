@@ -104,7 +104,7 @@ def named(op: Op, params: list[Any]) -> dict[str, Any]:
     return {names[1:]: params} if names.startswith("*") else dict(zip(names.split(), params, strict=False))
 
 
-def unnamed(op: Op, values: dict[str, Any], like: np.ndarray) -> np.ndarray | None:
+def unnamed(op: Op, values: Any, like: np.ndarray) -> np.ndarray | None:
     """The row of parameters behind `values`, or None unless it has the length and kind of number of `like`."""
     names = named(op, like.tolist())
     if not isinstance(values, dict) or values.keys() != names.keys():
@@ -120,7 +120,7 @@ def unnamed(op: Op, values: dict[str, Any], like: np.ndarray) -> np.ndarray | No
 
 def allowed(op: Op, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
     """The rows whose parameters the kernels, which check nothing, can take."""
-    return _entry(op).check(op, sizes, params).all(axis=1)
+    return np.asarray(_entry(op).check(op, sizes, params).all(axis=1))
 
 
 def _entry(op: Op) -> _Entry:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -77,7 +76,7 @@ class Operation:
         params = self.draw(rng, height, width) if self.draw else {}
         if isinstance(params, Mapping):
             params = {name: value.item() if isinstance(value, np.generic) else value for name, value in params.items()}
-            if all(isinstance(value, numbers.Real) and abs(value) <= 2**53 for value in params.values()):
+            if all(isinstance(value, int | float) and abs(value) <= 2**53 for value in params.values()):
                 return params
         raise TypeError(f"The draw of {self.__name__} must return a dict of numbers up to 2**53, not {params!r}.")
 

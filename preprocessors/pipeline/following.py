@@ -86,6 +86,11 @@ class Following:
             self.trails[row].sample.kind = form.kind
         return self._news()
 
+    def hold(self, rows: np.ndarray) -> None:
+        """The kernels of the last walk will run later, in a process that would walk the same nodes again."""
+        for row in rows.tolist():
+            self.trails[row].ahead = True
+
     def enter(self, node: Node, rows: np.ndarray) -> list[BadRow]:
         """A node whose branches the caller runs."""
         self._enter(node, node.op, rows.tolist())
@@ -195,7 +200,7 @@ class Following:
 
     def _draw(self, node: Node, op: Op, rows: list[int], trails: list[Trail], sizes: np.ndarray) -> np.ndarray:
         dice, replays = node.dice(self._keys[rows]), trails[0].replay is not None
-        leaders = [trail.sample.first(op.needs) for trail in trails] if op.needs and not replays else []
+        leaders: list[Any] = [trail.sample.first(op.needs) for trail in trails] if op.needs and not replays else []
         if None in leaders:
             raise TypeError(f"{self._name(rows[leaders.index(None)])}: {needs_text(node)}")
         try:

@@ -74,8 +74,8 @@ class FirstHalf(Execution):
             if start and isinstance(start, list) and isinstance(start[0], Pass):
                 assert isinstance(self.cpu, OnCpu)
                 form, group = group.form, self._followed(middle, start, rest, group)
-                for row in group.rows.tolist() if self.following else ():
-                    self.following.trails[row].ahead = True
+                if self.following:
+                    self.following.hold(group.rows)
                 return self._launch(start[:1], form, group, _Cutter(self.cpu), False) if len(group.rows) else []
         pieces = [_Piece(_portable(image.movedim(-3, -1).clone()), _WHOLE) for image in group.images]
         return [Group(group.rows, pieces, group.form)]

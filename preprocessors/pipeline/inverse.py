@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +55,7 @@ def restore(
 
 def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
     """The steps that moved a row's pixels."""
-    moves = []
+    moves: list[tuple[Node, Move]] = []
     for step in records.steps_of(record):
         place, node = step["step"], nodes.get(step["step"])
         if step.get("as_written"):
@@ -130,7 +130,7 @@ def _typed(prediction: Any) -> Any:
     return tensor.as_subclass(tv_tensors.Image if tensor.is_floating_point() else tv_tensors.Mask)
 
 
-def _undo(sample: Sample, node: Node, move: Move, settle: hooks.Settle) -> None:
+def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], None]) -> None:
     op, size = move.op, tuple(move.sizes[0].tolist())
     matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
     if isinstance(op, Motion):

@@ -260,7 +260,7 @@ class Pipeline:
         sources = self._follow(execution, self._sources(execution, samples, among_colour, extras), extras)
         kept, (crops, table) = execution(sources)
         following = execution.following
-        trails = following and [cloudpickle.dumps(following.trails[row]) for row in kept.tolist()]
+        trails = [cloudpickle.dumps(following.trails[row]) for row in kept.tolist()] if following else None
         return halves.Prepared(crops, table, kept, bad, trails)
 
     def finish(

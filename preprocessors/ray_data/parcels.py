@@ -38,7 +38,7 @@ def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) ->
         if decoder == "gpu":
             parcels = [_whole(cell, int(keys[row]), among_colour, name(row)) for row, cell in enumerate(cells)]
             return Result(parcels, np.arange(len(keys)), [])
-        crops, table, kept, bad = views.pipeline.prepare(cells, keys, name, among_colour=among_colour)
+        crops, table, kept, bad, _ = views.pipeline.prepare(cells, keys, name, among_colour=among_colour)
         return Result(list(map(_Parcel, crops, table.tolist(), map(name, kept.tolist()))), kept, bad)
 
     for piece in in_pieces(views, block, batch_size, run):

@@ -40,7 +40,7 @@ class Target:
     @property
     def alike(self) -> Hashable:
         """Equal for targets that `follow` can take together."""
-        return type(self)
+        return type(self).__name__
 
     @classmethod
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
@@ -84,7 +84,7 @@ class Plain(Target):
             self.content = copy.copy(self.content)
 
     def count(self) -> int | None:
-        sized = hasattr(self.content, "__len__") and getattr(self.content, "ndim", 1)
+        sized = hasattr(self.content, "__len__") and getattr(self.content, "shape", None) != ()
         return len(self.content) if sized and not isinstance(self.content, str | bytes) else None
 
     def keep(self, wanted: np.ndarray) -> None:

@@ -106,5 +106,5 @@ class PointSet(Coordinates):
             )
 
 
-def _inside(coords: np.ndarray, size: np.ndarray) -> np.ndarray:
+def _inside(coords: np.ndarray, size: np.ndarray) -> Any:
     return ((coords >= 0) & (coords < size[::-1])).all(axis=-1)

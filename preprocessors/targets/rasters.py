@@ -138,7 +138,7 @@ class Planes(Raster):
 
     def transpose(self, size: Size) -> None:
         """At once, since no kernel does it. It may owe flips, and nothing else."""
-        axes = [owed.op.axis - 2 for owed in self.owed if isinstance(owed.op, Flip)]
+        axes = tuple(owed.op.axis - 2 for owed in self.owed if isinstance(owed.op, Flip))
         self.assign(np.flip(self.planes(size).numpy(force=True), axes).swapaxes(-1, -2))
         self._mirror()
 
@@ -170,4 +170,4 @@ def _tensor(array: Any) -> torch.Tensor:
     array = np.asarray(array)
     if array.dtype.kind not in "biuf":
         raise BadImage(f"it holds {array.dtype}, not numbers. Give an array, or the bytes of a PNG.")
-    return torch.from_dlpack(np.require(array, array.dtype.newbyteorder("="), "CA"))
+    return torch.from_dlpack(np.require(array, array.dtype.newbyteorder("="), ["C", "A"]))

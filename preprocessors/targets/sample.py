@@ -91,7 +91,7 @@ class Sample:
         """The structure, around these values."""
         return nesting.rebuilt(self.structure, iter((values | {self.image: image} if self.image else values).values()))
 
-    def first(self, kind: type) -> str | None:
+    def first(self, kind: type | None) -> str | None:
         return next((name for name, target in self.followers.items() if target.kind is kind), None)
 
     def instances(self, kind: type, find_labels: Callable[[Any], Any]) -> dict[str, Sequence[str]]:

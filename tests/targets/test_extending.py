@@ -44,7 +44,13 @@ def test_a_hook_sees_each_step_that_a_row_takes():
     sample = scene(0)
     pipe = Pipeline(v2.Compose(steps), hook=lambda step, targets: seen.append((step, dict(targets))))
     [result] = pipe([sample])
-    assert [step.name for step, _ in seen] == ["RandomResizedCrop", "RandomHorizontalFlip", "RandomApply", "RandomApply", "abs_image"]
+    assert [step.name for step, _ in seen] == [
+        "RandomResizedCrop",
+        "RandomHorizontalFlip",
+        "RandomApply",
+        "RandomApply",
+        "abs_image",
+    ]
     (crop, targets), box = seen[0], [seen[0][0].params[name] for name in ("top", "left", "height", "width")]
     assert (crop.transform, crop.size, crop.new_size) == (steps[0], tuple(sample["image"].shape[1:]), (16, 16))
     for name in ("boxes", "masks", "points"):
@@ -76,7 +82,9 @@ def test_mistakes_in_a_hook():
     with pytest.raises(TypeError, match=r"must take \(step, targets\)"):
         Pipeline(FLIP, hook=lambda targets: None)
     with pytest.raises(BadRowError, match=r"After the hook.*'labels' has 5 entries for the 1"):
-        Pipeline(FLIP, targets={"boxes": Boxes("XYXY")}, hook=lambda _, targets: {"boxes": targets["boxes"][:1]})([scene(0)])
+        Pipeline(FLIP, targets={"boxes": Boxes("XYXY")}, hook=lambda _, targets: {"boxes": targets["boxes"][:1]})(
+            [scene(0)]
+        )
     with pytest.raises(ZeroDivisionError, match="Row 9"):
         Pipeline(FLIP, hook=lambda step, targets: 1 / 0)(IMAGES[:1], ids=[9])
 
@@ -138,7 +146,10 @@ def test_a_wrong_result_is_refused():
 def test_an_operation_that_moves_pixels_needs_a_rule_for_each_target():
     transpose = transposing()
     transform = v2.Compose([FLIP, v2.RandomApply([transpose], 0.999), v2.Pad([1, 2])])
-    for kind, function in (tv_tensors.BoundingBoxes, lambda boxes, step: boxes[:, [1, 0, 3, 2]]), (tv_tensors.Mask, lambda mask, step: mask.mT):
+    for kind, function in (
+        (tv_tensors.BoundingBoxes, lambda boxes, step: boxes[:, [1, 0, 3, 2]]),
+        (tv_tensors.Mask, lambda mask, step: mask.mT),
+    ):
         with pytest.raises(TypeError, match=rf"{kind.__name__} targets cannot follow transpose.*@rule"):
             Pipeline(transform, targets={"boxes": Boxes("XYXY"), "masks": Mask()})
         rule(kind, transpose)(function)
@@ -147,7 +158,9 @@ def test_an_operation_that_moves_pixels_needs_a_rule_for_each_target():
     sample = {name: scene(0, clamping_mode=None)[name] for name in ("image", "boxes", "masks")}
     pipe = Pipeline(transform, seed=0)
     [result], records = pipe([sample], return_params=True)
-    expected = v2.Compose([v2.RandomRotation((-90, -90), expand=True), v2.RandomHorizontalFlip(1), v2.Pad([1, 2])])(FLIP(sample))
+    expected = v2.Compose([v2.RandomRotation((-90, -90), expand=True), v2.RandomHorizontalFlip(1), v2.Pad([1, 2])])(
+        FLIP(sample)
+    )
     assert_same(result, expected, levels=0)
 
     del result["image"], sample["image"]
@@ -170,14 +183,18 @@ def test_a_users_own_kind_of_target():
     rule(Outline)(lambda outline, step: Outline(step.map(outline.points)))
     rule(Side, v2.RandomHorizontalFlip)(lambda side, step: Side({"left": "right", "right": "left"}[side.name]))
     image, points = torch.zeros(3, 10, 20), np.array([[2.0, 3], [8, 9]])
-    pipe = Pipeline(v2.Compose([v2.RandomApply([FLIP], 1), v2.RandomResizedCrop((20, 40), (1, 1), (2, 2)), v2.RandomInvert()]))
+    pipe = Pipeline(
+        v2.Compose([v2.RandomApply([FLIP], 1), v2.RandomResizedCrop((20, 40), (1, 1), (2, 2)), v2.RandomInvert()])
+    )
     [(_, outline)], records = pipe([(image, Outline(points))], return_params=True)
     assert outline.points.tolist() == [[36, 6], [24, 18]]
     assert pipe.inverse([outline], records)[0].points.tolist() == points.tolist()
 
     declared = cloudpickle.loads(cloudpickle.dumps(Pipeline(v2.RandomHorizontalFlip(), seed=0, targets={"side": Side})))
     results, records = declared([{"image": image, "side": "left"}] * 9, return_params=True)
-    assert [each["side"].name for each in results] == [["left", "right"][r["steps"][0]["params"]["flipped"]] for r in records]
+    assert [each["side"].name for each in results] == [
+        ["left", "right"][r["steps"][0]["params"]["flipped"]] for r in records
+    ]
     with pytest.raises(TypeError, match="Side targets cannot follow Pad"):
         Pipeline(v2.Pad(1), targets={"side": Side})
 

@@ -58,6 +58,8 @@ def test_warps(name, format, dtype):
     for ours, theirs in both(WARPS[name](), [scene(seed, format, dtype) for seed in range(5)]):
         for mask in ("masks", "classes"):  # nearest may fall either way on an exact tie
             assert (ours.pop(mask) != theirs.pop(mask)).float().mean() < 0.002
+        for target in theirs["boxes"], theirs["points"]:  # after expanding, torchvision's may not be its image's
+            target.canvas_size = theirs["image"].shape[1:]
         assert_same(ours, theirs)
 
 

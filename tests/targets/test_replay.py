@@ -19,7 +19,12 @@ FLIP = v2.RandomHorizontalFlip(1)
 
 
 def everything():
-    warps = [v2.RandomRotation(40, expand=True), v2.RandomAffine(9, (0.1, 0.1)), v2.RandomPerspective(), v2.ElasticTransform(9.0, 1.0)]
+    warps = [
+        v2.RandomRotation(40, expand=True),
+        v2.RandomAffine(9, (0.1, 0.1)),
+        v2.RandomPerspective(),
+        v2.ElasticTransform(9.0, 1.0),
+    ]
     colours = [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.RandomPhotometricDistort(), v2.GaussianBlur(3), v2.JPEG((20, 90))]
     nested = v2.RandomOrder([v2.RandomChoice(warps), v2.RandomApply([v2.RandomChoice(colours)]), v2.RandomZoomOut()])
     policies = v2.RandomChoice([v2.RandAugment(), v2.AutoAugment(), v2.AugMix(mixture_width=2)])
@@ -32,7 +37,9 @@ def test_replay_through_json_gives_the_same_pixels():
     results, records = Pipeline(everything(), seed=1)(images, return_params=True)
     assert torch.equal(results, Pipeline(everything(), seed=1)(images))
     assert json.loads(json.dumps(records, allow_nan=False)) == records
-    again, recorded = Pipeline(everything(), seed=2)(images[::-1], params=list(map(json.dumps, records[::-1])), return_params=True)
+    again, recorded = Pipeline(everything(), seed=2)(
+        images[::-1], params=list(map(json.dumps, records[::-1])), return_params=True
+    )
     assert torch.equal(again.flip(0), results) and recorded[::-1] == records
 
 
@@ -41,15 +48,21 @@ def test_the_stored_form_of_parameters():
     record = {
         "size": [4, 6],
         "steps": [
-            {"step": "RandomResizedCrop.CropArea", "size": [4, 6], "params": {"top": 1, "left": 2, "height": 1, "width": 2}},
+            {
+                "step": "RandomResizedCrop.CropArea",
+                "size": [4, 6],
+                "params": {"top": 1, "left": 2, "height": 1, "width": 2},
+            },
             {"step": "RandomResizedCrop.ResizeTo", "size": [1, 2], "params": {"new_height": 1, "new_width": 2}},
             {"step": "RandomApply.Maybe", "params": {"branches": [0]}},
             {"step": "RandomApply.Maybe/0/RandomHorizontalFlip.Flip", "size": [1, 2], "params": {"flipped": 1}},
-            {"step": "RandomApply.Maybe/0/ColorJitter.Jitter", "params": {"turns": [0.0, 2.0]}},
+            {"step": "RandomApply.Maybe/0/ColorJitter.Brightness", "params": {"factor": 2.0}},
             {"step": "abs", "as_written": True},
         ],
     }
-    result, again = Pipeline(v2.Compose(steps))([torch.arange(24, dtype=torch.uint8).view(1, 4, 6)], params=[record], return_params=True)
+    result, again = Pipeline(v2.Compose(steps))(
+        [torch.arange(24, dtype=torch.uint8).view(1, 4, 6)], params=[record], return_params=True
+    )
     assert result.tolist() == [[[[18, 16]]]] and again == [record]
 
 
@@ -69,7 +82,9 @@ def test_views_clips_and_mixing_replay():
     results, records = Pipeline({"a": crop, "b": v2.Compose([crop, noise])}, seed=0)(clips, return_params=True)
     assert_same(Pipeline({"a": crop, "b": v2.Compose([crop, noise])})(clips, params=records), results)
     assert not torch.equal(results["b"][:, 0], results["b"][:, 1])
-    mixing = v2.Compose([v2.ToDtype(torch.float32), v2.RandomChoice([v2.MixUp(num_classes=8), v2.CutMix(num_classes=8)])])
+    mixing = v2.Compose(
+        [v2.ToDtype(torch.float32), v2.RandomChoice([v2.MixUp(num_classes=8), v2.CutMix(num_classes=8)])]
+    )
     pipe = Pipeline(crop, batch_transform=mixing)
     results, records = pipe(IMAGES, labels=range(8), return_params=True)
     assert_same(pipe(IMAGES, labels=range(8), params=records), results)
@@ -95,7 +110,10 @@ def test_edited_parameters_never_reach_a_kernel_unchecked():
     records = copy.deepcopy(records)
     for record in records:
         params = rng.choice([step["params"] for step in record["steps"] if step["params"]])
-        name, value = rng.choice(list(params)), rng.choice([-1, -(2**40), 0, 0.5, 7, 99, 2**31, 1e300, float("nan"), None, "a", [1]])
+        name, value = (
+            rng.choice(list(params)),
+            rng.choice([-1, -(2**40), 0, 0.5, 7, 99, 2**31, 1e300, float("nan"), None, "a", [1]]),
+        )
         if isinstance(params[name], list):
             params[name][rng.randrange(len(params[name]))] = value
         else:
@@ -117,7 +135,10 @@ def test_coordinates_come_back(format):
     results, records = pipe(samples, return_params=True)
     restored = pipe.inverse([{name: each[name] for name in ("boxes", "points", "labels")} for each in results], records)
     for ours, sample in zip(restored, samples, strict=True):
-        corners = [v2.ConvertBoundingBoxFormat("XYXYXYXY" if "R" in format else "XYXY")(each["boxes"]) for each in (ours, sample)]
+        corners = [
+            v2.ConvertBoundingBoxFormat("XYXYXYXY" if "R" in format else "XYXY")(each["boxes"])
+            for each in (ours, sample)
+        ]
         torch.testing.assert_close(corners[0].sort().values, corners[1].sort().values, atol=0.01, rtol=0)
         assert ours["boxes"].canvas_size == sample["boxes"].canvas_size
         assert_same([ours["points"], ours["labels"]], [sample["points"], sample["labels"]])
@@ -126,8 +147,13 @@ def test_coordinates_come_back(format):
 @devices
 def test_masks_heat_maps_and_points_come_back_through_warps(device):
     bilinear = v2.InterpolationMode.BILINEAR
-    warps = [v2.RandomRotation(60, bilinear, expand=True), v2.RandomAffine(20, scale=(0.7, 0.8), interpolation=bilinear)]
-    pipe = Pipeline(v2.Compose([v2.Pad(6), *warps, v2.RandomPerspective(0.2, 1), FLIP, v2.Resize(200)]), seed=0, device=device)
+    warps = [
+        v2.RandomRotation(60, bilinear, expand=True),
+        v2.RandomAffine(20, scale=(0.7, 0.8), interpolation=bilinear),
+    ]
+    pipe = Pipeline(
+        v2.Compose([v2.Pad(6), *warps, v2.RandomPerspective(0.2, 1), FLIP, v2.Resize(200)]), seed=0, device=device
+    )
     mask = torch.zeros(40, 50, dtype=torch.int64)
     mask[8:30, 5:27] = 1000
     points = tv_tensors.KeyPoints([[3.0, 4], [40, 30]], canvas_size=(40, 50))
@@ -156,7 +182,12 @@ def test_declared_predictions_swap_their_pairs_back():
     targets = {"joints": KeyPoints([(0, 1)]), "heat": ExtraImage(flip_pairs=[(0, 1)]), "boxes": Boxes("XYWH")}
     _, records = Pipeline(FLIP)([torch.zeros(3, 8, 10)], return_params=True)
     heat = torch.rand(2, 8, 10)
-    prediction = {"joints": np.array([[1, 2, 0.9], [4, 5, 0.1]]), "heat": heat, "boxes": [[1, 1, 2, 2]], "labels": [1, 2]}
+    prediction = {
+        "joints": np.array([[1, 2, 0.9], [4, 5, 0.1]]),
+        "heat": heat,
+        "boxes": [[1, 1, 2, 2]],
+        "labels": [1, 2],
+    }
     [result] = Pipeline(FLIP).inverse([prediction], records, targets=targets)
     assert result["joints"].tolist() == [[5, 5, 0.1], [8, 2, 0.9]] and result["boxes"].tolist() == [[7, 1, 2, 2]]
     assert torch.equal(result["heat"], heat.flip(0, 2)) and result["labels"] == [1, 2]

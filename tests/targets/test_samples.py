@@ -51,7 +51,9 @@ def test_structures_come_back_as_they_went_in():
 
 def test_encoded_images_count_as_images():
     given = scene(1)
-    transform = v2.Compose([v2.Pad(2, {tv_tensors.Image: 9}), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None})])
+    transform = v2.Compose(
+        [v2.Pad(2, {tv_tensors.Image: 9}), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None})]
+    )
     [ours] = Pipeline(transform)([(png(given["image"].permute(1, 2, 0).numpy()), given["boxes"])])
     assert_same(ours, transform((given["image"], given["boxes"])), levels=0)
 
@@ -83,7 +85,11 @@ def test_results_go_as_soon_as_the_caller_drops_them():
 @devices
 def test_a_row_with_no_boxes_left_stays(device):
     transform = v2.Compose([v2.CenterCrop((6, 8)), v2.SanitizeBoundingBoxes()])
-    rows = [row([]), row([[0.0, 0, 3, 3], [25, 15, 30, 20]]), {"image": IMAGE, "boxes": None, "labels": None, "masks": []}]
+    rows = [
+        row([]),
+        row([[0.0, 0, 3, 3], [25, 15, 30, 20]]),
+        {"image": IMAGE, "boxes": None, "labels": None, "masks": []},
+    ]
     for result in Pipeline(transform, targets=TARGETS, device=device)(rows):
         assert (result["boxes"].shape, result["labels"].shape, result["masks"].shape) == ((0, 4), (0,), (0, 6, 8))
         assert (result["boxes"].dtype, result["labels"].dtype) == (torch.float32, torch.int64)
@@ -111,7 +117,11 @@ def test_labels_getters_are_followed():
 @pytest.mark.parametrize("apart", [False, True])
 def test_keypoints_swap_and_lose_visibility(apart):
     points = np.array([[[29, 3, 2], [8, 5, 1], [12, 5, 0], [29.5, 19.5, 2]]], np.float32)
-    sample = {"image": IMAGE, "joints": points[..., :2], "seen": points[..., 2]} if apart else {"image": IMAGE, "joints": points}
+    sample = (
+        {"image": IMAGE, "joints": points[..., :2], "seen": points[..., 2]}
+        if apart
+        else {"image": IMAGE, "joints": points}
+    )
 
     def run(*steps):
         targets = {"joints": KeyPoints([(1, 2)], visibility="seen" if apart else None)}
@@ -133,7 +143,9 @@ def test_masks_as_files(tmp_path):
     pipe = Pipeline(FLIP, targets={"mask": Mask()})
     for result in pipe([{"image": IMAGE, "mask": cell} for cell in cells]):
         assert result["mask"].tolist() == ids[:, ::-1].tolist()
-    deep, bits = pipe([{"image": IMAGE, "mask": cell} for cell in (png(ids * np.uint16(9000)), [png(ids > 1), png(ids > 3)])])
+    deep, bits = pipe(
+        [{"image": IMAGE, "mask": cell} for cell in (png(ids * np.uint16(9000)), [png(ids > 1), png(ids > 3)])]
+    )
     assert deep["mask"].tolist() == (ids[:, ::-1] * np.uint16(9000)).tolist()
     assert bits["mask"].tolist() == np.stack([ids > 1, ids > 3])[..., ::-1].tolist()
     with pytest.raises(BadRowError, match=r"Sample 0.*'mask'.*colour picture"):
@@ -164,9 +176,20 @@ def test_damaged_run_lengths_are_refused():
 def test_depth_shares_only_the_geometry(device):
     depth = np.random.default_rng(0).uniform(0, 80, (20, 30)).astype(np.float32)
     geometry = [v2.Resize((31, 17)), FLIP, v2.Pad(1, 50)]
-    transform = v2.Compose([*geometry, v2.RandomInvert(1), v2.ToDtype(torch.float32, scale=True), v2.Normalize([1], [2])])
-    targets = {"depth": ExtraImage(fill=-1), "millimetres": ExtraImage(interpolation="nearest"), "normals": ExtraImage()}
-    sample = {"image": IMAGE, "depth": depth, "millimetres": png((depth * 800).astype(np.uint16)), "normals": np.dstack([depth] * 3)}
+    transform = v2.Compose(
+        [*geometry, v2.RandomInvert(1), v2.ToDtype(torch.float32, scale=True), v2.Normalize([1], [2])]
+    )
+    targets = {
+        "depth": ExtraImage(fill=-1),
+        "millimetres": ExtraImage(interpolation="nearest"),
+        "normals": ExtraImage(),
+    }
+    sample = {
+        "image": IMAGE,
+        "depth": depth,
+        "millimetres": png((depth * 800).astype(np.uint16)),
+        "normals": np.dstack([depth] * 3),
+    }
     [result] = Pipeline(transform, targets=targets, device=device)([sample])
     expected = v2.Compose(geometry[:2])(torch.from_numpy(depth)[None])
     torch.testing.assert_close(result["depth"].cpu(), v2.Pad(1, -1)(expected), atol=1e-3, rtol=0)
@@ -203,7 +226,11 @@ def test_a_row_that_a_step_refuses_takes_its_targets_with_it():
     results = Pipeline(v2.Compose([FLIP, v2.RandomCrop(45)]), seed=0, on_error="skip")(samples)
     large = [(i, sample) for i, sample in enumerate(samples) if min(sample["image"].shape[1:]) >= 45]
     assert 0 < len(large) < 12
-    assert_same(results, Pipeline(v2.Compose([FLIP, v2.RandomCrop(45)]), seed=0)([s for _, s in large], [i for i, _ in large]), levels=0)
+    assert_same(
+        results,
+        Pipeline(v2.Compose([FLIP, v2.RandomCrop(45)]), seed=0)([s for _, s in large], [i for i, _ in large]),
+        levels=0,
+    )
 
 
 @pytest.mark.parametrize(
