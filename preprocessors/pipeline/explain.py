@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -37,25 +38,25 @@ def explain(plan: Plan, form: Form, on_gpu: bool, declared: Sequence[type] = ())
 
 
 def _targets(plan: Plan, declared: Sequence[type]) -> Iterator[str]:
-    """Which kinds of target each step handles."""
-    kinds = list(dict.fromkeys([*BUILT_IN, *declared]))
-    yield "Targets:"
+    """Which kinds of target each step handles. Steps that leave them alone are not listed."""
+    kinds, steps = list(dict.fromkeys([*BUILT_IN, *declared])), defaultdict(list)
     for step in plan.steps:
-        own = Plan((replace(step, batched=True),)) if isinstance(step, Native) else None
-        nodes = own.nodes if own else []
+        nodes = Plan((replace(step, batched=True),)).nodes if isinstance(step, Native) else []
         refused = [kind for kind in kinds if any(obstacle(node.op, node.step.transform, kind) for node in nodes)]
+        moved = [kind for kind in kinds if kind not in refused and any(node.op.moves for node in nodes)]
+        verbs = [
+            f"{verb} {', '.join(kind.__name__ for kind in own)}"
+            for verb, own in (("moves", moved), ("refuses", refused))
+            if own
+        ]
         if isinstance(step, Call):
-            text = "takes none" if step.batched else "receives the whole sample, and inverse cannot cross it"
-        elif any(node.op.moves for node in nodes) or refused:
-            handled = ", ".join(kind.__name__ for kind in kinds if kind not in refused)
-            parts = (
-                f"moves {handled}" * bool(handled),
-                f"refuses {', '.join(k.__name__ for k in refused)}" * bool(refused),
-            )
-            text = "; ".join(filter(None, parts))
-        else:
-            text = "changes only targets" if any(isinstance(node.op, Cleanup) for node in nodes) else "moves none"
-        yield f"     {step.name} {text}"
+            verbs = ["refuses all" if step.batched else "receives the whole sample, and stops inverse"]
+        elif any(isinstance(node.op, Cleanup) for node in nodes):
+            verbs.append("tidies boxes or keypoints")
+        if verbs:
+            steps["; ".join(verbs)].append(step.name)
+    yield "Targets:" if steps else "Targets: no step changes any"
+    yield from (f"     {', '.join(dict.fromkeys(names))}: {text}" for text, names in steps.items())
 
 
 class _Walk:

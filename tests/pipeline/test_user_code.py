@@ -139,12 +139,14 @@ def test_explain():
         "3. as written: flipud, because it is Python code. It receives a PIL image.",
         "4. fused: one numba pass from uint8 to float32",
         "     ToTensor()",
-        "Targets: images only",
+        "Targets:",
+        "     Resize, CenterCrop: moves BoundingBoxes, Mask, KeyPoints, Image",
+        "     flipud: receives the whole sample, and stops inverse",
     ]
 
 
 def explained(*steps, sample=None):
-    return [line.strip() for line in Pipeline(v2.Compose(steps)).explain(sample).splitlines()[1:-1]]
+    return [line.strip() for line in Pipeline(v2.Compose(steps)).explain(sample).split("Targets:")[0].splitlines()[1:]]
 
 
 def test_explain_lists_every_step_and_no_idle_pass():

@@ -48,7 +48,7 @@ def test_a_row_that_one_view_refuses_leaves_all():
 def test_two_halves():
     pipe = Pipeline({**VIEWS, "own": v2.Compose([lambda image: image.rotate(9), evaluation()])}, seed=0)
     keys = pipe.keys(range(4), 0)
-    crops, table, _, _ = pipe.prepare(FILES, keys, str)
+    crops, table, *_ = pipe.prepare(FILES, keys, str)
     torch.testing.assert_close(pipe.finish(crops, table, str).images, pipe.run(FILES, keys, str).images, rtol=0, atol=0)
 
 

@@ -333,6 +333,6 @@ def test_two_halves_make_the_same_as_one(middle):
 
 def test_explain_says_which_targets_each_step_handles():
     text = Pipeline(v2.Compose([FLIP, v2.Pad(1, padding_mode="edge"), v2.RandomInvert(), CLEAN, abs])).explain(scene(0))
-    assert "RandomHorizontalFlip moves BoundingBoxes, Mask, KeyPoints, Image" in text
-    assert "Pad moves Mask, Image; refuses BoundingBoxes, KeyPoints" in text
-    assert "RandomInvert moves none" in text and "abs receives the whole sample" in text
+    assert "RandomHorizontalFlip: moves BoundingBoxes, Mask, KeyPoints, Image" in text
+    assert "Pad: moves Mask, Image; refuses BoundingBoxes, KeyPoints" in text
+    assert "RandomInvert:" not in text.split("Targets:")[1] and "abs: receives the whole sample" in text

@@ -60,7 +60,7 @@ def test_the_gpu_takes_the_same_branches(transform, seed):
 def test_two_halves_take_the_same_branches(transform, seed):
     pipe = Pipeline(v2.Compose([transform, *finish()]), seed=seed)
     keys = pipe.keys(range(6), 0)
-    crops, table, _, _ = pipe.prepare(IMAGES, keys, str)
+    crops, table, *_ = pipe.prepare(IMAGES, keys, str)
     assert all(map(torch.equal, pipe.finish(crops, table, str).images, pipe.run(IMAGES, keys, str).images))
 
 
