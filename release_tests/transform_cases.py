@@ -12,7 +12,7 @@ BILINEAR = v2.InterpolationMode.BILINEAR
 
 class Case(NamedTuple):
     make: Callable | None
-    runs_as: str = "kernel"  # or "copy kernel", "library call", "no work" or "as written"
+    runs_as: str = "kernel"  # or "copy kernel", "library call", "no work", "on targets" or "as written"
     floats: bool = False
     largest: int = 1024
 
@@ -68,13 +68,14 @@ CASES = {
     "LinearTransformation": Case(
         lambda side: v2.LinearTransformation(torch.eye(3 * side**2), torch.zeros(3 * side**2)), "library call", True, 32
     ),
-    **untimed("copy kernel", "RGB"),
+    **untimed("copy kernel", "RGB", "RandomIoUCrop"),
     **untimed("kernel, as ToDtype", "ToTensor"),
     **untimed("library call", "MixUp", "CutMix", "UniformTemporalSubsample"),
     **untimed("no work", "ToImage", "PILToTensor", "ToPureTensor", "Identity"),
     **untimed("container", "Compose", "RandomApply", "RandomChoice", "RandomOrder"),
-    **untimed("as written", "Lambda", "ToPILImage", "RandomIoUCrop", "ConvertBoundingBoxFormat", "SetClampingMode"),
-    **untimed("as written", "SanitizeBoundingBoxes", "SanitizeKeyPoints", "ClampBoundingBoxes", "ClampKeyPoints"),
+    **untimed("as written", "Lambda", "ToPILImage"),
+    **untimed("on targets", "ConvertBoundingBoxFormat", "SetClampingMode"),
+    **untimed("on targets", "SanitizeBoundingBoxes", "SanitizeKeyPoints", "ClampBoundingBoxes", "ClampKeyPoints"),
 }
 
 

@@ -35,7 +35,7 @@ def sample(instances, people, number):
     }
 
 
-@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_same_boxes_points_rows_and_masks(recipe):
     instances, people = COCO(DATA / "instances.json"), COCO(DATA / "keypoints.json")
