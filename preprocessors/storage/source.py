@@ -1,7 +1,9 @@
 """What a loader reads from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 from preprocessors.errors import BadRow
 from preprocessors.images import Encoded, Pixels
+from preprocessors.targets import Declaration
 
 
 @dataclass(slots=True)
@@ -27,6 +30,12 @@ class Source(ABC):
     classes: list[str] | None
     shard_starts: np.ndarray  # int64: the first row of each run of rows that is best read together
     remote: bool
+    targets: Mapping[str, Declaration] = MappingProxyType({})  # as they were packed; their cells come in lists
+
+    @property
+    def targets_upright(self) -> bool:
+        """Whether `targets` belong to the image as its EXIF tag turns it, so that it must be read with that tag."""
+        return bool(self.targets)
 
     @abstractmethod
     def __len__(self) -> int: ...
