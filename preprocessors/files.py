@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import stat
 from urllib.parse import quote, unquote
 
 from pyarrow import fs
@@ -11,19 +12,23 @@ from preprocessors.errors import BadImage
 
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+://[^/?]*)([^?]*)(\?.*)?", re.DOTALL)
 _MOST_PER_READ = 0x7FFFF000  # Linux's limit
+MAX_FILE_BYTES = 1 << 32  # 200 megapixels of uncompressed 16-bit RGBA take 1.6 GB
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
-    """The file's bytes. Raises BadImage if it is missing or unreadable."""
+    """The file's bytes. Raises BadImage if it is missing, unreadable or over `MAX_FILE_BYTES`."""
     path = os.fspath(path)
     try:
         if is_uri(path):
             system, inner = locate(path)
             if not isinstance(system, fs.LocalFileSystem):
                 with system.open_input_file(inner) as file:
+                    _check_size(file.size(), path)
                     return file.read()
             path = inner
         return _read_local(path)
+    except BadImage:
+        raise
     except FileNotFoundError as error:
         raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from error
     except (OSError, ValueError) as error:
@@ -37,13 +42,25 @@ def _read_local(path: str) -> bytes:
     # Four system calls; open().read() makes seven, and each one gives up the GIL.
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        size = os.fstat(descriptor).st_size
+        status = os.fstat(descriptor)
+        if stat.S_ISCHR(status.st_mode):  # such as /dev/zero, which never ends
+            raise OSError("it is a device")
+        size = status.st_size
+        _check_size(size, path)
         data = os.read(descriptor, min(size + 1, _MOST_PER_READ))
         if len(data) != size:
             data = b"".join([data, *iter(lambda: os.read(descriptor, 1 << 24), b"")])
         return data
     finally:
         os.close(descriptor)
+
+
+def _check_size(size: int, path: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadImage(
+            f"The file {shown(path)} has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}. "
+            "Remove it or, if it is really an image, pass its bytes instead of its path."
+        )
 
 
 def is_uri(path: str) -> bool:

@@ -1,16 +1,21 @@
 """Choose the decoder for a file, and return its pixels upright."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
 
 from preprocessors.codecs import jpeg, pillow
+from preprocessors.codecs.jpeg.header import EOI, SOS
 from preprocessors.codecs.options import Box, Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, aligned_shrink, turn, turn_box
 from preprocessors.codecs.scratch import Scratch
 from preprocessors.errors import BadImage
 
+MAX_SCANS = 500  # encoders write about 10, and each costs a pass over the whole picture however short it is
+
+_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])(..)", re.DOTALL)  # a JPEG marker, and its length
 _pixels = Scratch()
 
 
@@ -86,6 +91,8 @@ def _decode(
             return pixels, box[0], box[1], shrink
     elif components:
         _libjpeg(file, options, (1, 1))  # CMYK is left to Pillow's conversion, but only libjpeg-turbo sees a cut
+    elif file.data[:2] == b"\xff\xd8":
+        _check_scans(file)
     pixels, header = pillow.decode(data, options)
     return turn(pixels, orientation or header.orientation), 0, 0, 1
 
@@ -102,6 +109,7 @@ def _reduce(start: int, length: int, size: int, shrink: int) -> tuple[int, int]:
 
 def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.ndarray | None:
     """The whole picture, reduced to `size` unless that is (0, 0). None if libjpeg-turbo refuses the file or warns."""
+    _check_scans(file)
     try:
         space = "RGBA" if options.mode == "RGBA" else "RGB"
         pixels = simplejpeg.decode_jpeg(file, space, min_height=size[0], min_width=size[1])
@@ -110,3 +118,11 @@ def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.n
             raise BadImage(pillow.CUT_OFF) from None
         return None
     return pillow.to_grey(pixels) if options.mode == "L" else pixels
+
+
+def _check_scans(file: np.ndarray) -> None:
+    at, scans, data = 2, 0, file.data
+    while (segment := _SEGMENT.search(data, at)) and segment[1][0] != EOI:
+        at, scans = segment.start(2) + int.from_bytes(segment[2]), scans + (segment[1][0] == SOS)
+        if scans > MAX_SCANS:
+            raise BadImage(f"This JPEG has over {MAX_SCANS} scans, which no encoder writes. Convert it, or remove it.")

@@ -27,7 +27,7 @@ def upright_sizes(headers: np.ndarray, options: Decoding) -> np.ndarray:
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Stand C-contiguous uint8 HWC pixels of 1, 3 or 4 channels upright. The result is C-contiguous too."""
+    """Stand C-contiguous HWC pixels of 1, 3 or 4 channels upright. The result is C-contiguous too."""
     if orientation == 1:
         return pixels
     flip_rows, flip_columns, swap = STEPS[orientation]
@@ -37,7 +37,7 @@ def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
     down, across = -down if flip_rows else down, -across if flip_columns else across
     if swap:
         height, width, down, across = width, height, across, down
-    out = np.empty((height, width, channels), np.uint8)
+    out = np.empty((height, width, channels), pixels.dtype)
     _gather(pixels.reshape(-1), start, down, across, out)
     return out
 

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,38 +20,46 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM
 REPLACE = "Fetch the file again, or remove it."
 CUT_OFF = f"The image data ends early: the file is cut off or damaged. {REPLACE}"
 
-_PNG_TAIL = 1 << 17  # how far from its end a PNG is searched for metadata that follows the pixels
-_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_PNG_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp")  # of text chunks
 # The start of a JPEG frame header that Pillow refuses without saying why.
 _RARE_JPEGS = {
     rb"\xff[\xc1\xc2]\x00[\x0b\x11\x14]\x0c": "has 12 bits to a sample",
     rb"\xff[\xc0-\xc2]\x00[\x0b\x11\x14]\x08\x00\x00": "states its height in a DNL marker",
 }
+_reading: ContextVar[Decoding | None] = ContextVar("reading", default=None)  # while this thread is in `opened`
 
 
 def read_header(data: Bytes, options: Decoding) -> Header:
-    with _open(_File(data), options) as (_, header):
+    with opened(data, options) as (_, header):
         return header
 
 
 def decode(data: Bytes, options: Decoding) -> tuple[np.ndarray, Header]:
     """HWC uint8 pixels as the file stores them, not yet upright."""
-    file = _File(data)
-    with _open(file, options) as (image, header):
-        if image.format == "TIFF":
-            image.im = Image.new(image.mode, (header.width, header.height)).im  # or `load` applies Pillow's own limit
-        file.ran_out = False
-        image.load()
-        # JPEG 2000's reader stops at the file's length whether or not the data is complete.
-        cut_off = not file.getvalue().endswith(b"\xff\xd9") if image.format == "JPEG2000" else file.ran_out
-        if cut_off and ImageFile.LOAD_TRUNCATED_IMAGES:
-            raise BadImage(CUT_OFF)
-        pixels = _convert(image, options.mode)
-        if image.format == "TIFF":  # the one format that Pillow turns while loading
-            pixels = turn(pixels, INVERSE[header.orientation])
+    with opened(data, options) as (image, header):
+        return load(image, header, functools.partial(_convert, mode=options.mode)), header
+
+
+def load(image: Any, header: Header, to_array: Callable[[Image.Image], np.ndarray]) -> np.ndarray:
+    """Decode what `opened` gave, within its block. The pixels are as the file stores them."""
+    file = image.fp
+    file.ran_out = False
+    image.load()
+    # JPEG 2000's reader stops at the file's length whether or not the data is complete.
+    cut_off = not file.getvalue().endswith(b"\xff\xd9") if image.format == "JPEG2000" else file.ran_out
+    if cut_off and ImageFile.LOAD_TRUNCATED_IMAGES:
+        raise BadImage(CUT_OFF)
+    pixels = to_array(image)
+    if image.format == "TIFF":  # the one format that Pillow turns while loading
+        pixels = turn(pixels, INVERSE[header.orientation])
     if pixels.shape[:2] != header[:2]:
         raise BadImage(f"The pixels do not have the size that the header states. {REPLACE}")
-    return pixels, header
+    return pixels
+
+
+def white_of(image: Any) -> int:
+    """The largest value of a grey image of over 8 bits. Pillow stretches all but TIFF's 12 to 16."""
+    return 4095 if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
 
 
 def to_grey(rgb: np.ndarray) -> np.ndarray:
@@ -74,16 +83,27 @@ class _File(io.BytesIO):
 @functools.cache
 def _readers() -> dict[str, Any]:
     Image.init()
+    Image._decompression_bomb_check = functools.partial(_check_size, Image._decompression_bomb_check)
     return {name: Image.OPEN[name] for name in FORMATS if name in Image.OPEN}
 
 
+def _check_size(pillows_check: Callable[..., None], size: tuple[int, int], **settings: Any) -> None:
+    """Some readers call Pillow's check before they allocate. Its limit is global, and ours is for one call."""
+    if options := _reading.get():
+        options.check_size(size[1], size[0])
+    else:
+        pillows_check(size, **settings)
+
+
 @contextlib.contextmanager
-def _open(file: _File, options: Decoding) -> Iterator[tuple[Image.Image, Header]]:
+def opened(source: Bytes, options: Decoding) -> Iterator[tuple[Any, Header]]:
     """Like `Image.open`, but under our pixel limit, and with every failure a `BadImage`."""
+    file = _File(source)
     data = file.getvalue()
     name = next((name for name, (_, accepts) in _readers().items() if accepts(data[:16]) is True), None)
     if name is None:
         raise BadImage(_describe(data))
+    token = _reading.set(options)
     try:
         with _readers()[name][0](file, "") as image:
             options.check_size(image.height, image.width)
@@ -99,8 +119,6 @@ def _open(file: _File, options: Decoding) -> Iterator[tuple[Image.Image, Header]
             yield image, Header(height, width, orientation)
     except (BadImage, MemoryError):
         raise
-    except Image.DecompressionBombError as error:
-        raise BadImage(f"Pillow's {name} reader has a limit of its own. Raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except Exception as error:  # Pillow's readers raise a dozen types on damaged files
         for pattern, cause in _RARE_JPEGS.items():
             if name == "JPEG" and re.search(pattern, data):
@@ -108,6 +126,8 @@ def _open(file: _File, options: Decoding) -> Iterator[tuple[Image.Image, Header]
         raise BadImage(
             f"This {name} file is cut off, damaged or of an unsupported kind ({error}). {REPLACE}"
         ) from error
+    finally:
+        _reading.reset(token)
 
 
 def _describe(data: bytes) -> str:
@@ -123,7 +143,7 @@ def _describe(data: bytes) -> str:
 
 def _orientation(image: Image.Image, data: bytes) -> int:
     # A PNG's own `getexif` decodes all the pixels, in case the tag comes after them.
-    if image.format == "PNG" and any(data.find(word, -_PNG_TAIL) >= 0 for word in _PNG_METADATA):
+    if image.format == "PNG" and _has_late_metadata(data):
         image = type(image)(io.BytesIO(data))  # type: ignore[call-arg]
         image.load()
     try:
@@ -133,11 +153,24 @@ def _orientation(image: Image.Image, data: bytes) -> int:
     return int(value) if value in INVERSE else 1
 
 
+def _has_late_metadata(png: bytes) -> bool:
+    """Whether a chunk after the first of the pixels' may hold an orientation."""
+    at, is_late = 8, False
+    while at + 8 <= len(png):
+        kind = png[at + 4 : at + 8]
+        if is_late and (kind == b"eXIf" or (kind != b"IDAT" and png.startswith(_PNG_KEYWORDS, at + 8))):
+            return True
+        at, is_late = at + 12 + int.from_bytes(png[at : at + 4]), is_late or kind == b"IDAT"
+        if kind == b"IEND" or not kind.isalpha():
+            break
+    return False
+
+
 def _convert(image: Image.Image, mode: str) -> np.ndarray:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-        wide = np.asarray(image).astype(np.uint32)
+        wide, white = np.asarray(image).astype(np.uint32), white_of(image)
         transparent = image.info.get("transparency")
-        image = Image.fromarray(((wide + 128) // 257).astype(np.uint8))
+        image = Image.fromarray(((wide * 255 + white // 2) // white).astype(np.uint8))
         if transparent is not None:
             image.putalpha(Image.fromarray(wide != transparent))
     if mode != "RGBA":

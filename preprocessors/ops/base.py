@@ -33,6 +33,7 @@ class Form:
     kind: Kind
     dtype: torch.dtype
     channels: int
+    wide: bool = False  # a file of over 8 bits as floats from 0 to 1, until the plan's first run takes it
 
 
 @dataclass(frozen=True)

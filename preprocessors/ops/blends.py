@@ -1,6 +1,6 @@
 """Brightness, contrast, saturation, hue and grey: the ops of the `blend` kernel."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
+from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Broadcast
 from preprocessors.ops.dice import Dice
@@ -39,16 +40,26 @@ class Blend(PixelOp):
     """Adjustments of a grey or RGB image, one after another. Contrast comes at most once."""
 
     kernel: ClassVar[str] = "blend"
+    by_pillow: bool = field(default=False, kw_only=True)  # for a PIL image with alpha, which only Pillow takes
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
+        if has_alpha(form):
+            return replace(self, by_pillow=True), form
         need_grey_or_rgb(form)
         return self, form
+
+    def runs_on(self, form: Form) -> bool:
+        return not self.by_pillow and super().runs_on(form)
 
     def turns(self, params: np.ndarray) -> np.ndarray:
         """float64 (N, turns, 2): each `Adjustment` and its factor."""
         return params.reshape(len(params), -1, 2)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return in_pillow(self._call, image, params) if self.by_pillow else self._call(image, params).contiguous()
+
+    def _call(self, image: Any, params: list[Any]) -> Any:
+        """torchvision's functions, on a tensor or a PIL image."""
         for adjustment, factor in self.turns(np.array([params], np.float64))[0].tolist():
             if adjustment != Adjustment.NOTHING:
                 image = _ADJUST[int(adjustment)](image, factor)
@@ -131,6 +142,8 @@ class Grey(Blend):
     channels: int | None  # None keeps their number
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
+        if self.channels and has_alpha(form):
+            return replace(self, by_pillow=True), replace(form, channels=self.channels)
         need_grey_or_rgb(form)
         channels = self.channels or form.channels
         if form.channels == 1:
@@ -140,8 +153,8 @@ class Grey(Blend):
     def turns(self, params: np.ndarray) -> np.ndarray:
         return np.full((len(params), 1, 2), float(Adjustment.GREY))
 
-    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        return F.rgb_to_grayscale(image, self.channels or image.shape[-3]).contiguous()
+    def _call(self, image: Any, params: list[Any]) -> Any:
+        return F.rgb_to_grayscale(image, self.channels or image.shape[-3])
 
 
 def need_grey_or_rgb(form: Form) -> None:

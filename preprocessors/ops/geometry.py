@@ -10,9 +10,11 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
+from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import ByType, Form, Kind, Motion, Op
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.matrices import stretching
+from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.window import Window
 
 
@@ -132,7 +134,10 @@ class Resample(Geometry):
         if form.kind is not Kind.PIL:
             return self, form
         # PIL always filters, and its nearest samples pixel centres.
-        return replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True), form
+        op = replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True)
+        if has_alpha(form) and op.filter >= Filter.BILINEAR:
+            return ResampleByAlpha(op, filter=op.filter, antialias=True), form
+        return op, form
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return params
@@ -148,3 +153,25 @@ class Resample(Geometry):
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)
+
+
+@dataclass(frozen=True)
+class ResampleByAlpha(PixelOp, Resample):
+    """`plain`, with colours weighed by their alpha, so that those of transparent pixels do not bleed."""
+
+    plain: Resample
+
+    def on(self, form: Form) -> tuple[Op, Form]:
+        return self.plain.on(form)
+
+    def runs_on(self, form: Form) -> bool:
+        return False  # dividing by a small alpha would enlarge a kernel's one level to hundreds
+
+    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+        return self.plain.draw(sizes, dice)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        if image.dtype == torch.uint8:
+            return in_pillow(self.plain.reference, image, params)
+        weighed = self.plain.reference(torch.cat([image[:-1] * image[-1:], image[-1:]]), params)
+        return torch.cat([(weighed[:-1] / weighed[-1:]).where(weighed[-1:] > 0, 0), weighed[-1:]])

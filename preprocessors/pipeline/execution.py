@@ -16,12 +16,13 @@ from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Call
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
-from preprocessors.pipeline import clips, user_code
+from preprocessors.pipeline import clips, user_code, wide
 from preprocessors.pipeline.buffers import Images
 from preprocessors.pipeline.following import Following, needs_text
 from preprocessors.pipeline.fuse import Chain, Node, Program, Run, needs_host
 from preprocessors.pipeline.groups import Group, coalesce, compact, in_order, merge
 from preprocessors.pipeline.job import Draw, Job, choices
+from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.placement import placed
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import as_pixels, regroup, stack_tuples
@@ -73,10 +74,18 @@ class Execution:
     def replay(self, run: Run, groups: list[Group], given: Draw, on_device: bool) -> list[Group]:
         """Take other images through `run`, with parameters that are known."""
         options = self.keys, self.cpu, self.backend, self.decoding, False, self.name, self.report
-        return Execution(self.plan, *options, given=given)._run(run, groups, on_device)
+        execution = Execution(self.plan, *options, given=given)
+        if not any(isinstance(group.images, Encoded) for group in groups):
+            return execution._run(run, groups, on_device)
+        opening = wide.opening_of(run)
+        parts = (part for group in groups for part in self._with_all_bits(opening, group))
+        return [done for part in parts for done in execution._run(opening, [part], on_device)]
 
     def decoded(self, files: Group) -> list[Group]:
-        return replace(self, following=None)._run(_COPY, [files], False)
+        """For views. Wide files stay as they are, since each view decides how many bits it keeps."""
+        others, wide_files = wide.split(files, self.decoding)
+        pixels = replace(self, following=None)._run(_COPY, [others] if others else [], False)
+        return [*pixels, wide_files] if wide_files else pixels
 
     def opened(self, source: Group, in_a_sample: bool) -> Group:
         """`source`, in the form in which torchvision would have had it."""
@@ -116,8 +125,18 @@ class Execution:
                 yield self._chain(self.plan.front, [source], False)
                 continue
             source = self.opened(source, self.following is not None and self.following.has_samples)
-            for part in [source] if self._is_one_job(source) else self.chunks(source):
-                yield self._chain(self.plan.front, [part], False)
+            for alike in self._with_all_bits(self.plan.opening, source):
+                for part in [alike] if self._is_one_job(alike) else self.chunks(alike):
+                    yield self._chain(self.plan.front, [part], False)
+
+    def _with_all_bits(self, opening: wide.Opening, source: Group) -> Iterator[Group]:
+        """`source`, with its wide files decoded to floats, a few at a time, if `opening` can keep their bits."""
+        others, wide_files = opening.split(source, self.decoding)
+        if others:
+            yield others
+        for part in self.chunks(wide_files) if wide_files else ():
+            assert isinstance(self.cpu, OnCpu)
+            yield from wide.decoded(part, self.cpu, self.report)
 
     def _is_one_job(self, source: Group) -> bool:
         """Whether kernels take each row from its source to its result, with no batch of images in between."""
@@ -194,6 +213,8 @@ class Execution:
         return groups, rows, node.op.draw(sizes, node.dice(self.keys[rows]))
 
     def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        if salt == wide.NO_DRAW:
+            return sizes[:, :0]
         if self.following:
             return self.following.drawn(salt, rows)
         return self.given(op, salt, rows, sizes) if self.given else op.draw(sizes, Dice(self.keys[rows], salt))
@@ -251,10 +272,10 @@ class Execution:
                 raise TypeError(needs_text(run.needs))
             return group
         assert group.form is not None
-        nodes, ahead = run.before(rest), None
+        (nodes, form), ahead = wide.as_written(run, rest, group.form), None
         if isinstance(start, Node) and start.branches:  # its branches are followed as they run
             nodes, ahead = nodes[:-1], None if isinstance(start.op, Choose) else start
-        bad = self.following.walk(nodes, group.form, group.rows, group.sizes(self.decoding))
+        bad = self.following.walk(nodes, form, group.rows, group.sizes(self.decoding))
         if ahead:
             bad += self.following.enter(ahead, np.setdiff1d(group.rows, [row.position for row in bad]))
         return next(iter(self.dropping([group], bad)), group.take(group.rows[:0]))

@@ -23,10 +23,10 @@ from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.samples import as_chw, as_pixels, regroup
 
-# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, and its row
+# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.wide`, and its row
 # of `Pixels.frames`, which is all zero for an image that travels whole.
-KEY, STEPS, KIND, FRAME = 0, 1, 2, slice(3, 8)
-COLUMNS = 8
+KEY, STEPS, KIND, WIDE, FRAME = 0, 1, 2, 3, slice(4, 9)
+COLUMNS = 9
 _KINDS = (None, *Kind)  # None: only batch calls are left to do, so the value travels as user code gave it
 _WHOLE = (0, 0, 0, 0, 0)
 
@@ -55,9 +55,9 @@ class FirstHalf(Execution):
                 part for group in chunk for part in (regroup(group) if self.plan.middle and not group.form else [group])
             ]
             for group in [pieces for part in parts for pieces in self._cut(part)]:
-                kind = _KINDS.index(group.form and group.form.kind)
+                kind, wide = _KINDS.index(group.form and group.form.kind), bool(group.form and group.form.wide)
                 for row, (value, frame) in zip(group.rows.tolist(), group.images, strict=True):
-                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, *frame)
+                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, wide, *frame)
         rows = sorted(found)
         table = np.array([found[row][1] for row in rows], np.int64).reshape(-1, COLUMNS)
         return np.array(rows, np.int64), ([found[row][0] for row in rows], table)
@@ -104,7 +104,8 @@ def reassemble(crops: Sequence[Any], table: np.ndarray) -> list[Group]:
             members[None, None, True].append((row, crop))
             continue
         image = as_chw(crop, "CHW").movedim(-1, -3)
-        members[Form(_KINDS[kind], image.dtype, image.shape[-3]), image.ndim, whole].append((row, image))
+        form = Form(_KINDS[kind], image.dtype, image.shape[-3], bool(table[row, WIDE]))
+        members[form, image.ndim, whole].append((row, image))
     groups = []
     for (form, _, whole), pairs in members.items():
         rows, images = np.array([row for row, _ in pairs]), [image for _, image in pairs]

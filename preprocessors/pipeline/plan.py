@@ -19,6 +19,7 @@ from preprocessors.ops.dice import digest
 from preprocessors.ops.lower import Call, Native, Step
 from preprocessors.ops.presets import PRESETS
 from preprocessors.pipeline.fuse import Chain, Node, Run, nodes_in
+from preprocessors.pipeline.wide import Opening
 
 _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
@@ -46,7 +47,8 @@ class Plan:
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
             opening += (_AS_TENSOR,)
-        chain = (Run(opening, copies=True), *chain)
+        self.opening = Opening(opening)
+        chain = (self.opening, *chain)
         middle = max((i + 1 for i, part in enumerate(chain) if any(not c.batched for c in _calls([part]))), default=0)
         back = middle + (middle < len(chain) and isinstance(chain[middle], Run))
         self.front, self.middle, self.back = chain[:middle], chain[middle:back], chain[back:]

@@ -1,24 +1,43 @@
-"""Feed the codecs mutated JPEGs and indexes, with bounds checks on.
+"""Feed the codecs mutated JPEGs and indexes. Each file, index and work space lies against a page that faults.
 
-NUMBA_BOUNDSCHECK=1 python -m tests.codecs.fuzz CASES [SEED]
+[NUMBA_BOUNDSCHECK=1] python -m tests.codecs.fuzz CASES [SEED]
 """
 
 import collections
+import ctypes
+import faulthandler
+import functools
 import random
+import signal
 import sys
 import warnings
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import simplejpeg
+from torchvision.transforms import v2
 
-from preprocessors.codecs import Decoding, build_index, decode_region, read_header, scratch
+from preprocessors import Pipeline
+from preprocessors.codecs import Decoding, Runs, build_index, decode_region, read_header, scratch
 from preprocessors.errors import BadImage
+from preprocessors.images import Encoded
+from tests.codecs.fenced import Fenced
 from tests.codecs.pictures import crop, draw, inside, save
+
+SIZE = 67, 75
+MOST_FILES = 4  # in one call
+PATIENCE = 600  # seconds for one case, the compiler's included; after that it counts as a hang
+
+
+class Case(NamedTuple):
+    data: np.ndarray
+    index: np.ndarray | None
+    trusted: bool  # whether the index, if any, is this file's own
 
 
 def originals():
-    image = draw(67, 75)
+    image = draw(*SIZE)
     for options in [
         {"subsampling": "4:4:4", "quality": 98, "optimize": True},
         {"subsampling": "4:2:2", "restart_marker_blocks": 3},
@@ -48,54 +67,107 @@ def mutate(rng, original, head):
     return bytes(data)
 
 
-def check(rng, data, index, trusted):
-    """Returns what became of the case. Pixels must be libjpeg's whenever it reads the file without a warning."""
-    options = Decoding(rng.choice(["RGB", "RGB", "L", "RGBA"]), exif=rng.random() < 0.2, max_pixels=1_000_000)
-    shrink = rng.choice([1, 1, 1, 1, 2, 4, 8])
-    try:
-        height, width, orientation = read_header(data, options)
-        if options.exif and orientation >= 5:
-            height, width = width, height
-        top, left = rng.randrange(height), rng.randrange(width)
-        box = top, left, rng.randint(1, height - top), rng.randint(1, width - left)
-        pixels = inside(decode_region(data, options, box, index, shrink), box)
-    except BadImage:
-        return "refused"
-    if not trusted or options.exif or options.mode != "RGB" or shrink > 1:
+def random_box(rng, height, width):
+    top, left = rng.randrange(height), rng.randrange(width)
+    return top, left, rng.randint(1, height - top), rng.randint(1, width - left)
+
+
+def random_options(rng):
+    return Decoding(rng.choice(["RGB", "RGB", "L", "RGBA"]), exif=rng.random() < 0.2, max_pixels=1_000_000)
+
+
+def compare(case, options, box, pixels):
+    """Pixels must be libjpeg's whenever it reads the file without a warning."""
+    if not case.trusted or options.exif or options.mode != "RGB":
         return "decoded"
     try:
-        expected = simplejpeg.decode_jpeg(data)
+        expected = simplejpeg.decode_jpeg(case.data)
     except ValueError:
         return "decoded"
     assert np.array_equal(pixels, crop(expected, box))
     return "compared"
 
 
-def main(cases, seed=0):
-    assert numba.config.BOUNDSCHECK, "set NUMBA_BOUNDSCHECK=1"
+def one_file(rng, cases):
+    (case,), options, shrink = cases, random_options(rng), rng.choice([1, 1, 1, 1, 2, 4, 8])
+    try:
+        height, width, orientation = read_header(case.data, options)
+        box = random_box(rng, *((width, height) if options.exif and orientation >= 5 else (height, width)))
+        pixels = inside(decode_region(case.data, options, box, case.index, shrink), box)
+    except BadImage:
+        return ["refused"]
+    return ["decoded" if shrink > 1 else compare(case, options, box, pixels)]
+
+
+def several_files(rng, cases):
+    """The boxes fit the files as they were before the damage. No file may spoil the pixels of another."""
+    options, boxes = random_options(rng), np.array([random_box(rng, *SIZE) for _ in cases])
+    runs = Runs([case.data for case in cases], [case.index for case in cases], boxes, options)
+    addresses, outcomes = np.zeros(len(cases), np.int64), []
+    while (start := len(outcomes)) < len(cases):
+        for row in range(start, runs.decode(start, len(cases), addresses)):
+            shape = *boxes[row, 2:], options.channels
+            pixels = np.frombuffer(ctypes.string_at(int(addresses[row]), int(np.prod(shape))), np.uint8)
+            outcomes.append(compare(cases[row], options, boxes[row], pixels.reshape(shape)))
+        if len(outcomes) == start:
+            outcomes.append("declined")
+    return outcomes
+
+
+def whole_pipeline(rng, cases):
+    """With the headers of the undamaged files, as a shard that lies would give them."""
+    headers = np.array([(*SIZE, rng.choice([1, 1, 6])) for _ in cases])
+    images = Encoded([case.data for case in cases], headers, [case.index for case in cases])
+    pipe = pipeline(draft=rng.random() < 0.2)
+    result = pipe.run(images, pipe.keys([rng.randrange(1 << 30) for _ in cases], 0), str)
+    return ["refused"] * len(result.bad) + ["decoded"] * len(result.kept)
+
+
+@functools.cache
+def pipeline(draft):
+    return Pipeline(v2.RandomResizedCrop(16), seed=0, threads=1, draft=draft, max_pixels=1_000_000, on_error="skip")
+
+
+def damaged(rng, files, fences):
+    data, index = rng.choice(files)
+    kind = rng.choice(["no index", "own index", "stale index", "damaged index", "another file's index"])
+    if kind == "damaged index":
+        index = mutate(rng, index, 8)
+    elif kind == "another file's index":  # with a preamble that passes for this one's
+        other = rng.choice(files)[1]
+        index = index[:8] + (other[8:] * len(index))[: len(index) - 8]
+    else:
+        data = mutate(rng, data, data.index(b"\xff\xda") + 14)
+    data, trusted = fences[0].holding(data), kind in ("no index", "own index")
+    if trusted:
+        index = build_index(data, share=0.1) if kind == "own index" else None
+    return Case(data, None if index is None else fences[1].holding(index), trusted)
+
+
+def main(count, seed=0):
     warnings.simplefilter("ignore")
-    # Buffers of exactly the size asked for, so that no overrun hides in spare room.
-    take = scratch.Scratch.take
-    scratch.Scratch.take = lambda self, size: take(self, size)[:size]
+    spaces = collections.defaultdict(Fenced)
+    scratch.Scratch.take = lambda self, size: spaces[self].take(size, self.buffer.dtype)
     files = [(data, build_index(data, share=0.1)) for data in originals()]
-    outcomes = collections.Counter()
-    for case in range(cases):
-        rng = random.Random(f"{seed} {case}")
-        data, index = rng.choice(files)
-        kind = rng.choice(["no index", "own index", "stale index", "damaged index"])
-        if kind == "damaged index":
-            index = mutate(rng, index, 8)
-        else:
-            data = mutate(rng, data, data.index(b"\xff\xda") + 14)
+    fences = [(Fenced(), Fenced()) for _ in range(MOST_FILES)]
+    # The pipeline's kernels follow raw addresses, so bounds checks would add nothing but their compile time.
+    checks = [one_file] * 4 + [several_files] + [whole_pipeline] * (not numba.config.BOUNDSCHECK)
+    outcomes, done = collections.Counter(), 0
+    while done < count:
+        rng = random.Random(f"{seed} {done}")
+        check, Fenced.at_start = rng.choice(checks), rng.random() < 0.25
+        signal.alarm(PATIENCE)
         try:
-            if kind in ("no index", "own index"):
-                index = build_index(data, share=0.1) if kind == "own index" else None
-            outcomes[check(rng, data, index, kind in ("no index", "own index"))] += 1
+            cases = [damaged(rng, files, pair) for pair in fences[: 1 if check is one_file else MOST_FILES]]
+            outcomes.update(f"{check.__name__} {outcome}" for outcome in check(rng, cases))
         except Exception as error:
-            error.add_note(f"seed {seed}, case {case}: {kind}")
+            error.add_note(f"seed {seed}, case {done}: {check.__name__}")
             raise
-    print(dict(outcomes))
+        done += len(cases)
+    signal.alarm(0)
+    print(f"{done} cases:", dict(sorted(outcomes.items())))
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     main(*map(int, sys.argv[1:]))
