@@ -18,6 +18,7 @@ from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.streams import on_side_stream
 from preprocessors.pipeline.user_code import seed_generators
+from preprocessors.storage.mapping import confirming_reads
 
 _NAME = "tvprep-loader"
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
@@ -81,7 +82,8 @@ class Crew:
 
 def prepare(maker: BatchMaker, make: Callable[[Request], Batch], request: Callable[[], Request]) -> Callable[[], Batch]:
     """Make a batch now. The result hands it over, on the thread that will use it."""
-    return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(make(request())))
+    with confirming_reads():
+        return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(make(request())))
 
 
 def _start_worker(maker: BatchMaker, watch: Watch, workers: int) -> Callable[[Request], Batch]:
@@ -91,6 +93,7 @@ def _start_worker(maker: BatchMaker, watch: Watch, workers: int) -> Callable[[Re
     def make(request: Request) -> Batch:
         seed_generators(request.key)
         reseed(generators, request.key)
-        return maker.make(request, watch.plan)
+        with confirming_reads():
+            return maker.make(request, watch.plan)
 
     return make

@@ -1,6 +1,7 @@
 """Local copies of remote shards, within a bound that all threads and processes share."""
 
 import contextlib
+import errno
 import os
 import threading
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.manifest import ShardInfo, check_size
-from preprocessors.storage.shards import open_file
+from preprocessors.storage.shards import fetch_failed, open_file
 
 _COPY = "[0-9a-f]" * 32 + ".shard"
 _DOWNLOAD = "[0-9a-f]" * 2 + ".download"
@@ -45,6 +46,11 @@ class ShardCache:
                 with FileLock(self._folder / "room.lock"):
                     download.replace(path)
                 return file
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    remedy = "Make room, lower cache_bytes, or set cache_dir."
+                    raise OSError(error.errno, f"The shard cache {self._folder} is out of space. {remedy}") from error
+                raise
             finally:
                 download.unlink(missing_ok=True)
 
@@ -90,8 +96,14 @@ class ShardCache:
             with FileLock(self._folder / "room.lock"):
                 file.truncate(shard.bytes)  # so that others count it from now on
                 self._evict()
-            while data := remote.read_buffer(_REQUEST_BYTES):
+            while data := self._next_piece(remote, shard):
                 file.write(data)
+
+    def _next_piece(self, remote: pa.NativeFile, shard: ShardInfo) -> pa.Buffer:
+        try:
+            return remote.read_buffer(_REQUEST_BYTES)
+        except OSError as error:
+            raise fetch_failed(self._directory, shard, error) from error
 
     def _evict(self) -> None:
         total, copies = 0, []

@@ -1,6 +1,7 @@
 """The folder of a packed dataset, local or remote."""
 
 import contextlib
+import errno
 import os
 import uuid
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pyarrow import fs
 from preprocessors import files
 
 TEMPORARY = ".tmp-"
+MOST_MANIFEST_BYTES = 256 << 20  # over a million shards
 
 
 class Directory:
@@ -47,8 +49,18 @@ class Directory:
         return self.system.open_input_file(path) if self.remote else pa.memory_map(path)
 
     def read(self, name: str) -> bytes:
-        with self.open(name) as file:
+        """A manifest or a receipt, whole."""
+        with self.system.open_input_file(f"{self.inner}/{name}") as file:
+            self.check_manifest_size(name, file.size())
             return file.read()
+
+    def check_manifest_size(self, name: str, size: int) -> None:
+        if size > MOST_MANIFEST_BYTES:
+            raise OSError(
+                errno.EFBIG,
+                f"{self}/{name} takes {size:,} bytes, and the limit for a manifest is {MOST_MANIFEST_BYTES:,}. "
+                "Pack the dataset in fewer, larger shards.",
+            )
 
     def write(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
         """Create or replace a file with what `fill` writes, wholly or not at all. Returns its size."""

@@ -7,7 +7,7 @@ through those addresses is untrusted.
 
 import numpy as np
 
-from preprocessors.jit import helper, kernel
+from preprocessors.jit import brief_kernel, helper, kernel
 from preprocessors.storage.native import call_hash, copy, load_int32, load_int64, load_uint8, set_flag
 
 # Columns of `steps`. A row's items are those its PARENT's offsets give (or the row itself, for -1), times SCALE.
@@ -15,7 +15,7 @@ PARENT, SCALE, BITS, IS_OFFSETS = range(4)
 # Columns of a shard's table, which has a line per step. Offsets may not exceed LIMIT.
 ADDRESS, ITEMS, LIMIT = range(3)
 # Its extra, last line.
-CHECKSUMS, VERIFIED = range(2)
+CHECKSUMS, VERIFIED, LAST_BYTE = range(3)
 # What `gather` says of a row.
 GOOD, NO_SUCH_ROW, NOT_MAPPED, DAMAGED, NO_IMAGE, TOO_LARGE = range(6)
 TEXT = -1  # in place of a count of items
@@ -88,6 +88,15 @@ def checksums(steps: np.ndarray, tables: np.ndarray, rows: np.ndarray, hasher: i
     for i in range(len(rows)):
         values[i] = _checksum(steps, tables[i], spans, i, hasher)
     return values
+
+
+@brief_kernel
+def first_cut(tables: np.ndarray, last_line: int) -> int:
+    """The first of these shards that no longer ends as an Arrow file does, or -1. A table may be 0, for no shard."""
+    for i in range(len(tables)):
+        if tables[i] and not load_uint8(_entry(tables[i], last_line, LAST_BYTE)):
+            return i
+    return -1
 
 
 @helper

@@ -1,21 +1,39 @@
 """Keep the shards that are in use mapped."""
 
+import contextlib
 import ctypes
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from preprocessors.storage import bus_errors, kernels
 from preprocessors.storage.cache import ShardCache
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.layout import Layout
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.manifest import DatasetError, Manifest
-from preprocessors.storage.shards import Shard, open_file, read_whole
+from preprocessors.storage.shards import Shard, cut_while_open, open_file, read_whole
 
 _MOST_MAPS = 16384  # a quarter of what Linux allows a process by default
+_checks: ContextVar[list[Callable[[], None]]] = ContextVar("checks")
+
+
+@contextlib.contextmanager
+def confirming_reads() -> Iterator[None]:
+    """Images are views of mapped files. Read and use them within this, which raises if a file was cut meanwhile."""
+    checks: list[Callable[[], None]] = []
+    token = _checks.set(checks)
+    try:
+        yield
+    finally:
+        _checks.reset(token)
+        for check in checks:
+            check()
 
 
 class Mapped(NamedTuple):
@@ -49,6 +67,19 @@ class Mapper:
         self.current = mapped = Mapped(shards, tables)
         return mapped
 
+    def confirm(self, mapped: Mapped, places: np.ndarray) -> None:
+        """Raise if the shard of any row in `gather`'s `places` is cut: now, and again after `confirming_reads`."""
+        self._refuse_cut(mapped, places)
+        _checks.get([]).append(partial(self._refuse_cut, mapped, places))
+
+    def _refuse_cut(self, mapped: Mapped, places: np.ndarray) -> None:
+        """`mapped` keeps alive the tables that `places` points to."""
+        if (row := kernels.first_cut(places[3], len(self._layout.steps))) >= 0:
+            info = self._infos[places[1, row]]
+            if self._cache:
+                self._cache.discard(info)
+            raise cut_while_open(self._directory, info)
+
     def _surplus(self, mapped: list[int], coming: int) -> list[int]:
         if self._cache:  # An evicted copy takes up disk space until it is unmapped.
             return [number for number in mapped if not self._cache.holds(self._infos[number])]
@@ -57,6 +88,7 @@ class Mapper:
     def _open(self, number: int) -> Shard:
         info = self._infos[number]
         data = read_whole(self._cache.open(info) if self._cache else open_file(self._directory, info))
+        bus_errors.guard(data)
         if self._fits_in_memory:
             _prefer_huge_pages(data)
         try:

@@ -24,7 +24,7 @@ from preprocessors.storage.layout import Layout
 from preprocessors.storage.manifest import DatasetError, open_dataset
 from preprocessors.storage.mapping import Mapped, Mapper
 from preprocessors.storage.native import HASH
-from preprocessors.storage.shards import damage, open_file, read_batch
+from preprocessors.storage.shards import check_inside, damage, numbers_in, read_numbers
 from preprocessors.storage.source import Rows, Source
 
 
@@ -45,6 +45,8 @@ class PackedSource(Source):
         self._manifest = manifest = open_dataset(directory)
         if fingerprint not in (None, manifest.fingerprint):
             raise DatasetError(f"The dataset {directory} was replaced while in use. Open it again.")
+        for info in manifest.shards:
+            check_inside(directory, info)
         self._arguments = directory.path, columns, classes, decoding, cache_dir, cache_bytes, manifest.fingerprint
         self._starts, self._decoding = manifest.starts, decoding
         self.shard_starts, self.remote = self._starts[:-1].copy(), directory.remote
@@ -108,21 +110,30 @@ class PackedSource(Source):
         return self._manifest.nbytes
 
     def column(self, name: str) -> np.ndarray:
-        """Unverified, since a row's checksum covers its image too."""
         numeric = [c.name for c in self._columns.values() if c.kind.is_numeric and not c.kind.shape and not c.nullable]
         if name not in numeric:
             raise ValueError(
                 f"{self._directory} has no column {name!r} of numbers without nulls, only {numeric}. "
                 "Pack it with one; classes= turns labels that are text into numbers."
             )
-        kind, position = self._columns[name].kind, list(self._columns).index(name)
-        values = np.empty(len(self), kind.dtype)
-        for info, start in zip(self._manifest.shards, self._starts, strict=False):
-            with open_file(self._directory, info) as file:
-                stored = read_batch(file, self._directory, info, self._manifest.columns, position).column(0)
-            stored = stored.field("data").values if kind.encoding == ARRAY else stored
-            values[start : start + info.rows] = stored.to_numpy(zero_copy_only=False)
+        values, place = np.empty(len(self), self._columns[name].kind.dtype), list(self._columns).index(name)
+        for number, info in enumerate(self._manifest.shards):
+            stored = read_numbers(self._directory, info, self._manifest.columns, place)
+            stored = self._numbers_by_row(number, name) if stored is None else stored
+            if len(stored) != info.rows:
+                raise DatasetError(f"The column {name!r} of {self._directory} cannot be read. {damage(info)}")
+            values[self._starts[number] : self._starts[number + 1]] = stored
         return self._renumbered(values) if name == LABEL else values
+
+    def _numbers_by_row(self, number: int, name: str) -> np.ndarray:
+        """Where a shard has no good checksum for the column, those of its rows decide. That reads its images too."""
+        shard, info = self._mapper.including([number]).shards[number], self._manifest.shards[number]
+        stored = shard.arrays[name]
+        values = np.zeros(0) if stored.null_count else numbers_in(self._columns[name], stored)
+        if len(damaged := shard.damaged(0, info.rows)):
+            row = self._starts[number] + damaged[0]
+            raise DatasetError(f"Row {row} ({self._directory}) has no {name!r} that can be trusted. {damage(info)}")
+        return values
 
     def name(self, row: int) -> str:
         place = str(self._directory)
@@ -163,6 +174,7 @@ class PackedSource(Source):
             float(self._decoding.max_pixels),
             HASH,
         )
+        self._mapper.confirm(mapped, places)
         if failed:
             return self._read_again(rows, mapped, places, views)
 
@@ -227,13 +239,11 @@ class PackedSource(Source):
         values = []
         for number, row in zip(*places[1:3].tolist(), strict=True):
             stored = mapped.shards[number].arrays[column.name]
-            cell = stored[row]
-            if column.kind.encoding == PLAIN or not cell.is_valid:
-                values.append(cell.as_py())
-            elif column.kind.encoding == ARRAY:
-                values.append(torch.from_numpy(np.array(array_rows(stored.slice(row, 1))[0])))
-            else:
-                values.append(cell["data"].as_py())
+            try:
+                values.append(_value(column, stored, row))
+            except (ValueError, TypeError, OverflowError) as error:  # under a checksum that was made to fit
+                where = f"Row {self._starts[number] + row} ({self._directory}), column {column.name!r}"
+                raise DatasetError(f"{where}: {error}. {damage(self._manifest.shards[number])}") from error
         if column.name == LABEL and self._numbers is not None:
             return [None if label is None else self._renumbered(np.array(label)).tolist() for label in values]
         return values
@@ -246,3 +256,12 @@ class PackedSource(Source):
             raise ValueError(f"classes= cannot renumber labels of type {labels.dtype}. Leave it out.")
         known = (labels >= 0) & (labels < len(self._numbers))
         return np.where(known, self._numbers[labels * known], labels)
+
+
+def _value(column: Column, stored: pa.Array, row: int) -> Any:
+    cell = stored[row]
+    if column.kind.encoding == PLAIN or not cell.is_valid:
+        return cell.as_py()
+    if column.kind.encoding == ARRAY:
+        return torch.from_numpy(np.array(array_rows(stored.slice(row, 1))[0]))
+    return cell["data"].as_py()

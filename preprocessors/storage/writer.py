@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from preprocessors.errors import SKIP_HINT, BadRowError
@@ -16,10 +17,12 @@ from preprocessors.storage.directory import Directory
 from preprocessors.storage.manifest import DatasetError, Manifest, ShardInfo
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.preparing import Prepared, fetch, prepare, prepare_all, stamp_of
-from preprocessors.storage.shards import write_shard
+from preprocessors.storage.shards import open_file, write_shard
 
 RECEIPT = ".resume-"
+_RECEIPT_FIELDS = {"stop": int, "full": bool, "stamp": str, "skipped": list}
 _ROWS_PER_SHARD = 1 << 17  # Cells are Python objects until their shard is written.
+_MOST_NESTING = 63  # Arrow's own limit for a file
 _log = logging.getLogger("tvprep")
 
 
@@ -44,6 +47,10 @@ def write_part(
 ) -> Part:
     """Write all of `rows` as shards whose names start with `prefix`. The bytes do not depend on `threads`."""
     return _Writer(rows, directory, options, prefix, advance).run(threads)
+
+
+def _nests_deeper(kind: pa.DataType, levels: int) -> bool:
+    return any(not levels or _nests_deeper(kind.field(i).type, levels - 1) for i in range(kind.num_fields))
 
 
 @dataclass
@@ -99,6 +106,11 @@ class _Writer:
             )
         for name, cell in row.cells.items():
             if cell.value is None or cell.kind != self.columns[name].kind:
+                if _nests_deeper(cell.kind.type, _MOST_NESTING):
+                    raise TypeError(
+                        f"{row.name}: field {name!r} nests lists and dicts more than {_MOST_NESTING} deep. "
+                        "Flatten it, or store it as JSON text."
+                    )
                 self.columns[name] = self.columns[name].including(cell.kind, row.name, cell.value is None)
             draft.nbytes += cell.nbytes
         draft.rows.append([row.cells[name].value for name in self.columns])
@@ -139,7 +151,9 @@ class _Writer:
         name = RECEIPT + self._stem(number)
         try:
             receipt = Manifest.from_json(self.directory.read(name), name)
-            with self.directory.open(receipt.shards[0].file) as file:
+            if len(receipt.shards) != 1 or {key: type(v) for key, v in receipt.packing.items()} != _RECEIPT_FIELDS:
+                return None
+            with open_file(self.directory, receipt.shards[0]) as file:
                 return receipt if file.size() == receipt.shards[0].bytes else None
         except (FileNotFoundError, DatasetError):
             return None

@@ -1,13 +1,17 @@
+import errno
+import itertools
 import multiprocessing
 import os
 import resource
 import signal
+import stat
 
 import pytest
 
 from preprocessors import storage
 from preprocessors.storage import DatasetError, preparing
 from tests.storage.drawn import class_folder, contents, encoded, pack, picture, read_all, shards
+from tests.storage.kills import kill_writers, what_opens
 
 FILES = [encoded(picture(i)) for i in range(60)]
 SMALL = {"shard_bytes": 4000, "threads": 1}
@@ -127,3 +131,61 @@ def test_a_cut_or_missing_shard_is_refused_by_name(tmp_path):
     first.unlink()
     missing, cut = storage.verify(tmp_path, progress=False)
     assert f"{first.name} is missing" in missing and f"{second.name} is cut off" in cut
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_kills_at_random_moments(tmp_path):
+    assert kill_writers(tmp_path, 6).total() == 6
+
+
+def test_ctrl_c_stops_a_writer_and_frees_its_folder(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        pack(Failing(lambda: signal.raise_signal(signal.SIGINT)), tmp_path / "out", **SMALL)
+    assert what_opens(tmp_path / "out", {}) == "nothing"
+    assert contents(pack(Failing(), tmp_path / "out", **SMALL)) == contents(pack(Failing(), tmp_path / "new", **SMALL))
+
+
+def test_the_disk_fills_at_each_file_in_turn(tmp_path, monkeypatch):
+    whole, sync = contents(pack(FILES[:12], tmp_path / "whole", **SMALL)), os.fsync
+
+    def sync_while_there_is_room(descriptor):
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    for files in range(2 * len(whole) - 1):  # each shard has a receipt
+        out, room = tmp_path / str(files), iter(range(files))
+        older = storage.describe(pack(FILES[20:22], out))["fingerprint"]
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="Make room") as caught:
+            patch.setattr(os, "fsync", sync_while_there_is_room)
+            pack(FILES[:12], out, overwrite=True, **SMALL)
+        assert caught.value.errno == errno.ENOSPC and what_opens(out, {older: "older"}) == "older"
+        assert contents(pack(FILES[:12], out, overwrite=True, **SMALL)) == whole
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_of_writers_that_start_together_one_makes_the_dataset(tmp_path):
+    context, parts = multiprocessing.get_context("fork"), [FILES[i : i + 20] for i in range(0, 60, 20)]
+    wholes = [contents(pack(part, tmp_path / str(i), **SMALL)) for i, part in enumerate(parts)]
+    barrier = context.Barrier(len(parts))
+
+    def write(part):
+        barrier.wait()
+        try:
+            pack(part, tmp_path / "out", **SMALL)
+        except FileExistsError:
+            os._exit(7)
+
+    writers = [context.Process(target=write, args=(part,)) for part in parts]
+    for step, writer in itertools.product((context.Process.start, context.Process.join), writers):
+        step(writer)
+    codes = [writer.exitcode for writer in writers]
+    assert sorted(codes) == [0, 7, 7] and contents(tmp_path / "out") == wholes[codes.index(0)]
+
+
+def test_a_damaged_receipt_is_ignored(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        pack(Failing(interrupt), tmp_path / "out", **SMALL)
+    receipt = tmp_path / "out/.resume-000001"
+    receipt.write_text(receipt.read_text().replace('"stop"', '"stoq"'))
+    assert contents(pack(Failing(), tmp_path / "out", **SMALL)) == contents(pack(Failing(), tmp_path / "new", **SMALL))

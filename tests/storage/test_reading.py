@@ -4,13 +4,14 @@ import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from preprocessors import codecs, storage
 from preprocessors.storage import DatasetError, mapping
-from tests.storage.drawn import class_folder, encoded, flip_byte_of, pack, picture, raw_images, read_all
+from tests.storage.drawn import class_folder, encoded, flip_byte_of, pack, picture, raw_images, read_all, shards
 
 PICTURES = [picture(i, 5 + i % 3, 6) for i in range(40)]
 
@@ -147,3 +148,42 @@ def test_a_folder_stops_indexing_at_its_bound(tmp_path):
     source = storage.open_source(tmp_path, index_bytes=len(codecs.build_index(paths[0].read_bytes())) + 500)
     source.read(np.arange(6))
     assert [index is not None for index in source.read(np.arange(6)).images["image"].indexes] == [True] + [False] * 5
+
+
+def test_a_column_is_verified_without_its_images(tmp_path):
+    labels = [0x0123456789ABCD00 + i for i in range(5)]
+    pack(list(zip(PICTURES, labels, strict=False)), tmp_path, raw=True)
+    flip_byte_of(tmp_path, PICTURES[1].tobytes())
+    assert storage.open_source(tmp_path).column("label").tolist() == labels
+    flip_byte_of(tmp_path, np.int64(labels[0]).tobytes())
+    with pytest.raises(DatasetError, match=r"Row 0 .*'label'.*damaged"):
+        storage.open_source(tmp_path).column("label")
+
+
+def test_a_column_without_a_checksum_is_verified_by_its_rows(tmp_path):
+    path = shutil.copytree(Path(__file__).parent / "version_1/files", tmp_path / "copy")
+    weights = read_all(path).columns["weight"].numpy()
+    np.testing.assert_array_equal(storage.open_source(path).column("weight"), weights)
+    flip_byte_of(path, weights[1:3].tobytes())
+    with pytest.raises(DatasetError, match=r"Row 2 .*'weight'.*damaged"):
+        storage.open_source(path).column("weight")
+
+
+def test_a_false_count_of_nulls_is_refused(tmp_path):
+    (shard,) = shards(pack([{"image": PICTURES[0], "x": 1.0 if i < 2 else None} for i in range(7)], tmp_path))
+    shard.write_bytes(shard.read_bytes().replace(np.int64([7, 5]).tobytes(), np.int64([7, 7]).tobytes()))
+    with pytest.raises(DatasetError, match="miscounts its nulls"):
+        read_all(tmp_path)
+
+
+def test_a_shard_may_be_a_link_only_to_where_the_manifest_lies(raw, tmp_path):
+    for path in raw.iterdir():  # as in a download cache
+        (tmp_path / path.name).symlink_to(path)
+    check(storage.open_source(tmp_path), [39, 0])
+    (tmp_path / "tvprep.json").unlink()
+    shutil.copy(raw / "tvprep.json", tmp_path)
+    with pytest.raises(DatasetError, match=f"{shards(raw)[0].name} is a link that leads out"):
+        storage.open_source(tmp_path)
+    assert ["leads out" in problem for problem in storage.verify(tmp_path, progress=False)] == [True] * 20
+    (tmp_path / "folder").symlink_to(raw)
+    check(storage.open_source(tmp_path / "folder"), [39, 0])
