@@ -1,0 +1,126 @@
+"""Time and memory of listing, packing and loading at a usual size and at ten times that.
+
+python release_tests/scale.py [CASE ...]
+
+Each figure is from a fresh process: processor time, and how far its peak memory rose, without mapped files.
+"""
+
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from preprocessors import Loader, pack, storage
+
+PIXELS = np.zeros((8, 8, 3), np.uint8)
+
+
+class Rows:
+    def __init__(self, count, others):
+        self.count, self.others = count, others
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, i):
+        return {"image": PIXELS, **self.others(i)}
+
+
+def names(count):
+    return [f"class {i}" for i in range(count)]
+
+
+# A case's usual size, and for a size: the rows, pack's options and the Loader's.
+CASES = {
+    "rows": (20_000, lambda n: (Rows(n, lambda i: {"label": i}), {}, {})),
+    "shards": (200, lambda n: (Rows(n, lambda i: {"label": i}), {"shard_bytes": 1}, {"shuffle": False})),
+    "columns": (100, lambda n: (Rows(500, lambda i: {f"c{k}": i for k in range(n)}), {}, {})),
+    "classes": (
+        2_000,
+        lambda n: (
+            Rows(n, lambda i: {"label": i}),
+            {"classes": names(n)},
+            {"classes": names(n)[::-1], "class_weights": "balanced"},
+        ),
+    ),
+    "named labels": (300, lambda n: (Rows(n, lambda i: {"label": f"class {i}"}), {"classes": names(n)}, {})),
+}
+FOLDERS = {"files": (10_000, lambda n: (10, n // 10)), "class folders": (2_000, lambda n: (n, 1))}
+
+
+def private_megabytes():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+def measure(work):
+    def run():
+        samples, done = [private_megabytes()], threading.Event()
+
+        def sample():
+            while not done.wait(0.02):
+                samples.append(private_megabytes())
+
+        threading.Thread(target=sample, daemon=True).start()
+        start = time.process_time()
+        work()
+        theirs.send((time.process_time() - start, max(*samples, private_megabytes()) - samples[0]))
+
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    theirs.close()
+    result = ours.recv()
+    child.join()
+    return result
+
+
+def epoch(path, **options):
+    for _ in Loader(path, **{"batch_size": 64, "shuffle": True, "threads": 1} | options):
+        pass
+
+
+def packed_case(make, size, work):
+    rows, packing, loading = make(size)
+    yield "pack", measure(lambda: pack(rows, work / "out", raw=True, threads=1, progress=False, **packing))
+    yield "Loader", measure(lambda: epoch(work / "out", **loading))
+
+
+def folder_case(make, size, work):
+    classes, each = make(size)
+    for number in range(classes):
+        (folder := work / "in" / str(number)).mkdir(parents=True)
+        (folder / "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
+        for i in range(1, each):
+            os.link(folder / "0.ppm", folder / f"{i}.ppm")
+    yield "listing", measure(lambda: storage.list_folder(work / "in"))
+    yield "Loader", measure(lambda: epoch(work / "in"))
+
+
+def run_case(name, size):
+    case, (_, make) = (packed_case, CASES[name]) if name in CASES else (folder_case, FOLDERS[name])
+    with tempfile.TemporaryDirectory() as work:
+        return dict(case(make, size, Path(work)))
+
+
+def main(chosen):
+    with tempfile.TemporaryDirectory() as work:  # loads the kernels, for every fork
+        epoch(pack(Rows(9, lambda i: {"label": i}), f"{work}/raw", raw=True, progress=False)["path"])
+        Path(work, "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
+        epoch(work)
+    for name in chosen or [*CASES, *FOLDERS]:
+        size = (CASES | FOLDERS)[name][0]
+        usual, tenfold = run_case(name, size), run_case(name, 10 * size)
+        for step in usual:
+            (seconds, memory), (more_seconds, more_memory) = usual[step], tenfold[step]
+            figures = f"{seconds:.2f} s, {memory:.0f} MB | {more_seconds:.2f} s, {more_memory:.0f} MB"
+            print(f"| {size:,} {name} | {step} | {figures} | {more_seconds / seconds:.1f}× |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
