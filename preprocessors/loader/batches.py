@@ -1,6 +1,7 @@
 """Make one batch: read its rows and run the pipeline."""
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 
 from preprocessors.errors import BadRow, BadRowError
+from preprocessors.loader.padding import SIZE, Padding
+from preprocessors.loader.stored_targets import left_out
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.annotations import Annotations, as_text, rewrapped
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.results import named_results
+from preprocessors.pipeline.results import Result, named_results
 from preprocessors.storage import Source
 
 ROW_ID = "row_id"
@@ -37,6 +41,8 @@ class BatchMaker:
     options: dict[str, Any]  # those that `pipe` was made with
     image_columns: int
     label_column: str
+    annotations: Annotations
+    padding: Padding | None
 
     def make(self, request: Request, plan: Plan) -> Batch:
         batch = self._make(request, plan)
@@ -52,20 +58,46 @@ class BatchMaker:
 
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
         labels, results = self._labels(read.columns, plan), {}
+        schema = self.annotations.schema(read.columns)
         for column, images in read.images.items():
             keys = pipe.keys(ids, request.epoch, column, repeats)
-            results[column] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels)
+            extras = self.annotations.extras(schema, read.columns, column, None)
+            results[column] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
         kept = None
         if bad := [row for result in results.values() for row in result.bad]:
             skipped |= {int(read.kept[row.position]): row.cause for row in bad}
             kept = functools.reduce(np.intersect1d, [result.kept for result in results.values()])
 
-        others = read.columns | {ROW_ID: torch.from_numpy(ids)}
+        stale = left_out(schema, source.targets, read.columns).union(schema.columns if schema else ())
+        others = {column: values for column, values in read.columns.items() if column not in stale}
+        others[ROW_ID] = torch.from_numpy(ids)
         columns = named_results(results, kept, self.label_column)
+        if schema or self.padding or self.annotations.params_column:
+            kept_ids = _only(ids, kept)
+            columns |= self._annotated(results, kept, others, lambda i: source.name(kept_ids[i]))
         if clash := sorted(others.keys() & plan.views):
             raise ValueError(f"The view {clash[0]!r} has the name of a column of the dataset. Give it another.")
         columns |= {column: _only(values, kept) for column, values in others.items() if column not in columns}
         return Batch(columns, [BadRow(int(request.rows[i]), cause) for i, cause in sorted(skipped.items())])
+
+    def _annotated(
+        self, results: dict[str, Result], kept: np.ndarray | None, others: Mapping[str, Any], name: Callable[[int], str]
+    ) -> dict[str, Any]:
+        """The columns of targets and parameters, and of images that are padded."""
+        annotations, records = self.annotations, self.annotations.records(results, kept)
+        columns: dict[str, Any] = {}
+        for view in annotations.views(results, kept):
+            if self.padding and len(view.images):
+                view, sizes = self.padding.apply(view, annotations, name, self.pipe.channels_last)
+                columns |= {view.name: view.images, SIZE.format(view.name): sizes}
+                for record in records:
+                    (record[view.name] if view.prefix else record)["padded"] = list(view.images.shape[-2:])
+            columns |= annotations.target_columns(view)
+        if annotations.params_column:
+            columns[annotations.params_column] = list(map(as_text, records))
+        if clash := sorted(others.keys() & columns.keys() - {annotations.params_column}):
+            raise ValueError(f"The dataset's column {clash[0]!r} has the name of one that the Loader makes. Rename it.")
+        return columns
 
     def _labels(self, columns: dict[str, Any], plan: Plan) -> Any:
         """None unless the plan mixes them."""
@@ -85,7 +117,7 @@ class BatchMaker:
             except BadRowError:
                 continue
             if len(columns[ROW_ID]):
-                return {column: values[:0] for column, values in columns.items()}
+                return {column: rewrapped(values[:0], values) for column, values in columns.items()}
         return None
 
     def with_options(self, pool: BufferPool, **changes: Any) -> "BatchMaker":

@@ -12,7 +12,7 @@ from preprocessors.loader.batches import Batch, BatchMaker, Request
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.generators import reseed
 from preprocessors.loader.resident import ResidentSource
-from preprocessors.loader.transport import Slots
+from preprocessors.loader.transport import Slots, inherit
 from preprocessors.loader.workers import Workers
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.plan import Plan
@@ -32,7 +32,7 @@ class Budget(NamedTuple):
 
 def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget) -> bool:
     """Whether there is Python code for each row, and nothing that needs CUDA, which a forked process cannot use."""
-    batched = [step.batched for step in plan.calls]
+    batched = [step.batched for step in plan.calls] + [False] * (maker.pipe.hook is not None)
     on_gpu = maker.options["decoder"] == "gpu" or isinstance(maker.source, ResidentSource)
     on_gpu |= any(batched) and maker.pipe.device.type == "cuda"
     return budget.processes and hasattr(os, "fork") and not all(batched) and not on_gpu
@@ -45,12 +45,13 @@ class Crew:
         plan, fit = watch.plan, budget.prefetch_bytes // max(1, batch_bytes + read_bytes)
         forks = needs_processes(maker, plan, budget)
         lanes = budget.threads if forks else max(1, min(budget.threads, fit - 1))
-        if plan.calls and all(step.batched for step in plan.calls):
+        if plan.calls and all(step.batched for step in plan.calls) and not forks:
             lanes = 1  # such a step then sees the batches in order, and need not be thread-safe
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers = os.getpid(), None
         make: Callable[[Request], Batch]
         if forks:
+            inherit(maker.annotations.targets.values())
             slots = Slots(self.depth + _HELD, 2 * batch_bytes)  # pages take memory only once they are written
             make = self._workers = Workers(lanes, partial(_start_worker, maker, watch, lanes), slots)
         else:

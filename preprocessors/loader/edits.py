@@ -32,8 +32,9 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 class Watch:
     """A plan, with what its Python steps can reach: attributes, closures, and the globals that their code names."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, hook: Any = None) -> None:
         self.plan = plan
+        self.code = [(step.name, step.transform) for step in plan.calls] + ([] if hook is None else [("hook", hook)])
         self._ignored: set[Path] = set()
         self._seen = self._look()
 
@@ -41,7 +42,7 @@ class Watch:
         """The name of something that was edited, if anything was."""
         if plan is not self.plan:
             return "the transform"
-        paths = self._differences() if plan.calls else ()
+        paths = self._differences() if self.code else ()
         return ".".join(map(str, max(paths, key=len)[1:])) if paths else None
 
     def accept(self, for_good: bool) -> None:
@@ -61,7 +62,7 @@ class Watch:
         return {path: _summary(value) for path, value in self._walk()}
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
-        queue: deque[tuple[Path, Any]] = deque(((i, s.name), s.transform) for i, s in enumerate(self.plan.calls))
+        queue: deque[tuple[Path, Any]] = deque(((i, name), code) for i, (name, code) in enumerate(self.code))
         entered = set()
         for _ in range(_MOST_VALUES):
             if not queue:

@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,19 +11,23 @@ import numpy as np
 import torch
 
 from preprocessors import codecs, storage
-from preprocessors.loader import ranks, state
+from preprocessors.loader import ranks, state, stored_targets
 from preprocessors.loader.batches import BatchMaker
 from preprocessors.loader.crew import Budget
+from preprocessors.loader.padding import Padding
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.schedule import Blocks, Epoch, Schedule
 from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
 from preprocessors.loader.state import Place
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.annotations import Annotations
 from preprocessors.pipeline.arguments import check_choice, check_count
+from preprocessors.pipeline.hooks import Hook
 from preprocessors.storage.columns import LABEL
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.packed_source import PackedSource
+from preprocessors.targets import Declaration
 
 logger = logging.getLogger("tvprep")
 
@@ -48,6 +52,11 @@ class Loader:
             "blocks" for a remote packed dataset that is larger than the cache.
         seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
         columns: The image columns to transform, each with draws of its own.
+        targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
+            with; a list of names picks some of them. The rest of those are left out of the batches.
+        params_column: A column for each row's draws, as JSON text.
+        pad_to: Stack images of different sizes by padding them: to the batch's "largest", or to a (height, width).
+        pad_multiple: Round that size up to a multiple of this.
         label_column: For `class_weights` and `as_tuple`. MixUp and CutMix replace it with class probabilities.
         as_tuple: True for batches of the images and the label, or the names of the columns to give as a tuple.
         indices: The rows to use.
@@ -63,7 +72,8 @@ class Loader:
         processes: Whether Python code for single rows runs in forked processes rather than on threads.
         prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
         cache_dir, cache_bytes, index_bytes: As for `storage.open_source`.
-        batch_transform, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for `Pipeline`.
+        batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
+            `Pipeline`.
     """
 
     def __init__(
@@ -77,6 +87,11 @@ class Loader:
         drop_last: bool = False,
         columns: Sequence[str] = ("image",),
         batch_transform: Transform = None,
+        targets: Mapping[str, Declaration] | Collection[str] | None = None,
+        hook: Hook | None = None,
+        params_column: str | None = None,
+        pad_to: str | tuple[int, int] | None = None,
+        pad_multiple: int | None = None,
         label_column: str = LABEL,
         as_tuple: bool | Sequence[str] = False,
         indices: Any = None,
@@ -96,7 +111,7 @@ class Loader:
         mode: str = "RGB",
         layout: str | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
-        exif: bool = True,
+        exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = codecs.Decoding.max_pixels,
         on_error: str = "raise",
@@ -123,6 +138,7 @@ class Loader:
         options: dict[str, Any] = {"device": device, "decoder": decoder, "layout": layout, "on_error": on_error}
         options |= {"mode": mode, "exif": exif, "draft": draft, "max_pixels": max_pixels}
         options |= {"memory_format": memory_format, "threads": ranks.default_threads() if threads is None else threads}
+        options["hook"], padding = hook, Padding.of(pad_to, pad_multiple)
         pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
         self._columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
         rows = storage.open_source(
@@ -134,6 +150,14 @@ class Loader:
             cache_bytes=cache_bytes,
             index_bytes=index_bytes,
         )
+        stored = rows.targets
+        options["targets"] = followed = stored_targets.chosen(targets, stored)
+        annotations = Annotations(followed, params_column, upright=bool(followed.keys() & stored.keys()))
+        annotations.check(self._columns, list(pipe.plan().views))
+        if annotations.upright and exif is False and rows.targets_upright:
+            raise ValueError("The targets were packed for the upright images. Leave out exif=False, or pack with it.")
+        if followed:
+            pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
 
         self._shuffle = _choose_shuffle(shuffle or class_weights is not None, rows, cache_bytes)
         self._selection: Selection
@@ -144,7 +168,7 @@ class Loader:
         else:
             self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
         rows = ResidentSource(rows, pipe.result_device) if resident else rows
-        self._maker = BatchMaker(rows, pipe, options, len(self._columns), label_column)
+        self._maker = BatchMaker(rows, pipe, options, len(self._columns), label_column, annotations, padding)
         self._batch_size, self._drop_last, self._as_tuple = int(batch_size), bool(drop_last), as_tuple
         if isinstance(as_tuple, str):
             self._as_tuple = (as_tuple,)
@@ -193,6 +217,11 @@ class Loader:
         return self._maker.source.classes
 
     @property
+    def targets(self) -> dict[str, Declaration]:
+        """The declarations of the columns that follow the image."""
+        return dict(self._maker.annotations.targets)
+
+    @property
     def seed(self) -> int:
         return self._schedule().seed
 
@@ -209,6 +238,10 @@ class Loader:
     def explain(self) -> str:
         """The plan for encoded images, as `Pipeline.explain` gives it."""
         return self._maker.pipe.explain()
+
+    def inverse(self, predictions: Any, params: Sequence[Any], **options: Any) -> list[Any]:
+        """As `Pipeline.inverse`, with a batch's `params_column`. It undoes the padding too."""
+        return self._maker.pipe.inverse(predictions, params, **options)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""

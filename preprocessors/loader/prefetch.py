@@ -45,7 +45,7 @@ class Prefetcher:
             if self._watch and self._edits == _EDITS_TO_WARN:
                 logger.warning("The Loader cannot prefetch while %s changes before every batch.", edit)
             self.stop()
-            watch = Watch(plan)
+            watch = Watch(plan, self._maker.pipe.hook)
             batch = self._make_now(step, watch)
             self._watch = watch
             if self._edits == 1:  # after two in a row, the next batch is likely to be edited too
@@ -94,7 +94,7 @@ class Prefetcher:
 
     def _after(self, step: Step) -> Step | None:
         """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""
-        if (following := step.next()) or self.schedule.sampled or (self._watch and self._watch.plan.calls):
+        if (following := step.next()) or self.schedule.sampled or (self._watch and self._watch.code):
             return following
         return self.schedule.epoch(step.epoch.number + 1).step_at(0)
 

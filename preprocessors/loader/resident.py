@@ -20,6 +20,7 @@ class ResidentSource(Source):
     def __init__(self, source: Source, device: torch.device) -> None:
         self._source, self._device = source, device
         self.classes, self.shard_starts, self.remote = source.classes, source.shard_starts, source.remote
+        self.targets = source.targets
         self._memory = _allocate(sum(int(_sizes(images).sum()) for _, _, images in self._chunks()), device)
         self._addresses: dict[str, np.ndarray] = {}
         used = 0

@@ -6,13 +6,16 @@ import pickle
 import traceback
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 
 _ALIGNMENT = 64
 _WORTH_SHARING = 1 << 14  # smaller tensors are copied, so that keeping a label does not hold on to a slot
+_inherited: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # by address
 
 
 class Slots:
@@ -34,6 +37,11 @@ class Slots:
 
     def memory(self, number: int | None) -> np.ndarray:
         return np.empty(0, np.uint8) if number is None else np.frombuffer(self._maps[number], np.uint8)
+
+
+def inherit(values: Iterable[Any]) -> None:
+    """Before a fork. The classes among `values` then travel by address, so they need no importable name."""
+    _inherited.update({id(value): value for value in values if isinstance(value, type)})
 
 
 def dumps(value: Any, memory: np.ndarray) -> bytes:
@@ -85,8 +93,16 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._memory, self._used = memory, 0
 
+    def reducer_override(self, value: Any) -> Any:
+        """torch would pickle the whole buffer that a tv_tensor is a view of."""
+        if not isinstance(value, tv_tensors.TVTensor):
+            return NotImplemented
+        return _wrap, (value.as_subclass(torch.Tensor), type(value), vars(value))
+
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not value.numel():
+        if isinstance(value, type) and id(value) in _inherited:
+            return id(value)
+        if type(value) is not torch.Tensor:
             return None
         size, strides = value.nbytes, torch.empty_like(value, device="meta").stride()
         place: int | bytearray = self._used
@@ -104,12 +120,20 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._memory = memory
 
-    def persistent_load(self, where: Any) -> torch.Tensor:
-        return _tensor(self._memory, *where)
+    def persistent_load(self, where: Any) -> Any:
+        return _inherited[where] if isinstance(where, int) else _tensor(self._memory, *where)
+
+
+def _wrap(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    wrapped = tensor.as_subclass(kind)
+    vars(wrapped).update(attributes)
+    return wrapped
 
 
 def _tensor(
     memory: np.ndarray, place: int | bytearray, size: int, dtype: torch.dtype, shape: Any, strides: Any
 ) -> torch.Tensor:
+    if not size:
+        return torch.empty(shape, dtype=dtype)
     data = memory[place : place + size] if isinstance(place, int) else np.frombuffer(place, np.uint8)
     return torch.from_numpy(data).view(dtype).as_strided(shape, strides)

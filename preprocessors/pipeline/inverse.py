@@ -14,7 +14,7 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.ops import undo
 from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.dice import Dice
-from preprocessors.ops.geometry import Border
+from preprocessors.ops.geometry import Border, Crop
 from preprocessors.ops.pixels import Fan
 from preprocessors.pipeline import hooks, records
 from preprocessors.pipeline.execution import Execution
@@ -24,6 +24,7 @@ from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mas
 from preprocessors.targets.base import Move, Size
 from preprocessors.targets.coordinates import Coordinates, floats
 from preprocessors.targets.rasters import Planes, Twin
+from preprocessors.targets.sample import follow
 from preprocessors.targets.schema import implied
 
 _HEAT_MAP, _MASK = ExtraImage(interpolation="bilinear"), Mask(instances=False, fill=0)
@@ -43,7 +44,11 @@ def restore(
         try:
             moves = _moves(nodes, record)
             size = tuple(moves[-1][1].new_sizes[0].tolist() if moves else records.loaded(record)["size"])
-            samples.append(_read(prediction, targets, size, execution))
+            padded = tuple(records.loaded(record).get("padded", size))  # by a Loader, after the last step
+            samples.append(_read(prediction, targets, padded, execution))
+            if padded != size:
+                follow(samples[-1:], Move.of(Crop(), np.array([padded]), np.array([[0, 0, *size]])))
+                samples[-1].size = size
             for node, move in reversed(moves):
                 _undo(samples[-1], node, move, functools.partial(_settle, execution, row, samples[-1]))
         except BadImage as error:

@@ -1,0 +1,56 @@
+"""Reconcile `targets=` with the declarations that a dataset was packed with."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import cast
+
+from preprocessors.pipeline.annotations import notes_of
+from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
+
+Targets = Mapping[str, Declaration]
+
+
+def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str, Declaration]:
+    """By default all that are stored. A list of names picks some of those."""
+    if given is None:
+        return dict(stored)
+    if isinstance(given, list | tuple | set) and all(isinstance(name, str) for name in given):
+        return _picked(given, stored)
+    given = Schema(cast(Targets, given), None).targets
+    for name, declared in given.items():
+        packed = stored.get(name)
+        if packed is None or isinstance(declared, type):
+            continue
+        both_rasters = isinstance(declared, Mask | ExtraImage) and isinstance(packed, Mask | ExtraImage)
+        same_format = getattr(declared, "format", None) == getattr(packed, "format", None)
+        if not (both_rasters or (type(declared) is type(packed) and same_format)):
+            raise ValueError(
+                f"{name!r} was packed as {packed}, and targets= declares {declared}. Declare it as it was packed; "
+                "ConvertBoundingBoxFormat gives boxes another format."
+            )
+    return given
+
+
+def left_out(followed: Schema | None, stored: Targets, columns: Collection[str]) -> set[str]:
+    """The stored columns that would no longer fit their image, or the boxes that are left."""
+    if not stored:
+        return set()
+    stale = {column for name in stored for column in (name, *notes_of(name))}
+    stale |= {each.visibility for each in stored.values() if isinstance(each, KeyPoints) and each.visibility}
+    if followed and followed.links:
+        stale.update(Schema(stored, columns).labels)
+    return stale.difference(followed.columns if followed else ())
+
+
+def _picked(names: Collection[str], stored: Targets) -> dict[str, Declaration]:
+    if missing := [name for name in names if name not in stored]:
+        raise ValueError(
+            f"The dataset was packed with no target {missing[0]!r}, only {list(stored)}. "
+            "Declare it in a dict, such as targets={'mask': Mask()}."
+        )
+    picked = {name: declared for name, declared in stored.items() if name in names}
+    for name, declared in picked.items():
+        if isinstance(declared, Boxes | KeyPoints) and declared.labels:
+            labels = [each for each in declared.labels if each in picked or each not in stored]
+            picked[name] = replace(declared, labels=labels)
+    return picked
