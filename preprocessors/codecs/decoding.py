@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import simplejpeg
 
-from preprocessors.codecs import jpeg, pillow
+from preprocessors.codecs import jpeg, pillow, png
 from preprocessors.codecs.jpeg.header import EOI, SOS
 from preprocessors.codecs.options import Box, Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, aligned_shrink, turn, turn_box
@@ -64,7 +64,7 @@ def _decode(
     shrink: int,
     allocate: Callable[[int], np.ndarray],
 ) -> tuple[np.ndarray, int, int, int]:
-    """Try our own JPEG decoder, then libjpeg-turbo, then Pillow: each takes more files than the last, more slowly."""
+    """Try our own decoders, then libjpeg-turbo, then Pillow: each takes more files than the last, more slowly."""
     file = jpeg.as_array(data)
     height, width, orientation, components = jpeg.parse_header(file)
     options.check_size(height, width)
@@ -93,6 +93,8 @@ def _decode(
         _libjpeg(file, options, (1, 1))  # CMYK is left to Pillow's conversion, but only libjpeg-turbo sees a cut
     elif file.data[:2] == b"\xff\xd8":
         _check_scans(file)
+    elif file.data[:8] == png.SIGNATURE and (pixels := _plain_png(file, options, box)) is not None:
+        return pixels, 0, 0, 1
     pixels, header = pillow.decode(data, options)
     return turn(pixels, orientation or header.orientation), 0, 0, 1
 
@@ -107,6 +109,16 @@ def _reduce(start: int, length: int, size: int, shrink: int) -> tuple[int, int]:
     return first, -(-int(stop) // shrink) - first
 
 
+def _plain_png(file: np.ndarray, options: Decoding, box: Box | None) -> np.ndarray | None:
+    """Upright pixels from the origin to the end of `box` or further."""
+    height, width, orientation = pillow.read_header(file, options)
+    orientation, ends = orientation if options.exif else 1, (height, width)
+    if box and orientation == 1:
+        ends = sum(_reduce(box[0], box[2], height, 1)), sum(_reduce(box[1], box[3], width, 1))
+    pixels = png.decode_corner(file.data, height, width, *ends)
+    return None if pixels is None else turn(pillow.in_mode(pixels, options), orientation)
+
+
 def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.ndarray | None:
     """The whole picture, reduced to `size` unless that is (0, 0). None if libjpeg-turbo refuses the file or warns."""
     _check_scans(file)
@@ -117,7 +129,7 @@ def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.n
         if "premature end of data segment" in str(error):  # Pillow would fill the rest with grey, and say nothing
             raise BadImage(pillow.CUT_OFF) from None
         return None
-    return pillow.to_grey(pixels) if options.mode == "L" else pixels
+    return pillow.in_mode(pixels, options)
 
 
 def _check_scans(file: np.ndarray) -> None:

@@ -1,12 +1,9 @@
 """Pixels to files, for packs that are re-encoded."""
 
-import struct
-import zlib
-
 import numpy as np
 import simplejpeg
 
-_CHUNK_BYTES = 1 << 24
+from preprocessors.codecs import png
 
 
 def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
@@ -24,11 +21,4 @@ def encode_wide_png(pixels: np.ndarray) -> bytes:
     height, width, channels = pixels.shape
     lines = pixels.astype(">u2", order="C").reshape(height, -1).view(np.uint8)
     filtered = np.insert(np.diff(lines, axis=0, prepend=np.uint8(0)), 0, 2, axis=1)  # 2: relative to the line above
-    packed = zlib.compress(filtered.tobytes(), 1)
-    chunks = [
-        b"IHDR" + struct.pack(">IIBB3x", width, height, 16, (0, 4, 2, 6)[channels - 1]),
-        *(b"IDAT" + packed[at : at + _CHUNK_BYTES] for at in range(0, len(packed), _CHUNK_BYTES)),
-        b"IEND",
-    ]
-    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
-    return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
+    return png.assemble(filtered, width, 16, channels)

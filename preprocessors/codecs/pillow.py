@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from preprocessors.codecs import png
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, turn
 from preprocessors.errors import BadImage
@@ -62,8 +64,11 @@ def white_of(image: Any) -> int:
     return 4095 if image.format == "TIFF" and image.tag_v2.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
 
 
-def to_grey(rgb: np.ndarray) -> np.ndarray:
-    return _convert(Image.fromarray(rgb), "L")
+def in_mode(pixels: np.ndarray, options: Decoding) -> np.ndarray:
+    """From uint8 HWC pixels that are grey or RGB, with or without alpha."""
+    if pixels.shape[2] == options.channels:
+        return pixels
+    return _convert(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), options.mode)
 
 
 class _File(io.BytesIO):
@@ -153,17 +158,10 @@ def _orientation(image: Image.Image, data: bytes) -> int:
     return int(value) if value in INVERSE else 1
 
 
-def _has_late_metadata(png: bytes) -> bool:
-    """Whether a chunk after the first of the pixels' may hold an orientation."""
-    at, is_late = 8, False
-    while at + 8 <= len(png):
-        kind = png[at + 4 : at + 8]
-        if is_late and (kind == b"eXIf" or (kind != b"IDAT" and png.startswith(_PNG_KEYWORDS, at + 8))):
-            return True
-        at, is_late = at + 12 + int.from_bytes(png[at : at + 4]), is_late or kind == b"IDAT"
-        if kind == b"IEND" or not kind.isalpha():
-            break
-    return False
+def _has_late_metadata(data: bytes) -> bool:
+    """Whether a PNG's chunks after its pixels may hold an orientation."""
+    late = itertools.dropwhile(lambda chunk: chunk[0] != b"IDAT", png.chunks(data))
+    return any(kind == b"eXIf" or bytes(body[:32]).startswith(_PNG_KEYWORDS) for kind, body in late)
 
 
 def _convert(image: Image.Image, mode: str) -> np.ndarray:

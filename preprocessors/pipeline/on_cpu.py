@@ -118,6 +118,10 @@ class OnCpu:
         def decode(row: int) -> np.ndarray:
             pixels, *origin = codecs.decode_region(files[row], decoding, boxes[row], indexes[row], shrinks[row])
             height, width, _ = pixels.shape
+            (top, left, rows, columns), (y, x, shrink) = boxes[row], origin
+            covers = y * shrink <= top <= (y + height) * shrink - rows
+            if not (covers and x * shrink <= left <= (x + width) * shrink - columns):
+                raise BadImage("The file is smaller than the size that was stored with it. Pack the dataset again.")
             origins[row] = origin
             views[row] = pixels.ctypes.data, height, width, width * channels, channels, channel_stride
             return pixels

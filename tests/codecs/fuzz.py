@@ -1,4 +1,4 @@
-"""Feed the codecs mutated JPEGs and indexes. Each file, index and work space lies against a page that faults.
+"""Feed the codecs mutated JPEGs, indexes and PNGs. Each JPEG, index and work space lies against a page that faults.
 
 [NUMBA_BOUNDSCHECK=1] python -m tests.codecs.fuzz CASES [SEED]
 """
@@ -19,11 +19,11 @@ import simplejpeg
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.codecs import Decoding, Runs, build_index, decode_region, read_header, scratch
+from preprocessors.codecs import Decoding, Runs, build_index, decode_region, png, read_header, scratch
 from preprocessors.errors import BadImage
 from preprocessors.images import Encoded
 from tests.codecs.fenced import Fenced
-from tests.codecs.pictures import crop, draw, inside, save
+from tests.codecs.pictures import crop, draw, inside, reference, save
 
 SIZE = 67, 75
 MOST_FILES = 4  # in one call
@@ -114,6 +114,23 @@ def several_files(rng, cases):
     return outcomes
 
 
+def one_png(rng, _):
+    """Random lines under random filters, which mutations of a compressed file would hardly ever reach."""
+    height, width, channels = rng.randint(1, 12), rng.randint(1, rng.choice([4, 150])), rng.randint(1, 4)
+    lines = np.frombuffer(bytearray(rng.randbytes(height * (1 + width * channels))), np.uint8).reshape(height, -1)
+    lines &= rng.choice([255, 255, 3])  # small values make ties
+    lines[:, 0] = [rng.randrange(5) if rng.random() < 0.99 else 5 for _ in lines]
+    data = png.assemble(lines, width + (rng.random() < 0.1) * rng.choice([-1, 1]), 8, channels)
+    data, options = mutate(rng, data, 41) if rng.random() < 0.3 else data, random_options(rng)
+    try:
+        box = random_box(rng, *read_header(data, options)[:2])
+        pixels = inside(decode_region(data, options, box), box)
+    except BadImage:
+        return ["refused"]
+    assert np.array_equal(pixels, crop(reference(data, options.mode), box))
+    return ["compared"]
+
+
 def whole_pipeline(rng, cases):
     """With the headers of the undamaged files, as a shard that lies would give them."""
     headers = np.array([(*SIZE, rng.choice([1, 1, 6])) for _ in cases])
@@ -151,19 +168,20 @@ def main(count, seed=0):
     files = [(data, build_index(data, share=0.1)) for data in originals()]
     fences = [(Fenced(), Fenced()) for _ in range(MOST_FILES)]
     # The pipeline's kernels follow raw addresses, so bounds checks would add nothing but their compile time.
-    checks = [one_file] * 4 + [several_files] + [whole_pipeline] * (not numba.config.BOUNDSCHECK)
+    checks = [one_file] * 4 + [several_files, one_png] + [whole_pipeline] * (not numba.config.BOUNDSCHECK)
     outcomes, done = collections.Counter(), 0
     while done < count:
         rng = random.Random(f"{seed} {done}")
         check, Fenced.at_start = rng.choice(checks), rng.random() < 0.25
         signal.alarm(PATIENCE)
         try:
-            cases = [damaged(rng, files, pair) for pair in fences[: 1 if check is one_file else MOST_FILES]]
-            outcomes.update(f"{check.__name__} {outcome}" for outcome in check(rng, cases))
+            needed = {one_png: 0, one_file: 1}.get(check, MOST_FILES)
+            results = check(rng, [damaged(rng, files, pair) for pair in fences[:needed]])
         except Exception as error:
             error.add_note(f"seed {seed}, case {done}: {check.__name__}")
             raise
-        done += len(cases)
+        outcomes.update(f"{check.__name__} {result}" for result in results)
+        done += len(results)
     signal.alarm(0)
     print(f"{done} cases:", dict(sorted(outcomes.items())))
 

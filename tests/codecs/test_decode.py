@@ -217,7 +217,7 @@ def test_a_huge_header_is_refused_under_a_limit_that_can_be_raised():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", sorted(FILES.keys() - {"webp"}))  # its reader checks Pillow's limit itself
+@pytest.mark.parametrize("kind", FILES)
 def test_only_our_pixel_limit_counts(kind, monkeypatch):
     data = FILES[kind](draw(40, 50))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)

@@ -17,6 +17,7 @@ def fuzz(cases, bounds_checks, seed=0):
     )
     assert result.returncode == 0, result.stderr
     wanted = ["one_file refused", "one_file compared", "several_files declined", "several_files compared"]
+    wanted += ["one_png refused", "one_png compared"]
     wanted += [] if bounds_checks else ["whole_pipeline refused", "whole_pipeline decoded"]
     assert all(outcome in result.stdout for outcome in wanted), result.stdout
     return result.stdout
