@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from preprocessors.ray_data.inference import predict
     from preprocessors.ray_data.packed import read_packed
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+    from preprocessors.ray_train.trainer import TorchTrainer
     from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, rule
 
 # Each name is imported on first use, so that only those who need Ray load it.
@@ -27,6 +28,7 @@ _HOMES = {
     "Loader": "loader",
     "Mask": "targets",
     "Pipeline": "pipeline",
+    "TorchTrainer": "ray_train.trainer",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
     "operation": "ops.registered",
     "pack": "packing",
@@ -45,6 +47,7 @@ __all__ = [
     "Loader",
     "Mask",
     "Pipeline",
+    "TorchTrainer",
     "TorchVisionPreprocessor",
     "operation",
     "pack",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from preprocessors.errors import BadRow, BadRowError
+from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import SIZE, Padding
 from preprocessors.loader.stored_targets import left_out
 from preprocessors.pipeline import Pipeline
@@ -43,6 +44,7 @@ class BatchMaker:
     label_column: str
     annotations: Annotations
     padding: Padding | None
+    naming: Naming
 
     def make(self, request: Request, plan: Plan) -> Batch:
         batch = self._make(request, plan)
@@ -59,10 +61,10 @@ class BatchMaker:
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
         labels, results = self._labels(read.columns, plan), {}
         schema = self.annotations.schema(read.columns)
-        for column, images in read.images.items():
-            keys = pipe.keys(ids, request.epoch, column, repeats)
-            extras = self.annotations.extras(schema, read.columns, column, None)
-            results[column] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
+        for column, output in self.naming.pairs or zip(read.images, read.images, strict=True):
+            keys = pipe.keys(self.naming.ids(ids, read.columns), self.naming.epoch_or(request.epoch), output, repeats)
+            images, extras = read.images[column], self.annotations.extras(schema, read.columns, column, None)
+            results[output] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
         kept = None
         if bad := [row for result in results.values() for row in result.bad]:
             skipped |= {int(read.kept[row.position]): row.cause for row in bad}

@@ -14,6 +14,7 @@ from preprocessors import codecs, storage
 from preprocessors.loader import ranks, state, stored_targets
 from preprocessors.loader.batches import BatchMaker
 from preprocessors.loader.crew import Budget
+from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import Padding
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
@@ -72,6 +73,7 @@ class Loader:
         processes: Whether Python code for single rows runs in forked processes rather than on threads.
         prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
         cache_dir, cache_bytes, index_bytes: As for `storage.open_source`.
+        naming: How `TorchTrainer` passes on a preprocessor's output columns, id column and pinned epoch.
         batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
             `Pipeline`.
     """
@@ -118,6 +120,7 @@ class Loader:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = 16 << 30,
         index_bytes: int = 1 << 30,
+        naming: Naming = Naming(),  # noqa: B008  (immutable)
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source must be a path or a URI, not a {type(source).__name__}. Use pack() on a dataset.")
@@ -168,7 +171,8 @@ class Loader:
         else:
             self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
         rows = ResidentSource(rows, pipe.result_device) if resident else rows
-        self._maker = BatchMaker(rows, pipe, options, len(self._columns), label_column, annotations, padding)
+        outputs = len(naming.pairs or self._columns)
+        self._maker = BatchMaker(rows, pipe, options, outputs, label_column, annotations, padding, naming)
         self._batch_size, self._drop_last, self._as_tuple = int(batch_size), bool(drop_last), as_tuple
         if isinstance(as_tuple, str):
             self._as_tuple = (as_tuple,)

@@ -28,23 +28,32 @@ def read_image_folder(
     has no "label". The class names are JSON in the schema's metadata, under "tvprep.classes".
     """
     listing = list_folder(path, classes)
+    return read_listing(listing, listing.root, override_num_blocks)
+
+
+def read_listing(listing: Listing, path: str, override_num_blocks: int | None = None) -> Dataset:
+    """`path` is the folder or the manifest that was listed."""
     if not ray.is_initialized():
         ray.init()
     cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
     waves = -(-len(listing) // (_ROWS_PER_BLOCK * cpus))
     blocks = min(override_num_blocks or max(waves, 2) * cpus, len(listing))
-    return ray.data.read_datasource(ImageFolder(listing), override_num_blocks=blocks)
+    return ray.data.read_datasource(ImageFolder(listing, path), override_num_blocks=blocks)
 
 
 class ImageFolder(Datasource):
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, path: str) -> None:
         super().__init__()
+        self.listing, self.path, self.classes = listing, path, listing.classes
         labels = {} if listing.labels is None else {"label": listing.labels}
         metadata = None if listing.classes is None else {CLASSES_KEY: json.dumps(listing.classes)}
         paths = listing.paths
-        self._table = pa.table(
-            {"image": paths, **labels, "path": paths, "row_id": np.arange(len(paths))}, metadata=metadata
-        )
+        columns = {"image": paths, **labels, "path": paths, **listing.others, "row_id": np.arange(len(paths))}
+        self._table = pa.table(columns, metadata=metadata)
+
+    @property
+    def columns(self) -> list[str]:
+        return self._table.column_names
 
     def estimate_inmemory_data_size(self) -> int:
         return self._table.nbytes

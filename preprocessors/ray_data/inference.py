@@ -1,8 +1,9 @@
 """Batch inference, with the transform and the model in one process."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +15,21 @@ from ray.data.preprocessors import Chain
 
 from preprocessors.pipeline.user_code import describe
 from preprocessors.ray_data import batches, internals, models, predictions
+from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.views import Applied
 from tensor_extension import is_tensor_type, to_numpy
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint, Result
 
 
 def predict(
     dataset: Dataset,
     model: Callable[..., Any],
     *,
-    preprocessor: Preprocessor,
+    preprocessor: "Preprocessor | Checkpoint | Result",
     columns: Sequence[str] | None = None,
     as_list: bool = False,
     prefix: str = "",
@@ -41,7 +46,8 @@ def predict(
     Args:
         model: A module, or a function without arguments that builds one in each worker. It runs in eval and
             inference mode.
-        preprocessor: A `TorchVisionPreprocessor`, or a fitted `Chain` that holds one.
+        preprocessor: A `TorchVisionPreprocessor`, or a fitted `Chain` that holds one. Or a checkpoint or a Result
+            of `TorchTrainer`, whose preprocessor without random steps is used.
         columns: The model's arguments, in order. By default the outputs of the last `TorchVisionPreprocessor`.
         as_list: Always pass a list of CHW tensors. By default that happens only where their sizes differ.
         prefix: Goes before the name of each new column.
@@ -53,7 +59,8 @@ def predict(
     ours = [i for i, member in enumerate(members) if isinstance(member, TorchVisionPreprocessor)]
     if not ours:
         raise TypeError(
-            f"preprocessor must be tvprep's TorchVisionPreprocessor, or a Chain that holds one, not {preprocessor!r}."
+            "preprocessor must be tvprep's TorchVisionPreprocessor, a Chain that holds one, or a checkpoint, "
+            f"not {preprocessor!r}."
         )
     fused, after = members[ours[-1]], members[ours[-1] + 1 :]
     if any(members[i].stages.views.pipeline.plan().mixes for i in ours):
@@ -77,13 +84,14 @@ def predict(
 
 
 def _members(preprocessor: Any) -> list[Any]:
-    if not isinstance(preprocessor, Chain):
-        return [preprocessor]
-    if preprocessor.fit_status() in (Preprocessor.FitStatus.NOT_FITTED, Preprocessor.FitStatus.PARTIALLY_FITTED):
+    train = sys.modules.get("ray.train")  # predict itself needs no Ray Train
+    if train and isinstance(preprocessor, train.Checkpoint | train.Result):
+        from preprocessors.ray_data.checkpoints import preprocessor_for_inference
+
+        preprocessor = preprocessor_for_inference(preprocessor)
+    if isinstance(preprocessor, Chain) and needs_fitting(preprocessor):
         raise PreprocessorNotFittedException("The Chain is not fitted. Call its `fit` before `predict`.")
-    if preprocessor.fit_status() == Preprocessor.FitStatus.FITTED:
-        preprocessor.serialize()  # completes a fit that Ray has put off
-    return [member for inner in preprocessor.preprocessors for member in _members(inner)]
+    return members_of(preprocessor)
 
 
 @dataclass
@@ -119,8 +127,7 @@ class _Predictor:
         rows, results = batches.as_table(applied.rows), applied.results
         rows = rows.drop_columns([name for name in results if name in rows.column_names])
         for member in self.after:
-            read, written = member.get_input_columns(), member.get_output_columns()
-            if not (read and written) or results.keys() & {*read, *written}:
+            if may_use(member, results):
                 rows, results = batches.with_results(rows, results), {}
             rows = batches.as_table(member.transform_batch(rows))
         return rows, results

@@ -1,12 +1,13 @@
 """Every use of an interface that Ray keeps private. A test in tests/ray_data fails when one changes."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import ray
 from ray._private import ray_constants, state
-from ray.data import DataContext, Dataset
+from ray.data import DataContext, DataIterator, Dataset
 from ray.data._internal.datasource.binary_datasource import BinaryDatasource
 from ray.data._internal.datasource.image_datasource import ImageDatasource
 from ray.data._internal.execution.interfaces.task_context import TaskContext
@@ -42,17 +43,87 @@ def known_columns(dataset: Dataset) -> dict[str, Any]:
     schema = dataset.schema(fetch_if_missing=False)
     if schema is not None:
         return dict(zip(schema.names, schema.types, strict=True))
-    source: Any = getattr(dataset._logical_plan.dag, "datasource", None)  # these readers state no schema
+    source: Any = unchanged_datasource(dataset)  # these readers state no schema
     if type(source) in _FILE_COLUMNS and source._partitioning is None:
         return dict.fromkeys([_FILE_COLUMNS[type(source)], *["path"] * source._include_paths])
     return {}
 
 
+def unchanged_datasource(dataset: Dataset) -> Any:
+    """What the Dataset reads, if it does nothing else."""
+    return getattr(dataset._logical_plan.dag, "datasource", None)
+
+
+def datasources(dataset: Dataset) -> list[Any]:
+    """All that it reads."""
+    return [step.datasource for step in dataset._logical_plan.dag.post_order_iter() if hasattr(step, "datasource")]
+
+
+def post_number(key: str, number: int | None) -> None:
+    """For any process of the cluster to read. Asking an actor would make Ray start more workers. None removes it."""
+    if number is None:
+        internal_kv._internal_kv_del(key)
+    else:
+        internal_kv._internal_kv_put(key, str(number))
+
+
+def posted_number(key: str) -> int:
+    return int(internal_kv._internal_kv_get(key) or 0)
+
+
+def is_split(config: Any, name: str) -> bool:
+    """Whether a `DataConfig` shares this dataset among the workers, or gives each all of it."""
+    return config._datasets_to_split == "all" or name in config._datasets_to_split
+
+
+def split_exactly(config: Any, name: str, dataset: Dataset, count: int, nodes: Any) -> list[DataIterator]:
+    """As `DataConfig.configure` does, but with every row."""
+    dataset = dataset.copy(dataset)
+    dataset.set_name(dataset.name or name)
+    dataset.context.execution_options = config._resolve_execution_options(name)
+    return dataset.streaming_split(count, locality_hints=nodes if config._enable_shard_locality else None)
+
+
+def intercept_train_calls(
+    shard: Callable[[str, Callable[[], Any]], Any], stamp: Callable[[], Callable[[Any], None]]
+) -> None:
+    """In a Train worker, have `ray.train.get_dataset_shard` ask `shard`, which gets the name and Ray's own answer.
+
+    `ray.train.report` calls `stamp`, and gives the function that it returns every checkpoint that will be kept.
+    """
+    from ray.train.v2._internal.execution import train_fn_utils  # tasks need not load Ray Train
+
+    class Intercepting(train_fn_utils.DistributedTrainFnUtils):
+        def get_dataset_shard(self, dataset_info: Any) -> Any:
+            return shard(dataset_info.dataset_name, functools.partial(super().get_dataset_shard, dataset_info))
+
+        def report(self, metrics: Any, checkpoint: Any = None, *rest: Any, **options: Any) -> None:
+            if checkpoint is not None:
+                add_to, upload = stamp(), options.get("checkpoint_upload_fn")
+
+                def upload_and_add(*arguments: Any) -> Any:
+                    assert upload is not None
+                    add_to(uploaded := upload(*arguments))
+                    return uploaded
+
+                if upload and options["checkpoint_upload_mode"].name != "NO_UPLOAD":
+                    options["checkpoint_upload_fn"] = upload_and_add
+                else:
+                    add_to(checkpoint)
+            super().report(metrics, checkpoint, *rest, **options)
+
+    train_fn_utils.set_train_fn_utils(Intercepting())
+
+
 def may_add_gpus() -> bool:
-    """Whether an autoscaler might add a GPU node. Ray's own do not publish their node types, so any of them might."""
+    return may_add("GPU")
+
+
+def may_add(resource: str) -> bool:
+    """Whether an autoscaler might add a node with it. Ray's own do not publish their node types, so any might."""
     limits = state.state.get_max_resources_from_cluster_config()
     if limits is not None:
-        return limits.get("GPU", 0) > 0
+        return limits.get(resource, 0) > 0
     if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()):  # from KubeRay or the second autoscaler
         return True
     status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")

@@ -47,21 +47,22 @@ def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read
 class PackedDatasource(Datasource):
     def __init__(self, directory: Directory, on_error: str) -> None:
         super().__init__()
-        self._directory, self._manifest, self._on_error = directory, open_dataset(directory), on_error
+        self.directory, self.manifest, self.on_error = directory, open_dataset(directory), on_error
+        self.classes = self.manifest.classes
 
     def estimate_inmemory_data_size(self) -> int:
-        return self._manifest.nbytes
+        return self.manifest.nbytes
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
-        manifest, tasks = self._manifest, []
-        reader = _Reader(self._directory, manifest.columns, manifest.classes, self._on_error)
+        manifest, tasks = self.manifest, []
+        reader = _Reader(self.directory, manifest.columns, manifest.classes, self.on_error)
         for info, first in zip(manifest.shards, manifest.starts.tolist(), strict=False):
             # Every task would download the whole of a remote shard.
-            pieces = 1 if self._directory.remote else min(info.rows, math.ceil(parallelism * info.rows / manifest.rows))
+            pieces = 1 if self.directory.remote else min(info.rows, math.ceil(parallelism * info.rows / manifest.rows))
             for start, stop in itertools.pairwise(info.rows * i // pieces for i in range(pieces + 1)):
-                count = None if self._on_error == "skip" else stop - start
+                count = None if self.on_error == "skip" else stop - start
                 metadata = BlockMetadata(count, info.bytes // pieces, None, input_files=None)
                 read = functools.partial(reader.read, info, first, start, stop)
                 tasks.append(ReadTask(read, metadata, reader.schema, per_task_row_limit))

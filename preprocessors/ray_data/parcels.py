@@ -47,7 +47,6 @@ def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) ->
 
 def receive(views: Views, batch: pa.Table, decoder: str) -> Applied:
     """The second half, for any rows that `send` gave."""
-    views.seed_user_code()
     results: dict[str, tuple[Result, Namer]] = {}
     for output in views.outputs:
         values, facts, names = zip(*_unpack(batch[output]), strict=True)

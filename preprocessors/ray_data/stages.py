@@ -25,7 +25,7 @@ Work = Callable[[pa.Table], Iterator[pa.Table]]
 @dataclass
 class Stages:
     views: Views  # its pipeline is for the CPU, since one for CUDA cannot even be unpickled without a GPU
-    make_pipeline: Callable[..., Pipeline]  # makes the same pipeline for other devices
+    make_pipeline: functools.partial[Pipeline]  # makes the same pipeline for other devices
     resources: Resources
 
     def add_to(
@@ -36,11 +36,9 @@ class Stages:
         cpu_options: dict[str, Any],
     ) -> Dataset:
         """`emit` makes rows of results that are still on their device. `cpu_options` go to `map_batches`."""
-        self._check(dataset)
-        if self.views.pipeline.on_error == "skip":
-            skips.start()
         resources, cpus = self.resources, max(int(cpu_options.get("num_cpus", 1)), 1)
-        views = replace(self.views, pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU))
+        views = self.start(dataset, cpus)
+        resources.check_cluster()
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size
@@ -63,6 +61,13 @@ class Stages:
             num_cpus=0,  # or a few actors could hold every CPU, and wait for ever for tasks that get none
         )
 
+    def start(self, dataset: Dataset, cpus: int = 1) -> Views:
+        """Check what can be checked on the driver, and give the views for tasks of `cpus` CPUs."""
+        self._check(dataset)
+        if self.views.pipeline.on_error == "skip":
+            skips.start()
+        return replace(self.views, pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU))
+
     def _check(self, dataset: Dataset) -> None:
         columns = internals.known_columns(dataset)
         if columns:
@@ -80,7 +85,6 @@ class Stages:
                     f"The step {step.name} cannot be pickled, so it cannot be sent to Ray's workers: {error}. "
                     "Create locks, files and connections inside the step, not outside it."
                 ) from error
-        self.resources.check_cluster()
 
 
 @dataclass
@@ -91,6 +95,7 @@ class _SecondHalf:
     emit: Callable[[Applied, torch.device], pa.Table]
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
+        self._on_gpu.seed_user_code()
         applied = parcels.receive(self._on_gpu, batch, self.decoder)
         if len(applied.rows):
             yield self.emit(applied, self._on_gpu.pipeline.result_device)

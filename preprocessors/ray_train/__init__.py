@@ -1,0 +1,1 @@
+"""Ray Train's `TorchTrainer`, with a preprocessor."""

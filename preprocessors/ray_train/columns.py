@@ -1,0 +1,92 @@
+"""A worker's batch, which is a dict of tensors and lists as from a Loader, to and from Ray's kinds of batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from ray.data import Preprocessor
+
+from preprocessors.ray_data import batches
+from preprocessors.ray_data.chains import declared_columns, may_use
+from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+from tensor_extension import is_tensor_type, to_numpy
+
+Columns = dict[str, Any]
+
+
+def from_arrow(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
+    """A copy, since the caller may write into it and Ray's blocks are shared."""
+    kind = column.type
+    if is_tensor_type(kind):
+        values = to_numpy(column)
+        if isinstance(values, list):
+            return [None if row is None else torch.tensor(row) for row in values]
+        return torch.tensor(values)
+    if (
+        is_list_of_numbers(kind)
+        and not column.null_count
+        and len(column)
+        and not (flat := pc.list_flatten(column)).null_count
+    ):
+        numbers, lengths = torch.tensor(flat.to_numpy()), pc.list_value_length(column).to_pylist()
+        return numbers.view(len(lengths), lengths[0]) if len(set(lengths)) == 1 else list(numbers.split(lengths))
+    return torch.tensor(column.to_numpy()) if _is_number(kind) and not column.null_count else column.to_pylist()
+
+
+def is_list_of_numbers(kind: pa.DataType) -> bool:
+    """Ray's iterators make tensors of these, such as of what OneHotEncoder gives."""
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and _is_number(kind.value_type)
+
+
+def to_table(columns: Columns) -> pa.Table:
+    arrays = {name: values for name, values in columns.items() if _holds_tensors(values)}
+    table = pa.table({name: pa.nulls(len(values)) if name in arrays else values for name, values in columns.items()})
+    return batches.with_results(table, arrays)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(member, change) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(member, change) for member in value)
+    return value
+
+
+def through_members(columns: Columns, members: Sequence[Preprocessor], images: Sequence[str], epoch: int) -> Columns:
+    """Apply the other members of a Chain. `images` leave their device only for one that may use them."""
+    for member in members:
+        if not len(next(iter(columns.values()))):
+            break
+        if isinstance(member, TorchVisionPreprocessor):
+            columns, images = _through_ours(columns, member, epoch), [*images, *member.output_columns]
+            continue
+        aside = {name: columns[name] for name in images if name in columns and not may_use(member, [name])}
+        given = to_table({name: values for name, values in columns.items() if name not in aside})
+        table, declared = batches.as_table(member.transform_batch(given)), declared_columns(member)
+        kept = {name for name in columns if declared is not None and name not in declared}
+        columns = aside | {
+            name: columns[name] if name in kept else from_arrow(table[name]) for name in table.column_names
+        }
+    return columns
+
+
+def _through_ours(columns: Columns, member: TorchVisionPreprocessor, epoch: int) -> Columns:
+    views = member.stages.views
+    on_cpu = {name: map_tensors(columns[name], torch.Tensor.cpu) for name in views.inputs if name in columns}
+    applied = replace(views, epoch=epoch if views.epoch is None else views.epoch).apply(columns | on_cpu)
+    rows = {**applied.rows, **applied.results}
+    return {name: values for name, values in rows.items() if name in applied.results or name not in views.columns}
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _holds_tensors(values: Any) -> bool:
+    return isinstance(values, torch.Tensor) or any(isinstance(value, torch.Tensor | np.ndarray) for value in values)

@@ -1,0 +1,152 @@
+"""What `ray.train.get_dataset_shard` returns for a dataset with an image preprocessor."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.train.torch
+import torch
+from ray.data.block import BlockAccessor
+from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
+
+from preprocessors.pipeline.arguments import check_choice, check_count
+from preprocessors.ray_train.columns import Columns, map_tensors, to_table
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int | None
+    drop_last: bool
+    device: torch.device  # where the transform is finished
+    prefetch_batches: int
+    local_shuffle_buffer_size: int | None
+    local_shuffle_seed: int | None
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+
+
+class Shard(ABC):
+    """This rank's rows. Each pass over any of its iterables is the next epoch."""
+
+    def __init__(self, classes: list[str] | None, position: Mapping[str, Any]) -> None:
+        self.classes = classes
+        self._epoch: int = position.get("epoch", 0)
+
+    @property
+    def epoch(self) -> int:
+        """That of the pass in progress, or else of the next."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If the checkpoint was taken part-way through it, the pass goes on there."""
+        if not isinstance(epoch, int | np.integer) or epoch < 0:
+            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+        self._epoch = int(epoch)
+
+    def position(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {"epoch": self._epoch}
+
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        dtypes: torch.dtype | Mapping[str, torch.dtype] | None = None,
+        device: str | int | torch.device = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+    ) -> "Batches":
+        """As Ray's method of this name. Text, bytes and ragged values come as lists."""
+        if collate_fn is not None and dtypes is not None:
+            raise ValueError("collate_fn cannot be used with dtypes. Convert the tensors inside collate_fn.")
+        target = ray.train.torch.get_device() if device == "auto" else torch.device(device)
+        maker = target if target.type == "cuda" and collate_fn is None else _CPU
+        if target.type == "cuda" and not torch.cuda.is_available():  # Triton's interpreter, or a logical GPU
+            target = _CPU
+
+        def deliver(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.pin_memory() if pin_memory and tensor.is_cpu else tensor
+            return tensor.to(target, non_blocking=target.type == "cuda")
+
+        def shape(columns: Columns) -> Any:
+            if collate_fn is None:
+                return map_tensors(_cast(columns, dtypes), deliver)
+            return map_tensors(collate_fn(_formatted(columns, _format_for(collate_fn))), deliver)
+
+        shuffle = local_shuffle_buffer_size, local_shuffle_seed
+        return Batches(self, Batching(batch_size, drop_last, maker, prefetch_batches, *shuffle), shape)
+
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> "Batches":
+        """As Ray's method of this name."""
+        check_choice("batch_format", batch_format, ("default", "numpy", "pandas", "pyarrow", None))
+        batching = Batching(
+            batch_size, drop_last, _CPU, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed
+        )
+        return Batches(self, batching, partial(_formatted, batch_format=batch_format))
+
+    @abstractmethod
+    def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
+        """Advances the epoch when it ends or is abandoned."""
+
+    def steps(self, batching: Batching) -> int:
+        raise TypeError("The number of batches is not known on the Ray Data route.")
+
+
+@dataclass(frozen=True)
+class Batches:
+    shard: Shard
+    batching: Batching
+    shape: Callable[[Columns], Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.closing(self.shard.one_pass(self.batching)) as batches:
+            yield from map(self.shape, batches)
+
+    def __len__(self) -> int:
+        return self.shard.steps(self.batching)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _cast(columns: Columns, dtypes: torch.dtype | Mapping[str, torch.dtype] | None) -> Columns:
+    if dtypes is None:
+        return columns
+    by_name = dtypes if isinstance(dtypes, Mapping) else dict.fromkeys(columns, dtypes)
+    if unknown := [name for name in by_name if name not in columns]:
+        raise ValueError(f"dtypes names the column {unknown[0]!r}. Choose among {list(columns)}.")
+    cast = {name: map_tensors(columns[name], partial(torch.Tensor.to, dtype=to)) for name, to in by_name.items()}
+    return columns | cast
+
+
+def _format_for(collate_fn: Any) -> str:
+    if isinstance(collate_fn, ArrowBatchCollateFn):
+        return "pyarrow"
+    return "pandas" if isinstance(collate_fn, PandasBatchCollateFn) else "numpy"
+
+
+def _formatted(columns: Columns, batch_format: str | None) -> pa.Table | Any:
+    return BlockAccessor.for_block(to_table(columns)).to_batch_format(
+        "numpy" if batch_format == "default" else batch_format
+    )

@@ -1,0 +1,29 @@
+"""Share a Dataset's rows among the workers."""
+
+import copy
+from typing import Any
+
+from ray.data import DataIterator, Dataset
+from ray.train import DataConfig
+
+from preprocessors.ray_data import internals
+
+
+class ExactSplits(DataConfig):
+    """The user's DataConfig, except that only `equal` is cut to one length. Ray drops the odd rows of every dataset."""
+
+    def __init__(self, given: DataConfig, equal: str) -> None:
+        vars(self).update(copy.deepcopy(vars(given)))
+        self._equal = equal
+
+    def configure(
+        self, datasets: dict[str, Dataset], world_size: int, worker_handles: Any, worker_node_ids: Any, **options: Any
+    ) -> list[dict[str, DataIterator]]:
+        exact = [name for name in datasets if name != self._equal and internals.is_split(self, name)]
+        others = {name: dataset for name, dataset in datasets.items() if name not in exact}
+        shards = super().configure(others, world_size, worker_handles, worker_node_ids, **options)
+        for name in exact:
+            splits = internals.split_exactly(self, name, datasets[name], world_size, worker_node_ids)
+            for shard, split in zip(shards, splits, strict=True):
+                shard[name] = split
+        return shards

@@ -1,0 +1,148 @@
+"""The trainer, on the driver."""
+
+import secrets
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+import ray.train.torch
+from ray import cloudpickle
+from ray.data import Dataset, Preprocessor
+from ray.train import Checkpoint, DataConfig, Result
+
+from preprocessors.ray_data import checkpoints, internals
+from preprocessors.ray_data.chains import needs_fitting
+from preprocessors.ray_data.randomness import random_step
+from preprocessors.ray_train import origins, recipe, routes
+from preprocessors.ray_train.cpus import leaving_cpus
+from preprocessors.ray_train.fused import LOADER_OPTIONS, FusedFeed
+from preprocessors.ray_train.recipe import TRAIN, Recipe
+from preprocessors.ray_train.splits import ExactSplits
+from preprocessors.ray_train.streamed import StreamedFeed
+from preprocessors.ray_train.worker import Job
+
+
+class TorchTrainer(ray.train.torch.TorchTrainer):
+    """Ray's `TorchTrainer`, which also preprocesses its datasets and keeps the preprocessor in every checkpoint.
+
+    Args:
+        preprocessor: One preprocessor or `Chain`, or a dict of them by dataset name. Members that are not fitted
+            yet are fitted on "train", in place. Without a preprocessor this is Ray's class.
+        datasets: Datasets, or paths of packed datasets, folders and CSV manifests. "train" is shuffled and gives
+            all ranks as many steps. Any other gives each row exactly once across the ranks.
+        shuffle_dataset: False leaves "train" in its own order on the Ray Data route, where a shuffle holds all of
+            it in the object store.
+        loader_options: For each `Loader` of the fused route, such as `threads` or `cache_dir`.
+
+    Every other argument is that of Ray's class.
+    """
+
+    # Ray's class sets these, but type checkers see its earlier version.
+    train_loop_per_worker: Callable[..., Any]
+    train_loop_config: dict[str, Any] | None
+    data_config: DataConfig
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        preprocessor: Preprocessor | Mapping[str, Preprocessor] | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        shuffle_dataset: bool = True,
+        loader_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.preprocessor, self._options = preprocessor, options
+        self._shuffle_dataset, self._loader_options = shuffle_dataset, dict(loader_options or {})
+        if unknown := [name for name in self._loader_options if name not in LOADER_OPTIONS]:
+            raise ValueError(f"loader_options cannot set {unknown[0]!r}. Choose among {list(LOADER_OPTIONS)}.")
+        datasets = dict(datasets or {})
+        self._by_name = {} if preprocessor is None else _by_name(preprocessor, list(datasets))
+        if preprocessor is not None:
+            datasets = {name: origins.as_dataset(name, value) for name, value in datasets.items()}
+            origins.check_classes(datasets)
+        super().__init__(train_loop_per_worker, datasets=datasets, **options)
+
+    def fit(self) -> Result:
+        if self.preprocessor is None:
+            return super().fit()
+        feeds, streamed = self._plan()
+        job = Job(feeds, cloudpickle.dumps(self._by_name))
+        own_splits = type(self.data_config).configure is not DataConfig.configure
+        options: dict[str, Any] = self._options | {
+            "train_loop_config": self.train_loop_config,
+            "run_config": self.run_config,
+            "datasets": streamed,
+            "dataset_config": self.data_config if own_splits else ExactSplits(self.data_config, equal=TRAIN),
+            "scaling_config": leaving_cpus(self.scaling_config) if streamed else self.scaling_config,
+        }
+        try:
+            return ray.train.torch.TorchTrainer(job.around(self.train_loop_per_worker), **options).fit()
+        finally:
+            for feed in feeds.values():
+                if isinstance(feed, StreamedFeed) and ray.is_initialized():
+                    internals.post_number(feed.epoch_key, None)
+
+    @staticmethod
+    def preprocessors_in(checkpoint: Checkpoint | Result) -> dict[str, Preprocessor]:
+        """The fitted preprocessors, by dataset name. They are pickled, so read only checkpoints that you trust."""
+        return checkpoints.preprocessors_in(checkpoint)
+
+    def _plan(self) -> tuple[dict[str, FusedFeed | StreamedFeed], dict[str, Dataset]]:
+        """What the workers need to know, and the Datasets that Ray is to run."""
+        datasets: dict[str, Any] = self.datasets
+        for preprocessor in self._by_name.values():
+            if needs_fitting(preprocessor):
+                recipe.fit(preprocessor, datasets[TRAIN])
+        feeds: dict[str, FusedFeed | StreamedFeed] = {}
+        streamed, seed = {}, secrets.randbits(53)  # JSON's integers are exact up to here
+        for name, dataset in datasets.items():
+            steps = Recipe.of(self._by_name.get(name))
+            route = routes.choose(dataset, steps, self.data_config)
+            route.announce(name)
+            if steps.images is not None and name in self.data_config.dataset_checkpoint_configs:
+                raise ValueError(
+                    f"Ray's dataset checkpoints would count rows of {name!r} that are not finished yet. Leave it out "
+                    "of dataset_checkpoint_configs: on the fused route, every checkpoint has the position anyway."
+                )
+            if route.origin is not None:
+                assert steps.images is not None
+                steps.images.stages.start(dataset)
+                split = internals.is_split(self.data_config, name)
+                feeds[name] = FusedFeed(name, route.origin, steps, seed, split, self._loader_options)
+                continue
+            if name == TRAIN and self._shuffle_dataset:
+                dataset = dataset.random_shuffle()
+            for member in steps.before:
+                dataset = member.transform(dataset)
+            if steps.images is not None:
+                classes = next(iter(origins.class_lists(datasets[name])), None)
+                feeds[name] = feed = StreamedFeed(steps, classes, f"tvprep/epoch/{uuid.uuid4().hex}")
+                dataset = feed.first_half(dataset)
+            streamed[name] = dataset
+        return feeds, streamed
+
+
+def _by_name(preprocessor: Any, names: list[str]) -> dict[str, Preprocessor]:
+    by_name = dict(preprocessor) if isinstance(preprocessor, Mapping) else dict.fromkeys(names, preprocessor)
+    if not names:
+        raise ValueError("There is a preprocessor, but nothing to apply it to. Pass datasets={'train': ...}.")
+    for name, value in by_name.items():
+        if name not in names:
+            raise ValueError(f"preprocessor names the dataset {name!r}, but datasets has only {names}.")
+        if not isinstance(value, Preprocessor):
+            raise TypeError(
+                f"The preprocessor for {name!r} is a {type(value).__name__}, not a Ray Preprocessor. "
+                "Wrap a transform: TorchVisionPreprocessor(['image'], transform)."
+            )
+        if needs_fitting(value) and TRAIN not in names:
+            raise ValueError(f"The preprocessor for {name!r} is fitted on 'train', and there is none. Fit it first.")
+    others = [name for name in names if name != TRAIN]
+    if others and not isinstance(preprocessor, Mapping) and (step := random_step(preprocessor)):
+        form = ", ".join(f"{name!r}: {'augmenting' if name == TRAIN else 'plain'}" for name in names)
+        raise ValueError(
+            f"{step} is random, so this preprocessor would augment {others[0]!r} too. "
+            f"Give each dataset its own: preprocessor={{{form}}}."
+        )
+    return by_name

@@ -1,0 +1,165 @@
+import functools
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ray import cloudpickle
+from ray.data.preprocessors import Chain
+from ray.train import Checkpoint
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from preprocessors import TorchTrainer, TorchVisionPreprocessor
+from preprocessors.loader.ranks import Ranks
+from preprocessors.ray_data import checkpoints
+from preprocessors.ray_data.randomness import random_step
+from preprocessors.ray_train.fused import FusedShard
+from tests.pictures import evaluation, train
+from tests.ray_train.support import assert_same_rows, batches, by_row, feed
+
+
+def ours(transform):
+    return TorchVisionPreprocessor(["image"], transform)
+
+
+def saved(shard):
+    return json.loads(json.dumps(shard.position()))
+
+
+@pytest.fixture(scope="module")
+def sent(ray_cluster, packed):
+    return feed(ours(train()), packed)
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(2, 6), st.integers(2, 6), st.integers(1, 2), st.booleans())
+def test_an_epoch_goes_on_with_other_ranks_and_batches(sent, before, after, size, new_size, steps, leave):
+    taken = []
+    for rank in range(before):
+        shard = FusedShard(sent, Ranks(rank, before), {"epoch": 1, "seed": 9})
+        passing = iter(batches(shard, size))
+        taken += [next(passing) for _ in range(steps)]
+        if leave:
+            passing.close()
+        position = saved(shard)
+    for rank in range(after):
+        taken += batches(FusedShard(sent, Ranks(rank, after), position), new_size)
+    assert sum(len(batch["row_id"]) for batch in taken) >= 41 - (after - 1)  # fewer than the ranks may sit out
+    rows, unbroken = by_row(taken), by_row(batches(FusedShard(sent, Ranks(), {"epoch": 1, "seed": 9})))
+    assert len(rows) == sum(len(batch["row_id"]) for batch in taken)
+    assert_same_rows(rows, {row: unbroken[row] for row in rows})
+
+
+def test_a_checkpoint_at_the_last_step_neither_repeats_nor_loses_an_epoch(sent):
+    shard = FusedShard(sent, Ranks(), {})
+    passing = iter(batches(shard, 41))
+    next(passing)
+    inside = saved(shard)  # the loop is still in epoch 0, and will go through it again
+    passing.close()
+    outside = saved(shard)
+    following = by_row(batches(shard))
+
+    resumed = FusedShard(sent, Ranks(), inside)
+    assert list(batches(resumed)) == []
+    assert_same_rows(by_row(batches(resumed)), following)
+    assert_same_rows(by_row(batches(FusedShard(sent, Ranks(), outside))), following)
+
+
+def test_validation_starts_again_and_set_epoch_overrides_a_position(sent, packed):
+    for name, epoch in [("valid", 0), ("train", 4)]:
+        own = feed(ours(train()), packed, name)
+        shard = FusedShard(own, Ranks(), {})
+        passing = iter(batches(shard))
+        next(passing)
+        resumed = FusedShard(own, Ranks(), saved(shard))
+        resumed.set_epoch(epoch)
+        assert len(by_row(batches(resumed))) == 41 and resumed.epoch == epoch + 1
+
+
+def checkpoint_of(path, **preprocessors):
+    checkpoint = Checkpoint.from_directory(path)
+    checkpoints.add_to(checkpoint, cloudpickle.dumps(preprocessors), {"train": {"epoch": 2}}, rank=1)
+    return checkpoint
+
+
+def test_inference_takes_the_preprocessor_without_random_steps(tmp_path):
+    def choice(**preprocessors):
+        return repr(checkpoints.preprocessor_for_inference(checkpoint_of(tmp_path, **preprocessors)))
+
+    with pytest.raises(ValueError, match="There is no preprocessor in"):
+        TorchTrainer.preprocessors_in(Checkpoint.from_directory(tmp_path))
+    small, large, augmenting = ours(evaluation()), Chain(ours(evaluation(32))), ours(train())
+    assert choice(train=small) == choice(train=large, valid=small, test=ours(evaluation())) == repr(small)
+    assert choice(train=augmenting, valid=large) == repr(large)
+    with pytest.raises(ValueError, match="random step: RandomResizedCrop for 'train'"):
+        choice(train=augmenting)
+    with pytest.raises(ValueError, match=r"different preprocessors for \['valid', 'test'\]"):
+        choice(valid=small, test=large)
+
+
+def test_the_users_metadata_is_left_alone(tmp_path):
+    Checkpoint.from_directory(tmp_path).set_metadata({"mine": 1})
+    checkpoint = checkpoint_of(tmp_path, train=ours(train()))
+    assert checkpoint.get_metadata() == {"mine": 1}
+    assert checkpoints.positions_in(checkpoint) == {"train": {"epoch": 2}}
+
+
+class Jitter(v2.ColorJitter):
+    pass
+
+
+class Shrink(v2.Resize):
+    pass
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, image):
+        return self.inner(image)
+
+
+def noisy(image, scale=1):
+    return image + scale * torch.randn_like(image)
+
+
+FLIP, GENERATOR = v1.RandomHorizontalFlip(), np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        v2.RandAugment(),
+        v2.RandomApply([v2.Grayscale()]),
+        Jitter(0.1),
+        Holder(FLIP),
+        v2.Lambda(noisy),
+        functools.partial(noisy, scale=2),
+        lambda image: FLIP(image),
+        lambda image: image * random.gauss(1, 0.1),
+        lambda image: image + GENERATOR.integers(3),
+    ],
+)
+def test_random_steps_are_found(step):
+    assert random_step(Chain(ours(v2.Compose([v2.ToImage(), step]))))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        evaluation(),
+        v2.FiveCrop(3),
+        v2.Grayscale(),
+        Shrink(8),
+        Holder(v1.Normalize([0.5], [0.5])),
+        lambda image: v2.functional.normalize(image.permute(2, 0, 1), [0.5], [0.5]),
+    ],
+)
+def test_plain_steps_are_not_taken_for_random(step):
+    assert random_step(ours(step)) is None

@@ -1,0 +1,193 @@
+import logging
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import ray
+import torch
+from ray.data import Preprocessor
+from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, PandasBatchCollateFn
+from ray.data.preprocessors import Chain, Concatenator, LabelEncoder, OneHotEncoder
+from torchvision.transforms import v2
+
+from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder, read_packed
+from preprocessors.loader.ranks import Ranks
+from preprocessors.ray_train.fused import FusedFeed, FusedShard
+from preprocessors.ray_train.streamed import StreamedShard
+from tests.pictures import evaluation, train
+from tests.ray_train.support import assert_same_rows, batches, by_row, feed, shard, trainer
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+class Undeclared(Preprocessor):
+    _is_fittable = False
+
+    def _transform_numpy(self, batch):
+        return batch | {"brightest": batch["image"].max(axis=(1, 2, 3))}
+
+
+def ours(transform=None, columns=("image",), *outputs, **options):
+    return TorchVisionPreprocessor(list(columns), transform or train(), *outputs, **{"seed": 3} | options)
+
+
+def changed(packed):
+    return read_packed(packed, override_num_blocks=1).limit(41)
+
+
+@pytest.mark.parametrize(
+    "preprocessor",
+    [
+        ours(),
+        ours(None, ["image", "image"], ["a", "b"], id_column="path", epoch=7),
+        ours({"near": train(), "far": evaluation()}),
+        Chain(Concatenator(["label"], "wide"), ours(), ours(v2.GaussianNoise()), Undeclared()),
+    ],
+    ids=["plain", "renamed", "views", "chain"],
+)
+def test_both_routes_give_the_same_rows(preprocessor, packed):
+    fused, streamed = (shard(preprocessor, data, "valid", {"epoch": 2}) for data in (packed, changed(packed)))
+    assert (type(fused), type(streamed)) == (FusedShard, StreamedShard)
+    rows = by_row(batches(fused))
+    assert len(rows) == 41
+    assert_same_rows(rows, by_row(batches(streamed, 5)))
+    assert fused.classes == streamed.classes == ["class0", "class1", "class2"]
+    assert fused.epoch == streamed.epoch == 3
+
+
+def test_both_routes_finish_on_the_device(folder, packed):
+    expected = Pipeline(train(), seed=3)(sorted(folder.glob("*/*.jpg"))[:4], range(4))
+    for data in (packed, changed(packed)):
+        batch = next(iter(batches(shard(ours(), data, "valid"), 4, device="cuda")))
+        torch.testing.assert_close(batch["image"].cpu(), expected, rtol=0, atol=1.01 / 255 / 0.224)
+
+
+def test_labels_are_mixed_in_the_worker(packed):
+    mixing = ours(batch_transform=v2.MixUp(num_classes=3))
+    fused, streamed = (by_row(batches(shard(mixing, data, "valid"))) for data in (packed, changed(packed)))
+    assert fused[13]["label"].shape == (3,)
+    assert_same_rows(fused, streamed)
+
+
+def test_lists_of_numbers_become_tensors_as_in_rays_iterators(folder, tmp_path):
+    files = sorted(folder.glob("*/*.jpg"))[:2]
+    lists = {"even": pa.array([[1, 2], [3, 4]], pa.list_(pa.float32())), "uneven": [[1], [2, 3]]}
+    table = pa.table({"image": [file.read_bytes() for file in files], **lists})
+    pack(ray.data.from_arrow(table), tmp_path, progress=False)
+    for data in (tmp_path, changed(tmp_path)):
+        (batch,) = batches(shard(ours(), data, "valid"))
+        torch.testing.assert_close(batch["even"], torch.tensor([[1.0, 2], [3, 4]]))
+        assert [row.tolist() for row in batch["uneven"]] == lists["uneven"]
+
+
+def test_only_bytes_travel_on_the_ray_data_route(packed):
+    (crops,) = trainer(ours(train(224), ["image"], ["big"]), train=changed(packed))._plan()[1].values()
+    table = crops.take_batch(41, batch_format="pyarrow")
+    assert "image" not in table.column_names
+    assert table["big"].nbytes < 41 * (28 * 32 * 3 + 400)  # the uint8 of the source at most, and a note
+
+
+def test_the_log_says_which_route_and_why(folder, packed, tmp_path, caplog):
+    pack(folder, tmp_path / "raw", raw=True, progress=False)
+    (tmp_path / "list.csv").write_text("path,label\n" + "".join(f"{p},{p.parent.name}\n" for p in folder.glob("*/*")))
+    encoder = LabelEncoder("label")
+    encoder.stats_ = {"unique_values(label)": {0: 0, 1: 1, 2: 2}}
+    cases = [
+        (ours(), str(packed), "fused route, because it is a packed dataset"),
+        (ours(), read_packed(packed), "fused route, because it is a packed dataset"),
+        (ours(), lambda: read_image_folder(folder), "fused route, because it is a folder"),
+        (ours(), tmp_path / "list.csv", "fused route, because it is a CSV manifest"),
+        (Chain(encoder, ours()), folder, "fused route"),
+        (ours(), changed(packed), "Ray Data route, because it is not a path"),
+        (Chain(Undeclared(), ours()), packed, "Ray Data route, because Undeclared comes first"),
+        (Chain(encoder, ours(batch_transform=v2.MixUp(num_classes=3))), packed, "LabelEncoder comes first"),
+        (Chain(ours(None, ["image"], ["a"]), ours(None, ["image"], ["b"])), packed, "reads the stored images too"),
+        (ours(None, ["path"]), folder, "'path' is not stored as an image column"),
+        (ours(), read_packed(packed, on_error="skip"), "read_packed skips damaged rows"),
+        (ours(lambda image: image.permute(2, 0, 1)), tmp_path / "raw", "receives stored pixels as HWC"),
+        (encoder, packed, "has no TorchVisionPreprocessor"),
+    ]
+    for preprocessor, dataset, line in cases:
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "tvprep.train"):
+            feeds, streamed = trainer(preprocessor, train=dataset)._plan()
+        (message,) = [record.message for record in caplog.records if record.name == "tvprep.train"]
+        assert line in message
+        assert isinstance(feeds.get("train"), FusedFeed) == ("fused" in line) == (not streamed)
+    assert len(by_row(batches(shard(ours(), tmp_path / "list.csv")))) == 41
+
+
+def test_members_are_fitted_once_on_train_without_decoding(folder, packed, tmp_path):
+    class Counted(OneHotEncoder):
+        fits = 0
+
+        def _fit(self, dataset):
+            type(self).fits += 1
+            return super()._fit(dataset)
+
+    driver = os.getpid()
+
+    def on_the_driver_only(image):
+        assert os.getpid() == driver
+        return image
+
+    encoder = Counted(["label"])
+    chain = Chain(ours(v2.Compose([evaluation(), on_the_driver_only])), encoder)
+    few = read_image_folder(folder, override_num_blocks=1).limit(3)  # all of one class
+    made = trainer(chain, train=read_packed(packed, override_num_blocks=1), valid=few)
+    made._loader_options = {"processes": False}
+    made._plan()
+    batch = next(iter(batches(FusedShard(made._plan()[0]["train"], Ranks(), {}), 41)))
+    assert Counted.fits == 1
+    assert torch.equal(batch["label"].argmax(1), batch["row_id"] * 3 // 41)
+
+
+def test_the_arguments_of_iter_torch_batches(packed):
+    rows = shard(ours(evaluation()), packed, "valid")
+    assert [len(batch["path"]) for batch in batches(rows, 20, prefetch_batches=4)] == [20, 20, 1]
+    assert len(batches(rows, 20, drop_last=True)) == len(list(batches(rows, 20, drop_last=True))) == 2
+    (whole,) = batches(rows, None, local_shuffle_buffer_size=9, local_shuffle_seed=1)
+    assert next(iter(batches(rows, dtypes=torch.float16)))["label"].dtype == torch.float16
+    cast = next(iter(batches(rows, dtypes={"image": torch.bfloat16})))
+    assert (cast["image"].dtype, cast["label"].dtype) == (torch.bfloat16, torch.int64)
+    for base, kind in [
+        (NumpyBatchCollateFn, dict),
+        (ArrowBatchCollateFn, pa.Table),
+        (PandasBatchCollateFn, pd.DataFrame),
+    ]:
+        collate = type("Collate", (base,), {"__call__": lambda self, batch: batch})()
+        batch = next(iter(batches(rows, collate_fn=collate)))
+        assert isinstance(batch, kind) and len(batch["image"]) == 8
+    (arrays,) = rows.iter_batches(batch_size=41)
+    assert np.array_equal(arrays["image"], whole["image"]) and list(arrays["path"]) == whole["path"]
+    with pytest.raises(ValueError, match="collate_fn cannot be used with dtypes"):
+        batches(rows, collate_fn=collate, dtypes=torch.float16)
+    with pytest.raises(ValueError, match="batch_size must be a positive integer"):
+        batches(rows, 0)
+
+
+def test_a_bad_row_shortens_a_batch_and_takes_no_step_away(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    for path in sorted(copy.glob("*/*.jpg"))[:3]:
+        path.write_bytes(b"")
+    preprocessor = ours(on_error="skip")
+    sent = feed(preprocessor, copy)
+    shares = [list(batches(FusedShard(sent, Ranks(rank, 2), {}), 4)) for rank in range(2)]
+    assert len(shares[0]) == len(shares[1])
+    assert sorted(row for share in shares for batch in share for row in batch["row_id"].tolist()) == [*range(3, 41)]
+    assert preprocessor.skipped == 3
+
+
+def test_a_worker_names_a_dataset_that_it_cannot_see_or_that_differs(folder, packed, tmp_path):
+    copy = shutil.copytree(packed, tmp_path / "packed")
+    sent = feed(ours(), copy)
+    sent.check_visible()
+    shutil.rmtree(copy)
+    with pytest.raises(FileNotFoundError, match=f"cannot see {copy}, the dataset 'train'. Put it on a shared"):
+        sent.check_visible()
+    pack(folder, copy, max_side=16, progress=False)
+    with pytest.raises(ValueError, match="finds other rows"):
+        list(batches(FusedShard(sent, Ranks(), {})))
