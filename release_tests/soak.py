@@ -4,6 +4,7 @@ python release_tests/soak.py FOLDER_OF_PHOTOS [MINUTES]
 """
 
 import collections
+import ctypes
 import itertools
 import logging
 import os
@@ -22,10 +23,18 @@ PERIODS = 10  # The first is left out of the comparison: it loads kernels and bu
 ALLOWED_GROWTH = {"MB": 20, "threads": 0, "files": 0, "children": 0}
 
 
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 10**6
+
+
 def usage():
-    tasks = list(Path("/proc/self/task").iterdir())
+    """Freed memory that glibc keeps for reuse swings by 50 MB from one moment to the next, so it is shown apart."""
+    tasks, untrimmed = list(Path("/proc/self/task").iterdir()), resident_megabytes()
+    ctypes.CDLL(None).malloc_trim(0)
     return {
-        "MB": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 10**6,
+        "MB": resident_megabytes(),
+        "MB with freed": untrimmed,
+        "objects": sys.getallocatedblocks(),
         "threads": len(tasks),
         "files": len(os.listdir("/proc/self/fd")),
         "children": sum(len((task / "children").read_text().split()) for task in tasks),
@@ -62,6 +71,7 @@ def at_rest(loaders):
     """Usage at a point that is the same every time: after a break, with a fixed transform."""
     for loader in loaders.values():
         loader.transform = any_transform(random.Random(0))
+        loader.set_epoch(loader.epoch + 1)
         list(itertools.islice(loader, 2))
     time.sleep(0.2)  # A thread that was joined stays listed for a moment.
     return usage()

@@ -21,7 +21,7 @@ from preprocessors.storage.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, C
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.folders import match_classes
 from preprocessors.storage.layout import Layout
-from preprocessors.storage.manifest import DatasetError, open_dataset
+from preprocessors.storage.manifest import RESTORE, DatasetError, open_dataset
 from preprocessors.storage.mapping import Mapped, Mapper
 from preprocessors.storage.native import HASH
 from preprocessors.storage.shards import check_inside, damage, numbers_in, read_numbers
@@ -50,7 +50,10 @@ class PackedSource(Source):
         self._arguments = directory.path, columns, classes, decoding, cache_dir, cache_bytes, manifest.fingerprint
         self._starts, self._decoding = manifest.starts, decoding
         self.shard_starts, self.remote = self._starts[:-1].copy(), directory.remote
-        self._layout = Layout(manifest.columns)
+        try:
+            self._layout = Layout(manifest.columns)
+        except ValueError as error:  # a type that the format has not
+            raise DatasetError(f"The manifest of {directory} is damaged ({error}). {RESTORE}") from error
         self._cache = ShardCache(directory, cache_dir, cache_bytes) if directory.remote else None
         self._mapper = Mapper(directory, manifest, self._layout, self._cache)
         self._columns = {column.name: column for column in manifest.columns}
