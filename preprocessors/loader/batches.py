@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from preprocessors import timing
 from preprocessors.errors import BadRow, BadRowError
 from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import SIZE, Padding
@@ -33,6 +34,7 @@ class Request(NamedTuple):
 class Batch(NamedTuple):
     columns: dict[str, Any]
     skipped: list[BadRow]  # with row ids as positions
+    seconds: Mapping[str, float] = {}  # that each stage of making it took
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,16 @@ class BatchMaker:
     naming: Naming
 
     def make(self, request: Request, plan: Plan) -> Batch:
-        batch = self._make(request, plan)
-        if not len(batch.columns[ROW_ID]):
-            return Batch(self._empty(request, plan) or batch.columns, batch.skipped)
-        return batch
+        with timing.timed() as seconds:
+            columns, skipped, _ = self._make(request, plan)
+            if not len(columns[ROW_ID]):
+                columns = self._empty(request, plan) or columns
+        return Batch(columns, skipped, seconds)
 
     def _make(self, request: Request, plan: Plan) -> Batch:
         pipe, source = self.pipe, self.source
-        read = source.read(request.rows)
+        with timing.stage(timing.READ):
+            read = source.read(request.rows)
         pipe.check(read.bad, lambda position: source.name(request.rows[position]))
         skipped = {row.position: row.cause for row in read.bad}
 

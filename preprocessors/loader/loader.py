@@ -21,6 +21,7 @@ from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.schedule import Blocks, Epoch, Schedule
 from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
 from preprocessors.loader.state import Place
+from preprocessors.loader.stats import Stats
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.annotations import Annotations
 from preprocessors.pipeline.arguments import check_choice, check_count
@@ -183,7 +184,7 @@ class Loader:
         self._last_schedule: Schedule | None = None
         self._spare: Prefetcher | None = None  # left by a finished pass, with the next one's first batches
         self._place = self._start = Place(0)  # of the latest batch, and of the next pass
-        self._epoch_was_set = False
+        self._epoch_was_set, self._stats = False, Stats()
         self._schedule()
 
     @property
@@ -239,6 +240,16 @@ class Loader:
         """How many bad rows were left out of the batches so far."""
         return self._maker.pipe.skipped
 
+    def stats(self, reset: bool = False) -> dict[str, Any]:
+        """The time that the caller has spent waiting, the time in each stage, and the rows given and skipped.
+
+        With `reset`, counting starts again afterwards.
+        """
+        summary = self._stats.summary()
+        if reset:
+            self._stats = Stats()
+        return summary
+
     def explain(self) -> str:
         """The plan for encoded images, as `Pipeline.explain` gives it."""
         return self._maker.pipe.explain()
@@ -280,6 +291,7 @@ class Loader:
         return vars(self) | {"_spare": None}
 
     def _epoch(self) -> Iterator[Any]:
+        self._stats.resumed(in_a_pass=False)
         schedule = self._schedule()
         epoch, place = self._begin(schedule)
         prefetcher, self._spare = self._spare, None
@@ -292,7 +304,9 @@ class Loader:
                 batch = prefetcher.take(step)
                 self._maker.pipe.note_skipped(batch.skipped, self._maker.source.name)
                 self._place, step = place._replace(position=step.stop), step.next()
+                self._stats.handed_over(batch)
                 yield self._shaped(batch.columns)
+                self._stats.resumed(in_a_pass=True)
         except BaseException as error:
             if step or not isinstance(error, GeneratorExit):
                 prefetcher.stop(wait=not isinstance(error, KeyboardInterrupt))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from preprocessors import timing
 from preprocessors.codecs import upright_sizes
 from preprocessors.cpu.boxes import copy_boxes
 from preprocessors.errors import BadImage, BadRow
@@ -20,7 +21,8 @@ Take = Callable[[int], tuple[np.ndarray, int]]  # that many bytes to fill, and t
 def cut_out(cpu: OnCpu, images: Encoded | Pixels, launch: Launch, take: Take) -> tuple[Pixels, list[BadRow]]:
     """Write the crops into memory from `take`, which the caller keeps alive. A bad row has an empty view."""
     if isinstance(images, Encoded):
-        return _decode(cpu, images, launch, take)
+        with timing.stage(timing.DECODE):
+            return _decode(cpu, images, launch, take)
     return _copy(cpu, images, launch, take), []
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
-from preprocessors import codecs
+from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
@@ -52,6 +52,7 @@ class Execution:
     name: Callable[[int], str]
     report: Callable[[list[BadRow]], None]  # raises, unless bad rows are to be skipped
     labels: torch.Tensor | None = None  # one for each position in the batch; a mixing step replaces them
+    kernels: bool = True  # without them, every op is left to torchvision's function
     following: Following | None = None  # where there are targets, a hook, or parameters to record or replay
     given: Draw | None = None  # looks parameters up by position in the batch, where they are not to be drawn here
 
@@ -145,7 +146,7 @@ class Execution:
         (run,) = self.plan.middle
         assert isinstance(run, Run) and source.form is not None
         try:
-            start, _, rest = run.fused(source.form, suits_kernels(source))
+            start, _, rest = run.fused(source.form, self.kernels and suits_kernels(source))
         except BadImage:  # reported when it runs
             return True
         return isinstance(start, list) and rest is None
@@ -245,7 +246,7 @@ class Execution:
         if group.form is None:
             return self._run_on_values(run, group, on_device)
         try:
-            start, form, rest = run.fused(group.form, suits_kernels(group))
+            start, form, rest = run.fused(group.form, self.kernels and suits_kernels(group))
         except BadImage as error:
             self.report([BadRow(row, str(error)) for row in group.rows.tolist()])
             return []
@@ -327,7 +328,8 @@ class Execution:
         if params is None:
             return []
         if not isinstance(op, Fan):
-            return [Group(group.rows, op.references(group.images, params), form)]
+            with timing.stage(timing.KERNELS):
+                return [Group(group.rows, op.references(group.images, params), form)]
         convert = (lambda image, _: image) if isinstance(op, PixelOp) else user_code.hand_over
         ends = [in_order(self._chain(chain, [group], on_device), convert) for chain in node.branches]
         results = [dict(zip(rows.tolist(), values, strict=True)) for rows, values in ends]

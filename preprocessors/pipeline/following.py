@@ -16,7 +16,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors import codecs
+from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.cleanup import Sanitize
@@ -81,7 +81,8 @@ class Following:
                 trail.sample.size = tuple(size)
                 behind.append(row)
             trail.ahead = False
-        form = self._walk(nodes, form, behind)
+        with timing.stage(timing.TARGETS):
+            form = self._walk(nodes, form, behind)
         for row in behind:
             self.trails[row].sample.kind = form.kind
         return self._news()
@@ -106,7 +107,8 @@ class Following:
         rasters = [
             (row, name, each) for row, each in samples for name, t in each.followers.items() if isinstance(t, Raster)
         ]
-        return self.render(rasters, final) if rasters else []
+        with timing.stage(timing.TARGETS):
+            return self.render(rasters, final) if rasters else []
 
     def finish(self, rows: np.ndarray) -> list[BadRow]:
         for row in rows.tolist():

@@ -4,11 +4,12 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable
+from time import perf_counter
 
 import numpy as np
 import torch
 
-from preprocessors import codecs
+from preprocessors import codecs, timing
 from preprocessors.cpu.copy import copy
 from preprocessors.cpu.resample import resample
 from preprocessors.cpu.simd import TAGS
@@ -69,27 +70,34 @@ class OnCpu:
             kernel = _bind(launch, *views, None if kernels else origins, streams)
             kernels.append((kernel, launch.rows.searchsorted(edges).tolist()))
         bad: list[BadRow] = []
-        local = threading.local()
+        local, watch = threading.local(), timing.running.get()
 
         def work(start: int, stop: int) -> None:
             if scratch.size and not hasattr(local, "memory"):
                 local.memory = torch.from_numpy(self.pool.take(scratch.size))
             address = local.memory.data_ptr() if scratch.size else 0
+            began, decoding = perf_counter(), 0.0
             while start < stop:
+                before = perf_counter()
                 try:
                     end, _pixels = decode(start, stop) if decode else (stop, None)  # named, to outlive the kernels
                 except BadImage as error:
                     bad.append(BadRow(start, str(error)))
                     start += 1
                     continue
+                decoding += perf_counter() - before
                 step = 1 if scratch.size else end - start
                 for turn in range(start, end, step):
                     for kernel, bounds in kernels:
                         if bounds[turn] < bounds[turn + step]:
                             kernel(address, bounds[turn], bounds[turn + step])
                 start = end
+            if watch:
+                watch.add(timing.DECODE, decoding)
+                watch.add(timing.KERNELS, perf_counter() - began - decoding)
 
-        self.threads.share(work, len(edges) - 1, max(grain // block, 1))
+        with timing.stage(None):  # each thread counts its own
+            self.threads.share(work, len(edges) - 1, max(grain // block, 1))
         return sorted(bad, key=lambda row: row.position)
 
     def _run_decoder(

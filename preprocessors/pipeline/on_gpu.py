@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from preprocessors import timing
 from preprocessors.codecs import nvjpeg, upright_sizes
 from preprocessors.errors import BadRow
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH, Encoded, Pixels, whole_origins
@@ -64,7 +65,7 @@ class OnGpu:
             targets[:, ADDRESS] += allocate(size)
             for launch, (sources, made) in zip(job.launches, job.wire(pixels.views, targets, place), strict=True):
                 stage = launch.stage
-                with _launching:
+                with _launching, timing.stage(timing.KERNELS):
                     if isinstance(stage, Pass):
                         origins = pixels.origins if launch is job.launches[0] else whole_origins(len(made))
                         self._resample(stage, sources, origins[: len(made)], made, launch.params)

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from preprocessors import codecs
+from preprocessors import codecs, timing
 from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
@@ -73,6 +73,7 @@ class Pipeline:
     """
 
     _planned: tuple[Any, Plan]  # with the steps that it was made from
+    _kernels = True
 
     def __init__(
         self,
@@ -215,6 +216,12 @@ class Pipeline:
         other.__setstate__(self.__getstate__() | {"threads": threads, "skipped": 0})
         return other
 
+    def as_reference(self) -> "Pipeline":
+        """A copy that gives the same draws to torchvision's functions instead of the kernels. It takes no files."""
+        other = self.with_threads(1)
+        other._kernels = False
+        return other
+
     def use_pool(self, pool: BufferPool) -> None:
         """Take batch memory from `pool`, for a caller that holds more than two batches at a time."""
         self._cpu.pool = pool
@@ -302,7 +309,8 @@ class Pipeline:
             known = {row.position for row in bad}  # several views may refuse one row
             bad.extend(row for row in rows if row.position not in known)
 
-        return kind(plan, keys, self._cpu, self._backend, self.decoding, self.channels_last, name, report), bad
+        machinery = self._cpu, self._backend, self.decoding, self.channels_last
+        return kind(plan, keys, *machinery, name, report, kernels=self._kernels), bad
 
     def _sources(self, execution: Execution, samples: Any, among_colour: bool, extras: Along) -> list[Group]:
         plan = execution.plan
@@ -320,7 +328,8 @@ class Pipeline:
         """Have `execution` take `extras` along, if there are any. Returns the sources whose targets can be read."""
         if not (extras.read or extras.record or extras.replay is not None or self.hook):
             return sources
-        trails, bad = along.begin(extras, sources, self.decoding, self.exif)
+        with timing.stage(timing.TARGETS):
+            trails, bad = along.begin(extras, sources, self.decoding, self.exif)
         along.attach(execution, trails, self.hook)
         return execution.dropping(sources, bad)
 

@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 
+from preprocessors import timing
 from preprocessors.ops.base import Kind
 from preprocessors.ops.lower import Call
 
@@ -22,7 +23,8 @@ def hand_over(image: torch.Tensor, kind: Kind) -> Any:
 def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callable[[int], str], row: int) -> Any:
     """The user's own exception passes through, with a note on where it arose."""
     try:
-        return function(value)
+        with timing.stage(timing.USER_CODE):
+            return function(value)
     except Exception as error:
         error.add_note(f"{name_row(row)}: raised in the step {name}, which received {describe(value)}.")
         raise

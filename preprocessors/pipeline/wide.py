@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 import torch
 
-from preprocessors import codecs
+from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Form
@@ -93,7 +93,8 @@ def decoded(group: Group, cpu: OnCpu, report: Callable[[list[BadRow]], None]) ->
             except BadImage as error:
                 bad.append(BadRow(rows[i], str(error)))
 
-    cpu.threads.share(work, len(rows), 1)
+    with timing.stage(timing.DECODE):
+        cpu.threads.share(work, len(rows), 1)
     report(sorted(bad, key=lambda row: row.position))
     assert group.form is not None
     kept, form = sorted(images), replace(group.form, dtype=torch.float32, wide=True)

@@ -1,20 +1,16 @@
 """Compare a back end with the ops' references, which are torchvision's functions on the same draws."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from preprocessors import Pipeline
-from preprocessors.pipeline import execution
 
 devices = pytest.mark.parametrize("device", ["cpu", "cuda"])  # without a GPU, "cuda" is Triton's interpreter
 
 
 def by_reference(transform, samples, seed=0):
     """`samples` are tensors."""
-    with mock.patch.object(execution, "suits_kernels", lambda group: False):
-        return Pipeline(transform, seed=seed)(samples)
+    return Pipeline(transform, seed=seed).as_reference()(samples)
 
 
 def levels_off(transform, samples, device="cpu", seed=0, **options):

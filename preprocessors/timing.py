@@ -1,0 +1,56 @@
+"""Where the time goes while a batch is made."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from time import perf_counter
+
+STAGES = READ, DECODE, KERNELS, USER_CODE, TARGETS, OTHER = "read", "decode", "kernels", "user code", "targets", "other"
+
+
+class Stopwatch:
+    """The thread that started it is always in one stage. Threads that help it `add` their own time."""
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self._stage: str | None = None
+        self._since, self._lock = perf_counter(), threading.Lock()
+
+    def add(self, stage: str, seconds: float) -> None:
+        with self._lock:
+            self.seconds[stage] += seconds
+
+    def switch(self, stage: str | None) -> str | None:
+        """Returns the stage that ends. In None, no time is counted."""
+        now, ending = perf_counter(), self._stage
+        if ending:
+            self.add(ending, now - self._since)
+        self._stage, self._since = stage, now
+        return ending
+
+
+running: ContextVar[Stopwatch | None] = ContextVar("running", default=None)
+
+
+@contextlib.contextmanager
+def timed() -> Iterator[dict[str, float]]:
+    """The seconds in each stage, complete once the block ends."""
+    token = running.set(watch := Stopwatch())
+    try:
+        with stage(OTHER):
+            yield watch.seconds
+    finally:
+        running.reset(token)
+
+
+class stage:  # a class, since it is entered several times for each batch and a generator takes five times as long
+    def __init__(self, name: str | None) -> None:
+        self._name, self._watch = name, running.get()
+
+    def __enter__(self) -> None:
+        self._outer = self._watch.switch(self._name) if self._watch else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._watch:
+            self._watch.switch(self._outer)
