@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from preprocessors.cli import output
+from preprocessors.cli import output, transform_commands  # noqa: F401  (which adds its commands)
 from preprocessors.cli.commands import app
 
 # The library's messages name keyword arguments.
@@ -32,8 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         output.warn(f"{error.format_message()} See tvprep --help.")
         return 2
-    except (ValueError, OSError, ImportError) as error:
-        message = str(error)
+    except Exception as error:
+        notes = getattr(error, "__notes__", [])  # these say which row met which of the user's steps
+        if not (notes or isinstance(error, ValueError | OSError | ImportError)):
+            raise
+        message = " ".join([f"{type(error).__name__}: {error}", *notes]) if notes else str(error)
         for keyword, flag in _FLAGS.items():
             message = message.replace(keyword, flag)
         output.warn(message)

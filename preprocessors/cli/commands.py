@@ -1,6 +1,5 @@
 """The commands and their options. Each imports what it needs, so that `--help` waits for neither torch nor Ray."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +17,7 @@ app = typer.Typer(
 
 # Text, as a Path would drop one of the slashes in a URI.
 Packed = Annotated[str, Argument(help="The packed dataset: a folder or a URI.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 _CLASSES_SHOWN = 10
 
 
@@ -26,11 +26,12 @@ def demo(
     folder: Annotated[str | None, Argument(help="Photos, loose or in class folders. By default, drawn ones.")] = None,
     sheet: Annotated[Path, Option(dir_okay=False, help="Where the contact sheet goes.")] = Path("tvprep-demo.png"),
     rows: Annotated[int, Option(min=1, help="Images in each timed pass; fewer if they are large.")] = 2000,
+    as_json: AsJson = False,
 ) -> None:
     """Augment photos on a local Ray, beside Ray's own preprocessor, and save a contact sheet."""
     from preprocessors.cli.demo import run
 
-    run(folder, sheet, rows)
+    run(folder, sheet, rows, as_json)
 
 
 @app.command()
@@ -47,6 +48,7 @@ def pack(
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out files that cannot be read.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset at the path.")] = False,
     threads: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Pack a dataset. By default its images' bytes are kept. Repeat the command to resume it."""
     from preprocessors import storage
@@ -66,35 +68,35 @@ def pack(
         threads=threads,
         progress=output.is_watched(),
     )
-    _show(facts)
+    _show(facts, as_json)
 
 
 @app.command()
-def info(path: Packed, as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False) -> None:
+def info(path: Packed, as_json: AsJson = False) -> None:
     """Say what a packed dataset holds."""
     from preprocessors import storage
 
-    facts = storage.describe(path)
-    if as_json:
-        print(json.dumps(facts, indent=2))
-    else:
-        _show(facts)
+    _show(storage.describe(path), as_json)
 
 
 @app.command()
-def verify(path: Packed) -> None:
+def verify(path: Packed, as_json: AsJson = False) -> None:
     """Check every row of a packed dataset. The exit status is 1 if any is damaged."""
     from preprocessors import storage
 
-    if problems := storage.verify(path, progress=output.is_watched()):
-        output.say(*problems)
-        raise typer.Exit(1)
-    output.say(f"All {storage.describe(path)['rows']:,} rows are intact.")
+    problems, rows = storage.verify(path, progress=output.is_watched()), storage.describe(path)["rows"]
+    if as_json:
+        output.as_json({"rows": rows, "problems": problems})
+    else:
+        output.say(*problems or [f"All {rows:,} rows are intact."])
+    raise typer.Exit(int(bool(problems)))
 
 
-def _show(facts: dict[str, Any]) -> None:
+def _show(facts: dict[str, Any], as_json: bool) -> None:
     from rich.filesize import decimal
 
+    if as_json:
+        return output.as_json(facts)
     classes = facts["classes"] or []
     names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
     packing = {name: value for name, value in facts["packing"].items() if value is not None}

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torchvision.transforms import v2
-from torchvision.utils import save_image
 
-from preprocessors.cli import drawing, output, sampling
+from preprocessors.cli import drawing, output, sampling, sheets
 from preprocessors.pipeline import Pipeline
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -28,11 +27,10 @@ _ROUNDS = 3
 _SHEET_ROWS, _SHEET_COLUMNS = 4, 8
 
 
-def run(folder: str | None, sheet: Path, rows: int) -> None:
+def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
     if importlib.util.find_spec("ray") is None:
         raise ImportError("The demo needs Ray. Install tvprep with its `ray` extra.")
-    if sheet.suffix.lower() not in (".png", ".jpg", ".jpeg") or not sheet.parent.is_dir():
-        raise ValueError(f"Cannot save {sheet}. Give --sheet a .png or .jpg file in a folder that exists.")
+    sheets.check_path(sheet)
     from preprocessors.ray_data import side_by_side
 
     with tempfile.TemporaryDirectory(prefix="tvprep-demo-") as temporary:
@@ -43,14 +41,21 @@ def run(folder: str | None, sheet: Path, rows: int) -> None:
             output.warn(f"Files left out of both sides: {len(sample.left_out):,}. The first: {sample.left_out[0]}")
         if sample.converted:
             output.warn(f"Files that Ray cannot read, timed as PNG on both sides: {sample.converted:,}.")
-        output.say("Plan", style="bold")
-        output.say(*Pipeline(TRAIN).explain().splitlines(), "")
+        plan = Pipeline(TRAIN).explain().splitlines()
+        if not as_json:
+            output.say("Plan", style="bold")
+            output.say(*plan, "")
 
         with output.working("Starting Ray, warming up and timing"), side_by_side.local_ray() as cpus:
             ours, rays = side_by_side.with_ours(photos, TRAIN), side_by_side.with_rays(photos, TRAIN)
             _save_sheet(ours, sheet)
             fast, slow = _rates([ours, rays], sample.rows)
 
+    if as_json:
+        rates = {"tvprep": fast, "ray": slow}
+        return output.as_json(
+            {"plan": plan, "cpus": cpus, "rows": sample.rows, "images_per_second": rates, "sheet": str(sheet)}
+        )
     output.say(f"Speed, from file to float32 batch, on {cpus} CPUs", style="bold")
     output.table([("tvprep", f"{fast:6,.0f} images/s"), ("Ray's own class", f"{slow:6,.0f} images/s")])
     output.say(
@@ -76,6 +81,7 @@ def _seconds(dataset: Any, rows: int) -> float:
 
 
 def _save_sheet(dataset: Any, path: Path) -> None:
-    images = torch.tensor(dataset.take_batch(_SHEET_ROWS * _SHEET_COLUMNS)["image"])
-    mean, std = torch.tensor([MEAN, STD])[..., None, None]
-    save_image(images * std + mean, path, nrow=_SHEET_COLUMNS, padding=4, pad_value=1)
+    levels = sheets.in_levels(
+        torch.tensor(dataset.take_batch(_SHEET_ROWS * _SHEET_COLUMNS)["image"]), Pipeline(TRAIN).plan()
+    )
+    sheets.save([list(map(sheets.cell, row)) for row in levels.split(_SHEET_COLUMNS)], path)

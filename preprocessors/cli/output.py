@@ -1,8 +1,11 @@
 """Print text that may hold file and class names, so that none of it is read as markup or a terminal's code."""
 
 import contextlib
+import json
 import logging
+import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -28,6 +31,10 @@ def table(rows: Iterable[tuple[str, str]]) -> None:
     _out.print(grid)
 
 
+def as_json(facts: dict[str, Any]) -> None:
+    print(json.dumps(facts, indent=2))
+
+
 def is_watched() -> bool:
     """Whether a progress bar would be seen. In a log it is only noise."""
     return _err.is_terminal
@@ -36,6 +43,16 @@ def is_watched() -> bool:
 def working(title: str) -> contextlib.AbstractContextManager[object]:
     """A spinner, where there is a terminal."""
     return _err.status(title)
+
+
+@contextlib.contextmanager
+def blaming_the_transform() -> Iterator[None]:
+    """A TypeError is then the user's mistake. What their code prints must not end up in our JSON."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except TypeError as error:
+        raise ValueError(" ".join([str(error), *getattr(error, "__notes__", [])])) from error
 
 
 @contextlib.contextmanager

@@ -1,0 +1,56 @@
+"""`tvprep preview`: the user's images beside what the transform makes of them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torchvision import tv_tensors
+
+from preprocessors import storage
+from preprocessors.cli import sheets
+from preprocessors.loader import Loader
+from preprocessors.ops.cleanup import ConvertBoxes
+from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.plan import Plan
+from preprocessors.targets import Boxes, KeyPoints, Mask
+
+
+def run(transform: Any, source: str, sheet: Path, rows: int, draws: int, seed: int) -> dict[str, Any]:
+    sheets.check_path(sheet)
+    count = len(storage.open_source(source))
+    chosen = np.sort(np.random.default_rng(seed).choice(count, min(rows, count), replace=False))
+    views = list(transform.values()) if isinstance(transform, Mapping) else [transform]
+    lines: dict[int, list[Image.Image]] = {}
+    for view, passes in [(None, 1), *((view, draws) for view in views)]:
+        options: dict[str, Any] = {"indices": chosen, "seed": seed, "threads": 1, "processes": False}
+        loader = Loader(source, view, batch_size=1, **options)
+        for _ in range(passes):
+            for row, cell in _cells(loader):
+                lines.setdefault(row, []).append(cell)
+    sheets.save(list(lines.values()), sheet)
+    return {"sheet": str(sheet), "rows": list(lines)}
+
+
+def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
+    plan = Pipeline(loader.transform).plan()
+    boxes = next((declared for declared in loader.targets.values() if isinstance(declared, Boxes)), None)
+    labels = next(iter(["labels"] if boxes is None or boxes.labels is None else boxes.labels), None)
+    for batch in loader:
+        targets = [_typed(batch[name][0], declared, plan) for name, declared in loader.targets.items()]
+        names = batch[labels][0] if boxes and labels in batch else ()
+        levels = sheets.in_levels(batch["image"][0], plan)
+        yield int(batch["row_id"][0]), sheets.cell(levels, targets, np.asarray(names).tolist())
+
+
+def _typed(value: Any, declared: Any, plan: Plan) -> Any:
+    """A target as a tv_tensor, also after ToPureTensor. Of keypoints, only the visible ones."""
+    if isinstance(declared, Boxes):
+        formats = [declared.format, *(node.op.format for node in plan.nodes if isinstance(node.op, ConvertBoxes))]
+        return tv_tensors.BoundingBoxes(value, format=getattr(value, "format", formats[-1]), canvas_size=(0, 0))
+    if isinstance(declared, KeyPoints):
+        return tv_tensors.KeyPoints(
+            value[value[..., 2] > 0][:, :2] if value.shape[-1] == 3 else value, canvas_size=(0, 0)
+        )
+    return tv_tensors.Mask(value) if isinstance(declared, Mask) else None

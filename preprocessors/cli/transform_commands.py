@@ -1,0 +1,89 @@
+"""The commands that take the user's own transform."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from preprocessors.cli import output
+from preprocessors.cli.commands import AsJson, app
+from preprocessors.cli.naming import load_transform
+
+Transform = Annotated[str, Argument(help="As module:attribute or file.py:attribute, such as recipes:train.")]
+Source = Annotated[str, Argument(help="A folder of images, a CSV manifest or a packed dataset.")]
+Device = Annotated[str, Option(help="'cpu', or a CUDA device.")]
+
+
+@app.command()
+def explain(
+    transform: Transform,
+    sample: Annotated[str | None, Option(help="A .npy array like your images, if they are not files.")] = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Say which steps are fused, which run as written and why, and which targets each handles."""
+    import numpy as np
+
+    from preprocessors.pipeline import Pipeline
+
+    with output.blaming_the_transform():
+        plan = (
+            Pipeline(load_transform(transform), device=_usable(device)).explain(sample and np.load(sample)).splitlines()
+        )
+    if as_json:
+        output.as_json({"plan": plan})
+    else:
+        output.say(*plan)
+
+
+@app.command()
+def preview(
+    transform: Transform,
+    source: Source,
+    sheet: Annotated[Path, Option(dir_okay=False, help="Where the contact sheet goes.")] = Path("tvprep-preview.png"),
+    rows: Annotated[int, Option(min=1, max=100, help="Images to show.")] = 6,
+    draws: Annotated[int, Option(min=1, max=30, help="Results to show for each image.")] = 5,
+    seed: Annotated[int, Option(help="Chooses the images and the draws.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Save a contact sheet: each image beside several results of the transform, with its targets drawn."""
+    from preprocessors.cli.preview import run
+
+    with output.blaming_the_transform():
+        facts = run(load_transform(transform), source, sheet, rows, draws, seed)
+    if as_json:
+        output.as_json(facts)
+    else:
+        output.say(f"Contact sheet: {sheet}. It shows the rows {', '.join(map(str, facts['rows']))}, each at the left.")
+
+
+@app.command()
+def bench(
+    transform: Transform,
+    source: Source,
+    batch_size: Annotated[int, Option(min=1, help="For both loaders.")] = 64,
+    rows: Annotated[int, Option(min=1, help="Images in each timed pass; fewer if they are large.")] = 1000,
+    threads: Annotated[int | None, Option(min=1, help="And DataLoader workers. By default, one for each core.")] = None,
+    seconds: Annotated[float, Option(min=0, help="The least time that each loader runs in each round.")] = 1.5,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+) -> None:
+    """Time the transform on your data beside a DataLoader, compare the pixels, and say where the time goes."""
+    from preprocessors.cli import bench
+
+    with output.blaming_the_transform():
+        facts = bench.run(load_transform(transform), source, batch_size, rows, threads, seconds, _usable(device))
+    if as_json:
+        output.as_json(facts)
+    else:
+        bench.show(facts)
+
+
+def _usable(device: str) -> str:
+    from preprocessors.pipeline import Pipeline
+
+    try:
+        Pipeline(None, device=device)
+    except RuntimeError as error:  # an unknown name, or no GPU
+        raise ValueError(str(error)) from error
+    return device
