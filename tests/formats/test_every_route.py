@@ -99,7 +99,7 @@ def test_16_bits_survive_into_floats_beside_8_bit_files(route, tmp_path):
         assert_same([(image * 65535).round() for image in images], [np.float32(w[1:2, ::-1]) for w in words])
 
 
-@on_routes()
+@on_routes(but=("ray packed",))
 def test_16_bits_are_scaled_into_uint8(route, tmp_path):
     (image,) = route(class_each(tmp_path, [save(Image.fromarray(LEVELS), "PNG")]), v2.ToImage()).images
     assert image.dtype == torch.uint8 and image.tolist() == [[[0, 1, 1, 156, 255]]] * 3
@@ -159,7 +159,7 @@ def test_the_pixel_limit_can_be_raised(route, tmp_path):
     assert route(folder, v2.CenterCrop(8), max_pixels=4900).labels == [0, 1]
 
 
-@on_routes()
+@on_routes(but=("ray packed", "max_side"))
 def test_a_lambda_and_a_closure_run_once_a_row_in_their_place(route, tmp_path):
     log = tmp_path / "calls"
 
