@@ -23,21 +23,21 @@ _ADVICE = {
 
 
 def run(
-    transform: Any, source: str, batch_size: int, rows: int, threads: int | None, seconds: float, device: str
+    transform: Any, source: str, batch_size: int, rows: int | None, threads: int | None, seconds: float, device: str
 ) -> dict[str, Any]:
     threads = threads or ranks.default_threads()
     with output.working("Reading a sample and comparing pixels"):
-        baseline = Baseline(source, transform, rows)
+        baseline = Baseline(source, transform, rows or 8 * batch_size * threads)
         difference = _largest_difference(baseline, device)
     with output.working("Warming up and timing"):
         options: dict[str, Any] = {"shuffle": True, "indices": baseline.rows, "threads": threads, "device": device}
         ours = Loader(source, transform, batch_size=batch_size, **options)
         loaders: dict[str, Any] = {"dataloader": baseline.loader(batch_size, threads), "tvprep": ours}
-        for loader in loaders.values():
-            _pass(loader, device)
+        _pass(ours, device)  # which compiles, and indexes loose files
         ours.stats(reset=True)
+        ahead = 2 * threads + 1
         rounds = [
-            [_rate(loader, len(baseline), seconds, device) for loader in loaders.values()] for _ in range(_ROUNDS)
+            [_rate(each, len(baseline), ahead, seconds, device) for each in loaders.values()] for _ in range(_ROUNDS)
         ]
     rates = dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     stages = ours.stats()["stages"]
@@ -66,8 +66,10 @@ def show(facts: dict[str, Any]) -> None:
     output.say(f"The largest share is {slowest_first[0]!r}. {_ADVICE.get(slowest_first[0], '')}".strip())
 
 
-def _rate(loader: Iterable[Any], rows: int, seconds: float, device: str) -> float:
-    """Whole passes are timed, so that nobody gains much from what it fetched ahead."""
+def _rate(loader: Any, rows: int, ahead: int, seconds: float, device: str) -> float:
+    """Over whole passes, after using up the `ahead` batches that it may have made during the other's turn."""
+    for _ in range(-(-ahead // len(loader))):
+        _pass(loader, device)
     passes, start = 0, time.perf_counter()
     while not passes or time.perf_counter() - start < seconds:
         _pass(loader, device)

@@ -62,7 +62,7 @@ def bench(
     transform: Transform,
     source: Source,
     batch_size: Annotated[int, Option(min=1, help="For both loaders.")] = 64,
-    rows: Annotated[int, Option(min=1, help="Images in each timed pass; fewer if they are large.")] = 1000,
+    rows: Annotated[int | None, Option(min=1, help="Images in a pass. By default, 8 batches for each core.")] = None,
     threads: Annotated[int | None, Option(min=1, help="And DataLoader workers. By default, one for each core.")] = None,
     seconds: Annotated[float, Option(min=0, help="The least time that each loader runs in each round.")] = 1.5,
     device: Device = "cpu",
