@@ -5,6 +5,7 @@ python release_tests/scale.py [CASE ...]
 Each figure is from a fresh process: processor time, and how far its peak memory rose, without mapped files.
 """
 
+import gc
 import multiprocessing
 import os
 import re
@@ -49,7 +50,7 @@ CASES = {
             {"classes": names(n)[::-1], "class_weights": "balanced"},
         ),
     ),
-    "named labels": (300, lambda n: (Rows(n, lambda i: {"label": f"class {i}"}), {"classes": names(n)}, {})),
+    "named labels": (1_000, lambda n: (Rows(n, lambda i: {"label": f"class {i}"}), {"classes": names(n)}, {})),
 }
 FOLDERS = {"files": (10_000, lambda n: (10, n // 10)), "class folders": (2_000, lambda n: (n, 1))}
 
@@ -60,6 +61,7 @@ def private_megabytes():
 
 def measure(work):
     def run():
+        gc.freeze()  # One sweep over the objects of all imports would outweigh a small case.
         samples, done = [private_megabytes()], threading.Event()
 
         def sample():
