@@ -80,24 +80,31 @@ class BatchMaker:
         columns = named_results(results, kept, self.label_column)
         if schema or self.padding or self.annotations.params_column:
             kept_ids = _only(ids, kept)
-            columns |= self._annotated(results, kept, others, lambda i: source.name(kept_ids[i]))
+            columns |= self._annotated(
+                results, kept, next(iter(read.images), ""), others, lambda i: source.name(kept_ids[i])
+            )
         if clash := sorted(others.keys() & plan.views):
             raise ValueError(f"The view {clash[0]!r} has the name of a column of the dataset. Give it another.")
         columns |= {column: _only(values, kept) for column, values in others.items() if column not in columns}
         return Batch(columns, [BadRow(int(request.rows[i]), cause) for i, cause in sorted(skipped.items())])
 
     def _annotated(
-        self, results: dict[str, Result], kept: np.ndarray | None, others: Mapping[str, Any], name: Callable[[int], str]
+        self,
+        results: dict[str, Result],
+        kept: np.ndarray | None,
+        source: str,
+        others: Mapping[str, Any],
+        name: Callable[[int], str],
     ) -> dict[str, Any]:
         """The columns of targets and parameters, and of images that are padded."""
         annotations, records = self.annotations, self.annotations.records(results, kept)
         columns: dict[str, Any] = {}
-        for view in annotations.views(results, kept):
+        for view in annotations.views(results, kept, source):
             if self.padding and len(view.images):
                 view, sizes = self.padding.apply(view, annotations, name, self.pipe.channels_last)
                 columns |= {view.name: view.images, SIZE.format(view.name): sizes}
                 for record in records:
-                    (record[view.name] if view.prefix else record)["padded"] = list(view.images.shape[-2:])
+                    (record if view.is_alone else record[view.name])["padded"] = list(view.images.shape[-2:])
             columns |= annotations.target_columns(view)
         if annotations.params_column:
             columns[annotations.params_column] = list(map(as_text, records))

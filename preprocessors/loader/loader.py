@@ -157,7 +157,7 @@ class Loader:
         stored = rows.targets
         options["targets"] = followed = stored_targets.chosen(targets, stored)
         annotations = Annotations(followed, params_column, upright=bool(followed.keys() & stored.keys()))
-        annotations.check(self._columns, list(pipe.plan().views))
+        annotations.check(pipe.plan(), self._columns, list(pipe.plan().views))
         if annotations.upright and exif is False and rows.targets_upright:
             raise ValueError("The targets were packed for the upright images. Leave out exif=False, or pack with it.")
         if followed:

@@ -13,9 +13,11 @@ from torchvision import tv_tensors
 from preprocessors.pipeline import along, records
 from preprocessors.pipeline.along import Along
 from preprocessors.pipeline.buffers import stacked
+from preprocessors.pipeline.following import needs_text
 from preprocessors.pipeline.groups import pick
+from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.results import Result
-from preprocessors.targets import Declaration, ExtraImage, KeyPoints, Mask, Schema
+from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
 from preprocessors.targets.schema import CANVAS, FORMAT
 
 
@@ -25,7 +27,8 @@ class View(NamedTuple):
     name: str
     images: Any
     targets: dict[str, list[Any]]  # by their own names, with an entry for each row
-    prefix: str  # of the targets' columns; empty unless there are several views
+    is_alone: bool  # or else one of several, each with a part of the parameters
+    prefix: str  # of the targets' columns
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Annotations:
     params_column: str | None = None
     replay_column: str | None = None
     upright: bool = False  # whether the targets are known to be in the upright frame
+    optional: bool = False  # whether the data may have no targets at all
 
     def __post_init__(self) -> None:
         for option in ("params_column", "replay_column"):
@@ -48,8 +52,18 @@ class Annotations:
         """Those that must be there."""
         return Schema(self.targets, None).columns
 
-    def check(self, sources: Sequence[str], outputs: Sequence[str]) -> None:
-        """Against the image columns that are read and written."""
+    @property
+    def notes(self) -> list[str]:
+        """The columns that say in which format, and on what canvas, the coordinates are."""
+        formats = [FORMAT.format(name) for name, each in self.targets.items() if isinstance(each, Boxes)]
+        return formats + [CANVAS.format(n) for n, each in self.targets.items() if isinstance(each, Boxes | KeyPoints)]
+
+    def check(self, plan: Plan, sources: Sequence[str], outputs: Sequence[str]) -> None:
+        """Against the steps, and the image columns that are read and written."""
+        kinds = Schema(self.targets, None).kinds.values()
+        for node in () if self.replay_column else plan.nodes:
+            if node.op.needs and node.op.needs not in kinds:
+                raise TypeError(needs_text(node))
         if clash := [name for name in self.columns if name in (*sources, *outputs)]:
             raise ValueError(f"{clash[0]!r} is both an image column and in targets=. Name it in only one of them.")
         if self.targets and len(set(sources)) > 1:
@@ -61,7 +75,8 @@ class Annotations:
             raise ValueError(f"params_column={self.params_column!r} would replace that column. Choose another name.")
 
     def schema(self, columns: Collection[str]) -> Schema | None:
-        return Schema(self.targets, columns) if self.targets else None
+        absent = self.optional and self.targets.keys().isdisjoint(columns)
+        return Schema(self.targets, columns) if self.targets and not absent else None
 
     def extras(self, schema: Schema | None, cells: Mapping[str, Any], image: str, output: str | None) -> Along:
         """`cells` has the schema's columns and `replay_column`. `output` is None where it is the only one."""
@@ -71,15 +86,16 @@ class Annotations:
         read = along.reading_columns(schema, cells, image) if schema else None
         return Along(read, self.params_column is not None, replay, self.upright)
 
-    def views(self, results: Mapping[str, Result], kept: np.ndarray | None) -> Iterator[View]:
-        """At the positions `kept` in the batch, or all."""
+    def views(self, results: Mapping[str, Result], kept: np.ndarray | None, source: str) -> Iterator[View]:
+        """At the positions `kept` in the batch, or all. `source` is the image column that the targets came with."""
         for output, result in results.items():
             images, rows = result.only(kept), _only(result.targets, result, kept)
             if isinstance(images, dict):
                 for name, own in images.items():
-                    yield View(name, own, self._by_name(rows and rows[name]), f"{name}_")
+                    yield View(name, own, self._by_name(rows and rows[name]), False, prefix_of(name, source, False))
             else:
-                yield View(output, images, self._by_name(rows), f"{output}_" if len(results) > 1 else "")
+                alone = len(results) == 1
+                yield View(output, images, self._by_name(rows), alone, prefix_of(output, source, alone))
 
     def target_columns(self, view: View) -> dict[str, Any]:
         """Lists, but for rasters with one entry to a row, which are stacked if the images are."""
@@ -110,8 +126,13 @@ class Annotations:
         linked = {name for declared in self.targets.values() for name in getattr(declared, "labels", None) or ()}
         for name, own in columns.items():
             declared = self.targets.get(name)
-            _conform_empty(own, (0, 0, 2) if isinstance(declared, KeyPoints) and name in linked else None)
+            conform_empty(own, (0, 0, 2) if isinstance(declared, KeyPoints) and name in linked else None)
         return columns
+
+
+def prefix_of(view: str, source: str, is_alone: bool) -> str:
+    """Targets keep their columns where there is one result, and beside a result that replaces their image."""
+    return "" if is_alone or view == source else f"{view}_"
 
 
 def as_text(record: Any) -> str:
@@ -143,7 +164,7 @@ def _stacked(rows: list[Any]) -> Any:
     return rewrapped(stacked(plain), rows[0])
 
 
-def _conform_empty(rows: list[Any], shape: tuple[int, ...] | None) -> None:
+def conform_empty(rows: list[Any], shape: tuple[int, ...] | None = None) -> None:
     """A cell such as `[]` says nothing of its dtype and axes, so it takes those of the other rows, or else `shape`."""
     with torch._C.DisableTorchFunctionSubclass():
         empty = [i for i, row in enumerate(rows) if isinstance(row, torch.Tensor) and not row.numel()]
@@ -154,8 +175,8 @@ def _conform_empty(rows: list[Any], shape: tuple[int, ...] | None) -> None:
             row = rows[i]
             if isinstance(like, list):
                 rows[i] = []
-            elif isinstance(like, torch.Tensor) and (row.ndim, row.dtype) != (like.ndim, like.dtype):
-                own = row.shape if row.ndim == like.ndim else (0, *like.shape[1:])
-                rows[i] = rewrapped(like.new_zeros(own), row)
+            elif isinstance(like, torch.Tensor):
+                own = row.shape if row.ndim == like.ndim and all(row.shape[1:]) else (0, *like.shape[1:])
+                rows[i] = row if (own, like.dtype) == (row.shape, row.dtype) else rewrapped(like.new_zeros(own), row)
             elif like is None and shape and row.ndim < len(shape):
                 rows[i] = rewrapped(row.new_zeros(shape), row)

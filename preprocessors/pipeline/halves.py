@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     table: np.ndarray  # int64 (len(crops), COLUMNS)
     kept: np.ndarray  # the position in the batch of each of them
     bad: list[BadRow]
-    trails: list[bytes] | None = None  # each one's targets and draws, where there are any
+    trails: list[Any] | None = None  # each one's targets and draws in each view, where there are any
 
 
 class _Piece(NamedTuple):

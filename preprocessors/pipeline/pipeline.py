@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
@@ -30,6 +29,7 @@ from preprocessors.pipeline.arguments import (
 from preprocessors.pipeline.buffers import BufferPool
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
+from preprocessors.pipeline.following import Trail
 from preprocessors.pipeline.groups import Group
 from preprocessors.pipeline.hooks import CANVASED, Hook
 from preprocessors.pipeline.inverse import restore
@@ -161,6 +161,7 @@ class Pipeline:
         *,
         targets: Mapping[str, Declaration] | None = None,
         fill: float | None = None,
+        name: Callable[[int], str] = "Sample {}".format,
     ) -> list[Any]:
         """Take what was predicted on each transformed image back to the coordinates of its source.
 
@@ -169,13 +170,14 @@ class Pipeline:
             params: From `return_params=True`, or their JSON.
             targets: Says what the plain arrays in dicts are. By default the pipeline's own.
             fill: For the pixels of masks and heat maps that the model never saw. By default 0, with a warning.
+            name: Describes a position in the batch, for an error.
         """
         if isinstance(predictions, (Mapping, *CANVASED)) or isinstance(params, Mapping | str):
             raise TypeError("inverse takes a batch. Pass lists: pipe.inverse([prediction], [params]).")
         check_one_each("params dict", params, predictions)
         if self.plan().views:
             raise ValueError("Each view has an inverse of its own. Use a Pipeline of that view's transform.")
-        execution, _ = self._execution(Execution, self.plan(), np.zeros(len(params), np.int64), "Sample {}".format)
+        execution, _ = self._execution(Execution, self.plan(), np.zeros(len(params), np.int64), name)
         return restore(execution, list(predictions), params, targets or self.targets, fill)
 
     def explain(self, sample: Any = None) -> str:
@@ -247,10 +249,7 @@ class Pipeline:
     ) -> Result:
         """The call that other interfaces make. `name` describes a position in the batch for an error."""
         execution, bad = self._execution(Execution, plan or self.plan(), keys, name)
-        sources = self._sources(execution, samples, among_colour, extras)
-        views = split(execution)
-        for view, own in (views or {"": execution}).items():
-            sources = self._follow(own, sources, extras.in_view(view) if views else extras)
+        views, sources = self._begin(execution, samples, among_colour, extras)
         return self._result(execution, views, sources, bad, labels, extras.whole)
 
     def prepare(
@@ -264,10 +263,10 @@ class Pipeline:
     ) -> halves.Prepared:
         """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
         execution, bad = self._execution(halves.FirstHalf, plan or self.plan(), keys, name)
-        sources = self._follow(execution, self._sources(execution, samples, among_colour, extras), extras)
+        views, sources = self._begin(execution, samples, among_colour, extras)
         kept, (crops, table) = execution(sources)
-        following = execution.following
-        trails = [cloudpickle.dumps(following.trails[row]) for row in kept.tolist()] if following else None
+        followed = [own.following.trails for own in views.values() or [execution] if own.following]
+        trails = [[own[row] for own in followed] for row in kept.tolist()] if followed else None
         return halves.Prepared(crops, table, kept, bad, trails)
 
     def finish(
@@ -277,15 +276,16 @@ class Pipeline:
         name: Callable[[int], str],
         plan: Plan | None = None,
         labels: Any = None,
-        trails: Sequence[bytes] | None = None,
+        trails: Sequence[Sequence[Trail]] | None = None,
     ) -> Result:
         """The second half of `run`, for any rows that pipelines with the same transform prepared."""
         table = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS)
         plan = halves.plan_left(plan or self.plan(), table)
         execution, bad = self._execution(halves.SecondHalf, plan, table[:, halves.KEY].copy(), name)
-        if trails is not None:
-            along.attach(execution, dict(enumerate(map(cloudpickle.loads, trails))), self.hook)
-        return self._result(execution, split(execution), halves.reassemble(crops, table), bad, labels)
+        views = split(execution)
+        for number, own in enumerate((views.values() or [execution]) if trails is not None else ()):
+            along.attach(own, {row: each[number] for row, each in enumerate(trails or ())}, self.hook)
+        return self._result(execution, views, halves.reassemble(crops, table), bad, labels)
 
     def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
         """Raise for the first bad row, unless they are to be skipped."""
@@ -311,6 +311,16 @@ class Pipeline:
 
         machinery = self._cpu, self._backend, self.decoding, self.channels_last
         return kind(plan, keys, *machinery, name, report, kernels=self._kernels), bad
+
+    def _begin(
+        self, execution: Execution, samples: Any, among_colour: bool, extras: Along
+    ) -> tuple[dict[str, Execution], list[Group]]:
+        """The execution of each view, if there are several, and the sources."""
+        sources = self._sources(execution, samples, among_colour, extras)
+        views = split(execution)
+        for view, own in (views or {"": execution}).items():
+            sources = self._follow(own, sources, extras.in_view(view) if views else extras)
+        return views, sources
 
     def _sources(self, execution: Execution, samples: Any, among_colour: bool, extras: Along) -> list[Group]:
         plan = execution.plan

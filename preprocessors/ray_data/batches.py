@@ -1,5 +1,6 @@
 """Read cells from, and write results to, each kind of batch that Ray passes around."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -24,6 +25,16 @@ class MissingColumn(KeyError, ValueError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class Written(ABC):
+    """A result that knows what it is as a column."""
+
+    @abstractmethod
+    def as_numpy(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def as_arrow(self) -> pa.Array: ...
 
 
 def as_names(columns: Sequence[str]) -> list[str]:
@@ -54,6 +65,13 @@ def cells_of(column: Any) -> Cells:
     if isinstance(column, torch.Tensor) or (isinstance(column, np.ndarray) and column.dtype.kind in "biuf"):
         return column
     return [_cell(value) for value in column]
+
+
+def objects_of(column: Any) -> Any:
+    """Each cell as the Python value that it is."""
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return to_numpy(column) if is_tensor_type(column.type) else column.to_pylist()
+    return list(column.to_numpy() if isinstance(column, pd.Series) else column)
 
 
 def holds_images(kind: Any) -> bool:
@@ -89,9 +107,9 @@ def as_table(batch: Batch) -> pa.Table:
 
 def with_results(batch: Batch, results: dict[str, Any]) -> Batch:
     """A new batch of the same kind, with what a `Pipeline` gave as columns."""
-    arrays = {name: _as_numpy(images) for name, images in results.items()}
     if isinstance(batch, pa.Table):
-        return with_columns(batch, {name: _as_arrow(array) for name, array in arrays.items()})
+        return with_columns(batch, {name: _as_arrow(values) for name, values in results.items()})
+    arrays = {name: _as_numpy(values) for name, values in results.items()}
     if isinstance(batch, pd.DataFrame):
         frame = batch.copy(deep=False)
         for name, array in arrays.items():
@@ -112,15 +130,17 @@ def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
 
 def _as_numpy(images: Any) -> np.ndarray:
     """One array, or an object array of them where the rows differ."""
+    if isinstance(images, Written):
+        return images.as_numpy()
     if not isinstance(images, list):
-        return _array(images)
+        return as_array(images)
     rows = np.empty(len(images), object)
     for i, image in enumerate(images):
-        rows[i] = _array(image)
+        rows[i] = as_array(image)
     return rows
 
 
-def _array(image: Any) -> np.ndarray:
+def as_array(image: Any) -> np.ndarray:
     if not isinstance(image, torch.Tensor):
         raise ValueError(
             f"The transform must return a tensor, an array or a PIL image, but returned {describe(image)}."
@@ -130,7 +150,10 @@ def _array(image: Any) -> np.ndarray:
     return image.numpy(force=True)
 
 
-def _as_arrow(array: np.ndarray) -> pa.Array:
+def _as_arrow(values: Any) -> pa.Array:
+    if isinstance(values, Written):
+        return values.as_arrow()
+    array = _as_numpy(values)
     return pa.array(array) if array.ndim == 1 and array.dtype != object else to_arrow(array)
 
 

@@ -16,11 +16,15 @@ from preprocessors.codecs import Decoding
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.lower import Call, Step
 from preprocessors.pipeline import Pipeline
-from preprocessors.ray_data import batches, skips
+from preprocessors.pipeline.annotations import Annotations
+from preprocessors.pipeline.hooks import Hook
+from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
 from preprocessors.ray_data.resources import Resources
-from preprocessors.ray_data.stages import Stages
+from preprocessors.ray_data.restoring import Restorer, WayBack, own_targets
+from preprocessors.ray_data.stages import Stages, map_blocks
 from preprocessors.ray_data.views import Views
+from preprocessors.targets import Declaration
 
 
 class TorchVisionPreprocessor(StatelessPreprocessor):
@@ -36,6 +40,10 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         batch_size: The rows in each of those batches. By default, about 16 MB of results, or 256 on a GPU.
         label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
+        targets: Which columns follow the image, as for `Pipeline`. With several results, each gets columns of its
+            own, such as "a_boxes".
+        params_column: A column for each row's draws, as JSON text, which `inverse` reads.
+        replay_column: Take the draws from this column, which an earlier `params_column` wrote.
         id_column: Names the rows for a seed; by default "row_id", where there is one.
         epoch: Pins the epoch of seeded draws. By default each execution of the Dataset is the next one.
         callable_layout: "HWC" or "CHW": what a function that opens the transform expects of an HWC column.
@@ -43,7 +51,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         num_gpus: Each actor's share of a GPU; by default 1.
         compute: The pool, such as `ActorPoolStrategy(size=4)`. By default GPU actors grow from one as needed.
 
-    `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
+    `hook`, `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
     """
 
     def __init__(
@@ -56,13 +64,17 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         batch_transform: Callable[..., Any] | None = None,
         batch_size: int | None = None,
         label_column: str = "label",
+        targets: Mapping[str, Declaration] | None = None,
+        hook: Hook | None = None,
+        params_column: str | None = None,
+        replay_column: str | None = None,
         seed: int | None = None,
         id_column: str | None = None,
         epoch: int | None = None,
         layout: str | None = None,
         callable_layout: str | None = None,
         mode: str = "RGB",
-        exif: bool = True,
+        exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = Decoding.max_pixels,
         on_error: str = "raise",
@@ -87,10 +99,13 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             raise ValueError("batched=True already calls transform on batches. Drop it, or drop batch_transform.")
         if not isinstance(epoch, int | np.integer | None):
             raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
+        annotations = Annotations({} if targets is None else targets, params_column, replay_column)
         make_pipeline = functools.partial(
             Pipeline,
             None if batched else transform,
             batch_transform=cast(Any, transform) if batched else batch_transform,
+            targets=dict(annotations.targets),
+            hook=hook,
             seed=seed,
             mode=mode,
             layout=layout,
@@ -100,7 +115,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             on_error=on_error,
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
-        views = Views(make_pipeline(), inputs, outputs, id_column, label_column, epoch, token=uuid.uuid4().hex)
+        views = Views(make_pipeline(), inputs, outputs, id_column, label_column, epoch, uuid.uuid4().hex, annotations)
+        annotations.check(views.pipeline.plan(), inputs, views.image_outputs)
         if views.pipeline.plan().mixes and len(inputs) > 1:
             raise ValueError("MixUp and CutMix would mix the labels once for each column. Use them with one.")
         self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
@@ -112,7 +128,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     @property
     def output_columns(self) -> list[str]:
-        return list(self._views.pipeline.plan().views) or self._views.outputs
+        return self._views.image_outputs
 
     @property
     def torchvision_transform(self) -> Any:
@@ -135,6 +151,60 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             return f"{plan}\nIn a Dataset, GPU actors run everything after the last user code on single rows."
         return plan
 
+    def inverse(
+        self,
+        data: Any,
+        params: Any = None,
+        *,
+        targets: Mapping[str, Declaration] | None = None,
+        view: str | None = None,
+        fill: float | None = None,
+    ) -> Any:
+        """Take predictions on the transformed images back to the coordinates of their sources.
+
+        Args:
+            data: A Dataset or a batch that has `params_column`. The result is of the same kind.
+            params: Each row's parameters. With them, `data` and the result are lists, as in `Pipeline.inverse`.
+            targets: The columns to take back, and what they hold. By default the preprocessor's own targets.
+            view: Which of several results the predictions were made on.
+            fill: For the pixels of masks and heat maps that the model never saw. By default 0, with a warning.
+        """
+        way = self.way_back(view)
+        if params is not None:
+            return way.restore(data, params, targets, fill)
+        if way.params_column is None:
+            raise ValueError("inverse needs each row's draws. Make the preprocessor with params_column='params'.")
+        if targets is None:
+            targets = own_targets(self._views.annotations.targets, self._views.prefix(view or self.output_columns[0]))
+        if not Annotations(targets).targets:
+            raise ValueError("Say which columns hold the predictions, such as targets={'found': Boxes('XYXY')}.")
+        if isinstance(data, pa.Table | pd.DataFrame | Mapping):
+            return Restorer(way, targets, fill, {}).apply(data)
+        if not isinstance(data, Dataset):
+            raise TypeError(f"inverse takes a Dataset, a batch, or predictions and their params, not {type(data)}.")
+        restorer = Restorer(way, targets, fill, internals.known_columns(data))
+        if restorer.known:
+            restorer.check(list(restorer.known))
+            target_columns.check_types(targets, restorer.known)
+        return map_blocks(data, "Inverse", restorer, batch_size=None)
+
+    def way_back(self, view: str | None = None) -> WayBack:
+        """Raises for a transform that no row could be taken back through."""
+        views, pipeline = self._views, self._views.pipeline.with_threads(1)
+        several = len(views.outputs) > 1 or bool(pipeline.plan().views)
+        if view not in self.output_columns and (view is not None or len(self.output_columns) > 1):
+            raise ValueError(f"Each result has an inverse of its own. Set view= to one of {self.output_columns}.")
+        view = view or self.output_columns[0]
+        if isinstance(pipeline.transform, Mapping):
+            pipeline.transform = pipeline.transform[view]
+        for step in pipeline.plan().steps:
+            if isinstance(step, Call):
+                raise ValueError(
+                    f"Nothing can be restored: the step {step.name} runs as written, and may move pixels. "
+                    "Register it as an operation."
+                )
+        return WayBack(pipeline, views.annotations.params_column, view if several else None)
+
     def __repr__(self) -> str:
         extra = None if self._batched else self._views.pipeline.batch_transform
         return (
@@ -145,11 +215,13 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     # With its columns declared, a Chain fits its other members without running this one. That is
     # right only if no row is dropped.
     def get_input_columns(self) -> list[str]:
-        return [] if self._skips else self._views.inputs
+        return [] if self._skips else list(dict.fromkeys([*self._views.inputs, *self._target_inputs]))
 
     def get_output_columns(self) -> list[str]:
         labels = [self._views.label_column] if self._views.pipeline.plan().mixes else []
-        return [] if self._skips else [*self.output_columns, *labels]
+        return (
+            [] if self._skips else [*self.output_columns, *labels, *self._views.annotation_outputs(self._target_inputs)]
+        )
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
         plan = self._views.pipeline.plan()
@@ -172,6 +244,13 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     @property
     def _views(self) -> Views:
         return self.stages.views
+
+    @property
+    def _target_inputs(self) -> list[str]:
+        """All that the targets may be read from, whichever of them the data has."""
+        annotations = self._views.annotations
+        schema = annotations.schema([*annotations.columns, *annotations.notes, "labels"])
+        return schema.columns if schema else []
 
     @property
     def _skips(self) -> bool:

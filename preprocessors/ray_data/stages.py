@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
 from preprocessors.pipeline import Pipeline
-from preprocessors.ray_data import batches, internals, parcels, skips
+from preprocessors.ray_data import batches, internals, parcels, skips, target_columns
 from preprocessors.ray_data.pieces import in_pieces
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.views import Applied, Views
@@ -50,9 +50,9 @@ class Stages:
 
         # CPU stages take whole blocks, because a batch size would stop Ray from fusing them with the read.
         if not resources.on_gpu:
-            return _map(dataset, name, transform, batch_size=None, compute=resources.compute, **cpu_options)
-        return _map(
-            _map(dataset, "PrepareImages", first_half, batch_size=None, **cpu_options),
+            return map_blocks(dataset, name, transform, batch_size=None, compute=resources.compute, **cpu_options)
+        return map_blocks(
+            map_blocks(dataset, "PrepareImages", first_half, batch_size=None, **cpu_options),
             name,
             _SecondHalf(views, self.make_pipeline, resources.decoder, emit),
             batch_size=resources.batch_size or GPU_BATCH_SIZE,
@@ -66,7 +66,11 @@ class Stages:
         self._check(dataset)
         if self.views.pipeline.on_error == "skip":
             skips.start()
-        return replace(self.views, pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU))
+        return replace(
+            self.views,
+            pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU),
+            known=internals.known_columns(dataset),
+        )
 
     def _check(self, dataset: Dataset) -> None:
         columns = internals.known_columns(dataset)
@@ -77,13 +81,17 @@ class Stages:
                     raise TypeError(
                         f"The column {name!r} holds {columns[name]}. Pass one of tensors, encoded bytes or paths."
                     )
-        for step in self.views.pipeline.plan().steps:
+            target_columns.check_types(self.views.annotations.targets, columns)
+        pipeline = self.views.pipeline
+        sent = [(f"step {step.name}", step.transform) for step in pipeline.plan().steps] + [("hook", pipeline.hook)]
+        sent += [(f"class of {name!r}", declared) for name, declared in self.views.annotations.targets.items()]
+        for what, code in sent:
             try:
-                cloudpickle.dumps(step.transform)
+                cloudpickle.dumps(code)
             except Exception as error:
                 raise TypeError(
-                    f"The step {step.name} cannot be pickled, so it cannot be sent to Ray's workers: {error}. "
-                    "Create locks, files and connections inside the step, not outside it."
+                    f"The {what} cannot be pickled, so it cannot be sent to Ray's workers: {error}. "
+                    "Create locks, files and connections inside it, not outside."
                 ) from error
 
 
@@ -105,7 +113,7 @@ class _SecondHalf:
         return replace(self.views, pipeline=self.make_pipeline(device="cuda", decoder=self.decoder))
 
 
-def _map(dataset: Dataset, name: str, work: Work, **options: Any) -> Dataset:
+def map_blocks(dataset: Dataset, name: str, work: Work, **options: Any) -> Dataset:
     """Ray runs a class in actors and any other callable in tasks, and names the stage after the class."""
     stage = type(name, (_Stage,), {})
     options |= {"batch_format": "pyarrow", "zero_copy_batch": True}

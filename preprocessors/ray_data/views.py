@@ -12,11 +12,14 @@ import pyarrow as pa
 
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.along import Along
+from preprocessors.pipeline.annotations import Annotations, as_text, prefix_of
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.results import Result, named_results
 from preprocessors.pipeline.user_code import seed_generators
-from preprocessors.ray_data import batches, internals, skips
+from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Batch, Cells
+from preprocessors.ray_data.target_columns import PerRow
 
 Namer = Callable[[int], str]  # describes a position in a batch, for an error
 
@@ -25,7 +28,7 @@ _PROCESS_OFFSET = secrets.randbits(62)
 
 class Applied(NamedTuple):
     rows: Batch  # those that were kept, with the columns that they came with
-    results: dict[str, Any]  # by output column: one tensor, or a list
+    results: dict[str, Any]  # by output column: one tensor, or a list. Images come first, then any targets.
     name: Namer
 
     def merged(self) -> Batch:
@@ -46,6 +49,8 @@ class Views:
     label_column: str
     epoch: int | None
     token: str  # under which skipped rows are counted
+    annotations: Annotations = Annotations()  # noqa: RUF009  (immutable)
+    known: dict[str, Any] | None = None  # the types of a Dataset's columns, where Ray has them
 
     def apply(
         self,
@@ -63,11 +68,23 @@ class Views:
         ids = self._count_rows(len(cells[self.columns[0]])) if given is None else given
         results: dict[str, tuple[Result, Namer]] = {}
         run, labels = run or self.pipeline.run, self.labels_of(batch)
-        for column, output in zip(self.columns, self.outputs, strict=True):
+        for column, output, extras in zip(self.columns, self.outputs, self.extras_of(batch), strict=True):
             name = functools.partial(_name, batch, column, given)
             keys = self.pipeline.keys(ids, self._epoch(), column if self.pipeline.plan().views else output)
-            results[output] = run(cells[column], keys, name, among_colour=column in among_colour, labels=labels), name
+            result = run(cells[column], keys, name, among_colour=column in among_colour, labels=labels, extras=extras)
+            results[output] = result, name
         return self.align(batch, results)
+
+    def extras_of(self, batch: Batch) -> list[Along]:
+        """What goes along with each of `outputs`."""
+        annotations, schema = self.annotations, self.annotations.schema(batches.column_names(batch))
+        cells = target_columns.read(batch, schema.columns if schema else (), annotations.targets, self.known or {})
+        if annotations.replay_column:
+            cells[annotations.replay_column] = batches.objects_of(batch[annotations.replay_column])
+        if schema:
+            schema.noted = annotations.notes
+        several = len(self.outputs) > 1
+        return [annotations.extras(schema, cells, self.columns[0], name if several else None) for name in self.outputs]
 
     def align(self, batch: Batch, results: dict[str, tuple[Result, Namer]]) -> Applied:
         """Drop, log and count each row that is bad in any view."""
@@ -79,8 +96,37 @@ class Views:
         kept = np.setdiff1d(first.kept, list(bad)) if bad else first.kept
         if bad and internals.in_worker():
             skips.add(self.token, len(bad))
-        images = named_results({output: result for output, (result, _) in results.items()}, kept, self.label_column)
-        return Applied(batches.take(batch, kept) if bad else batch, images, lambda row: name(int(kept[row])))
+        each = {output: result for output, (result, _) in results.items()}
+        columns = named_results(each, kept, self.label_column) | self._annotated(batch, each, kept)
+        return Applied(batches.take(batch, kept) if bad else batch, columns, lambda row: name(int(kept[row])))
+
+    def _annotated(self, batch: Batch, results: dict[str, Result], kept: np.ndarray) -> dict[str, Any]:
+        annotations = self.annotations
+        columns: dict[str, Any] = {}
+        for view in annotations.views(results, kept, self.columns[0]) if annotations.targets else ():
+            own = annotations.target_columns(view)
+            columns |= target_columns.written(own, view.prefix, batch, annotations.targets, self.known or {})
+        if annotations.params_column and (records := annotations.records(results, kept)):
+            columns[annotations.params_column] = PerRow(map(as_text, records))
+        if not len(kept):
+            present = batches.column_names(batch)
+            columns |= {name: PerRow([]) for name in self.annotation_outputs(present) if name not in present}
+        return columns
+
+    @property
+    def image_outputs(self) -> list[str]:
+        return list(self.pipeline.plan().views) or self.outputs
+
+    def prefix(self, view: str) -> str:
+        """What goes before the names of this view's targets."""
+        return prefix_of(view, self.columns[0], len(self.outputs) == 1 and not self.pipeline.plan().views)
+
+    def annotation_outputs(self, present: list[str]) -> list[str]:
+        """The columns of targets and parameters that are written, for data with the columns `present`."""
+        annotations, schema = self.annotations, self.annotations.schema(present)
+        names = dict.fromkeys([*schema.columns, *annotations.notes] if schema else ())
+        targets = [self.prefix(view) + name for view in self.image_outputs for name in names]
+        return targets + ([annotations.params_column] if annotations.params_column else [])
 
     def labels_of(self, batch: Batch) -> Any:
         """None unless the pipeline mixes them."""
@@ -90,7 +136,8 @@ class Views:
     def inputs(self) -> list[str]:
         """Every column that must be there."""
         labels = [self.label_column] if self.pipeline.plan().mixes else []
-        return [*self.columns, *([self.id_column] if self.id_column else []), *labels]
+        named = [name for name in (self.id_column, self.annotations.replay_column) if name]
+        return [*self.columns, *named, *labels, *(() if self.annotations.optional else self.annotations.columns)]
 
     def check_columns(self, names: list[str]) -> None:
         batches.require(self.inputs, names)
@@ -98,7 +145,7 @@ class Views:
     def seed_user_code(self) -> None:
         """Once in each task, since a worker's generators may be in the same state as another's."""
         task = internals.current_task()
-        if self.pipeline.plan().calls and not (task and task.notes.get("seeded")):
+        if (self.pipeline.plan().calls or self.pipeline.hook) and not (task and task.notes.get("seeded")):
             seed = self.pipeline.seed
             seed_generators(
                 secrets.randbits(63) if seed is None or not task else digest(seed, self._epoch(), task.number)

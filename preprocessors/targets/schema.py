@@ -53,6 +53,7 @@ class Schema:
             raise ValueError(f"targets= names the column {missing[0]!r}, and there are only {list(columns)}.")
         notes = [note.format(name) for name in self.links for note in (FORMAT, CANVAS)]
         self.notes = [name for name in notes if name in (columns or ())]
+        self.noted = self.notes  # those that results have
 
     @property
     def columns(self) -> list[str]:
@@ -87,7 +88,7 @@ class Row(Sample):
 
     def __init__(self, schema: Schema, image: str | None, targets: dict[str, Target], split_flags: list[str]) -> None:
         super().__init__(None, image, targets)
-        self.links, self.notes, self.split_flags = dict(schema.links), schema.notes, split_flags
+        self.links, self.notes, self.split_flags = dict(schema.links), schema.noted, split_flags
         if schema.boxes:
             leader = schema.boxes[0]
             linked = {name for names in self.links.values() for name in names}

@@ -200,7 +200,7 @@ def test_local_operations_rules_and_classes_reach_workers(tmp_path):
         ({"targets": {"boxes": "XYXY"}}, "is declared as 'XYXY'"),
         ({"targets": Mask()}, "targets must be a dict"),
         ({"targets": ["boxes"]}, "packed with no target 'boxes'"),
-        ({"targets": {"image": Mask()}}, "both an image column and in targets="),
+        ({"targets": TARGETS | {"image": Mask()}}, "both an image column and in targets="),
         ({"params_column": "boxes"}, "would replace that column"),
         ({"hook": lambda step: None}, "step, targets"),
         ({"pad_to": 32}, "pad_to must be"),
