@@ -113,7 +113,7 @@ def test_a_forged_size_leads_no_kernel_out_of_the_picture(tmp_path, file):
     cell = {"data": file, "index": codecs.build_index(file) or b"", "header": (4000, 4000, 1)}
     shard = write_shard(Directory(tmp_path), "0", columns, [pa.array([cell], IMAGE_FILE.type)])
     (tmp_path / "tvprep.json").write_bytes(Manifest(columns, [shard], None, {}).to_json())
-    with pytest.raises(AssertionError, match="reaches outside its source"):
+    with pytest.raises(BadRowError, match="smaller than the size that was stored"):
         list(Loader(tmp_path, v2.CenterCrop(4), batch_size=1))
 
 
