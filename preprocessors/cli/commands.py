@@ -45,6 +45,13 @@ def pack(
     path_header: Annotated[str | None, Option(help="A manifest's column of files, if not 'path'.")] = None,
     label_header: Annotated[str | None, Option(help="A manifest's column of labels, if not 'label'.")] = None,
     image_folder: Annotated[str | None, Option(help="Where a manifest's or COCO file's paths start from.")] = None,
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", help="From COCO: boxes, masks, keypoints or a semantic mask. Repeat it. By default, all."),
+    ] = None,
+    exif: Annotated[
+        bool | None, Option(help="Whether annotations were drawn on pictures as their EXIF tag turns them.")
+    ] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out files that cannot be read.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset at the path.")] = False,
     threads: Annotated[int | None, Option(min=1, help="By default, one for each core.")] = None,
@@ -56,6 +63,8 @@ def pack(
     facts = storage.pack(
         source,
         path,
+        targets=targets,
+        exif=exif,
         max_side=max_side,
         quality=quality,
         raw=raw,

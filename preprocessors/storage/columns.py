@@ -1,15 +1,20 @@
 """What a packed column holds, and the Arrow type it is stored as."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from preprocessors.targets import Boxes, ExtraImage, KeyPoints, Mask
+
 # Encodings: how values are laid out.
 PLAIN, ARRAY, ENCODED = ENCODINGS = "plain", "array", "encoded"
 # Roles: what a transform does to them.
-VALUE, IMAGE = ROLES = "value", "image"
+VALUE, IMAGE, LINKED = "value", "image", "linked"
+BOXES, MASK, KEYPOINTS, EXTRA_IMAGE = "boxes", "mask", "keypoints", "extra_image"
+DECLARATIONS: dict[str, type] = {BOXES: Boxes, MASK: Mask, KEYPOINTS: KeyPoints, EXTRA_IMAGE: ExtraImage}
+ROLES = VALUE, IMAGE, LINKED, *DECLARATIONS
 
 LABEL = "label"  # the column that class names refer to
 
@@ -70,6 +75,18 @@ class Column:
     role: str
     kind: Kind
     nullable: bool = False  # whether any row is null
+    declaration: Any = None  # of a target
+
+    @property
+    def has_entries(self) -> bool:
+        """Whether it holds something for each instance or point, so that null stands for none of them."""
+        return self.role in (BOXES, KEYPOINTS, LINKED) and (self.kind.shape[:1] == (None,) or is_list(self.kind.type))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has entries of one shape and of whole bytes, so that a row's length says how many."""
+        kind = self.kind
+        return self.has_entries and kind.encoding == ARRAY and all(kind.shape[1:]) and kind.type != pa.bool_()
 
     def including(self, kind: Kind, where: str, nullable: bool = False) -> "Column":
         """This column with more values in it. `where` names them for the error if they do not fit."""

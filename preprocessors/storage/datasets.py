@@ -3,7 +3,7 @@
 import bisect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,17 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
+from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask, TVTensor
 
 from preprocessors.storage.columns import LABEL
 from preprocessors.storage.folders import match_classes
+from preprocessors.storage.options import PackOptions
+from preprocessors.targets.schema import implied
 
 Row = dict[str, Any]
+
+_TARGETS = BoundingBoxes, KeyPoints, Mask
+_ROWS_PEEKED = 16  # for one that can be read
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,41 @@ class NotARow(TypeError):
     """The dataset gives something that cannot be packed, so skipping rows would not help."""
 
 
-def from_dataset(source: Any, columns: Sequence[str], classes: Sequence[str] | None) -> Input:
+def from_dataset(source: Any, classes: Sequence[str] | None, options: PackOptions) -> tuple[Input, PackOptions]:
+    """The rows, and `options` with the targets that the dataset's tv_tensors imply, unless some are given."""
     if isinstance(source, Mapping) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(
             f"Cannot pack a {type(source).__name__}. Pass a path, a Ray Dataset, or an object with __len__ and "
             "__getitem__ that gives dicts or (image, label) pairs."
         )
     item, own_classes = _items(source)
-    return with_classes(Input(len(source), lambda i: _to_row(item(i), columns), own_classes), classes)
+    peeked: dict[int, Row | Exception] = {}  # each serves once, so that the dataset is not asked twice
+
+    def row(i: int) -> Row:
+        found = peeked.pop(i) if i in peeked else _to_row(item(i), options.columns)
+        if isinstance(found, Exception):
+            raise found
+        # A target keeps its class, which says what its numbers mean.
+        return {
+            name: v.numpy() if isinstance(v, TVTensor) and name not in options.declared else v
+            for name, v in found.items()
+        }
+
+    for i in range(min(len(source), _ROWS_PEEKED) if options.targets is None else 0):
+        try:
+            first = peeked[i] = _to_row(item(i), options.columns)
+        except Exception as error:
+            peeked[i] = error
+            continue
+        typed = {name: v for name, v in first.items() if isinstance(v, _TARGETS) and name not in options.columns}
+        options = replace(options, targets={name: _as_declared(value) for name, value in typed.items()} or None)
+        break
+    return with_classes(Input(len(source), row, own_classes), classes), options
+
+
+def _as_declared(value: Any) -> Any:
+    declared: Any = implied({"": value})[""]
+    return replace(declared, clamping_mode=value.clamping_mode) if isinstance(value, BoundingBoxes) else declared
 
 
 def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
@@ -114,7 +147,10 @@ def _to_row(item: Any, columns: Sequence[str]) -> Row:
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):
         raise NotARow(f"its keys {list(item)} are not all strings")
-    return {name: _detach(value) for name, value in item.items()}
+    return {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, _TARGETS) else _detach(value)
+        for name, value in item.items()
+    }
 
 
 def _detach(value: Any) -> Any:

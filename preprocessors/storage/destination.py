@@ -6,7 +6,6 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
@@ -16,7 +15,7 @@ from preprocessors.storage.columns import IMAGE, LABEL, NULL, Column
 from preprocessors.storage.directory import TEMPORARY, Directory
 from preprocessors.storage.manifest import MANIFEST, SHARD_NAME, Manifest, check_size
 from preprocessors.storage.options import PackOptions
-from preprocessors.storage.pictures import image_kind
+from preprocessors.storage.roles import with_roles
 from preprocessors.storage.writer import RECEIPT, Part
 
 _LOCK = ".lock"
@@ -127,9 +126,9 @@ def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) 
     for shard in shards:  # A writer on another machine may have used a folder of its own by the same name.
         check_size(directory, shard, sizes.get(shard.file))
     columns = _merge_columns([part for part in parts if part.shards], options)
-    classes = _merge_classes(parts) if any(column.name == LABEL for column in columns) else None
-    packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw", "mode", "exif")}
-    manifest = Manifest(columns, shards, classes, packing | {"skipped": skipped})
+    classes = _merge_classes(parts) if options.targets or any(column.name == LABEL for column in columns) else None
+    packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw", "mode")}
+    manifest = Manifest(columns, shards, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
     text = manifest.to_json()
     directory.check_manifest_size(MANIFEST, len(text))
     if directory.ticket:
@@ -162,12 +161,7 @@ def _merge_columns(parts: Sequence[Part], options: PackOptions) -> list[Column]:
             raise ValueError(f"{where} the fields are {names}, but before they are {expected}. Make them the same.")
         columns = [a.including(b.kind, where, b.nullable) for a, b in zip(columns, part.columns, strict=True)]
         start += sum(shard.rows for shard in part.shards)
-    return [
-        replace(c, role=IMAGE, kind=image_kind(options) if c.kind == NULL else c.kind)
-        if c.name in options.columns
-        else c
-        for c in columns
-    ]
+    return with_roles(columns, options)
 
 
 def _merge_classes(parts: Sequence[Part]) -> list[str] | None:

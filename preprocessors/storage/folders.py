@@ -194,7 +194,7 @@ def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> l
     keys = [unicodedata.normalize("NFC", _printable(name)) for name in names]
     if missing := [key for key in keys if key not in numbers]:
         raise ValueError(
-            f"{where} has classes that are not in classes=: {_some(missing)}. Add them to classes=, or remove them."
+            f"{where} has classes that are not in classes=: {some(missing)}. Add them to classes=, or remove them."
         )
     return [numbers[key] for key in keys]
 
@@ -224,11 +224,11 @@ def _printable(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(map(repr, sorted(names)[:5])) + more
 
 
 def _warn(names: list[str], problem: str, kind: str = "files") -> None:
     if names:
-        warnings.warn(f"These {kind} {problem}: {_some(names)}.", stacklevel=2)
+        warnings.warn(f"These {kind} {problem}: {some(names)}.", stacklevel=2)

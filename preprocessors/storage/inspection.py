@@ -23,6 +23,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "classes": manifest.classes,
         "columns": {c.name: {"role": c.role, "type": str(c.kind), "nullable": c.nullable} for c in manifest.columns},
+        "targets": {name: repr(declared) for name, declared in manifest.targets.items()},
         "packing": manifest.packing,
     }
 

@@ -29,6 +29,7 @@ class Layout:
         self.steps = np.array(lines, np.int64).reshape(-1, 4)
         encoded = [column.name for column in columns if column.kind.encoding == ENCODED]
         self.file_steps = [self.step[name, field, "values"] for name in encoded for field in ("data", "index")]
+        self.file_steps += [self.step[column.name, "data", "item", "values"] for column in columns if column.is_flat]
 
     def table(self, arrays: Sequence[pa.Array]) -> np.ndarray:
         """Where the buffers of a shard's columns lie, as the kernels take it."""

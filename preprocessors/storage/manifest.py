@@ -11,8 +11,19 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from preprocessors.storage.columns import ARRAY, ENCODED, ENCODINGS, IMAGE, IMAGE_FILE, ROLES, Column, Kind
+from preprocessors.storage.columns import (
+    ARRAY,
+    DECLARATIONS,
+    ENCODED,
+    ENCODINGS,
+    IMAGE,
+    IMAGE_FILE,
+    ROLES,
+    Column,
+    Kind,
+)
 from preprocessors.storage.directory import Directory
+from preprocessors.targets import Declaration, Schema
 
 MANIFEST = "tvprep.json"
 VERSION = 1
@@ -62,6 +73,10 @@ class Manifest:
     @property
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest("".join(shard.digest for shard in self.shards).encode())
+
+    @property
+    def targets(self) -> dict[str, Declaration]:
+        return {column.name: column.declaration for column in self.columns if column.declaration is not None}
 
     def to_json(self) -> bytes:
         schema = pa.schema([(column.name, column.kind.stored_type) for column in self.columns])
@@ -125,7 +140,14 @@ def refuse_extension_types(serialized_schema: bytes) -> None:
 
 
 def _column_fields(column: Column) -> dict[str, Any]:
-    fields = {"name": column.name, "role": column.role, "encoding": column.kind.encoding, "nullable": column.nullable}
+    fields: dict[str, Any] = {
+        "name": column.name,
+        "role": column.role,
+        "encoding": column.kind.encoding,
+        "nullable": column.nullable,
+    }
+    if column.declaration is not None:
+        fields["declaration"] = asdict(column.declaration)
     return fields | {"shape": column.kind.shape} if column.kind.encoding == ARRAY else fields
 
 
@@ -143,6 +165,7 @@ def _parse(fields: dict[str, Any], where: str) -> Manifest:
     _expect(classes is None or (type(classes) is list and all(type(name) is str for name in classes)), "classes")
     manifest = Manifest(columns, shards, classes, dict(fields["packing"]))
     _expect(manifest.rows == fields["rows"], "number of rows")
+    Schema(manifest.targets, schema.names)  # The columns that they name are there.
     return manifest
 
 
@@ -159,7 +182,8 @@ def _parse_column(entry: dict[str, Any], field: pa.Field, where: str) -> Column:
     _expect(entry["name"] == field.name and kind.stored_type == field.type, field.name)
     if role == IMAGE and encoding != ENCODED:
         _expect(kind.type == pa.uint8() and kind.shape[2:] in ((1,), (3,), (4,)), field.name)
-    return Column(field.name, role, kind, bool(entry["nullable"]))
+    declaration = DECLARATIONS[role](**entry["declaration"]) if role in DECLARATIONS else None
+    return Column(field.name, role, kind, bool(entry["nullable"]), declaration)
 
 
 def _refuse_newer(what: str, value: object, known: Sequence[object], where: str) -> None:

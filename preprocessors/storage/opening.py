@@ -1,7 +1,7 @@
 """Open a packed dataset, a folder of images or a CSV manifest for a loader."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from preprocessors import files
 from preprocessors.codecs import Decoding
@@ -28,6 +28,7 @@ def open_source(
     path_header: str | None = None,
     label_header: str | None = None,
     image_folder: str | os.PathLike[str] | None = None,
+    file_columns: Collection[str] = (),
     on_error: str = "raise",
 ) -> Source:
     """The rows at `path`, a local path or a URI.
@@ -39,6 +40,7 @@ def open_source(
         cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
         index_bytes: The memory for the headers and seek indexes of a folder's files.
         path_header, label_header, image_folder: For a CSV manifest; see `SourceOptions`.
+        file_columns: A manifest's other columns of files, such as masks. They come as whole paths.
         on_error: With "skip", a manifest's missing files become bad rows, and do not stop it from opening.
     """
     columns = [columns] if isinstance(columns, str) else list(columns)
@@ -46,7 +48,7 @@ def open_source(
     reading.refuse_unused(found)
     if found == CSV:
         image = image_column(columns)
-        return FolderSource(list_manifest(path, reading, image, (), on_error), image, decoding, index_bytes)
+        return FolderSource(list_manifest(path, reading, image, file_columns, on_error), image, decoding, index_bytes)
     if found is not None:
         raise ValueError(f"{files.shown(path)} is {found}. Pack it with pack() or `tvprep pack`, and open the result.")
     directory = Directory(path)

@@ -8,6 +8,7 @@ from typing import Any
 
 from preprocessors.codecs import Decoding
 from preprocessors.storage.importers import COCO, CSV
+from preprocessors.targets import Schema
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ class PackOptions:
 
     Args:
         columns: The fields that hold images.
-        max_side: Shrink images whose longer side is above this.
+        targets: The fields that are boxes, masks, keypoints or further images, as for `Pipeline`. They belong to the
+            first image. For COCO, the names of some will do: "boxes", "masks", "keypoints" or a semantic "mask".
+        max_side: Shrink images whose longer side is above this, and their targets with them.
         quality: Store every image as a JPEG of this quality, 1 to 100.
         raw: Store pixels instead of files.
-        mode, exif, max_pixels: How files are decoded, where they have to be; see `Decoding`.
+        mode, max_pixels: How files are decoded, where they have to be; see `Decoding`.
+        exif: Whether images are turned upright. None turns them too, but makes a bad row of a turned image whose
+            targets may be in either frame.
         layout: "HWC" or "CHW", for image arrays whose shape does not tell.
         shapes: The shapes that array fields must have, with None for an axis that may vary.
         on_error: "raise", or "skip" to leave out rows that cannot be read.
@@ -48,11 +53,12 @@ class PackOptions:
     """
 
     columns: Sequence[str] = ("image",)
+    targets: Mapping[str, Any] | Sequence[str] | None = None
     max_side: int | None = None
     quality: int | None = None
     raw: bool = False
     mode: str = Decoding.mode
-    exif: bool = Decoding.exif
+    exif: bool | None = None
     max_pixels: int = Decoding.max_pixels
     layout: str | None = None
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
@@ -68,10 +74,35 @@ class PackOptions:
             raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {', '.join(known)}.")
         return cls(**options)
 
+    @property
+    def declared(self) -> Mapping[str, Any]:
+        """`targets`, once the source has had its say."""
+        if self.targets is not None and not isinstance(self.targets, Mapping):
+            raise ValueError(
+                f"Only a COCO source knows what {list(self.targets)} are. "
+                "For others, targets= is a dict by column, such as {'boxes': Boxes('XYXY')}."
+            )
+        return self.targets or {}
+
+    def _check_targets(self, targets: Mapping[str, Any]) -> None:
+        for name in Schema(targets, None).columns:
+            if name in self.columns:
+                raise ValueError(f"{name!r} is in both columns= and targets=. Leave it out of one.")
+            if isinstance(targets.get(name), type):
+                raise TypeError(
+                    f"A dataset holds no code, so it cannot keep the class of the target {name!r}. "
+                    "Pack it as a plain column, without max_side, and declare it when loading."
+                )
+
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
         object.__setattr__(self, "columns", columns)
-        object.__setattr__(self, "decoding", Decoding(self.mode, self.exif, max_pixels=self.max_pixels))
+        exif = True if self.exif is None else self.exif
+        object.__setattr__(self, "decoding", Decoding(self.mode, exif, max_pixels=self.max_pixels))
+        if isinstance(self.targets, str):
+            object.__setattr__(self, "targets", [self.targets])
+        if isinstance(self.targets, Mapping):
+            self._check_targets(self.targets)
         for name, most in (("max_side", 1 << 30), ("quality", 100), ("shard_bytes", 1 << 30)):
             value = getattr(self, name)
             if value is not None or name == "shard_bytes":

@@ -17,8 +17,9 @@ from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
 from preprocessors.storage import kernels
 from preprocessors.storage.cache import ShardCache
 from preprocessors.storage.cells import array_rows
-from preprocessors.storage.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, Column
+from preprocessors.storage.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, VALUE, Column
 from preprocessors.storage.directory import Directory
+from preprocessors.storage.entries import no_entries, split_entries
 from preprocessors.storage.folders import match_classes
 from preprocessors.storage.layout import Layout
 from preprocessors.storage.manifest import RESTORE, DatasetError, open_dataset
@@ -50,6 +51,8 @@ class PackedSource(Source):
         self._arguments = directory.path, columns, classes, decoding, cache_dir, cache_bytes, manifest.fingerprint
         self._starts, self._decoding = manifest.starts, decoding
         self.shard_starts, self.remote = self._starts[:-1].copy(), directory.remote
+        self.targets = manifest.targets
+        self.targets_upright = bool(self.targets and manifest.packing.get("exif", True))
         try:
             self._layout = Layout(manifest.columns)
         except ValueError as error:  # a type that the format has not
@@ -74,12 +77,14 @@ class PackedSource(Source):
         self._others = [(c, places.get(c.name), c.kind.dtype if c.kind.is_numeric else None) for c in others]
 
         self.classes, self._numbers = manifest.classes, None
-        if classes is not None and LABEL in self._columns:
+        if classes is not None and LABEL in self._columns and self._columns[LABEL].role == VALUE:
             if self._columns[LABEL].kind.type in (pa.string(), pa.large_string()):
                 raise ValueError(f"The labels of {directory} are text. To number them, pass classes= to pack.")
             numbers = match_classes(manifest.classes or [], classes, str(directory))
             self.classes = list(classes)
             self._numbers = None if numbers == list(range(len(numbers))) else np.array(numbers)
+        elif classes is not None and self.targets and list(classes) != manifest.classes:
+            raise ValueError(f"The targets of {directory} cannot be renumbered when read. Pass classes= to pack.")
 
     def _image_steps(self, column: Column) -> tuple[int, int, int]:
         step, name = self._layout.step, column.name
@@ -90,7 +95,7 @@ class PackedSource(Source):
     def _copy_steps(self, column: Column) -> tuple[int, int] | None:
         """How the kernel copies this column, if it can."""
         kind, step = column.kind, self._layout.step
-        if column.nullable or kind.is_ragged:
+        if column.nullable or kind.is_ragged or column.role not in (VALUE, IMAGE):
             return None
         if kind.encoding == ARRAY:
             return step[column.name, "data", "item", "values"], math.prod(n or 0 for n in kind.shape)
@@ -200,7 +205,9 @@ class PackedSource(Source):
         columns: dict[str, torch.Tensor | list[Any]] = {}
         edges = bounds.tolist()
         for column, place, dtype in self._others:
-            if place is None:
+            if column.is_flat:
+                columns[column.name] = self._entries(column, mapped, places, spans)
+            elif place is None:
                 columns[column.name] = self._one_by_one(column, mapped, places)
             elif dtype is None:
                 texts = str(copied[edges[place][0] : edges[place][1]].data, "utf-8", "replace").split("\0")[:-1]
@@ -238,6 +245,13 @@ class PackedSource(Source):
             self._cache.discard(self._manifest.shards[shard])
         return damage(self._manifest.shards[shard])
 
+    def _entries(self, column: Column, mapped: Mapped, places: np.ndarray, spans: np.ndarray) -> list[Any]:
+        step = self._layout.step[column.name, "data", "item", "values"]
+        try:
+            return split_entries(column, [mapped.shards[n].memory[step] for n in places[1].tolist()], spans[step])
+        except ValueError as error:
+            raise DatasetError(f"The column {column.name!r} of {self._directory} is damaged. {RESTORE}") from error
+
     def _one_by_one(self, column: Column, mapped: Mapped, places: np.ndarray) -> list[Any]:
         values = []
         for number, row in zip(*places[1:3].tolist(), strict=True):
@@ -247,6 +261,9 @@ class PackedSource(Source):
             except (ValueError, TypeError, OverflowError) as error:  # under a checksum that was made to fit
                 where = f"Row {self._starts[number] + row} ({self._directory}), column {column.name!r}"
                 raise DatasetError(f"{where}: {error}. {damage(self._manifest.shards[number])}") from error
+        if column.has_entries:
+            is_array = column.kind.encoding == ARRAY
+            values = [(torch.from_numpy(no_entries(column)) if is_array else []) if v is None else v for v in values]
         if column.name == LABEL and self._numbers is not None:
             return [None if label is None else self._renumbered(np.array(label)).tolist() for label in values]
         return values

@@ -32,10 +32,13 @@ def unwrap(image: Any) -> Any:
     return image
 
 
-def to_image_cell(image: Any, options: PackOptions) -> Cell:
-    """Raises BadImage for a damaged image, and TypeError for something that is no image."""
+def to_image_cell(image: Any, options: PackOptions) -> tuple[Cell, codecs.Header | None]:
+    """The cell, and the header of the image as it came.
+
+    Raises BadImage for a damaged image, and TypeError for something that is no image.
+    """
     if image is None:
-        return EMPTY
+        return EMPTY, None
     if isinstance(image, str | os.PathLike):
         image = read_file(image)
     if isinstance(image, bytes | bytearray | memoryview):
@@ -51,38 +54,47 @@ def to_image_cell(image: Any, options: PackOptions) -> Cell:
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     if image.mode == options.mode and _changes_pixels(options, image.height, image.width):
-        return _from_pixels(image, options)
+        return _from_pixels(image, options), codecs.Header(image.height, image.width, 1)
     return _from_file(_png(image), options, check=False)  # which converts modes exactly as a later read would
 
 
+def shrunk_size(size: tuple[int, int], options: PackOptions) -> tuple[int, int]:
+    if options.max_side is None or max(size) <= options.max_side:
+        return size
+    scale = options.max_side / max(size)
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def to_png(array: np.ndarray, layout: str) -> bytes:
+    return _png(_to_pillow(array, layout))
+
+
 def _changes_pixels(options: PackOptions, height: int, width: int) -> bool:
-    too_large = options.max_side is not None and max(height, width) > options.max_side
-    return too_large or options.raw or options.quality is not None
+    return shrunk_size((height, width), options) != (height, width) or options.raw or options.quality is not None
 
 
-def _from_file(data: bytes, options: PackOptions, check: bool = True) -> Cell:
+def _from_file(data: bytes, options: PackOptions, check: bool = True) -> tuple[Cell, codecs.Header]:
     header = codecs.read_header(data, options.decoding)
-    # A kept file would be turned by its tag when read, unlike the shrunk ones around it.
-    must_lose_tag = options.max_side is not None and not options.exif and header.orientation != 1
+    # A kept file would be turned by its tag when read, unlike its targets or the shrunk ones around it.
+    must_lose_tag = (options.max_side or options.targets) and not options.decoding.exif and header.orientation != 1
     if must_lose_tag or _changes_pixels(options, header.height, header.width):
-        return _from_pixels(codecs.decode(data, options.decoding), options)
+        return _from_pixels(codecs.decode(data, options.decoding), options), header
     index = codecs.build_index(data)
     if index is None and check:
         codecs.decode(data, options.decoding)  # Only indexing or decoding shows whether a file is whole.
-    return _file_cell(data, index, header)
+    return _file_cell(data, index, header), header
 
 
 def _from_pixels(image: np.ndarray | Image.Image, options: PackOptions) -> Cell:
-    height, width = image.shape[:2] if isinstance(image, np.ndarray) else image.size[::-1]
-    if options.max_side is not None and max(height, width) > options.max_side:
-        scale = options.max_side / max(height, width)
-        height, width = max(1, round(height * scale)), max(1, round(width * scale))
+    size = (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else (image.height, image.width)
+    height, width = shrunk_size(size, options)
+    if (height, width) != size:
         image = _to_pillow(image, "HWC") if isinstance(image, np.ndarray) else image
         image = image.resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.asarray(image).reshape(height, width, -1)
     if options.raw:
         return to_cell(pixels)
-    data = _png(_to_pillow(pixels, "HWC")) if options.quality is None else codecs.encode_jpeg(pixels, options.quality)
+    data = to_png(pixels, "HWC") if options.quality is None else codecs.encode_jpeg(pixels, options.quality)
     return _file_cell(data, codecs.build_index(data), codecs.Header(height, width, 1))
 
 

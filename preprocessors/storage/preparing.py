@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 import xxhash
 from PIL import Image
 
 from preprocessors import files
 from preprocessors.errors import BadImage
-from preprocessors.storage.cells import Cell, to_cell
+from preprocessors.storage.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.columns import ARRAY
 from preprocessors.storage.datasets import Input, NotARow, Row
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.pictures import to_image_cell, unwrap
 from preprocessors.storage.shards import CHECKSUM
+from preprocessors.storage.target_cells import STATED_SIZE, to_target_cells
+from preprocessors.targets import Schema
 
 _ROWS_PER_TASK = 8  # enough to hide a task's cost behind small images, and few enough to hold large ones
 _RESERVED = ("row_id", CHECKSUM)  # Readers supply these.
@@ -55,10 +58,10 @@ def fetch(rows: Input, number: int, options: PackOptions) -> Row | Exception:
         raise TypeError(f"Row {number}{rows.place} cannot be packed: {str(error).rstrip('.')}.") from error
     except Exception as error:
         return error
-    if missing := [name for name in (*options.columns, *options.shapes) if name not in row]:
+    if missing := [name for name in (*options.columns, *options.shapes, *_declared(options)) if name not in row]:
         raise ValueError(
             f"Row {number}{rows.place} has no field {missing[0]!r}; it has {list(row)}. "
-            "Check the names in columns= and shapes=."
+            "Check the names in columns=, targets= and shapes=."
         )
     return {name: unwrap(v) if name in options.columns else v for name, v in row.items() if name not in _RESERVED}
 
@@ -71,18 +74,38 @@ def prepare(number: int, row: Row | Exception, place: str, options: PackOptions)
         error = BadImage(f"The dataset raised {row!r}. Repair the row, or remove it.")
         error.__cause__ = row
         return Prepared(number, name, stamp, {}, error)
-    cells = {}
+    schema = Schema(options.declared, row) if options.targets else None
+    following, image = () if schema is None else schema.columns, options.columns[0]
+    cells, headers = {}, {}
     for field, value in row.items():
         try:
-            cells[field] = to_image_cell(value, options) if field in options.columns else to_cell(value)
+            if field in options.columns:
+                cells[field], headers[field] = to_image_cell(value, options)
+            elif field != STATED_SIZE:
+                cells[field] = EMPTY if field in following else to_cell(value)
         except BadImage as error:
-            path = f" ({files.shown(value)})" if isinstance(value, str | os.PathLike) else ""
-            return Prepared(number, f"{name}{path}, field {field!r}", stamp, {}, error)
+            return Prepared(number, f"{name}{_file_of(value)}, field {field!r}", stamp, {}, error)
         except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
             raise TypeError(f"{name}: field {field!r} cannot be packed: {error}.") from error
+    if schema is not None:
+        try:
+            cells |= to_target_cells(row, schema, headers[image], options)
+        except BadImage as error:
+            return Prepared(number, name + _file_of(row[image]), stamp, {}, error)
+        except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
+            raise TypeError(f"{name}: its targets cannot be packed: {error}.") from error
     for field, shape in options.shapes.items():
-        cells[field] = _with_shape(cells[field], tuple(shape), f"{name}: field {field!r}")
+        if field not in following:
+            cells[field] = _with_shape(cells[field], tuple(shape), f"{name}: field {field!r}")
     return Prepared(number, name, stamp, cells)
+
+
+def _declared(options: PackOptions) -> list[str]:
+    return Schema(options.declared, None).columns if options.targets else []
+
+
+def _file_of(image: Any) -> str:
+    return f" ({files.shown(image)})" if isinstance(image, str | os.PathLike) else ""
 
 
 def _with_shape(cell: Cell, shape: tuple[int | None, ...], name: str) -> Cell:
@@ -98,10 +121,18 @@ def stamp_of(row: Row | Exception, options: PackOptions) -> bytes:
     """Much cheaper than preparing the row, and different whenever that would give something else."""
     stamp = xxhash.xxh3_64()
     for field, value in {} if isinstance(row, Exception) else row.items():
-        is_file = field in options.columns and isinstance(value, str | os.PathLike)
-        for part in (field, type(value), *(_file_state(value) if is_file else _content(value))):
+        parts = _file_states(value) if field in options.columns or field in options.declared else _content(value)
+        for part in (field, type(value), *parts):
             stamp.update(part if isinstance(part, bytes | memoryview) else ascii(part).encode())
     return stamp.digest()
+
+
+def _file_states(value: Any) -> Iterable[Any]:
+    """For a field in which text names a file."""
+    value = unwrap(value.as_py() if isinstance(value, pa.Scalar) else value)
+    if isinstance(value, list) and value and isinstance(value[0], str | os.PathLike):
+        return [part for member in value for part in _file_states(member)]
+    return _file_state(value) if isinstance(value, str | os.PathLike) else _content(value)
 
 
 def _file_state(path: str | os.PathLike[str]) -> tuple[Any, ...]:
@@ -119,6 +150,8 @@ def _file_state(path: str | os.PathLike[str]) -> tuple[Any, ...]:
 def _content(value: Any) -> list[Any]:
     if isinstance(value, Image.Image):
         return [(value.mode, value.size, value.getpalette(), value.info.get("transparency")), value.tobytes()]
+    if isinstance(value, torch.Tensor):  # a tv_tensor, with its format and canvas
+        return [vars(value), *_content(value.numpy())]
     if isinstance(value, np.ndarray):
         is_numeric = value.dtype.kind in "biuf"
         return [(value.dtype.str, value.shape), np.ravel(value).view(np.uint8).data] if is_numeric else [value.tolist()]

@@ -31,11 +31,8 @@ class Source(ABC):
     shard_starts: np.ndarray  # int64: the first row of each run of rows that is best read together
     remote: bool
     targets: Mapping[str, Declaration] = MappingProxyType({})  # as they were packed; their cells come in lists
-
-    @property
-    def targets_upright(self) -> bool:
-        """Whether `targets` belong to the image as its EXIF tag turns it, so that it must be read with that tag."""
-        return bool(self.targets)
+    # Whether they need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
+    targets_upright: bool = False
 
     @abstractmethod
     def __len__(self) -> int: ...

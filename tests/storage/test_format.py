@@ -15,9 +15,10 @@ from preprocessors.storage.columns import IMAGE, Column, Kind
 from preprocessors.storage.directory import Directory
 from preprocessors.storage.manifest import Manifest
 from tests.storage import drawn
+from tests.storage.annotated import TARGETS, assert_target_rows
 from tests.storage.drawn import assert_mixed, decoded, mixed_rows, pack, raw_images, read_all
 
-# Written by the first release. Never regenerate these: every later release must read them.
+# Each was written by the first release that could. Never regenerate these: every later release must read them.
 VERSION_1 = Path(__file__).parent / "version_1"
 
 
@@ -42,6 +43,17 @@ def test_version_1_raw():
     for i, image in enumerate(images):
         np.testing.assert_array_equal(image, np.arange(5 * (6 + i) * 3).reshape(5, -1, 3))
     assert len(images) == 2
+
+
+def test_version_1_targets():
+    assert storage.open_source(VERSION_1 / "targets").targets == TARGETS
+    assert_target_rows(VERSION_1 / "targets")
+
+
+def test_a_dataset_without_targets_has_the_manifest_of_the_first_release(tmp_path):
+    written = json.loads((pack(mixed_rows(), tmp_path / "out") / "tvprep.json").read_text())
+    first = json.loads((VERSION_1 / "files/tvprep.json").read_text())
+    assert all(written[key] == first[key] for key in ("version", "columns", "schema", "packing"))
 
 
 def pieces(array, first, end):

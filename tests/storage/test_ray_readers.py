@@ -1,4 +1,4 @@
-"""WebDataset and Hugging Face files, through Ray's own readers."""
+"""WebDataset and Hugging Face files through Ray's own readers, and targets in a Ray Dataset."""
 
 import io
 import json
@@ -12,6 +12,8 @@ import ray.data
 from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor, pack
+from tensor_extension import to_arrow
+from tests.storage.annotated import TARGETS, assert_target_rows, target_rows
 from tests.storage.drawn import decoded, encoded, picture, read_all
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -68,3 +70,12 @@ def test_hugging_face_parquet(tmp_path):
     rows = read_all(tmp_path / "out")
     assert [bytes(file) for file in rows.images["image"].files] == FILES
     assert rows.columns["label"].tolist() == list(range(6))
+
+
+def test_targets_in_blocks_with_and_without_instances(tmp_path):
+    def block(row):
+        columns = {name: to_arrow([row[name]], ragged=True) for name in ("masks", "depth")}
+        return pa.table({name: columns.get(name) or [value] for name, value in row.items()})
+
+    pack(ray.data.from_arrow(list(map(block, target_rows()))), tmp_path / "out", targets=TARGETS)
+    assert_target_rows(tmp_path / "out")

@@ -1,0 +1,126 @@
+"""The images of a COCO file, each with its annotations and its file, and the numbers of its categories."""
+
+import json
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from preprocessors import files
+from preprocessors.errors import SKIP_HINT
+from preprocessors.storage.folders import match_classes, some
+from preprocessors.storage.importers.listed_files import absolute, find_files, join, parent_of, refuse_missing, tidy
+
+Entry = Mapping[str, Any]
+Id = int | str
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_LARGEST_CATEGORY = 100_000  # Class names are a list with a place for every id.
+_FILES_TRIED = 16  # in each folder that may hold the images
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    try:
+        return json.loads(files.read_file(path))  # which knows byte-order marks
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{files.shown(path)} is not valid JSON: {error}. Correct it, or export it again.") from error
+
+
+def to_id(value: Any) -> Id:
+    """7, 7.0 and "7" are one id. "007" is another."""
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return int(text) if _WHOLE.fullmatch(text) else text
+
+
+class Index:
+    """`images` are in the file's order, and `annotations` has a list for each of them."""
+
+    def __init__(self, document: Any, name: str, on_error: str) -> None:
+        self.name = name
+        if not isinstance(document, Mapping) or not document.get("images"):
+            raise ValueError(f"{name} lists no 'images'. Pass a file of COCO annotations, not one of results.")
+        self.images = self._entries(document, "images", "id", "file_name")
+        self.categories = self._by_id(self._entries(document, "categories", "id"), "categories")
+        self.ids = list(self._by_id(self.images, "images"))
+        by_image: dict[Id, list[Entry]] = {image: [] for image in self.ids}
+        orphans: list[Entry] = []
+        for annotation in self._entries(document, "annotations", "image_id", "category_id"):
+            by_image.get(to_id(annotation["image_id"]), orphans).append(annotation)
+        self.annotations = list(by_image.values())
+        if orphans:
+            ids = some(list({str(annotation["image_id"]) for annotation in orphans}))
+            problem = f"{len(orphans):,} annotations in {name} are of images that it does not list: {ids}."
+            if on_error != "skip":
+                raise ValueError(f"{problem} Add the images, or remove the annotations. {SKIP_HINT}")
+            warnings.warn(f"{problem} They are left out.", stacklevel=2)
+
+    def _entries(self, document: Entry, section: str, *keys: str) -> list[Entry]:
+        entries = document.get(section) or []
+        if not isinstance(entries, list):
+            raise ValueError(f"The {section!r} of {self.name} are not a list. Export the file in COCO's format.")
+        for number, entry in enumerate(entries):
+            for key in keys:
+                if not isinstance(entry, Mapping) or not isinstance(entry.get(key), str | int | float):
+                    raise ValueError(
+                        f"Entry {number} of the {section!r} in {self.name} has no {key!r}. Add it. "
+                        "Only files of object instances or keypoints can be packed, not captions or panoptic ones."
+                    )
+        return entries
+
+    def _by_id(self, entries: list[Entry], section: str) -> dict[Id, Entry]:
+        found: dict[Id, Entry] = {}
+        for entry in entries:
+            if found.setdefault(to_id(entry["id"]), entry) is not entry:
+                raise ValueError(f"Two of the {section!r} in {self.name} have the id {entry['id']!r}. Renumber one.")
+        return found
+
+    def every_annotation(self) -> Iterator[Entry]:
+        return (annotation for own in self.annotations for annotation in own)
+
+    def numbering(self, classes: Sequence[str] | None) -> tuple[dict[Id, int], list[str] | None]:
+        """The label of each category id that is in use, and the name of each label."""
+        used = list({to_id(annotation["category_id"]) for annotation in self.every_annotation()})
+        names = {key: str(category.get("name") or key).strip() for key, category in self.categories.items()}
+        if names and (unknown := [str(key) for key in used if key not in names]):
+            raise ValueError(f"{self.name} uses category ids that it does not list: {some(unknown)}. Add them.")
+        if classes is not None:
+            numbers = match_classes([names.get(key, str(key)) for key in used], classes, self.name)
+            return dict(zip(used, numbers, strict=True)), list(classes)
+        if odd := [key for key in (*used, *names) if isinstance(key, str) or not 0 <= key <= _LARGEST_CATEGORY]:
+            raise ValueError(
+                f"{self.name} has the category id {odd[0]!r}, and labels are numbers from 0 to {_LARGEST_CATEGORY:,}. "
+                "List the categories' names in classes=, to number them in that order."
+            )
+        names = {0: "__background__"} | names if names else {}
+        listed = [names.get(i, f"__unused_{i}__") for i in range(max(map(int, names), default=-1) + 1)]
+        return {key: int(key) for key in used}, listed or None
+
+    def files(
+        self, rows: Sequence[int], folders: Sequence[str | os.PathLike[str]], on_error: str
+    ) -> tuple[list[str], list[str]]:
+        """The names and paths of these images, in whichever of `folders` holds them."""
+        names = [tidy(str(self.images[row]["file_name"])) for row in rows]
+        tried = names[:: max(1, len(names) // _FILES_TRIED)]
+        absent = {folder: len(find_files(folder, tried)[1]) for folder in map(absolute, folders)}
+        folder = min(absent, key=absent.__getitem__)
+        paths, missing = find_files(folder, names)
+        searched = ", ".join(map(files.shown, absent if absent[folder] == len(tried) else [folder]))
+        remedy = f"They were looked for in {searched}. Restore them, or set image_folder=."
+        refuse_missing(missing, len(names), lambda i: repr(files.shown(names[i])), self.name, remedy, on_error)
+        return list(map(files.shown, names)), paths
+
+
+def likely_folders(path: str | os.PathLike[str]) -> list[str]:
+    """Where COCO and labelling tools keep images. Splits may share file names, so a split's own folder is first."""
+    here = parent_of(path)
+    stem = posixpath.splitext(posixpath.basename(files.locate(path)[1]))[0]
+    splits = dict.fromkeys([stem, stem.rpartition("_")[2]])
+    own = [f"{up}{within}{split}" for up in ("", "../") for within in ("", "images/") for split in splits]
+    near, far = own[: len(own) // 2], own[len(own) // 2 :]
+    # Only a folder of annotations has its images next door; elsewhere, what is beside the file comes first.
+    apart = files.locate(here)[1].lower().endswith(("annotations", "labels"))
+    beside = [".", "images", "data"]
+    order = [*near, *far, *beside] if apart else [*near, *beside, *far]
+    return [here if name == "." else join(here, name) for name in (*order, "../images", "../data", "../")]
