@@ -80,6 +80,7 @@ def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
     if classes is None:
         return rows
     numbers = dict(enumerate(match_classes(rows.classes or [], classes, "The dataset")))
+    by_name = {name: number for number, name in enumerate(classes)}  # Matching takes as long as there are classes.
 
     def renumbered(i: int) -> Row:
         row = rows.row(i)
@@ -87,7 +88,7 @@ def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
         if isinstance(label, pa.Scalar):
             label = row[LABEL] = label.as_py()
         if isinstance(label, str):
-            row[LABEL] = match_classes([label], classes, "The row")[0]
+            row[LABEL] = by_name[label] if label in by_name else match_classes([label], classes, "The row")[0]
         elif numbers and label is not None:
             row[LABEL] = numbers.get(int(label), int(label))
         return row

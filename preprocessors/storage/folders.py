@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ _COMPANIONS = frozenset(
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 # Not TIFF's: cameras' raw files share it, and lie beside the JPEG of the same picture.
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0", re.DOTALL)
+_MOST_WAYS = 1000  # to one folder. With two links at each level, the ways double at each.
 
 Tree = dict[str, list[str]]  # a folder, relative to the root ("" for the root), and the files directly in it
 
@@ -103,6 +104,7 @@ def is_image_name(name: str) -> bool:
 
 def _walk_local(root: str) -> Tree:
     tree: Tree = {}
+    ways: Counter[tuple[int, int]] = Counter()
     # A link to any folder above itself would go round for ever, or lead out into the rest of the disk.
     pending = [("", frozenset(_identity(parent) for parent in Path(root).resolve().parents))]
     while pending:
@@ -111,6 +113,11 @@ def _walk_local(root: str) -> Tree:
         identity = _identity(path)
         if folder and identity in above:
             continue
+        ways[identity] += 1
+        if ways[identity] > _MOST_WAYS:
+            raise ValueError(
+                f"Links in {root} lead to {os.path.realpath(path)} in more than {_MOST_WAYS:,} ways. Remove some."
+            )
         found = tree[folder] = []
         with os.scandir(path) as entries:
             for entry in entries:

@@ -85,3 +85,11 @@ def test_nested_values(tmp_path, wrap):
     assert read_all(pack_nested(63)).columns["x"] == [nested(63, wrap)]
     assert refused_within_caps(lambda: pack_nested(64), TypeError, "Row 0: field 'x' nests .* more than 63")
     assert refused_within_caps(lambda: pack_nested(5000), BadRowError, "Row 0: .*recursion")
+
+
+def test_links_that_double_at_every_level(tmp_path):
+    for level in range(35):
+        (tmp_path / str(level)).mkdir()
+        for name in "ab":
+            (tmp_path / str(level) / name).symlink_to(tmp_path / str(level + 1))
+    assert refused_within_caps(lambda: storage.list_folder(tmp_path / "0"), ValueError, "more than 1,000 ways")
