@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors import ExtraImage, Pipeline
+from preprocessors import ExtraImage, Loader, Pipeline, pack
 from preprocessors.codecs import Decoding, decode, decode_wide, encode_wide_png, is_wide
 from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import files
@@ -205,3 +205,12 @@ def test_a_further_image_keeps_its_bits():
     steps = [v2.RandomHorizontalFlip(1), v2.Resize((6, 9), "bicubic"), TO_FLOAT]
     (result,) = Pipeline(v2.Compose(steps), targets={"second": ExtraImage(colour=True)})([sample])
     assert torch.equal((result["second"] * 65535).round(), chw(words()[:, ::-1]).float())
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_max_side_keeps_the_bits(tmp_path, channels):
+    data, mode = encode_wide_png(words(40, 50, channels)), "RGBA" if channels == 4 else "RGB"
+    pack([{"image": data}], tmp_path, max_side=20, mode=mode, progress=False)
+    (batch,) = Loader(tmp_path, TO_FLOAT, batch_size=1, mode=mode)
+    expected = Pipeline(v1.Compose([v1.Resize((16, 20)), v1.ToTensor()]), mode=mode)([data])
+    torch.testing.assert_close(batch["image"] * 65535, expected * 65535, atol=1, rtol=0)
