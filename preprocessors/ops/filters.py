@@ -1,6 +1,6 @@
 """GaussianBlur and RandomAdjustSharpness."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
+from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import Form, Op, refuse
 from preprocessors.ops.containers import maybe
 from preprocessors.ops.dice import Dice
@@ -61,11 +62,14 @@ class Sharpness(PixelOp):
     kernel: ClassVar[str] = "sharpen"
     random: ClassVar[bool] = True
     factor: Value
+    by_pillow: bool = False  # for a PIL image with alpha, which only Pillow takes
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         least = min(self.factor.values if isinstance(self.factor, AnyOf) else (self.factor.low, self.factor.high))
         if not least >= 0:
             raise ValueError(f"the sharpness factor must be at least 0, not {least}.")
+        if has_alpha(form):
+            return replace(self, by_pillow=True), form
         if form.channels not in (1, 3):
             raise BadImage(f"it has {form.channels} channels, and sharpness takes 1 or 3. Convert it to RGB or grey.")
         return self, form
@@ -74,7 +78,12 @@ class Sharpness(PixelOp):
         return self.factor.at(dice.uniform(1))
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        if self.by_pillow:
+            return in_pillow(replace(self, by_pillow=False).reference, image, params)
         return F.adjust_sharpness(image, params[0])
+
+    def runs_on(self, form: Form) -> bool:
+        return not self.by_pillow and super().runs_on(form)
 
 
 @lowers(v1.GaussianBlur, v2.GaussianBlur)

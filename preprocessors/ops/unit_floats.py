@@ -53,7 +53,7 @@ def on_unit_floats(general: Op, form: Form) -> tuple[Op, ...] | None:
         return (replace(op, fills=ByType.of([level / 255 for level in op.fill])),)
     if isinstance(op, Erase) and op.paint is Paint.VALUE:
         return (replace(op, value=tuple(level / 255 for level in op.value)),)
-    if isinstance(op, Blend) and op.by_pillow:
+    if isinstance(op, Blend | Sharpness) and op.by_pillow:
         return None
     if isinstance(op, SolarizeFrom):
         return (SolarizeFrom(op.threshold / 255),)

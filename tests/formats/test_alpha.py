@@ -30,6 +30,7 @@ def test_equals_torchvision(library, channels, device):
         library.ColorJitter(saturation=(0.25, 0.25)),
         library.ColorJitter(hue=(0.25, 0.25)),
         library.RandomApply([library.ColorJitter(brightness=(2, 2))], 1),
+        library.RandomAdjustSharpness(2, 1),
         library.Grayscale(1),
         library.Grayscale(3),
     ]:
