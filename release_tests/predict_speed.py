@@ -11,11 +11,12 @@ import time
 
 import numpy as np
 import ray
-import ray.data.preprocessors
+import ray.data
 import torch
 from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor, predict, read_image_folder
+from preprocessors.ray_data.side_by_side import rays_preprocessor
 
 TARGET = 4
 RECIPE = v2.Compose(
@@ -36,13 +37,13 @@ def ours(folder: str) -> ray.data.Dataset:
 
 def theirs(folder: str) -> ray.data.Dataset:
     """At its best: the model runs in tasks that Ray fuses with the transform, so no actor has to start."""
+    images = rays_preprocessor(RECIPE).transform(ray.data.read_images(folder, mode="RGB"))
+    return images.map_batches(model_stage, batch_size=None)
 
-    def model_stage(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        with torch.inference_mode():
-            return {"prediction": MODEL(torch.from_dlpack(batch["image"])).numpy()}
 
-    preprocessor = ray.data.preprocessors.TorchVisionPreprocessor(["image"], lambda x: RECIPE(x.permute(2, 0, 1)))
-    return preprocessor.transform(ray.data.read_images(folder, mode="RGB")).map_batches(model_stage, batch_size=None)
+def model_stage(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    with torch.inference_mode():
+        return {"prediction": MODEL(torch.from_dlpack(batch["image"])).numpy()}
 
 
 def rate(dataset: ray.data.Dataset) -> float:

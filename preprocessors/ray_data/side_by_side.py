@@ -33,8 +33,11 @@ def with_ours(folder: Path, transform: Callable[..., Any]) -> Dataset:
 
 
 def with_rays(folder: Path, transform: Callable[..., Any]) -> Dataset:
+    return preprocessors.Chain(rays_preprocessor(transform)).transform(ray.data.read_images(str(folder), mode="RGB"))
+
+
+def rays_preprocessor(transform: Callable[..., Any]) -> preprocessors.TorchVisionPreprocessor:
     def from_hwc(image: Any) -> Any:  # Ray's class passes HWC tensors, which torchvision would take for CHW
         return transform(image.permute(2, 0, 1))
 
-    chain = preprocessors.Chain(preprocessors.TorchVisionPreprocessor(["image"], from_hwc))
-    return chain.transform(ray.data.read_images(str(folder), mode="RGB"))
+    return preprocessors.TorchVisionPreprocessor(["image"], from_hwc)
