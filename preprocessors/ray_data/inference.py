@@ -1,7 +1,7 @@
 """Batch inference, with the transform and the model in one process."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,12 @@ from ray.data.preprocessor import PreprocessorNotFittedException
 from ray.data.preprocessors import Chain
 
 from preprocessors.pipeline.user_code import describe
-from preprocessors.ray_data import batches, internals, models, predictions
+from preprocessors.ray_data import batches, internals, inversion, models, predictions
 from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.views import Applied
+from preprocessors.targets import Declaration
 from tensor_extension import is_tensor_type, to_numpy
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def predict(
     columns: Sequence[str] | None = None,
     as_list: bool = False,
     prefix: str = "",
+    inverse: bool | Mapping[str, Declaration] = False,
+    fill: float | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     num_gpus: float | None = None,
@@ -51,6 +54,9 @@ def predict(
         columns: The model's arguments, in order. By default the outputs of the last `TorchVisionPreprocessor`.
         as_list: Always pass a list of CHW tensors. By default that happens only where their sizes differ.
         prefix: Goes before the name of each new column.
+        inverse: Take predictions back to the coordinates of their sources. A dict says what each output is. True
+            goes by tv_tensors' classes and the names that torchvision's models use.
+        fill: For the pixels of masks and heat maps that the model never saw, as in `Pipeline.inverse`.
         num_cpus: For each CPU task.
 
     `batch_size`, `device`, `num_gpus` and `compute` default to the preprocessor's.
@@ -62,6 +68,9 @@ def predict(
             "preprocessor must be tvprep's TorchVisionPreprocessor, a Chain that holds one, or a checkpoint, "
             f"not {preprocessor!r}."
         )
+    inputs = members[ours[-1]].output_columns if columns is None else batches.as_names(columns)
+    inversion.adapt(members, ours, dataset)
+    back = inversion.plan(members, ours[-1], inputs, inverse, fill)
     fused, after = members[ours[-1]], members[ours[-1] + 1 :]
     if any(members[i].stages.views.pipeline.plan().mixes for i in ours):
         raise ValueError(
@@ -72,9 +81,8 @@ def predict(
         resources = Resources(device, batch_size=resources.batch_size)
     given: dict[str, Any] = {"batch_size": batch_size, "num_gpus": num_gpus, "compute": compute}
     resources = replace(resources, **{option: value for option, value in given.items() if value is not None})
-    inputs = fused.output_columns if columns is None else batches.as_names(columns)
     images = {name for i in ours for name in members[i].output_columns}
-    emit = _Predictor(models.publish(model), after, inputs, images, as_list, prefix)
+    emit = _Predictor(models.publish(model), after, inputs, images, as_list, prefix, back)
     for member in members[: ours[-1]]:
         dataset = member.transform(dataset)
     if (known := internals.known_columns(dataset)) and not after:
@@ -102,9 +110,10 @@ class _Predictor:
     images: set[str]
     as_list: bool
     prefix: str
+    back: inversion.Inversion
 
     def __call__(self, applied: Applied, device: torch.device) -> pa.Table:
-        rows, results = self._through_later_members(applied)
+        rows, results = self._through_later_members(self.back.with_annotations(applied, self.images, self.inputs))
         batches.require(self.inputs, [*rows.column_names, *results])
         inputs = [results[name] if name in results else _tensors(rows[name], device) for name in self.inputs]
         model = models.load(self.model, device).eval()
@@ -116,8 +125,9 @@ class _Predictor:
         except Exception as error:
             error.add_note(f"Raised in the model, which received {' and '.join(map(_describe, inputs))}.")
             raise
+        output = self.back.restore(output, rows, applied.name)
         added = {self.prefix + name: column for name, column in predictions.as_columns(output, len(rows)).items()}
-        others = [name for name in rows.column_names if name not in self.images]
+        others = [name for name in rows.column_names if name not in (*self.images, *self.back.hidden)]
         if clashes := [name for name in added if name in others]:
             raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
         return batches.with_columns(rows, added).select([*others, *added])

@@ -12,6 +12,10 @@ from tensor_extension import to_arrow
 
 
 def as_columns(output: Any, count: int) -> dict[str, pa.Array]:
+    return {name: _column(name, values, count) for name, values in by_name(output).items()}
+
+
+def by_name(output: Any) -> dict[str, Any]:
     """A dict or a list of dicts gives a column for each key. Anything else is the column "prediction"."""
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         output = output._asdict()
@@ -19,19 +23,24 @@ def as_columns(output: Any, count: int) -> dict[str, pa.Array]:
         keys = dict.fromkeys(key for row in output for key in row)
         output = {key: [row.get(key) for row in output] for key in keys}
     if not isinstance(output, Mapping):
-        return {"prediction": _column("prediction", output, count)}
-    return {str(name): _column(name, values, count) for name, values in output.items() if values is not None}
+        return {"prediction": output}
+    return {str(name): values for name, values in output.items() if values is not None}
 
 
-def _column(name: str, values: Any, count: int) -> pa.Array:
-    values = _on_host(values)
-    length = len(values) if isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim) else 0
+def check_count(name: str, values: Any, count: int) -> None:
+    is_array = isinstance(values, np.ndarray | torch.Tensor) and values.ndim
+    length = len(values) if isinstance(values, list) or is_array else 0
     if length != count:
         got = f"a list of {length}" if isinstance(values, list) else describe(values)
         raise ValueError(
             f"The model received {count} rows and returned {got} as {name!r}. It must return a tensor or a list "
             "with one entry for each row, a dict of those, or a list of dicts."
         )
+
+
+def _column(name: str, values: Any, count: int) -> pa.Array:
+    values = _on_host(values)
+    check_count(name, values, count)
     if isinstance(values, np.ndarray):
         return pa.array(values) if values.ndim == 1 else to_arrow(values)
     rows = [_on_host(row) for row in values]

@@ -1,5 +1,6 @@
 """The Ray Data preprocessor."""
 
+import copy
 import functools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -187,6 +188,18 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             restorer.check(list(restorer.known))
             target_columns.check_types(targets, restorer.known)
         return map_blocks(data, "Inverse", restorer, batch_size=None)
+
+    def with_annotations(self, annotations: Annotations) -> "TorchVisionPreprocessor":
+        """A copy with the same transform object, whose skipped rows count as this one's."""
+        other, make_pipeline = copy.copy(self), self.stages.make_pipeline
+        if annotations.targets:
+            make_pipeline = functools.partial(make_pipeline, targets=dict(annotations.targets))
+        views = replace(self._views, pipeline=make_pipeline(), annotations=annotations)
+        other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
+        return other
+
+    def for_dataset(self, dataset: Dataset) -> "TorchVisionPreprocessor":
+        return self
 
     def way_back(self, view: str | None = None) -> WayBack:
         """Raises for a transform that no row could be taken back through."""
