@@ -13,6 +13,7 @@ from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 from preprocessors.ray_data.packed import CLASSES_KEY
+from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import Listing, list_folder
 
 _ROWS_PER_BLOCK = 1024  # about a second of work: enough to hide a task's start, little to redo
@@ -33,11 +34,7 @@ def read_image_folder(
 
 def read_listing(listing: Listing, path: str, override_num_blocks: int | None = None) -> Dataset:
     """`path` is the folder or the manifest that was listed."""
-    if not ray.is_initialized():
-        ray.init()
-    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-    waves = -(-len(listing) // (_ROWS_PER_BLOCK * cpus))
-    blocks = min(override_num_blocks or max(waves, 2) * cpus, len(listing))
+    blocks = min(override_num_blocks or in_waves(len(listing) / _ROWS_PER_BLOCK), len(listing))
     return ray.data.read_datasource(ImageFolder(listing, path), override_num_blocks=blocks)
 
 

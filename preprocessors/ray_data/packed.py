@@ -17,6 +17,7 @@ from ray.data.block import Block, BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 
 from preprocessors.errors import SKIP_HINT, BadRowError
+from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
 from preprocessors.storage.cells import array_rows
 from preprocessors.storage.columns import ARRAY, ENCODED, Column
@@ -30,6 +31,7 @@ from preprocessors.storage.writer import Part, write_part
 from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 CLASSES_KEY = b"tvprep.classes"
+_BLOCK_BYTES = 64 << 20
 _log = logging.getLogger("tvprep")
 
 
@@ -41,7 +43,12 @@ def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read
     """
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
-    return ray.data.read_datasource(PackedDatasource(Directory(path), on_error), **read_options)
+    source = PackedDatasource(Directory(path), on_error)
+    if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
+        # Ray would make 200 of any size, and a shuffle costs the square of their number.
+        blocks = in_waves(source.manifest.nbytes / _BLOCK_BYTES)
+        read_options["override_num_blocks"] = max(min(blocks, source.manifest.rows), 1)
+    return ray.data.read_datasource(source, **read_options)
 
 
 class PackedDatasource(Datasource):

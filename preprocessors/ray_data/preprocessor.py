@@ -236,6 +236,12 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             [] if self._skips else [*self.output_columns, *labels, *self._views.annotation_outputs(self._target_inputs)]
         )
 
+    @property
+    def used_columns(self) -> set[str]:
+        """All that it may read or write, also where it declares none."""
+        written = [*self.output_columns, *self._views.annotation_outputs(self._target_inputs)]
+        return {*self._views.inputs, *self._target_inputs, *written}
+
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
         plan = self._views.pipeline.plan()
         for view in plan.views.values() or [plan]:

@@ -1,6 +1,7 @@
 """Where a stage runs, and whether the cluster can run it."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,14 @@ class Resources:
                 "Add such a node first, or pass device='cpu'."
             )
         _log.warning("This Ray cluster has %s yet. The job will wait until its autoscaler adds one.", lack)
+
+
+def in_waves(blocks: float) -> int:
+    """At least this many blocks, as the same number for each CPU, and two or more."""
+    if not ray.is_initialized():
+        ray.init()
+    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    return max(math.ceil(blocks / cpus), 2) * cpus
 
 
 def _is_share(value: Any) -> bool:

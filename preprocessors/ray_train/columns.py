@@ -13,6 +13,8 @@ from ray.data import Preprocessor
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.chains import declared_columns, may_use
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+from preprocessors.ray_data.target_columns import PerRow
+from preprocessors.ray_data.views import Applied
 from tensor_extension import is_tensor_type, to_numpy
 
 Columns = dict[str, Any]
@@ -37,13 +39,21 @@ def from_arrow(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
     return torch.tensor(column.to_numpy()) if _is_number(kind) and not column.null_count else column.to_pylist()
 
 
+def results_of(applied: Applied) -> Columns:
+    return {name: list(values) if isinstance(values, PerRow) else values for name, values in applied.results.items()}
+
+
 def is_list_of_numbers(kind: pa.DataType) -> bool:
     """Ray's iterators make tensors of these, such as of what OneHotEncoder gives."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and _is_number(kind.value_type)
 
 
 def to_table(columns: Columns) -> pa.Table:
-    arrays = {name: values for name, values in columns.items() if _holds_tensors(values)}
+    arrays = {
+        name: PerRow(values) if isinstance(values, list) else values
+        for name, values in columns.items()
+        if _holds_tensors(values)
+    }
     table = pa.table({name: pa.nulls(len(values)) if name in arrays else values for name, values in columns.items()})
     return batches.with_results(table, arrays)
 
@@ -64,7 +74,7 @@ def through_members(columns: Columns, members: Sequence[Preprocessor], images: S
         if not len(next(iter(columns.values()))):
             break
         if isinstance(member, TorchVisionPreprocessor):
-            columns, images = _through_ours(columns, member, epoch), [*images, *member.output_columns]
+            columns, images = _through_ours(columns, member, epoch), [*images, *member.used_columns]
             continue
         aside = {name: columns[name] for name in images if name in columns and not may_use(member, [name])}
         given = to_table({name: values for name, values in columns.items() if name not in aside})
@@ -80,8 +90,7 @@ def _through_ours(columns: Columns, member: TorchVisionPreprocessor, epoch: int)
     views = member.stages.views
     on_cpu = {name: map_tensors(columns[name], torch.Tensor.cpu) for name in views.inputs if name in columns}
     applied = replace(views, epoch=epoch if views.epoch is None else views.epoch).apply(columns | on_cpu)
-    rows = {**applied.rows, **applied.results}
-    return {name: values for name, values in rows.items() if name in applied.results or name not in views.columns}
+    return {name: applied.rows[name] for name in applied.rows if name not in views.columns} | results_of(applied)
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -78,13 +78,14 @@ class FusedShard(Shard):
         if self._within:
             loader.load_state_dict(self._within)
         loader.set_epoch(epoch)
+        results = recipe.results(self._feed.origin.columns)
         self._within, self._left, self._passing, skipped = None, None, loader, loader.skipped
         try:
             for batch in loader:
                 for name, kind in self._feed.origin.lists.items():
-                    if name not in self._images.output_columns:
+                    if name in batch and name not in results:
                         batch[name] = from_arrow(pa.chunked_array([batch[name]], kind))
-                yield through_members(batch, [*recipe.before, *recipe.after], self._images.output_columns, epoch)
+                yield through_members(batch, [*recipe.before, *recipe.after], results, epoch)
         finally:
             if self._epoch == epoch:  # unless the loop has set another
                 state, pace = loader.state_dict(), Pace(loader.batch_size, self._ranks, batching.drop_last, True)
@@ -125,5 +126,6 @@ def _options_of(preprocessor: TorchVisionPreprocessor) -> dict[str, Any]:
         "transform": views.pipeline.transform,
         "columns": views.columns,
         "label_column": views.label_column,
+        "params_column": views.annotations.params_column,
         "naming": Naming(pairs, views.id_column, views.epoch),
     }

@@ -33,6 +33,11 @@ class Recipe:
             return []
         return [name for name in dict.fromkeys(self.images.columns) if name not in self.images.output_columns]
 
+    def results(self, columns: list[str]) -> list[str]:
+        """What the transform writes, for data with these columns: images, targets and parameters."""
+        assert self.images is not None
+        return [*self.images.output_columns, *self.images.stages.views.annotation_outputs(columns)]
+
     def readers_of_sources(self) -> list[Preprocessor]:
         return [member for member in self.after if not _columns(member).isdisjoint(self.sources)]
 
@@ -67,5 +72,5 @@ def _reads(member: Preprocessor, images: TorchVisionPreprocessor) -> bool:
 def _columns(member: Any) -> set[str]:
     """Ours declares none while it skips rows, but uses the same."""
     if isinstance(member, TorchVisionPreprocessor):
-        return {*member.stages.views.inputs, *member.output_columns}
+        return member.used_columns
     return declared_columns(member) or set()

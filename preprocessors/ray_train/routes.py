@@ -54,6 +54,8 @@ def _obstacle(origin: Origin, recipe: Recipe, config: DataConfig) -> str | None:
     views.check_columns(origin.columns)
     if others := [name for name in views.columns if name not in origin.image_columns]:
         return f"{others[0]!r} is not stored as an image column"
+    if views.annotations.replay_column:
+        return "the preprocessor replays its draws from a column"
     if origin.skips and pipeline.on_error != "skip":
         return "read_packed skips damaged rows, and the preprocessor is not to skip any"
     if origin.has_pixels and isinstance(first, Call):

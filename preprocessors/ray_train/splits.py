@@ -1,4 +1,4 @@
-"""Share a Dataset's rows among the workers."""
+"""Shuffle a Dataset's rows, and share them among the workers."""
 
 import copy
 from typing import Any
@@ -7,6 +7,23 @@ from ray.data import DataIterator, Dataset
 from ray.train import DataConfig
 
 from preprocessors.ray_data import internals
+from preprocessors.ray_data.folders import ImageFolder
+from preprocessors.ray_data.packed import PackedDatasource
+
+_LEAST_ROWS = 128
+
+
+def shuffled(dataset: Dataset) -> Dataset:
+    """Afresh in each execution. That costs the square of the number of blocks, and Ray's readers make 200 or more."""
+    sources = internals.datasources(dataset)
+    if not sources or not all(isinstance(source, ImageFolder | PackedDatasource) for source in sources):
+
+        def gather_small_blocks(rows: Any) -> Any:
+            return rows
+
+        # With resources of its own, it is not fused into the shuffle, which would undo the gathering.
+        dataset = dataset.map_batches(gather_small_blocks, batch_size=_LEAST_ROWS, batch_format=None, memory=1)
+    return dataset.random_shuffle()
 
 
 class ExactSplits(DataConfig):

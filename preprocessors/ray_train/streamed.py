@@ -18,7 +18,7 @@ from preprocessors.pipeline.streams import on_side_stream
 from preprocessors.ray_data import internals, parcels
 from preprocessors.ray_data.stages import Stages
 from preprocessors.ray_data.views import Views
-from preprocessors.ray_train.columns import Columns, from_arrow, through_members
+from preprocessors.ray_train.columns import Columns, from_arrow, results_of, through_members
 from preprocessors.ray_train.recipe import Recipe
 from preprocessors.ray_train.shard import Batching, Shard
 
@@ -95,7 +95,11 @@ class StreamedShard(Shard):
     def _finish(self, views: Views, table: pa.Table, epoch: int) -> Columns:
         recipe = self._feed.recipe
         applied = parcels.receive(views, table, self._feed.stages.resources.decoder)
-        rows, results = applied.rows, applied.results
+        rows, results = applied.rows, results_of(applied)
         assert isinstance(rows, pa.Table)
+        # As from a Loader: tv_tensors carry their format and canvas, so no column is added for those.
+        notes = [note for note in views.annotations.notes if note not in rows.column_names]
+        unasked = {views.prefix(view) + note for view in views.image_outputs for note in notes}
+        results = {name: values for name, values in results.items() if name not in unasked}
         others = {name: from_arrow(rows[name]) for name in rows.column_names if name not in results}
         return through_members(results | others, recipe.after, list(results), epoch)

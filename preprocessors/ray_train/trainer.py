@@ -18,7 +18,7 @@ from preprocessors.ray_train import origins, recipe, routes
 from preprocessors.ray_train.cpus import leaving_cpus
 from preprocessors.ray_train.fused import LOADER_OPTIONS, FusedFeed
 from preprocessors.ray_train.recipe import TRAIN, Recipe
-from preprocessors.ray_train.splits import ExactSplits
+from preprocessors.ray_train.splits import ExactSplits, shuffled
 from preprocessors.ray_train.streamed import StreamedFeed
 from preprocessors.ray_train.worker import Job
 
@@ -113,7 +113,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 feeds[name] = FusedFeed(name, route.origin, steps, seed, split, self._loader_options)
                 continue
             if name == TRAIN and self._shuffle_dataset:
-                dataset = dataset.random_shuffle()
+                dataset = shuffled(dataset)
             for member in steps.before:
                 dataset = member.transform(dataset)
             if steps.images is not None:

@@ -16,7 +16,9 @@ from torchvision.transforms import v2
 from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
+from preprocessors.ray_train.splits import shuffled
 from preprocessors.ray_train.streamed import StreamedShard
+from tests import annotated
 from tests.pictures import evaluation, train
 from tests.ray_train.support import assert_same_rows, batches, by_row, feed, shard, trainer
 
@@ -58,6 +60,24 @@ def test_both_routes_give_the_same_rows(preprocessor, packed):
     assert fused.epoch == streamed.epoch == 3
 
 
+@pytest.mark.parametrize("size", [16, None])
+def test_targets_follow_on_both_routes(size, tmp_path):
+    rows, transform = [annotated.row(seed) for seed in range(9)], annotated.recipe(size=size)
+    pack(rows, tmp_path, targets=annotated.TARGETS, progress=False)
+    preprocessor = ours(transform, seed=0, targets=annotated.TARGETS, params_column="params")
+    fused, streamed = (
+        list(batches(shard(preprocessor, data, "valid", {"epoch": 1}), 4)) for data in (tmp_path, changed(tmp_path))
+    )
+    assert_same_rows(by_row(fused), by_row(streamed))
+    for found, wanted in zip(annotated.rows_of(streamed), annotated.expected(transform, rows, epoch=1), strict=True):
+        annotated.assert_same(found, wanted)
+        assert found["boxes"].canvas_size == found["image"].shape[1:]
+    for one, other in zip(fused, streamed, strict=True):
+        assert {name: type(value) for name, value in one.items()} == {
+            name: type(value) for name, value in other.items()
+        }
+
+
 def test_both_routes_finish_on_the_device(folder, packed):
     expected = Pipeline(train(), seed=3)(sorted(folder.glob("*/*.jpg"))[:4], range(4))
     for data in (packed, changed(packed)):
@@ -88,6 +108,14 @@ def test_only_bytes_travel_on_the_ray_data_route(packed):
     table = crops.take_batch(41, batch_format="pyarrow")
     assert "image" not in table.column_names
     assert table["big"].nbytes < 41 * (28 * 32 * 3 + 400)  # the uint8 of the source at most, and a note
+
+
+def test_any_dataset_is_shuffled_afresh_in_few_blocks():
+    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]))
+    first, second = ([block["n"].tolist() for block in rows.iter_batches(batch_size=None)] for _ in range(2))
+    assert len(first) == 2 and sorted(first[0] + first[1]) == list(range(256))
+    assert set(first[0]) not in map(set, second)
+    assert max(first[0][:16]) - min(first[0][:16]) > 128
 
 
 def test_the_log_says_which_route_and_why(folder, packed, tmp_path, caplog):
