@@ -47,7 +47,7 @@ class Loader:
     take effect from the next batch. It needs no closing.
 
     Args:
-        source: A packed dataset or a folder, as a path or a URI.
+        source: A packed dataset, a folder or a CSV manifest, as a path or a URI.
         transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         batch_size: Rows in a batch, for each rank.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. True means
@@ -73,7 +73,7 @@ class Loader:
         threads: The cores to use. By default, this rank's share of those available.
         processes: Whether Python code for single rows runs in forked processes rather than on threads.
         prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
-        cache_dir, cache_bytes, index_bytes: As for `storage.open_source`.
+        cache_dir, cache_bytes, index_bytes, path_header, label_header, image_folder: As for `storage.open_source`.
         naming: How `TorchTrainer` passes on a preprocessor's output columns, id column and pinned epoch.
         batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
             `Pipeline`.
@@ -121,6 +121,9 @@ class Loader:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = 16 << 30,
         index_bytes: int = 1 << 30,
+        path_header: str | None = None,
+        label_header: str | None = None,
+        image_folder: str | os.PathLike[str] | None = None,
         naming: Naming = Naming(),  # noqa: B008  (immutable)
     ) -> None:
         if not isinstance(source, str | os.PathLike):
@@ -153,6 +156,11 @@ class Loader:
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
             index_bytes=index_bytes,
+            path_header=path_header,
+            label_header=label_header,
+            image_folder=image_folder,
+            file_columns=stored_targets.rasters_among(targets),
+            on_error=on_error,
         )
         stored = rows.targets
         options["targets"] = followed = stored_targets.chosen(targets, stored)

@@ -31,6 +31,12 @@ def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str
     return given
 
 
+def rasters_among(given: Targets | Collection[str] | None) -> list[str]:
+    """The columns whose text, in a manifest, names files."""
+    declared = given if isinstance(given, Mapping) else {}
+    return [name for name, each in declared.items() if isinstance(each, Mask | ExtraImage)]
+
+
 def left_out(followed: Schema | None, stored: Targets, columns: Collection[str]) -> set[str]:
     """The stored columns that would no longer fit their image, or the boxes that are left."""
     if not stored:

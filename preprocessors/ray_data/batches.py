@@ -123,7 +123,7 @@ def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
         at = table.schema.get_field_index(name)
         table = table.append_column(name, column) if at < 0 else table.set_column(at, name, column)
     # These describe the columns that were replaced, and would make readers convert the new ones back.
-    stale = (b"pandas", b"huggingface")
+    stale = (b"pandas", b"huggingface", b"tvprep.targets")
     metadata = {key: value for key, value in (table.schema.metadata or {}).items() if key not in stale}
     return table.replace_schema_metadata(metadata or None)
 

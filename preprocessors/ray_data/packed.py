@@ -20,10 +20,11 @@ from preprocessors.errors import SKIP_HINT, BadRowError
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
 from preprocessors.storage.cells import array_rows
-from preprocessors.storage.columns import ARRAY, ENCODED, Column
+from preprocessors.storage.columns import ARRAY, DECLARATIONS, ENCODED, Column
 from preprocessors.storage.datasets import Input, with_classes
 from preprocessors.storage.destination import claim, commit
 from preprocessors.storage.directory import Directory
+from preprocessors.storage.entries import no_entries
 from preprocessors.storage.layout import Layout
 from preprocessors.storage.manifest import ShardInfo, open_dataset
 from preprocessors.storage.shards import Shard, damage
@@ -32,6 +33,7 @@ from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 CLASSES_KEY = b"tvprep.classes"
 _BLOCK_BYTES = 64 << 20
+TARGETS_KEY = b"tvprep.targets"
 _log = logging.getLogger("tvprep")
 
 
@@ -86,8 +88,10 @@ class _Reader:
     @functools.cached_property
     def schema(self) -> pa.Schema:
         fields = [(column.name, _ray_type(column)) for column in self.columns]
-        metadata = None if self.classes is None else {CLASSES_KEY: json.dumps(self.classes)}
-        return pa.schema([*fields, ("row_id", pa.int64())], metadata)
+        metadata = {} if self.classes is None else {CLASSES_KEY: json.dumps(self.classes)}
+        if targets := {c.name: (c.role, dataclasses.asdict(c.declaration)) for c in self.columns if c.declaration}:
+            metadata[TARGETS_KEY] = json.dumps(targets)
+        return pa.schema([*fields, ("row_id", pa.int64())], metadata or None)
 
     def read(self, info: ShardInfo, first: int, start: int, stop: int) -> Iterator[pa.Table]:
         """Rows `start` to `stop` of a shard whose own first row is `first` in the dataset."""
@@ -112,11 +116,22 @@ def _ray_type(column: Column) -> pa.DataType:
 
 
 def _to_ray(column: Column, stored: pa.Array) -> pa.Array:
+    if column.has_entries and stored.null_count:
+        if column.kind.encoding != ARRAY:
+            return stored.cast(column.kind.type).fill_null([])
+        return to_arrow([no_entries(column) if row is None else row for row in array_rows(stored)], ragged=True)
     if stored.null_count == len(stored):
         return pa.nulls(len(stored), _ray_type(column))
     if column.kind.encoding == ARRAY:
         return to_arrow(array_rows(stored), ragged=column.kind.is_ragged)
     return stored.flatten()[0] if column.kind.encoding == ENCODED else stored.cast(column.kind.type)
+
+
+def packed_targets(dataset: ray.data.Dataset) -> dict[str, Any]:
+    """The targets that `read_packed` gave it, which are upright. Nothing is run to find them."""
+    schema = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
+    stored = json.loads((getattr(schema, "metadata", None) or {}).get(TARGETS_KEY, "{}"))
+    return {name: DECLARATIONS[role](**fields) for name, (role, fields) in stored.items()}
 
 
 def pack_dataset(
@@ -130,6 +145,8 @@ def pack_dataset(
     **options: Any,
 ) -> dict[str, Any]:
     """As `storage.pack`, with each block written by a Ray task that has `threads` CPUs, by default one."""
+    if options.get("targets") is None and (targets := packed_targets(dataset)):
+        options |= {"targets": targets, "exif": True}
     chosen, context = PackOptions.of(options), dataset.context
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")

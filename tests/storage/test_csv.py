@@ -198,3 +198,9 @@ def test_in_an_object_store(s3):
     with pytest.raises(FileNotFoundError, match="3 of the 3") as refusal:
         storage.open_source(s3("lists/bad.csv"))
     assert "secret" not in str(refusal.value)
+
+
+def test_the_loader_passes_its_options_on(root, tmp_path):
+    manifest = saved(tmp_path, "file,kind\ngone.jpg,cat\na/1.jpg,dog\n")
+    options = {"path_header": "file", "label_header": "kind", "image_folder": root, "on_error": "skip"}
+    assert [batch["label"].tolist() for batch in Loader(manifest, batch_size=2, **options)] == [[1]]

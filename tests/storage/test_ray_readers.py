@@ -11,7 +11,7 @@ import pytest
 import ray.data
 from torchvision.transforms import v2
 
-from preprocessors import TorchVisionPreprocessor, pack
+from preprocessors import TorchVisionPreprocessor, pack, read_packed, storage
 from tensor_extension import to_arrow
 from tests.storage.annotated import TARGETS, assert_target_rows, target_rows
 from tests.storage.drawn import decoded, encoded, picture, read_all
@@ -79,3 +79,10 @@ def test_targets_in_blocks_with_and_without_instances(tmp_path):
 
     pack(ray.data.from_arrow(list(map(block, target_rows()))), tmp_path / "out", targets=TARGETS)
     assert_target_rows(tmp_path / "out")
+    dataset = read_packed(tmp_path / "out", override_num_blocks=4)
+    rows = sorted(dataset.take_all(), key=lambda row: row["row_id"])
+    assert [rows[0][name].shape for name in ("boxes", "labels", "joints")] == [(0, 4), (0,), (0, 2, 3)]
+    assert rows[0]["names"] == [] and rows[0]["labels"].dtype == np.int64
+    pack(dataset, tmp_path / "again")
+    assert storage.open_source(tmp_path / "again").targets == TARGETS
+    assert_target_rows(tmp_path / "again")

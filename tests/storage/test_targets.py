@@ -137,6 +137,8 @@ def test_a_manifest_lists_masks_and_boxes(tmp_path):
     assert [boxes.tolist() for boxes in columns["boxes"]] == [[[1, 2, 3, 4]], []]
     assert [labels.tolist() for labels in columns["labels"]] == [[3], []]
     np.testing.assert_array_equal(decode_mask(columns["mask"][1]), np.full((12, 16), 7))
+    (batch,) = Loader(tmp_path / "list.csv", batch_size=2, targets={"mask": Mask()})
+    np.testing.assert_array_equal(batch["mask"][1], np.full((24, 32), 7))
 
 
 @pytest.mark.parametrize(
