@@ -21,9 +21,10 @@ _pixels = Scratch()
 
 def read_header(data: Bytes, options: Decoding) -> Header:
     """The stored size and orientation, without decoding. Raises `BadImage`."""
-    height, width, orientation, _ = jpeg.parse_header(jpeg.as_array(data))
+    file = jpeg.as_array(data)
+    height, width, orientation, _ = jpeg.parse_header(file)
     if not height:
-        return pillow.read_header(data, options)
+        return _other_header(file, options)
     options.check_size(height, width)
     return Header(height, width, orientation)
 
@@ -50,6 +51,13 @@ def decode_region(
     if shrink not in (1, 2, 4, 8):
         raise ValueError(f"shrink must be 1, 2, 4 or 8, not {shrink!r}.")
     return _decode(data, options, box, index, int(shrink), _pixels.take)
+
+
+def _other_header(file: np.ndarray, options: Decoding) -> Header:
+    if (size := png.plain_size(file.data)) is None:
+        return pillow.read_header(file, options)
+    options.check_size(*size)
+    return Header(*size, 1)
 
 
 def _fresh(size: int) -> np.ndarray:
@@ -111,7 +119,7 @@ def _reduce(start: int, length: int, size: int, shrink: int) -> tuple[int, int]:
 
 def _plain_png(file: np.ndarray, options: Decoding, box: Box | None) -> np.ndarray | None:
     """Upright pixels from the origin to the end of `box` or further."""
-    height, width, orientation = pillow.read_header(file, options)
+    height, width, orientation = _other_header(file, options)
     orientation, ends = orientation if options.exif else 1, (height, width)
     if box and orientation == 1:
         ends = sum(_reduce(box[0], box[2], height, 1)), sum(_reduce(box[1], box[3], width, 1))

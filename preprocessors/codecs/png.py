@@ -12,6 +12,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 _COLOUR_TYPES = 0, 4, 2, 6  # for 1 to 4 channels
 _CHUNK_BYTES = 1 << 24
+_INERT = set(b"IDAT pHYs iCCP gAMA sRGB cHRM tIME sBIT bKGD".split())  # chunks that turn and change no pixel
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
@@ -24,6 +25,20 @@ def chunks(png: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
             return
         yield kind, data[at + 8 : at + 8 + length]
         at += 12 + length
+
+
+def plain_size(png: memoryview) -> tuple[int, int] | None:
+    """The height and width of a whole 8-bit file with no metadata. Pillow takes longer than a small file's pixels."""
+    if png[:8] != SIGNATURE or png[8:16] != b"\0\0\0\rIHDR" or zlib.crc32(png[12:29]) != int.from_bytes(png[29:33]):
+        return None
+    width, height, bits, colour, methods = struct.unpack_from(">IIBB3s", png, 16)
+    kinds = [kind for kind, _ in chunks(png)]
+    plain = kinds[-1:] == [b"IEND"] and b"IDAT" in kinds and _INERT.issuperset(kinds[1:-1])
+    return (
+        (height, width)
+        if plain and width * height and bits == 8 and colour in _COLOUR_TYPES and not any(methods)
+        else None
+    )
 
 
 def assemble(lines: np.ndarray, width: int, bits: int, channels: int) -> bytes:
