@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from preprocessors.loader.schedule import Blocks
 
 _VERSION = 1
+_MOST_LANES = 1 << 20  # Each takes memory.
+_MOST_SAMPLED_EPOCHS = 1 << 24  # A sampler is run through all those before the saved one.
 
 
 class Place(NamedTuple):
@@ -25,8 +27,7 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Place, 
     """The place and the seed, if `state` is of this dataset and order."""
     if not isinstance(state, Mapping) or state.get("version") != _VERSION:
         raise ValueError(f"This is not a state that Loader.state_dict() of this release gives: {state!r:.200}.")
-    whole = all(type(state.get(name)) is int for name in ("epoch", "position", "seed"))
-    if not whole or min(state["epoch"], state["position"]) < 0:
+    if not _is_sound(state):
         raise ValueError(f"The state is damaged: {state!r:.400}.")
     if state.get("dataset") != dataset:
         raise ValueError(
@@ -41,6 +42,25 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Place, 
     blocks, sampled = state.get("blocks"), state.get("sampled")
     place = Place(state["epoch"], state["position"], blocks and Blocks(*blocks), sampled and tuple(sampled))
     return place, state["seed"]
+
+
+def _is_sound(state: Mapping[str, Any]) -> bool:
+    def within(value: Any, least: int, most: int = (1 << 63) - 1) -> bool:
+        return type(value) is int and least <= value <= most
+
+    def is_absent_or(value: Any, *kinds: type) -> bool:
+        return value is None or (isinstance(value, list | tuple) and tuple(map(type, value)) == kinds)
+
+    epoch, blocks = state.get("epoch"), state.get("blocks")
+    return (
+        type(state.get("seed")) is int
+        and within(state.get("position"), 0)
+        and within(epoch, 0)
+        and (not str(state.get("order")).endswith(":sampler") or within(epoch, 0, _MOST_SAMPLED_EPOCHS))
+        and is_absent_or(state.get("sampled"), int, int, str)
+        and is_absent_or(blocks, int, int)
+        and (blocks is None or (within(blocks[0], 1) and within(blocks[1], 1, _MOST_LANES)))
+    )
 
 
 def check_sampled(place: Place, sampled: tuple[int, int, str]) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -177,6 +178,7 @@ def _parse_column(entry: dict[str, Any], field: pa.Field, where: str) -> Column:
         _expect(pa.types.is_struct(field.type) and pa.types.is_large_list(field.type["data"].type), field.name)
         kind = Kind(ARRAY, field.type["data"].type.value_type, tuple(entry["shape"]))
         _expect(kind.is_numeric and all(n is None or (type(n) is int and n >= 0) for n in kind.shape), field.name)
+        _expect(len(kind.shape) < 64 and math.prod(n or 1 for n in kind.shape) < 1 << 48, field.name)
     else:
         kind = IMAGE_FILE if encoding == ENCODED else Kind(encoding, field.type)
     _expect(entry["name"] == field.name and kind.stored_type == field.type, field.name)
