@@ -1,5 +1,6 @@
 """Read a file by local path or by the URI of any file system that pyarrow knows."""
 
+import errno
 import functools
 import os
 import re
@@ -12,16 +13,21 @@ from preprocessors.errors import BadImage
 
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+://[^/?]*)([^?]*)(\?.*)?", re.DOTALL)
 _MOST_PER_READ = 0x7FFFF000  # Linux's limit
+_OUTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT
+_OWN_FAULTS = errno.EISDIR, errno.ENOTDIR
 MAX_FILE_BYTES = 1 << 32  # 200 megapixels of uncompressed 16-bit RGBA take 1.6 GB
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
-    """The file's bytes. Raises BadImage if it is missing, unreadable or over `MAX_FILE_BYTES`."""
-    path = os.fspath(path)
+    """The file's bytes. Raises BadImage if it is missing, unreadable or over `MAX_FILE_BYTES`.
+
+    An outage is no fault of the file's, and must not get it skipped. That is an OSError.
+    """
+    path, remote = os.fspath(path), False
     try:
         if is_uri(path):
             system, inner = locate(path)
-            if not isinstance(system, fs.LocalFileSystem):
+            if remote := not isinstance(system, fs.LocalFileSystem):
                 with system.open_input_file(inner) as file:
                     _check_size(file.size(), path)
                     return file.read()
@@ -33,6 +39,10 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from error
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
+        if isinstance(error, OSError) and (error.errno in _OUTAGES or (remote and error.errno not in _OWN_FAULTS)):
+            raise OSError(
+                f"The file {shown(path)} cannot be read now ({cause}). Check its store, and try again."
+            ) from error
         raise BadImage(
             f"The file {shown(path)} cannot be read ({cause}). Check the path and your permission to read it."
         ) from error

@@ -109,6 +109,20 @@ def test_a_failed_download_is_an_error_and_no_skipped_row(store, uri, tmp_path, 
     assert ids(loader) == list(range(9)) and not loader.skipped
 
 
+def test_an_outage_skips_no_loose_file(store, uri):
+    system, folder = files.locate(uri)
+    for data, number in ROWS[:4]:
+        with system.open_output_stream(f"{folder}/{number}.jpg") as file:
+            file.write(data)
+    loader = Loader(uri, batch_size=4, on_error="skip")
+    store.spoil(("GET", "HEAD"), "/2.jpg", denied)
+    with pytest.raises(OSError, match=r"2\.jpg cannot be read now"):
+        list(loader)
+    store.mend()
+    system.delete_file(f"{folder}/1.jpg")
+    assert ids(loader) == [0, 2, 3] and loader.skipped == 1
+
+
 def test_a_stalled_download_is_given_up_and_tried_again(store, uri, tmp_path):
     source = storage.open_source(pack(ROWS, uri, **SMALL), cache_dir=tmp_path)
     store.spoil(("GET",), ".arrow", lambda respond: stalls.append(1) or store.stall(respond), times=1)
