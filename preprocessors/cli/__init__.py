@@ -1,9 +1,11 @@
 """The `tvprep` command."""
 
+import importlib.metadata
 import logging
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -24,6 +26,19 @@ _FLAGS = {
     "label_header=": "--label-header",
     "image_folder=": "--image-folder",
 }
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        output.say(f"tvprep {importlib.metadata.version('tvprep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

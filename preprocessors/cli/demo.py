@@ -1,5 +1,6 @@
 """`tvprep demo`: the train recipe on Ray Data, with our preprocessor and with Ray's."""
 
+import contextlib
 import importlib.util
 import statistics
 import tempfile
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from preprocessors.cli import drawing, output, sampling, sheets
+from preprocessors.cli import drawing, namesakes, output, sampling, sheets
 from preprocessors.pipeline import Pipeline
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -46,7 +47,9 @@ def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
             output.say("Plan", style="bold")
             output.say(*plan, "")
 
-        with output.working("Starting Ray, warming up and timing"), side_by_side.local_ray() as cpus:
+        with output.working("Starting Ray, warming up and timing"), contextlib.ExitStack() as stack:
+            with namesakes.out_of_reach(temporary):  # Ray's workers import from where Ray was started
+                cpus = stack.enter_context(side_by_side.local_ray())
             ours, rays = side_by_side.with_ours(photos, TRAIN), side_by_side.with_rays(photos, TRAIN)
             _save_sheet(ours, sheet)
             fast, slow = _rates([ours, rays], sample.rows)

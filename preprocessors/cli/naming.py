@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from preprocessors.cli import namesakes
+
 
 def load_transform(name: str) -> Any:
     """From `module:attribute` or `file.py:attribute`. Modules are looked for in the working folder first."""
@@ -17,7 +19,10 @@ def load_transform(name: str) -> Any:
     try:
         module = _load_module(module_name)
     except Exception as error:  # anything may go wrong in the user's module
-        raise ValueError(f"Cannot import {module_name}: {type(error).__name__}: {error}") from error
+        message = f"Cannot import {module_name}: {type(error).__name__}: {error}"
+        if "'preprocessors" in str(error) and (hidden := namesakes.first()):
+            message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
+        raise ValueError(message) from error
     try:
         transform = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -31,11 +36,19 @@ def load_transform(name: str) -> Any:
 
 
 def _load_module(name: str) -> ModuleType:
-    file = Path(f"{name}.py" if name == "preprocessors" else name)  # the user's own, which our package hides
-    if file.suffix != ".py":
-        sys.path.insert(0, str(Path.cwd()))
-        return importlib.import_module(name)
-    sys.path.insert(0, str(file.resolve().parent))
+    file = Path(name)
+    if file.suffix == ".py":
+        sys.path.insert(0, str(file.resolve().parent))
+        return _load_file(file)
+    sys.path.insert(0, str(Path.cwd()))
+    package, dot, rest = name.partition(".")
+    if package == "preprocessors" and (hidden := namesakes.first()):
+        return importlib.import_module(_load_file(hidden).__name__ + dot + rest)
+    return importlib.import_module(name)
+
+
+def _load_file(file: Path) -> ModuleType:
+    """Under a name of its own, so that it replaces no other module."""
     spec = importlib.util.spec_from_file_location(f"_tvprep_{file.stem}", file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,11 +1,10 @@
 import re
-import subprocess
-import sys
 
 import numpy as np
 import PIL.Image
 
 from preprocessors.cli import sampling
+from tests.cli.support import command, write
 from tests.pictures import class_folder, distinct, encoded, noise
 
 
@@ -14,9 +13,10 @@ def tiles(path):
     return sheet.reshape(-1, 228, 8, 228, 3).swapaxes(1, 2).reshape(-1, 228, 228, 3)[:, :224, :224]
 
 
-def test_without_a_folder_it_draws_pictures_and_starts_ray(tmp_path):
-    script = "from preprocessors.cli import main; raise SystemExit(main(['demo', '--rows', '32']))"
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+def test_without_a_folder_it_draws_pictures_and_starts_ray_even_among_namesakes(tmp_path):
+    for folder in tmp_path, tmp_path / "library":
+        write(folder / "preprocessors.py", "raise RuntimeError('The demo imported a module of the user.')")
+    run = command("demo", "--rows", "32", cwd=tmp_path, path="library")
     assert run.returncode == 0, run.stderr
     assert "1. fused: decode the region needed" in run.stdout and "as written" not in run.stdout
     assert re.search(r"tvprep +[\d,]+ images/s\nRay's own class +[\d,]+ images/s", run.stdout)
