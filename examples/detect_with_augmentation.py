@@ -1,7 +1,7 @@
 """Test-time augmentation on Ray Data: run DETR on flipped and rescaled photos, and fuse the boxes in the source.
 
 pip install transformers timm pycocotools
-python examples/detect_with_augmentation.py COCO_JSON IMAGE_FOLDER [--device cuda] [--limit N]
+python examples/detect_with_augmentation.py COCO_JSON IMAGE_FOLDER [--device cuda] [--size N] [--limit N]
 """
 
 import argparse
@@ -22,11 +22,7 @@ from transformers import DetrForObjectDetection
 from preprocessors import Boxes, TorchVisionPreprocessor, predict
 
 FINISH = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
-VIEWS = {
-    "plain": [v2.Resize(800, max_size=1333)],
-    "flipped": [v2.Resize(800, max_size=1333), v2.RandomHorizontalFlip(1)],
-    "smaller": [v2.Resize(640, max_size=1066)],
-}
+VIEWS = {"plain": (1.0, False), "flipped": (1.0, True), "smaller": (0.8, False)}  # the scale, and whether to mirror
 SAME_OBJECT = 0.65  # the overlap from which two views' boxes are taken for one
 
 Found = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # XYXY boxes, scores and labels
@@ -89,6 +85,7 @@ def main() -> None:
     parser.add_argument("annotations", help="such as instances_val2017.json")
     parser.add_argument("images", type=Path)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--size", type=int, default=800, help="the shorter side that the model sees")
     parser.add_argument("--limit", type=int, help="use only the first photos")
     arguments = parser.parse_args()
 
@@ -96,8 +93,10 @@ def main() -> None:
     photos = [{"image": str(folder / each["file_name"]), "id": each["id"]} for each in truth.dataset["images"]]
     dataset, model = ray.data.from_items(photos[: arguments.limit], override_num_blocks=8), Detector()
     by_photo: dict[int, list[Any]] = defaultdict(list)
-    for name, steps in VIEWS.items():
-        transform = v2.Compose([v2.ToImage(), *steps, *FINISH])
+    for name, (scale, mirror) in VIEWS.items():
+        side = round(arguments.size * scale)
+        resize, flip = v2.Resize(side, max_size=side * 5 // 3), v2.RandomHorizontalFlip(float(mirror))
+        transform = v2.Compose([v2.ToImage(), resize, flip, *FINISH])
         preprocessor = TorchVisionPreprocessor(["image"], transform, device=arguments.device, batch_size=4)
         answers = predict(dataset, model, preprocessor=preprocessor, as_list=True, inverse={"boxes": Boxes("XYXY")})
         for row in answers.iter_rows():

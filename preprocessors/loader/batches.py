@@ -12,7 +12,7 @@ from preprocessors import timing
 from preprocessors.errors import BadRow, BadRowError
 from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import SIZE, Padding
-from preprocessors.loader.stored_targets import left_out
+from preprocessors.loader.stored_targets import cells_of, left_out
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.annotations import Annotations, as_text, rewrapped
 from preprocessors.pipeline.buffers import BufferPool
@@ -65,9 +65,10 @@ class BatchMaker:
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
         labels, results = self._labels(read.columns, plan), {}
         schema = self.annotations.schema(read.columns)
+        cells = cells_of(source, schema, read.columns)
         for column, output in self.naming.pairs or zip(read.images, read.images, strict=True):
             keys = pipe.keys(self.naming.ids(ids, read.columns), self.naming.epoch_or(request.epoch), output, repeats)
-            images, extras = read.images[column], self.annotations.extras(schema, read.columns, column, None)
+            images, extras = read.images[column], self.annotations.extras(schema, cells, column, None)
             results[output] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
         kept = None
         if bad := [row for result in results.values() for row in result.bad]:

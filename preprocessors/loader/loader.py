@@ -165,9 +165,9 @@ class Loader:
         stored = rows.targets
         options["targets"] = followed = stored_targets.chosen(targets, stored)
         annotations = Annotations(followed, params_column, upright=bool(followed.keys() & stored.keys()))
-        annotations.check(pipe.plan(), self._columns, list(pipe.plan().views))
-        if annotations.upright and exif is False and rows.targets_upright:
-            raise ValueError("The targets were packed for the upright images. Leave out exif=False, or pack with it.")
+        annotations.check(self._columns, list(pipe.plan().views))
+        annotations.check_needs(pipe.plan())
+        stored_targets.check_frame(annotations.upright and rows.targets_upright, exif)
         if followed:
             pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
 

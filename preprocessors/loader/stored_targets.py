@@ -1,10 +1,13 @@
 """Reconcile `targets=` with the declarations that a dataset was packed with."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from preprocessors.pipeline.annotations import notes_of
+from preprocessors.storage import Source
+from preprocessors.storage.folder_source import FolderSource
+from preprocessors.storage.inputs import from_json
 from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
 
 Targets = Mapping[str, Declaration]
@@ -31,10 +34,34 @@ def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str
     return given
 
 
+def check_frame(upright: bool, exif: bool | None) -> None:
+    if upright and exif is False:
+        raise ValueError("The targets were packed for the upright images. Leave out exif=False.")
+
+
 def rasters_among(given: Targets | Collection[str] | None) -> list[str]:
     """The columns whose text, in a manifest, names files."""
     declared = given if isinstance(given, Mapping) else {}
     return [name for name, each in declared.items() if isinstance(each, Mask | ExtraImage)]
+
+
+def cells_of(source: Source, followed: Schema | None, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A manifest has its coordinates and their labels as JSON."""
+    if followed is None or not isinstance(source, FolderSource):
+        return columns
+    files = rasters_among(followed.targets)
+    return {name: cells if name in files else _Parsed(name, cells) for name, cells in columns.items()}
+
+
+@dataclass
+class _Parsed:
+    """Each cell is parsed as its row is read, so that a fault makes only that row bad."""
+
+    name: str
+    cells: Any
+
+    def __getitem__(self, row: int) -> Any:
+        return from_json(self.name, self.cells[row])
 
 
 def left_out(followed: Schema | None, stored: Targets, columns: Collection[str]) -> set[str]:

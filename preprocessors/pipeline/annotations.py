@@ -58,12 +58,14 @@ class Annotations:
         formats = [FORMAT.format(name) for name, each in self.targets.items() if isinstance(each, Boxes)]
         return formats + [CANVAS.format(n) for n, each in self.targets.items() if isinstance(each, Boxes | KeyPoints)]
 
-    def check(self, plan: Plan, sources: Sequence[str], outputs: Sequence[str]) -> None:
-        """Against the steps, and the image columns that are read and written."""
+    def check_needs(self, plan: Plan) -> None:
         kinds = Schema(self.targets, None).kinds.values()
         for node in () if self.replay_column else plan.nodes:
             if node.op.needs and node.op.needs not in kinds:
                 raise TypeError(needs_text(node))
+
+    def check(self, sources: Sequence[str], outputs: Sequence[str]) -> None:
+        """Against the image columns that are read and written."""
         if clash := [name for name in self.columns if name in (*sources, *outputs)]:
             raise ValueError(f"{clash[0]!r} is both an image column and in targets=. Name it in only one of them.")
         if self.targets and len(set(sources)) > 1:

@@ -73,6 +73,10 @@ class Pipeline:
     """
 
     _planned: tuple[Any, Plan]  # with the steps that it was made from
+    # For a pickle from before these options.
+    targets: Mapping[str, Declaration] | None = None
+    hook: Hook | None = None
+    exif: bool | None = None
     _kernels = True
 
     def __init__(

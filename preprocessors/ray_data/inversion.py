@@ -87,7 +87,11 @@ class Inversion:
 def adapt(members: list[Any], ours: list[int], dataset: Dataset) -> None:
     """Let the preprocessors among `members` serve data without targets, as well as data that was packed with some."""
     for number in ours:
-        member = members[number].for_dataset(dataset) if number == ours[-1] == ours[0] else members[number]
+        member = members[number]
+        if number == ours[0]:  # predictions need no targets, but a step may
+            member = member.for_dataset(
+                dataset, any(node.op.needs for node in member.stages.views.pipeline.plan().nodes)
+            )
         members[number] = member.with_annotations(replace(member.stages.views.annotations, optional=True))
 
 
@@ -103,7 +107,8 @@ def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fil
             f"inverse= needs a model that takes one of {members[last].output_columns}. Name it in columns=, or "
             "use params_column= and the preprocessor's own inverse(view=)."
         )
-    column, ways, unknown = views[0], [], None
+    column, unknown = views[0], None
+    ways: list[WayBack] = []
     for number, member in reversed(list(enumerate(members))):
         if not isinstance(member, TorchVisionPreprocessor):
             unknown = member if may_use(member, [column]) else unknown

@@ -14,6 +14,7 @@ import torch
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from preprocessors.codecs import Decoding
+from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.lower import Call, Step
 from preprocessors.pipeline import Pipeline
@@ -21,6 +22,7 @@ from preprocessors.pipeline.annotations import Annotations
 from preprocessors.pipeline.hooks import Hook
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
+from preprocessors.ray_data.packed import PackedDatasource, packed_targets
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.restoring import Restorer, WayBack, own_targets
 from preprocessors.ray_data.stages import Stages, map_blocks
@@ -41,8 +43,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         batch_size: The rows in each of those batches. By default, about 16 MB of results, or 256 on a GPU.
         label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
-        targets: Which columns follow the image, as for `Pipeline`. With several results, each gets columns of its
-            own, such as "a_boxes".
+        targets: Which columns follow the image, as for `Pipeline`. By default, those that `read_packed` gave. With
+            several results, each gets columns of its own, such as "a_boxes".
         params_column: A column for each row's draws, as JSON text, which `inverse` reads.
         replay_column: Take the draws from this column, which an earlier `params_column` wrote.
         id_column: Names the rows for a seed; by default "row_id", where there is one.
@@ -105,7 +107,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             Pipeline,
             None if batched else transform,
             batch_transform=cast(Any, transform) if batched else batch_transform,
-            targets=dict(annotations.targets),
+            targets=None if targets is None else dict(targets),
             hook=hook,
             seed=seed,
             mode=mode,
@@ -117,7 +119,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
         views = Views(make_pipeline(), inputs, outputs, id_column, label_column, epoch, uuid.uuid4().hex, annotations)
-        annotations.check(views.pipeline.plan(), inputs, views.image_outputs)
+        annotations.check(inputs, views.image_outputs)
+        if targets is not None:  # or else the dataset may bring some
+            annotations.check_needs(views.pipeline.plan())
         if views.pipeline.plan().mixes and len(inputs) > 1:
             raise ValueError("MixUp and CutMix would mix the labels once for each column. Use them with one.")
         self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
@@ -198,8 +202,32 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
         return other
 
-    def for_dataset(self, dataset: Dataset) -> "TorchVisionPreprocessor":
-        return self
+    def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "TorchVisionPreprocessor":
+        """One that knows the targets that `dataset` was packed with. With `inherit`, they are the default."""
+        views, stored = self._views, packed_targets(dataset)
+        if not stored:
+            return self
+        given = views.pipeline.targets
+        targets = stored_targets.chosen({} if given is None and not inherit else given, stored)
+        annotations = replace(views.annotations, targets=targets, upright=not stored.keys().isdisjoint(targets))
+        annotations.check(views.columns, views.image_outputs)
+        manifests = [
+            source.manifest for source in internals.datasources(dataset) if isinstance(source, PackedDatasource)
+        ]
+        has_tags = any(manifest.packing.get("exif", True) for manifest in manifests)
+        stored_targets.check_frame(annotations.upright and has_tags, views.pipeline.exif)
+        return self.with_annotations(annotations)
+
+    def without_stale_targets(self, dataset: Dataset) -> Dataset:
+        """Packed targets that are not followed would not fit the image that replaces theirs."""
+        stored, columns = packed_targets(dataset), list(internals.known_columns(dataset))
+        if not stored or set(self.columns).isdisjoint(self.output_columns):
+            return dataset
+        self._views.check_columns(columns)
+        stale = stored_targets.left_out(self._views.annotations.schema(columns), stored, columns)
+        return (
+            dataset.select_columns([name for name in columns if name not in stale]) if stale & {*columns} else dataset
+        )
 
     def way_back(self, view: str | None = None) -> WayBack:
         """Raises for a transform that no row could be taken back through."""
@@ -246,7 +274,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         plan = self._views.pipeline.plan()
         for view in plan.views.values() or [plan]:
             _check_storable(view.steps)
-        stages = self.stages
+        fitting = self.for_dataset(dataset)
+        stages, dataset = fitting.stages, fitting.without_stale_targets(dataset)
         if batch_size is not None:
             stages = replace(stages, resources=replace(stages.resources, batch_size=batch_size))
         return stages.add_to(dataset, type(self).__name__, lambda applied, _: applied.merged(), resources)

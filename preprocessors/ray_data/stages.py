@@ -83,6 +83,7 @@ class Stages:
                     )
             target_columns.check_types(self.views.annotations.targets, columns)
         pipeline = self.views.pipeline
+        self.views.annotations.check_needs(pipeline.plan())
         sent = [(f"step {step.name}", step.transform) for step in pipeline.plan().steps] + [("hook", pipeline.hook)]
         sent += [(f"class of {name!r}", declared) for name, declared in self.views.annotations.targets.items()]
         for what, code in sent:

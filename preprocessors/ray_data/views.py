@@ -13,7 +13,7 @@ import pyarrow as pa
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.along import Along
-from preprocessors.pipeline.annotations import Annotations, as_text, prefix_of
+from preprocessors.pipeline.annotations import Annotations, as_text, notes_of, prefix_of
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.results import Result, named_results
 from preprocessors.pipeline.user_code import seed_generators
@@ -141,6 +141,14 @@ class Views:
 
     def check_columns(self, names: list[str]) -> None:
         batches.require(self.inputs, names)
+        followed = [name for name in names if notes_of(name)[1] in names]  # by an earlier preprocessor
+        if not followed or self.pipeline.targets is not None or set(self.columns).isdisjoint(self.image_outputs):
+            return
+        if any(node.op.moves for node in self.pipeline.plan().nodes):
+            raise ValueError(
+                f"The column {followed[0]!r} would no longer fit its image. Declare it in this preprocessor's "
+                "targets= too, or pass targets={} if it belongs to another image."
+            )
 
     def seed_user_code(self) -> None:
         """Once in each task, since a worker's generators may be in the same state as another's."""

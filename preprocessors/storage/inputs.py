@@ -44,13 +44,13 @@ def _from_listing(listing: Listing, image: str, as_json: Collection[str] = ()) -
     def row(i: int) -> Row:
         label = {} if listing.labels is None else {LABEL: listing.labels.item(i)}
         others = {name: values[i].as_py() for name, values in listing.others.items()}
-        others |= {name: _from_json(name, cell) for name, cell in others.items() if name in as_json}
+        others |= {name: from_json(name, cell) for name, cell in others.items() if name in as_json}
         return {image: listing.paths[i].as_py(), **label, "path": names[i], **others}
 
     return Input(len(listing), row, listing.classes)
 
 
-def _from_json(name: str, cell: Any) -> Any:
+def from_json(name: str, cell: Any) -> Any:
     try:
         return json.loads(cell) if isinstance(cell, str) and cell.startswith("[") else cell
     except (ValueError, RecursionError) as error:

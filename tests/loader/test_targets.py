@@ -1,10 +1,13 @@
+import io
 import json
 import os
 import pickle
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
+from PIL import ExifTags
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
@@ -211,3 +214,73 @@ def test_local_operations_rules_and_classes_reach_workers(tmp_path):
 def test_mistakes_fail_when_the_loader_is_made(undeclared, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         load(undeclared, recipe(), **options)
+
+
+@pytest.fixture(scope="module")
+def declared(tmp_path_factory):
+    return packed(ROWS, tmp_path_factory.mktemp("declared"), targets=TARGETS, raw=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cuda", "resident": True}], ids=["cpu", "resident"])
+def test_stored_declarations_are_the_default(declared, options):
+    loader = load(declared, recipe(), targets=None, indices=range(4), **options)
+    assert loader.targets.keys() == TARGETS.keys()
+    for found, wanted in zip(rows_of(loader), expected(recipe(), ROWS[:4]), strict=True):
+        assert_same(found, wanted, ["boxes", "labels", "masks", "classes", "joints"])
+
+
+@pytest.mark.parametrize(
+    ("targets", "left"),
+    [
+        ({}, {"labels"}),
+        (["classes"], {"classes", "labels"}),
+        (["boxes", "masks"], {"boxes", "labels", "masks"}),
+        ({"boxes": Boxes("XYXY", labels=[])}, {"boxes"}),
+    ],
+)
+def test_stored_targets_that_are_left_out_do_not_come_through(declared, targets, left):
+    batch = next(iter(load(declared, v2.RandomHorizontalFlip(), targets=targets)))
+    assert batch.keys() - {"image", "row_id"} == left
+
+
+def test_declarations_that_contradict_the_pack_are_refused(declared):
+    with pytest.raises(ValueError, match=r"'boxes' was packed as Boxes.format='XYXY'"):
+        load(declared, None, targets={"boxes": Boxes("XYWH")})
+    with pytest.raises(ValueError, match="packed for the upright images"):
+        load(declared, None, exif=False)
+
+
+def test_a_turned_image_needs_a_known_frame(tmp_path):
+    tag = PIL.Image.Exif()
+    tag[ExifTags.Base.Orientation] = 6
+    rows, targets = (
+        [{"image": encoded(noise(8, 16), "JPEG", exif=tag), "boxes": [[0.0, 0, 2, 12]]}],
+        {"boxes": Boxes("XYXY")},
+    )
+    loose, flip = packed(rows, tmp_path / "loose"), v2.RandomHorizontalFlip(1)
+    with pytest.raises(BadRowError, match=r"Row 0 .*EXIF"):
+        list(load(loose, flip, targets=targets))
+    settled = packed(rows, tmp_path / "settled", targets=targets, exif=True)
+    for (batch,) in (load(loose, flip, targets=targets, exif=True), load(settled, flip, targets=None)):
+        assert (batch["boxes"][0].tolist(), batch["boxes"][0].canvas_size) == ([[6, 0, 8, 12]], (16, 8))
+
+
+def test_a_mask_that_was_packed_as_an_image(tmp_path):
+    source = packed(
+        [{"image": each["image"], "mask": each["classes"]} for each in ROWS[:2]], tmp_path, columns=["image", "mask"]
+    )
+    flip = v2.RandomHorizontalFlip(1)
+    (as_stored,), (followed,) = load(source, flip, targets=None), load(source, flip, targets={"mask": Mask()})
+    assert as_stored["mask"] == [each["classes"] for each in ROWS[:2]]
+    np.testing.assert_array_equal(followed["mask"][1], np.fliplr(PIL.Image.open(io.BytesIO(ROWS[1]["classes"]))))
+
+
+def test_a_manifest_lists_masks_and_boxes(tmp_path):
+    (tmp_path / "a.png").write_bytes(ROWS[0]["image"])
+    (tmp_path / "mask.png").write_bytes(ROWS[0]["classes"])
+    (tmp_path / "list.csv").write_text(
+        'path,mask,boxes,labels\na.png,mask.png,"[[1,2,3,4]]",[7]\na.png,mask.png,[],[]\n'
+    )
+    (batch,) = load(tmp_path / "list.csv", v2.RandomHorizontalFlip(1), targets={"mask": Mask(), "boxes": Boxes("XYXY")})
+    np.testing.assert_array_equal(batch["mask"][1], np.fliplr(PIL.Image.open(tmp_path / "mask.png")))
+    assert [each.tolist() for each in (*batch["boxes"], *batch["labels"])] == [[[29, 2, 31, 4]], [], [7], []]

@@ -11,7 +11,17 @@ from ray.data.preprocessors import Chain, StandardScaler
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors import Boxes, ExtraImage, KeyPoints, Mask, TorchVisionPreprocessor, operation, rule
+from preprocessors import (
+    Boxes,
+    ExtraImage,
+    KeyPoints,
+    Mask,
+    TorchVisionPreprocessor,
+    operation,
+    pack,
+    read_packed,
+    rule,
+)
 from preprocessors.errors import BadRowError
 from preprocessors.ray_data import parcels
 from preprocessors.ray_data.batches import cells_of
@@ -281,3 +291,26 @@ def test_what_cannot_be_inverted_fails_on_the_driver(ray_cluster):
         make(recipe(), params_column="params").inverse(blocks())
     with pytest.raises(ValueError, match="runs as written"):
         make(recipe(lambda sample: sample), params_column="params").inverse(blocks())
+
+
+def test_stored_declarations_are_the_default(ray_cluster, tmp_path):
+    pack([{name: each[name] for name in ("image", *FOLLOWERS)} for each in ROWS], tmp_path, targets=TARGETS)
+    dataset = make(recipe(), targets=None).transform(read_packed(tmp_path).random_shuffle())
+    assert_all_same(rows_of(tables_of(dataset)), expected(recipe(), ROWS))
+    only_classes = make(v2.RandomHorizontalFlip(), targets={"classes": Mask()}).transform(read_packed(tmp_path))
+    assert set(only_classes.columns()) == {"image", "labels", "classes", "row_id"}
+    with pytest.raises(TypeError, match="needs BoundingBoxes"):
+        make(recipe(), targets=None).transform(blocks())
+
+
+def test_a_later_preprocessor_cannot_leave_followed_boxes_behind():
+    batch = apply(make(recipe()), ROWS, "pyarrow")
+    with pytest.raises(ValueError, match="'boxes' would no longer fit"):
+        make(v2.RandomHorizontalFlip(), targets=None).transform_batch(batch)
+    assert make(v2.ColorJitter(0.5), targets=None).transform_batch(batch)["boxes"].equals(batch["boxes"])
+
+
+@pytest.mark.parametrize("format", ["numpy", "pandas"])
+def test_transform_batch_in_a_stage_of_the_users(ray_cluster, format):
+    dataset = blocks().map_batches(make(recipe()).transform_batch, batch_format=format, batch_size=3)
+    assert_all_same(rows_of(dataset.iter_batches(batch_size=9)), expected(recipe(), ROWS), ["boxes", "labels", "masks"])
