@@ -20,11 +20,19 @@ from torchvision.transforms import v2
 from preprocessors import Loader, pack, storage
 
 PERIODS = 10  # The first is left out of the comparison: it loads kernels and builds the seek indexes.
-ALLOWED_GROWTH = {"MB": 20, "threads": 0, "files": 0, "children": 0}
+ALLOWED_GROWTH = {"MB allocated": 5, "MB": 20, "threads": 0, "files": 0, "children": 0}
 
 
 def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 10**6
+
+
+def allocated_megabytes():
+    """What malloc has handed out and not got back, which shows a leak that the resident size would hide."""
+    fields = ["arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"]
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_size_t) for name in fields]})
+    return ((info := mallinfo()).uordblks + info.hblkhd) // 10**6
 
 
 def usage():
@@ -34,6 +42,7 @@ def usage():
     return {
         "MB": resident_megabytes(),
         "MB with freed": untrimmed,
+        "MB allocated": allocated_megabytes(),
         "objects": sys.getallocatedblocks(),
         "threads": len(tasks),
         "files": len(os.listdir("/proc/self/fd")),

@@ -11,9 +11,8 @@ from torchvision import tv_tensors
 from preprocessors import storage
 from preprocessors.cli import sheets
 from preprocessors.loader import Loader
-from preprocessors.ops.cleanup import ConvertBoxes
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.inverse import as_results
 from preprocessors.targets import Boxes, KeyPoints, Mask
 
 
@@ -35,20 +34,22 @@ def run(transform: Any, source: str, sheet: Path, rows: int, draws: int, seed: i
 
 def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
     plan = Pipeline(loader.transform).plan()
+    classes = dict(enumerate(loader.classes or ()))
+    declarations = as_results(loader.targets, plan)
     boxes = next((declared for declared in loader.targets.values() if isinstance(declared, Boxes)), None)
     labels = next(iter(["labels"] if boxes is None or boxes.labels is None else boxes.labels), None)
     for batch in loader:
-        targets = [_typed(batch[name][0], declared, plan) for name, declared in loader.targets.items()]
+        targets = [_typed(batch[name][0], declared) for name, declared in declarations.items()]
         names = batch[labels][0] if boxes and labels in batch else ()
+        names = [classes.get(name, name) if isinstance(name, int) else name for name in np.asarray(names).tolist()]
         levels = sheets.in_levels(batch["image"][0], plan)
-        yield int(batch["row_id"][0]), sheets.cell(levels, targets, np.asarray(names).tolist())
+        yield int(batch["row_id"][0]), sheets.cell(levels, targets, names)
 
 
-def _typed(value: Any, declared: Any, plan: Plan) -> Any:
+def _typed(value: Any, declared: Any) -> Any:
     """A target as a tv_tensor, also after ToPureTensor. Of keypoints, only the visible ones."""
     if isinstance(declared, Boxes):
-        formats = [declared.format, *(node.op.format for node in plan.nodes if isinstance(node.op, ConvertBoxes))]
-        return tv_tensors.BoundingBoxes(value, format=getattr(value, "format", formats[-1]), canvas_size=(0, 0))
+        return tv_tensors.BoundingBoxes(value, format=getattr(value, "format", declared.format), canvas_size=(0, 0))
     if isinstance(declared, KeyPoints):
         return tv_tensors.KeyPoints(
             value[value[..., 2] > 0][:, :2] if value.shape[-1] == 3 else value, canvas_size=(0, 0)

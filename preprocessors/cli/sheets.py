@@ -38,13 +38,12 @@ def cell(levels: torch.Tensor, targets: Sequence[Any] = (), names: Sequence[Any]
         raise ValueError(f"A result of shape {tuple(levels.shape)} cannot be shown. End the transform with one image.")
     rgb = levels[:3] if len(levels) >= 3 else levels[:1].expand(3, -1, -1)
     pixels = rgb.nan_to_num().round().clamp(0, 255).byte().permute(1, 2, 0).numpy().copy()
-    values = [value.cpu() for value in targets if isinstance(value, torch.Tensor)]
-    for mask in (value.numpy() for value in values if isinstance(value, tv_tensors.Mask)):
+    for mask in (value.numpy() for value in targets if isinstance(value, tv_tensors.Mask)):
         for number, plane in enumerate(mask) if mask.ndim == 3 else [(mask[mask != 0].astype(int), mask)]:
             pixels[plane != 0] = pixels[plane != 0] // 2 + _COLOURS[number % len(_COLOURS)] // 2
     picture = ImageOps.contain(Image.fromarray(pixels), (_CELL, _CELL))
     draw, scale = ImageDraw.Draw(picture), picture.width / pixels.shape[1]
-    for value in values:
+    for value in targets:
         if isinstance(value, tv_tensors.BoundingBoxes):
             for number, corners in enumerate(_corners(value) * scale):
                 colour = tuple(_COLOURS[number % len(_COLOURS)].tolist())

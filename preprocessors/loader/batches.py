@@ -64,7 +64,7 @@ class BatchMaker:
 
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
         labels, results = self._labels(read.columns, plan), {}
-        schema = self.annotations.schema(read.columns)
+        schema = self.annotations.schema(read.columns, plan)
         cells = cells_of(source, schema, read.columns)
         for column, output in self.naming.pairs or zip(read.images, read.images, strict=True):
             keys = pipe.keys(self.naming.ids(ids, read.columns), self.naming.epoch_or(request.epoch), output, repeats)

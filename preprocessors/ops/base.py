@@ -77,6 +77,11 @@ class Motion(Op):
     """An op that moves pixels in a way that targets can follow."""
 
     @property
+    def clamps(self) -> bool:
+        """False where torchvision takes this and the next op in one go, and so clamps boxes only after that."""
+        return True
+
+    @property
     def moves(self) -> bool:
         return True
 

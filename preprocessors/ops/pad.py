@@ -43,6 +43,10 @@ class PadToFit(Pad):
         missing = np.maximum(self.size - sizes, 0)
         return np.concatenate([missing // 2, (missing + 1) // 2], axis=1)
 
+    @property
+    def clamps(self) -> bool:
+        return False
+
     def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return stretching(1, np.rint((params[:, :2] + params[:, 2:]) / 2))  # torchvision rounds for boxes only
 
@@ -52,6 +56,11 @@ class Trim(Crop):
     """What negative padding does."""
 
     margins: Margins
+    pads_too: bool
+
+    @property
+    def clamps(self) -> bool:
+        return not self.pads_too
 
     def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
         left_over = sizes - self.margins[:2] - self.margins[2:]
@@ -71,7 +80,7 @@ def margins_of(padding: Any) -> Margins:
 def pad(transform: Any, margins: Margins, at_least: tuple[int, int] | None = None) -> tuple[Op, ...]:
     ops: list[Op] = []
     if min(margins) < 0:
-        ops.append(Trim(tuple(max(-margin, 0) for margin in margins)))
+        ops.append(Trim(tuple(max(-margin, 0) for margin in margins), max(margins) > 0))
     if max(margins) > 0 or at_least:
         border, fills = Border[transform.padding_mode.upper()], fills_of(transform)
         ops.append(PadBy(tuple(max(margin, 0) for margin in margins), at_least, border=border, fills=fills))

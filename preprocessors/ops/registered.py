@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -71,6 +72,13 @@ class Operation:
 
     def __repr__(self) -> str:
         return f"{self.__name__} (registered, {self.layout})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As a decorator it took its function's name, and pickle finds functions by name."""
+        module = sys.modules.get(getattr(self.function, "__module__", ""))
+        if inspect.isfunction(self.function) and getattr(module, self.function.__qualname__, None) is self:
+            self.function.__qualname__ += ".function"
+        return vars(self)
 
     def drawn(self, rng: np.random.Generator, height: int, width: int) -> dict[str, Any]:
         params = self.draw(rng, height, width) if self.draw else {}

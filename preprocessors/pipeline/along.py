@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow
@@ -49,12 +50,12 @@ def reading_columns(schema: Schema, columns: Mapping[str, Sequence[Any]], image:
     return lambda row, size, decoding: schema.read({name: columns[name][row] for name in names}, image, size, decoding)
 
 
-def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None) -> tuple[list[Any], Read]:
+def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, plan: Plan) -> tuple[list[Any], Read]:
     """The image in each nested sample, and how to read the rest. With `targets`, samples are dicts by column."""
-    schema = functools.cache(lambda columns, own: Schema(dict(own) | dict(targets or {}), columns))
+    schema = functools.cache(lambda columns, own: Schema(dict(own) | dict(targets or {}), columns, plan.sanitizers))
     found = []
     for row, sample in enumerate(samples):
-        if not (isinstance(sample, Mapping) if targets else nesting.is_nested(sample)):
+        if not (isinstance(sample, Mapping) if targets else nesting.is_sample(sample)):
             expected = "With targets=, each sample is a dict" if targets else "Where one sample is nested, all must be"
             raise TypeError(f"{expected}, and sample {row} is of type {type(sample).__name__}.")
         named = sample if targets else nesting.leaves(sample)
@@ -71,7 +72,12 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None) -
         if targets:
             own = implied({name: cell for name, cell in named.items() if name != image})
             return schema(tuple(named), tuple(own.items())).read(named, image, size, decoding)
-        return Sample.of(samples[row], named, image, decoding)
+        # ToImage makes an image of any array. Without it, one that is like the first must not stay behind.
+        axes = (2, 3) if isinstance(plan.conversion, v2.ToImage) else (3,) * isinstance(named[image], np.ndarray)
+        arrays = {name: leaf for name, leaf in named.items() if isinstance(leaf, np.ndarray) and leaf.ndim in axes}
+        return Sample.of(
+            samples[row], named, image, decoding, [name for name in arrays if arrays[name].shape[:2] == size]
+        )
 
     return [named[image] for named, image in found], read
 

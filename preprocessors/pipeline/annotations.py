@@ -76,9 +76,9 @@ class Annotations:
         if self.params_column in (*self.columns, *sources, *outputs):
             raise ValueError(f"params_column={self.params_column!r} would replace that column. Choose another name.")
 
-    def schema(self, columns: Collection[str]) -> Schema | None:
+    def schema(self, columns: Collection[str], plan: Plan | None) -> Schema | None:
         absent = self.optional and self.targets.keys().isdisjoint(columns)
-        return Schema(self.targets, columns) if self.targets and not absent else None
+        return Schema(self.targets, columns, plan.sanitizers if plan else ()) if self.targets and not absent else None
 
     def extras(self, schema: Schema | None, cells: Mapping[str, Any], image: str, output: str | None) -> Along:
         """`cells` has the schema's columns and `replay_column`. `output` is None where it is the only one."""
@@ -172,7 +172,7 @@ def conform_empty(rows: list[Any], shape: tuple[int, ...] | None = None) -> None
         empty = [i for i, row in enumerate(rows) if isinstance(row, torch.Tensor) and not row.numel()]
         if not empty:
             return
-        like = next((row for i, row in enumerate(rows) if i not in empty), None)
+        like = next((row for row in rows if not isinstance(row, torch.Tensor) or row.numel()), None)
         for i in empty:
             row = rows[i]
             if isinstance(like, list):

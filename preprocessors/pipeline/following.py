@@ -4,7 +4,6 @@ The kernels then look these draws up. So the image keeps its fusion, whatever ha
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,12 +27,11 @@ from preprocessors.pipeline import hooks, records, user_code
 from preprocessors.pipeline.fuse import Node, Run, specialise
 from preprocessors.pipeline.job import choices
 from preprocessors.targets import AppliedStep, Sample
-from preprocessors.targets.base import Move, Plain
-from preprocessors.targets.rasters import Raster
-from preprocessors.targets.sample import follow, in_batches
+from preprocessors.targets.base import Move
+from preprocessors.targets.rasters import Unmade
+from preprocessors.targets.sample import follow, sanitize
 
-# Has the kernels do what rasters owe. Each comes with its row, name and sample. True for the final results.
-Render = Callable[[list[tuple[int, str, Sample]], bool], list[BadRow]]
+Render = Callable[[list[Unmade], bool], list[BadRow]]  # has the kernels do what rasters owe; True for the final results
 
 
 @dataclass(slots=True)
@@ -103,10 +101,7 @@ class Following:
 
     def settle(self, rows: np.ndarray, final: bool = False) -> list[BadRow]:
         """Make the masks and further images of these rows."""
-        samples = [(row, self.trails[row].sample) for row in rows.tolist()]
-        rasters = [
-            (row, name, each) for row, each in samples for name, t in each.followers.items() if isinstance(t, Raster)
-        ]
+        rasters = [each for row in rows.tolist() for each in self.trails[row].sample.rasters(row)]
         with timing.stage(timing.TARGETS):
             return self.render(rasters, final) if rasters else []
 
@@ -121,12 +116,9 @@ class Following:
         """Run user code on whole samples, which are settled. Returns the images in its results."""
         for i, row in enumerate(rows.tolist()):
             trail = self.trails[row]
-            for target in trail.sample.targets.values():
-                if isinstance(target, Plain):
-                    target.detach()
             with self._blaming(row, f"After the step {step.name}: "):
-                whole = trail.sample.built(images[i], trail.sample.values())
-                result = user_code.call(step.name, _spreading(step.transform, whole), whole, self._name, row)
+                whole = hooks.for_user_code(step, trail.sample, images[i])
+                result = user_code.call(step.name, hooks.spreading(step.transform, whole), whole, self._name, row)
                 try:
                     images[i], sample = trail.sample.returned(result, self._decoding)
                 except TypeError as error:
@@ -219,23 +211,19 @@ class Following:
     def _follow(self, node: Node, rows: list[int], samples: list[Sample], move: Move) -> None:
         op = node.op
         if isinstance(op, Sanitize):
-            return self._sanitize(op, rows, samples, move.sizes)
+            return self._sanitize(op, rows, samples)
         if isinstance(op, Purify):
             for sample in samples:
                 sample.pure = True
         follow(samples, move)
 
-    def _sanitize(self, op: Sanitize, rows: list[int], samples: list[Sample], sizes: np.ndarray) -> None:
-        judged = []
-        for i, (row, sample) in enumerate(zip(rows, samples, strict=True)):
+    def _sanitize(self, op: Sanitize, rows: list[int], samples: list[Sample]) -> None:
+        groups = []
+        for row, sample in zip(rows, samples, strict=True):
             with self._blaming(row):
                 linked = sample.instances(op.needs, op.find_labels) if sample.first(op.needs) else {}
-                judged += [((i, [leader, *names]), sample.targets[leader]) for leader, names in linked.items()]
-        for targets, tags in in_batches(judged):
-            verdicts = targets[0].sound(targets, op, sizes[[i for i, _ in tags]])
-            for (i, names), sound in zip(tags, verdicts, strict=True):
-                for name in () if sound.all() else names:
-                    samples[i].targets[name].keep(sound)
+                groups += [(sample, leader, names) for leader, names in linked.items()]
+        sanitize(op, groups)
 
     def _leave(self, node: Node, rows: list[int]) -> None:
         for row in rows if self.watches and node.closes else ():
@@ -255,11 +243,7 @@ class Following:
             hooks.call_hook(self._hook, self.trails[row].sample, step, settle)
 
     def _settle_one(self, row: int, size: tuple[int, int], name: str) -> None:
-        sample = self.trails[row].sample
-        now, sample.size = sample.size, size
-        bad = self.render([(row, name, sample)], False)
-        sample.size = now
-        if bad:
+        if bad := self.render([Unmade(row, name, self.trails[row].sample.targets[name], size)], False):
             raise BadImage(bad[0].cause)
 
     def _alive(self, rows: list[int]) -> list[int]:
@@ -303,18 +287,6 @@ def _replayed(place: str, op: Op, trails: list[Trail], sizes: np.ndarray, params
     for trail in trails:
         (trail.replay or {}).pop(place, None)
     return params
-
-
-def _spreading(function: Callable[..., Any], sample: Any) -> Callable[[Any], Any]:
-    """Code written for `transform(image, target)` gets a tuple's members one by one."""
-    if isinstance(sample, tuple):
-        try:
-            signature = inspect.signature(getattr(function, "forward", function))
-            signature.bind(*sample)
-        except (TypeError, ValueError):
-            return function
-        return lambda members: function(*members)
-    return function
 
 
 def _size(image: Any) -> tuple[int, int] | None:

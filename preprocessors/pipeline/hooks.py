@@ -1,21 +1,25 @@
 """Users' code between steps: a hook that sees each one, and the rules of their own targets and operations."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from preprocessors.ops import parameters
 from preprocessors.ops.base import Motion
+from preprocessors.ops.lower import Call
 from preprocessors.ops.registered import Operation
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move, Plain, Size
-from preprocessors.targets.rasters import Raster, Twin
+from preprocessors.targets.rasters import Planes, Raster, Twin
 from preprocessors.targets.rules import Custom, find_rule
 
 CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
+_FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
 
 Hook = Callable[[AppliedStep, MutableMapping[str, Any]], Mapping[str, Any] | None]
 Settle = Callable[[str], None]  # has the kernels do what the target of this name owes
@@ -72,6 +76,37 @@ def call_hook(hook: Hook, sample: Sample, step: AppliedStep, settle: Settle) -> 
     if returned is not None and returned is not targets:
         targets.update(returned)
     sample.assign(targets.seen)
+
+
+def for_user_code(step: Call, sample: Sample, image: Any) -> Any:
+    """The whole sample, with nothing in it that is the caller's own."""
+    for name, target in sample.targets.items():
+        if isinstance(target, Plain):
+            target.detach()
+        elif isinstance(step.transform, _FLIPS) and getattr(getattr(target, "role", target), "flip_pairs", None):
+            raise TypeError(
+                f"{step.name} runs as written, and would not swap the pairs of {name!r}. Use torchvision's own flip."
+            )
+    values = sample.values()
+    # As an Image, depth would get the colour changes too.
+    masks = {
+        name: tv_tensors.Mask(values[name]) for name, target in sample.followers.items() if isinstance(target, Planes)
+    }
+    return sample.built(
+        image, values | {name: mask for name, mask in masks.items() if isinstance(values[name], tv_tensors.Image)}
+    )
+
+
+def spreading(function: Callable[..., Any], sample: Any) -> Callable[[Any], Any]:
+    """Code written for `transform(image, target)` gets a tuple's members one by one."""
+    if isinstance(sample, tuple):
+        try:
+            signature = inspect.signature(getattr(function, "forward", function))
+            signature.bind(*sample)
+        except (TypeError, ValueError):
+            return function
+        return lambda members: function(*members)
+    return function
 
 
 class _Targets(MutableMapping[str, Any]):

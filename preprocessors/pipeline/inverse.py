@@ -1,6 +1,7 @@
 """Take predictions on a transformed image back to the coordinates of its source."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,24 +11,27 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from preprocessors.errors import BadImage, BadRow
+from preprocessors.errors import BadImage
 from preprocessors.ops import undo
 from preprocessors.ops.base import Motion, Op
+from preprocessors.ops.cleanup import ConvertBoxes
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Crop
 from preprocessors.ops.pixels import Fan
 from preprocessors.pipeline import hooks, records
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.fuse import Node
+from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.rendering import render
 from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, Sample, Schema, nesting
 from preprocessors.targets.base import Move, Size
 from preprocessors.targets.coordinates import Coordinates, floats
-from preprocessors.targets.rasters import Planes, Twin
+from preprocessors.targets.rasters import Planes, Twin, Unmade
 from preprocessors.targets.sample import follow
 from preprocessors.targets.schema import implied
 
 _HEAT_MAP, _MASK = ExtraImage(interpolation="bilinear"), Mask(instances=False, fill=0)
+_PLACED = {"boxes", "masks", "keypoints"}  # what torchvision's models call their plain results
 _SEEN, _ALONE = "/seen", "prediction"  # the names of a mask of the pixels that were seen, and of a bare prediction
 
 
@@ -53,9 +57,17 @@ def restore(
                 _undo(samples[-1], node, move, functools.partial(_settle, execution, row, samples[-1]))
         except BadImage as error:
             raise ValueError(f"{execution.name(row)} cannot be restored: {error}") from None
-    rasters = [(row, name, each) for row, each in enumerate(samples) for name in _rasters(each)]
-    _check(execution, render(execution, rasters, False))
+    _make(execution, [raster for row, sample in enumerate(samples) for raster in sample.rasters(row)])
     return [_result(*pair, fill) for pair in zip(samples, predictions, strict=True)]
+
+
+def as_results(targets: Mapping[str, Any] | None, plan: Plan) -> dict[str, Any]:
+    """The declarations for what a plan makes of these targets."""
+    formats = [node.op.format for node in plan.nodes if isinstance(node.op, ConvertBoxes)]
+    return {
+        name: replace(declared, format=formats[-1].name) if formats and isinstance(declared, Boxes) else declared
+        for name, declared in (targets or {}).items()
+    }
 
 
 def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
@@ -88,6 +100,10 @@ def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, execut
     else:
         structure = prediction if nesting.is_nested(prediction) else {_ALONE: _typed(prediction)}
         sample = Sample.of(structure, nesting.leaves(structure), None, decoding)
+    for name in _PLACED.intersection(sample.targets).difference(sample.followers):
+        raise BadImage(
+            f"{name!r} is plain, and would stay as it is. Wrap it in a tv_tensor, or declare it in targets=."
+        )
     if not sample.followers:
         raise BadImage(
             "it holds nothing that has a place in the picture. Wrap boxes, points and masks in tv_tensors, "
@@ -129,8 +145,10 @@ def _typed(prediction: Any) -> Any:
     """A bare array is a heat map if it holds floats, and otherwise a mask."""
     if type(prediction) not in (torch.Tensor, np.ndarray) or prediction.ndim < 2:
         return prediction
-    if prediction.ndim == 2 and prediction.shape[1] <= 5:
-        raise BadImage("it is a plain array that looks like coordinates. Wrap it in BoundingBoxes or KeyPoints.")
+    if prediction.shape[-1] <= 5 or (prediction.ndim == 2 and prediction.shape[1] == 8):
+        raise BadImage(
+            "it is a plain array that looks like coordinates. Wrap it in the tv_tensor that says what it is."
+        )
     tensor = prediction if isinstance(prediction, torch.Tensor) else torch.tensor(prediction)
     return tensor.as_subclass(tv_tensors.Image if tensor.is_floating_point() else tv_tensors.Mask)
 
@@ -159,22 +177,13 @@ def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], 
 
 
 def _settle(execution: Execution, row: int, sample: Sample, size: Size, name: str) -> None:
-    now, sample.size = sample.size, size
-    _check(execution, render(execution, [(row, name, sample)], False))
-    sample.size = now
+    _make(execution, [Unmade(row, name, sample.targets[name], size)])
 
 
 def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
     results = sample.results()
     if _SEEN in results and not (seen := results.pop(_SEEN).as_subclass(torch.Tensor)).all():
-        if fill is None:
-            message = "Part of the source was cropped away, so inverse gives 0 there. Choose that value with fill=."
-            warnings.warn(message, stacklevel=5)
-        for name in results.keys() & _rasters(sample):
-            plain = results[name].as_subclass(torch.Tensor)
-            results[name] = torch.where(seen.to(plain.device), plain, plain.new_tensor(fill or 0)).as_subclass(
-                type(results[name])
-            )
+        results |= {name: _filled(name, results[name], seen, fill) for name in results.keys() & _rasters(sample)}
     if not nesting.is_nested(prediction):
         result = results[_ALONE]
         plain = type(prediction) in (torch.Tensor, np.ndarray)
@@ -187,6 +196,18 @@ def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
     return sample.built(None, {name: _beside(value, given.get(name)) for name, value in results.items()})
 
 
+def _filled(name: str, raster: torch.Tensor, seen: torch.Tensor, fill: float | None) -> torch.Tensor:
+    plain = raster.as_subclass(torch.Tensor)
+    if fill is None or (math.isnan(fill) and not plain.is_floating_point()):
+        message = f"Part of the source was cropped away, so inverse gives 0 there in {name!r}. Choose that with fill=."
+        warnings.warn(message, stacklevel=2)
+        fill = 0
+    value = torch.tensor(fill, dtype=torch.float64).to(plain)
+    if not plain.is_floating_point() and value.item() != fill:
+        raise ValueError(f"fill={fill} does not fit {name!r}, which is {plain.dtype}. Convert it, or choose another.")
+    return torch.where(seen.to(plain.device), plain, value).as_subclass(type(raster))
+
+
 def _beside(value: Any, given: Any) -> Any:
     return value.to(given.device) if isinstance(value, torch.Tensor) and isinstance(given, torch.Tensor) else value
 
@@ -195,6 +216,6 @@ def _rasters(sample: Sample) -> list[str]:
     return [name for name, target in sample.followers.items() if isinstance(target, Planes)]
 
 
-def _check(execution: Execution, bad: list[BadRow]) -> None:
-    if bad:
+def _make(execution: Execution, rasters: list[Unmade]) -> None:
+    if bad := render(execution, rasters, False):
         raise ValueError(f"{execution.name(bad[0].position)} cannot be restored: {bad[0].cause}")

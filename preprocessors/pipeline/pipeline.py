@@ -32,7 +32,7 @@ from preprocessors.pipeline.explain import explain
 from preprocessors.pipeline.following import Trail
 from preprocessors.pipeline.groups import Group
 from preprocessors.pipeline.hooks import CANVASED, Hook
-from preprocessors.pipeline.inverse import restore
+from preprocessors.pipeline.inverse import as_results, restore
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.results import Result
@@ -40,7 +40,7 @@ from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.threads import Threads
 from preprocessors.pipeline.views import run_views, split
 from preprocessors.targets import Declaration, Schema
-from preprocessors.targets.nesting import is_nested
+from preprocessors.targets.nesting import is_sample
 
 logger = logging.getLogger("tvprep")
 
@@ -145,15 +145,17 @@ class Pipeline:
         samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
         check_one_each("id", ids, samples)
         check_one_each("params dict", params, samples)
-        read = None
-        if isinstance(samples, list) and (self.targets or any(map(is_nested, samples))):
-            samples, read = along.reading_samples(samples, self.targets)
+        read, plan = None, self.plan()
+        if isinstance(samples, list) and (self.targets or any(map(is_sample, samples))):
+            samples, read = along.reading_samples(samples, self.targets, plan)
 
         def name(row: int) -> str:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
 
         keys = self.keys(self.count_rows(len(samples)) if ids is None else ids, epoch)
-        result = self.run(samples, keys, name, labels=labels, extras=Along(read, return_params, params, whole=True))
+        result = self.run(
+            samples, keys, name, plan, labels=labels, extras=Along(read, return_params, params, whole=True)
+        )
         self.note_skipped(result.bad, name)
         results = result.images if labels is None else (result.images, result.labels)
         return (results, result.params) if return_params else results
@@ -182,13 +184,13 @@ class Pipeline:
         if self.plan().views:
             raise ValueError("Each view has an inverse of its own. Use a Pipeline of that view's transform.")
         execution, _ = self._execution(Execution, self.plan(), np.zeros(len(params), np.int64), name)
-        return restore(execution, list(predictions), params, targets or self.targets, fill)
+        return restore(execution, list(predictions), params, targets or as_results(self.targets, self.plan()), fill)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for samples like this one, or by default for encoded images."""
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
-        if is_nested(sample):
-            (sample,), _ = along.reading_samples([sample], self.targets)
+        if is_sample(sample):
+            (sample,), _ = along.reading_samples([sample], self.targets, plan)
         if sample is not None and not isinstance(sample, FILES):
             groups, bad = gather([sample], self.decoding, self.layout, plan.conversion is not None)
             if bad:

@@ -14,6 +14,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Become
 from preprocessors.ops.dice import digest
 from preprocessors.ops.lower import Call, Native, Step
@@ -67,6 +68,10 @@ class Plan:
         if any(view.mixes for view in plan.views.values()):
             raise ValueError("MixUp and CutMix would mix the labels once for each view. Use them with one view.")
         return plan
+
+    @functools.cached_property
+    def sanitizers(self) -> list[Sanitize]:
+        return [node.op for node in self.nodes if isinstance(node.op, Sanitize)]
 
     @functools.cached_property
     def after_first_step(self) -> "Plan":

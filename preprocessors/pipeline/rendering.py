@@ -23,22 +23,11 @@ from preprocessors.pipeline.fuse import Node, Run
 from preprocessors.pipeline.groups import Group, in_order
 from preprocessors.pipeline.on_cpu import OnCpu
 from preprocessors.pipeline.samples import gather
-from preprocessors.targets import ExtraImage, Mask, Sample
-from preprocessors.targets.rasters import Planes, Raster, Twin
+from preprocessors.targets import ExtraImage, Mask
+from preprocessors.targets.rasters import Planes, Raster, Twin, Unmade
 from preprocessors.targets.sample import naming
 
 _NARROWABLE = (torch.int16, torch.int32, torch.int64)
-
-
-class _Item(NamedTuple):
-    row: int
-    name: str
-    sample: Sample
-    target: Any
-
-    @property
-    def first_size(self) -> tuple[int, int]:
-        return tuple(self.target.owed[0].size) if self.target.owed else self.sample.size
 
 
 class _Carrier(NamedTuple):
@@ -78,18 +67,17 @@ class _Carrier(NamedTuple):
         return torch.tensor([value], dtype=torch.float64).to(self.dtype).view(torch.uint8).tolist()
 
 
-def render(execution: Execution, rasters: list[tuple[int, str, Sample]], final: bool) -> list[BadRow]:
+def render(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
     """Afterwards each raster owes nothing and is not the caller's own. With `final`, it is on the device."""
-    items = [_Item(row, name, sample, sample.targets[name]) for row, name, sample in rasters]
     bad = _render_planes(execution, [item for item in items if isinstance(item.target, Planes)], final)
-    twins: dict[Hashable, list[_Item]] = defaultdict(list)
+    twins: dict[Hashable, list[Unmade]] = defaultdict(list)
     for item in items:
         if isinstance(item.target, Twin):
             twins[item.name, _ops(item.target)].append(item)
     return bad + [row for alike in twins.values() for row in _render_twins(execution, alike, final)]
 
 
-def _render_planes(execution: Execution, items: list[_Item], final: bool) -> list[BadRow]:
+def _render_planes(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
     bad, opened = [], {}
 
     def decode(number: int, _: int) -> None:
@@ -104,12 +92,12 @@ def _render_planes(execution: Execution, items: list[_Item], final: bool) -> lis
 
     assert isinstance(execution.cpu, OnCpu)
     execution.cpu.threads.share(decode, len(items), 1)
-    batches: dict[Any, list[tuple[_Item, torch.Tensor]]] = defaultdict(list)
+    batches: dict[Any, list[tuple[Unmade, torch.Tensor]]] = defaultdict(list)
     for number, planes in sorted(opened.items()):
         item = items[number]
         target, dtype = item.target, item.target.dtype or planes.dtype
         if not planes.numel():
-            target.assign(planes.new_zeros(*planes.shape[:-2], *item.sample.size, dtype=dtype))
+            target.assign(planes.new_zeros(*planes.shape[:-2], *item.size, dtype=dtype))
         elif not target.owed:
             target.assign(planes.to(dtype, copy=target.is_borrowed))
         else:
@@ -130,7 +118,7 @@ def _render_planes(execution: Execution, items: list[_Item], final: bool) -> lis
     return bad
 
 
-def _render_twins(execution: Execution, items: list[_Item], final: bool) -> list[BadRow]:
+def _render_twins(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
     """They have one name and owe the same ops."""
     by_row = {item.row: item for item in items}
     groups, unread = gather([item.target.content for item in items], execution.decoding, None, True)
@@ -174,7 +162,7 @@ def _render_twins(execution: Execution, items: list[_Item], final: bool) -> list
     ]
 
 
-def _check_size(size: Any, item: _Item) -> None:
+def _check_size(size: Any, item: Unmade) -> None:
     if tuple(size) != item.first_size:
         raise BadImage("it is {}×{}, and the image is {}×{}. Make them agree.".format(*size, *item.first_size))
 
@@ -190,7 +178,7 @@ def _run(ops: tuple[Op, ...]) -> Run:
     return Run(tuple(Node(op, number, step) for number, op in enumerate(ops)), copies=True)
 
 
-def _looking_up(items: list[_Item]) -> Any:
+def _looking_up(items: list[Unmade]) -> Any:
     owed = {item.row: item.target.owed for item in items}
     return lambda op, salt, rows, sizes: np.array([owed[row][salt].params for row in rows.tolist()])
 

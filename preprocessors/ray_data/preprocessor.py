@@ -224,7 +224,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         if not stored or set(self.columns).isdisjoint(self.output_columns):
             return dataset
         self._views.check_columns(columns)
-        stale = stored_targets.left_out(self._views.annotations.schema(columns), stored, columns)
+        stale = stored_targets.left_out(self._views.schema(columns), stored, columns)
         return (
             dataset.select_columns([name for name in columns if name not in stale]) if stale & {*columns} else dataset
         )
@@ -297,7 +297,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     def _target_inputs(self) -> list[str]:
         """All that the targets may be read from, whichever of them the data has."""
         annotations = self._views.annotations
-        schema = annotations.schema([*annotations.columns, *annotations.notes, "labels"])
+        schema = annotations.schema([*annotations.columns, *annotations.notes, "labels"], None)
         return schema.columns if schema else []
 
     @property

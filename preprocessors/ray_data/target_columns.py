@@ -88,7 +88,7 @@ def _cells(column: Any, declared: Declaration | None, lists: pa.DataType | None)
             cells = [cell.tolist() if getattr(cell, "dtype", None) == np.dtype(object) else cell for cell in cells]
             return [_numbers(cell, np.float32, 1) if has_coordinates else cell for cell in cells]
         return cells
-    (depth, leaf), cells = _nesting(lists), pa.array(column).to_pylist()
+    (depth, leaf), cells = _nesting(lists), (pa.array(column) if isinstance(column, pd.Series) else column).to_pylist()
     if not (has_coordinates or _is_number(leaf)) or isinstance(declared, type):
         return cells
     # Whether a block's lists hold integers or floats can be chance, so coordinates are always floats.
@@ -96,7 +96,7 @@ def _cells(column: Any, declared: Declaration | None, lists: pa.DataType | None)
 
 
 def _numbers(cell: Any, dtype: Any, depth: int) -> Any:
-    if not isinstance(cell, list):
+    if not isinstance(cell, list) or None in cell:
         return cell
     try:
         return np.array(cell, dtype) if cell else np.zeros((0, 0, 2)[:depth] if depth > 2 else 0, dtype)

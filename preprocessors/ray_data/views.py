@@ -15,11 +15,13 @@ from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.along import Along
 from preprocessors.pipeline.annotations import Annotations, as_text, notes_of, prefix_of
 from preprocessors.pipeline.arguments import name_row
+from preprocessors.pipeline.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
 from preprocessors.pipeline.user_code import seed_generators
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Batch, Cells
 from preprocessors.ray_data.target_columns import PerRow
+from preprocessors.targets import Schema
 
 Namer = Callable[[int], str]  # describes a position in a batch, for an error
 
@@ -60,24 +62,29 @@ class Views:
         run: Callable[..., Result] | None = None,
     ) -> Applied:
         """`cells` are the image columns, where the caller has read them already. `run` replaces `Pipeline.run`."""
-        present = batches.column_names(batch)
-        self.check_columns(present)
+        present, plan = batches.column_names(batch), self.pipeline.plan()
+        self.check_columns(present, plan)
         cells = cells or {column: batches.cells_of(batch[column]) for column in self.columns}
         id_column = self.id_column or ("row_id" if "row_id" in present else None)
         given = None if id_column is None else batches.values_of(batch[id_column])
         ids = self._count_rows(len(cells[self.columns[0]])) if given is None else given
         results: dict[str, tuple[Result, Namer]] = {}
-        run, labels = run or self.pipeline.run, self.labels_of(batch)
+        run, labels = run or self.pipeline.run, self.labels_of(batch, plan)
         for column, output, extras in zip(self.columns, self.outputs, self.extras_of(batch), strict=True):
             name = functools.partial(_name, batch, column, given)
-            keys = self.pipeline.keys(ids, self._epoch(), column if self.pipeline.plan().views else output)
-            result = run(cells[column], keys, name, among_colour=column in among_colour, labels=labels, extras=extras)
+            keys = self.pipeline.keys(ids, self._epoch(), column if plan.views else output)
+            result = run(
+                cells[column], keys, name, plan, among_colour=column in among_colour, labels=labels, extras=extras
+            )
             results[output] = result, name
         return self.align(batch, results)
 
+    def schema(self, columns: list[str]) -> Schema | None:
+        return self.annotations.schema(columns, self.pipeline.plan()) if self.annotations.targets else None
+
     def extras_of(self, batch: Batch) -> list[Along]:
         """What goes along with each of `outputs`."""
-        annotations, schema = self.annotations, self.annotations.schema(batches.column_names(batch))
+        annotations, schema = self.annotations, self.schema(batches.column_names(batch))
         cells = target_columns.read(batch, schema.columns if schema else (), annotations.targets, self.known or {})
         if annotations.replay_column:
             cells[annotations.replay_column] = batches.objects_of(batch[annotations.replay_column])
@@ -123,24 +130,27 @@ class Views:
 
     def annotation_outputs(self, present: list[str]) -> list[str]:
         """The columns of targets and parameters that are written, for data with the columns `present`."""
-        annotations, schema = self.annotations, self.annotations.schema(present)
+        annotations, schema = self.annotations, self.schema(present)
         names = dict.fromkeys([*schema.columns, *annotations.notes] if schema else ())
         targets = [self.prefix(view) + name for view in self.image_outputs for name in names]
         return targets + ([annotations.params_column] if annotations.params_column else [])
 
-    def labels_of(self, batch: Batch) -> Any:
+    def labels_of(self, batch: Batch, plan: Plan | None = None) -> Any:
         """None unless the pipeline mixes them."""
-        return batches.labels_of(batch[self.label_column]) if self.pipeline.plan().mixes else None
+        return batches.labels_of(batch[self.label_column]) if (plan or self.pipeline.plan()).mixes else None
 
     @property
     def inputs(self) -> list[str]:
         """Every column that must be there."""
-        labels = [self.label_column] if self.pipeline.plan().mixes else []
+        return self._inputs(self.pipeline.plan())
+
+    def _inputs(self, plan: Plan) -> list[str]:
+        labels = [self.label_column] if plan.mixes else []
         named = [name for name in (self.id_column, self.annotations.replay_column) if name]
         return [*self.columns, *named, *labels, *(() if self.annotations.optional else self.annotations.columns)]
 
-    def check_columns(self, names: list[str]) -> None:
-        batches.require(self.inputs, names)
+    def check_columns(self, names: list[str], plan: Plan | None = None) -> None:
+        batches.require(self._inputs(plan or self.pipeline.plan()), names)
         followed = [name for name in names if notes_of(name)[1] in names]  # by an earlier preprocessor
         if not followed or self.pipeline.targets is not None or set(self.columns).isdisjoint(self.image_outputs):
             return

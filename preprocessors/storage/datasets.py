@@ -11,11 +11,15 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
+from torchvision.transforms.v2 import functional as F
 from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask, TVTensor
 
 from preprocessors.storage.columns import LABEL
 from preprocessors.storage.folders import match_classes
 from preprocessors.storage.options import PackOptions
+from preprocessors.targets import Boxes
+from preprocessors.targets.nesting import PICTURES
+from preprocessors.targets.rules import is_custom
 from preprocessors.targets.schema import implied
 
 Row = dict[str, Any]
@@ -60,19 +64,29 @@ def from_dataset(source: Any, classes: Sequence[str] | None, options: PackOption
 
     for i in range(min(len(source), _ROWS_PEEKED) if options.targets is None else 0):
         try:
-            first = peeked[i] = _to_row(item(i), options.columns)
+            peeked[i] = _to_row(as_given := _named(item(i), options.columns), options.columns)
         except Exception as error:
             peeked[i] = error
             continue
-        typed = {name: v for name, v in first.items() if isinstance(v, _TARGETS) and name not in options.columns}
-        options = replace(options, targets={name: _as_declared(value) for name, value in typed.items()} or None)
+        options = replace(options, targets=_implied_targets(as_given, options.columns) or None)
         break
     return with_classes(Input(len(source), row, own_classes), classes), options
 
 
-def _as_declared(value: Any) -> Any:
-    declared: Any = implied({"": value})[""]
-    return replace(declared, clamping_mode=value.clamping_mode) if isinstance(value, BoundingBoxes) else declared
+def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+    """What torchvision would move with the image. A picture of another size, such as a thumbnail, stays as it is."""
+    size = _size(row.get(columns[0]))
+    cells = {name: value for name, value in row.items() if name not in columns and not is_custom(type(value))}
+    cells = {name: value for name, value in cells.items() if not isinstance(value, PICTURES) or _size(value) == size}
+    return {
+        name: replace(declared, clamping_mode=cells[name].clamping_mode) if isinstance(declared, Boxes) else declared
+        for name, declared in implied(cells).items()
+    }
+
+
+def _size(image: Any) -> list[int] | None:
+    is_image = isinstance(image, Image.Image) or (isinstance(image, torch.Tensor) and image.ndim > 1)
+    return F.get_size(image) if is_image else None
 
 
 def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
@@ -131,7 +145,7 @@ def _joined(dataset: ConcatDataset[Any]) -> tuple[Callable[[int], Any], list[str
     return item, names[0] if all(classes == names[0] for classes in names) else None
 
 
-def _to_row(item: Any, columns: Sequence[str]) -> Row:
+def _named(item: Any, columns: Sequence[str]) -> Mapping[str, Any]:
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
     elif isinstance(item, tuple | list):
@@ -143,14 +157,20 @@ def _to_row(item: Any, columns: Sequence[str]) -> Row:
                 raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
             item = {name: item[name] for name in columns} | dict(target)
         elif isinstance(target, Image.Image):  # a mask, whose values are class numbers even if it has a palette
-            item[LABEL] = np.array(target)
+            values = np.array(target)
+            is_mask = values.ndim == 2 and _size(target) == _size(item[columns[0]])
+            item[LABEL] = Mask(values) if is_mask else values
     elif not isinstance(item, Mapping):
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):
         raise NotARow(f"its keys {list(item)} are not all strings")
+    return item
+
+
+def _to_row(item: Any, columns: Sequence[str]) -> Row:
     return {
         name: value.detach().to("cpu", copy=True) if isinstance(value, _TARGETS) else _detach(value)
-        for name, value in item.items()
+        for name, value in _named(item, columns).items()
     }
 
 

@@ -80,8 +80,8 @@ class Plain(Target):
         """Before user code gets it, since that may write into it."""
         if isinstance(self.content, torch.Tensor):
             self.content = self.content.clone()
-        elif isinstance(self.content, np.ndarray | list):
-            self.content = copy.copy(self.content)
+        elif self.kind is not object or isinstance(self.content, np.ndarray | list | dict):
+            self.content = copy.deepcopy(self.content)
 
     def count(self) -> int | None:
         sized = hasattr(self.content, "__len__") and getattr(self.content, "shape", None) != ()
@@ -94,8 +94,8 @@ class Plain(Target):
             self.content = self.content[wanted]
 
 
-def as_array(value: Any) -> np.ndarray:
-    """A cell as a new array of numbers. Python's floats become float32, as in torch."""
+def as_array(value: Any, floats: type = np.float32) -> np.ndarray:
+    """A cell as a new array of numbers. Python's floats become `floats`."""
     if isinstance(value, torch.Tensor):
         value = value.as_subclass(torch.Tensor)
         return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True))
@@ -106,9 +106,11 @@ def as_array(value: Any) -> np.ndarray:
     except ValueError:
         raise BadImage("its entries differ in length. Give each the same number of values.") from None
     if array.dtype.kind not in "biuf":
-        raise BadImage(f"it holds {'nulls' if array.dtype == object else array.dtype}, not numbers. Correct it.")
+        raise BadImage(
+            f"it holds {'nulls or objects' if array.dtype == object else array.dtype}, not numbers. Correct it."
+        )
     from_python = array.dtype == np.float64 and not isinstance(value, np.ndarray)
-    return array.astype(np.float32 if from_python else array.dtype.newbyteorder("="), copy=False)
+    return array.astype(floats if from_python else array.dtype.newbyteorder("="), copy=False)
 
 
 def as_coordinates(value: Any) -> np.ndarray:

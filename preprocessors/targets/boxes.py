@@ -15,7 +15,6 @@ from preprocessors.ops.cleanup import ClampBoxes, ConvertBoxes, SanitizeBoxes, S
 from preprocessors.ops.geometry import Flip, Geometry, Resample
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.matrices import mapped
-from preprocessors.ops.pad import PadToFit
 from preprocessors.targets.base import Move, Size, as_array, as_coordinates
 from preprocessors.targets.coordinates import Coordinates, floats, scaled
 
@@ -65,8 +64,7 @@ class BoxSet(Coordinates):
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
         op, first = move.op, targets[0]
         if isinstance(op, SetClamping):
-            for target in targets:
-                target.clamping = op.mode
+            _set_clamping(targets, op.mode)
         elif isinstance(op, ConvertBoxes):
             for target in targets:
                 target.coords, target.format = _converted(target.coords, target.format, op.format), op.format
@@ -82,11 +80,11 @@ class BoxSet(Coordinates):
 
     @classmethod
     def _move(cls, targets: Sequence[Self], move: Move, op: Motion) -> None:
-        if isinstance(op, PadToFit):  # torchvision takes CenterCrop in one go, and clamps only after it
+        if not op.clamps:
             mode = targets[0].clamping
-            cls.follow(targets, move._replace(op=SetClamping(None)))
+            _set_clamping(targets, None)
             super()._move(targets, move, op)
-            return cls.follow(targets, move._replace(op=SetClamping(mode)))
+            return _set_clamping(targets, mode)
         if not isinstance(op, CropByOverlap):
             return super()._move(targets, move, op)
         owners, coords = cls.joined(targets)
@@ -135,6 +133,11 @@ class BoxSet(Coordinates):
         else:  # the corners keep their sense of rotation
             corners = _converted(self.coords, self.format, Format.XYXYXYXY)[:, [1, 0, 7, 6, 5, 4, 3, 2]].copy()
             self.coords = _converted(corners, Format.XYXYXYXY, self.format)
+
+
+def _set_clamping(targets: Sequence[BoxSet], mode: str | None) -> None:
+    for target in targets:
+        target.clamping = mode
 
 
 def _converted(coords: np.ndarray, old: Format, new: Format) -> np.ndarray:

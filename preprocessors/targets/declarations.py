@@ -16,7 +16,7 @@ class Boxes:
     Args:
         format: One of torchvision's: XYXY, XYWH, CXCYWH, or the rotated XYWHR, CXCYWHR and XYXYXYXY.
         labels: The columns with an entry for each box, which goes when its box does. They may be targets too.
-            By default the column "labels", if there is one.
+            By default the column "labels", and any that SanitizeBoundingBoxes's `labels_getter` picks.
         clamping_mode: "soft", "hard" or None, as for `tv_tensors.BoundingBoxes`.
     """
 
@@ -28,7 +28,7 @@ class Boxes:
     def __post_init__(self) -> None:
         if self.clamping_mode not in ("soft", "hard", None):
             raise ValueError(f"clamping_mode must be 'soft', 'hard' or None, not {self.clamping_mode!r}.")
-        _set(self, format=box_format(self.format).name, labels=None if self.labels is None else _names(self.labels))
+        _set(self, format=box_format(self.format).name, labels=_names(self.labels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,13 @@ class KeyPoints:
     Args:
         flip_pairs: Numbers of points that swap places in a mirror, such as the eyes.
         visibility: A column of flags (K) or (N, K). A flag becomes 0 when its point leaves the picture.
-        labels: The columns with an entry for each group of points, for SanitizeKeyPoints.
+        labels: The columns with an entry for each group of points. By default, those that SanitizeKeyPoints picks.
     """
 
     flip_pairs: Pairs = ()
     _: KW_ONLY
     visibility: str | None = None
-    labels: Sequence[str] = ()
+    labels: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         _set(self, flip_pairs=_pairs(self.flip_pairs), labels=_names(self.labels))
@@ -95,7 +95,9 @@ def _set(declaration: Any, **values: Any) -> None:
         object.__setattr__(declaration, name, value)
 
 
-def _names(columns: str | Iterable[str]) -> tuple[str, ...]:
+def _names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
     return (columns,) if isinstance(columns, str) else tuple(columns)
 
 

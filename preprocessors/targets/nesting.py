@@ -16,11 +16,18 @@ from preprocessors.targets.rules import is_custom
 PICTURES = (tv_tensors.Image, tv_tensors.Video, PIL.Image.Image)
 
 
+def is_sample(value: Any) -> bool:
+    return isinstance(value, tuple) or is_nested(value)
+
+
 def is_nested(value: Any) -> bool:
-    """A list of numbers or names is one value."""
-    if isinstance(value, list | tuple) and not is_custom(type(value)):
-        return not all(isinstance(member, Number | str) for member in value)
-    return isinstance(value, Mapping) and not is_custom(type(value))
+    """A list of numbers or names, or of such lists, is one value."""
+    return isinstance(value, Mapping | list | tuple) and not is_custom(type(value)) and not _is_literal(value)
+
+
+def is_palette(value: Any) -> bool:
+    """Beside another image, such a one is a mask."""
+    return isinstance(value, PIL.Image.Image) and value.mode == "P"
 
 
 def leaves(structure: Any) -> dict[str, Any]:
@@ -51,11 +58,20 @@ def _rank(name: str, leaf: Any, first: bool) -> int:
     if isinstance(leaf, tv_tensors.TVTensor) and not isinstance(leaf, PICTURES):
         return 0
     axes = leaf.ndim if isinstance(leaf, torch.Tensor | np.ndarray) else 0
-    if name == "image" or isinstance(leaf, PICTURES):
-        return 3 + (name == "image")
-    if axes > 2 or isinstance(leaf, bytes | bytearray | memoryview):
-        return 2
-    return int(axes == 2 or isinstance(leaf, os.PathLike) or (first and isinstance(leaf, str)))
+    is_file = isinstance(leaf, bytes | bytearray | memoryview | os.PathLike)
+    is_path = isinstance(leaf, str) and bool(os.path.splitext(leaf)[1])
+    ranks = (
+        is_file or axes == 2 or (first and isinstance(leaf, str)),
+        axes > 2,
+        name == "image" or (name == "/0" and (is_file or is_path)),
+        isinstance(leaf, PICTURES),
+        name == "image" and not isinstance(leaf, str),
+    )
+    return max((rank for rank, holds in enumerate(ranks, start=1) if holds), default=0)
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if isinstance(value, list | tuple) else isinstance(value, Number | str)
 
 
 def _members(structure: Any) -> Any:

@@ -21,7 +21,7 @@ class PointSet(Coordinates):
     kind = tv_tensors.KeyPoints
 
     def __init__(self, value: Any, pairs: Pairs = (), flags: Plain | None = None) -> None:
-        self.pairs, self.flags = pairs, flags
+        self.flip_pairs, self.flags = pairs, flags
         self.assign(value)
 
     def assign(self, value: Any) -> None:
@@ -40,8 +40,8 @@ class PointSet(Coordinates):
                 raise BadImage(f"it has {coords.shape[:-1]} points and {visible.shape} flags. Give a flag for each.")
         if (visible & ~np.isfinite(coords).all(axis=-1)).any():
             raise BadImage("a point has a NaN or infinite coordinate. Correct it, or give it the visibility 0.")
-        if self.pairs and coords.size:
-            self._order = mirrored_order(self.pairs, coords.shape[-2])
+        if self.flip_pairs and coords.size:
+            self._order = mirrored_order(self.flip_pairs, coords.shape[-2])
         self.coords = coords
 
     def value(self, size: Size) -> tv_tensors.KeyPoints:
@@ -95,7 +95,7 @@ class PointSet(Coordinates):
         self._mirror()
 
     def _mirror(self) -> None:
-        if self.pairs and self.coords.size:
+        if self.flip_pairs and self.coords.size:
             self.coords = self.coords.take(self._order, axis=-2)
             self._edit_flags(order=self._order)
 

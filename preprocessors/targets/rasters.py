@@ -38,6 +38,19 @@ class Raster(Target):
             target.owed.append(Owed(move.op, size, params))
 
 
+class Unmade(NamedTuple):
+    """A raster that the kernels are to make."""
+
+    row: int
+    name: str
+    target: Any
+    size: Size  # that it will have
+
+    @property
+    def first_size(self) -> Size:
+        return tuple(self.target.owed[0].size) if self.target.owed else self.size
+
+
 class Planes(Raster):
     """A mask, or a further image that gets only the geometry. Each plane moves alone."""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from torchvision import tv_tensors
 from preprocessors import codecs
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Kind
+from preprocessors.ops.cleanup import Sanitize
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Move, Plain, Size, Target
 from preprocessors.targets.boxes import BoxSet
 from preprocessors.targets.declarations import Mask
 from preprocessors.targets.points import PointSet
-from preprocessors.targets.rasters import Planes, Twin
+from preprocessors.targets.rasters import Planes, Raster, Twin, Unmade
 from preprocessors.targets.rules import Custom, is_custom
 
 _MASK = Mask()
@@ -34,12 +35,21 @@ class Sample:
         self.pure = False  # whether results are to be plain tensors
 
     @classmethod
-    def of(cls, structure: Any, named: Mapping[str, Any], image: str | None, decoding: codecs.Decoding) -> "Sample":
-        """`named` are the structure's leaves."""
+    def of(
+        cls,
+        structure: Any,
+        named: Mapping[str, Any],
+        image: str | None,
+        decoding: codecs.Decoding,
+        twins: Collection[str] = (),
+    ) -> "Sample":
+        """`named` are the structure's leaves. `twins` are further images, though their class does not say so."""
         targets: dict[str, Target] = {}
         for name, leaf in named.items():
             with naming(name):
-                targets[name] = Plain(None) if name == image else recognised(leaf, decoding)
+                targets[name] = (
+                    Plain(None) if name == image else Twin(leaf) if name in twins else recognised(leaf, decoding)
+                )
         return cls(structure, image, targets)
 
     def fit(self, size: Size) -> None:
@@ -66,7 +76,7 @@ class Sample:
 
     def returned(self, structure: Any, decoding: codecs.Decoding) -> tuple[Any, "Sample"]:
         """The image and the sample in what a step that ran as written has returned."""
-        named = nesting.leaves(structure) if nesting.is_nested(structure) else {}
+        named = nesting.leaves(structure) if nesting.is_sample(structure) else {}
         image = self.image if self.image in named else nesting.image_name(named)
         if image is None:
             raise TypeError("It must return a sample, as it received one.")
@@ -90,6 +100,9 @@ class Sample:
     def built(self, image: Any, values: dict[str, Any]) -> Any:
         """The structure, around these values."""
         return nesting.rebuilt(self.structure, iter((values | {self.image: image} if self.image else values).values()))
+
+    def rasters(self, row: int) -> list[Unmade]:
+        return [Unmade(row, name, each, self.size) for name, each in self.followers.items() if isinstance(each, Raster)]
 
     def first(self, kind: type | None) -> str | None:
         return next((name for name, target in self.followers.items() if target.kind is kind), None)
@@ -126,7 +139,22 @@ def recognised(leaf: Any, decoding: codecs.Decoding) -> Target:
         return PointSet(leaf)
     if isinstance(leaf, tv_tensors.Mask):
         return Planes(leaf, _MASK, decoding)
+    if nesting.is_palette(leaf):
+        return Planes(np.array(leaf)[None], _MASK, decoding)
     return Twin(leaf) if isinstance(leaf, nesting.PICTURES) else Plain(leaf)
+
+
+def sanitize(op: Sanitize, groups: Sequence[tuple[Sample, str, Sequence[str]]]) -> None:
+    """Each group is a sample, its target to judge, and those that go with it. Groups may share all their targets."""
+    verdicts: dict[frozenset[Target], np.ndarray] = {}
+    for judged, alike in in_batches((group, group[0].targets[group[1]]) for group in groups):
+        found = judged[0].sound(judged, op, np.array([sample.size for sample, _, _ in alike]))
+        for (sample, leader, names), sound in zip(alike, found, strict=True):
+            members = frozenset(sample.targets[name] for name in (leader, *names))
+            verdicts[members] = verdicts[members] & sound if members in verdicts else sound
+    for members, sound in verdicts.items():
+        for target in () if sound.all() else members:
+            target.keep(sound)
 
 
 def follow(samples: Sequence[Sample], move: Move) -> None:

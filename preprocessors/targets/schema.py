@@ -1,19 +1,22 @@
 """Rows whose targets are declared by column."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from preprocessors import codecs
 from preprocessors.errors import BadImage
-from preprocessors.ops.cleanup import box_format
+from preprocessors.ops.cleanup import Sanitize, box_format
 from preprocessors.targets.base import Plain, Size, Target, as_array, as_coordinates
 from preprocessors.targets.boxes import BoxSet
 from preprocessors.targets.declarations import Boxes, Declaration, ExtraImage, KeyPoints, Mask
-from preprocessors.targets.nesting import PICTURES
+from preprocessors.targets.nesting import PICTURES, is_nested, is_palette, leaves
 from preprocessors.targets.points import PointSet
 from preprocessors.targets.rasters import Planes, Twin
 from preprocessors.targets.rules import Custom, FullImage, is_custom
@@ -21,6 +24,7 @@ from preprocessors.targets.sample import Sample, naming
 
 FORMAT, CANVAS = "{}_format", "{}_canvas_size"  # the columns that say what a plain array of coordinates cannot
 _FLAGS = "{}_visibility"  # where a third coordinate is kept apart on the way
+_DEFAULT_GETTER = v2.SanitizeBoundingBoxes()._labels_getter
 _KINDS = {
     Boxes: tv_tensors.BoundingBoxes,
     Mask: tv_tensors.Mask,
@@ -30,9 +34,14 @@ _KINDS = {
 
 
 class Schema:
-    """`targets=`, checked against the columns that there are. With None for those, only the declarations are."""
+    """`targets=`, checked against the columns that there are. With None for those, only the declarations are.
 
-    def __init__(self, targets: Mapping[str, Declaration], columns: Collection[str] | None) -> None:
+    Boxes and points that name no labels get those that the transform's `sanitizers` would find.
+    """
+
+    def __init__(
+        self, targets: Mapping[str, Declaration], columns: Collection[str] | None, sanitizers: Sequence[Sanitize] = ()
+    ) -> None:
         if not isinstance(targets, Mapping):
             raise TypeError(f"targets must be a dict by column, such as {{'boxes': Boxes('XYXY')}}, not {targets!r}.")
         self.targets = dict(targets)
@@ -42,8 +51,10 @@ class Schema:
         flags = []
         for name, declared in targets.items():
             if isinstance(declared, Boxes | KeyPoints):
-                by_default = ["labels"] if name == next(iter(self.boxes), None) and "labels" in (columns or ()) else []
-                self.links[name] = by_default if declared.labels is None else declared.labels
+                self.links[name] = declared.labels or ()
+                is_first = self.kinds[name] not in [self.kinds[other] for other in self.links if other != name]
+                if declared.labels is None and is_first and columns:
+                    self.links[name] = _default_labels(name, self.kinds[name], columns, sanitizers)
             if isinstance(declared, KeyPoints) and declared.visibility:
                 flags.append(declared.visibility)
         self.labels = list(
@@ -108,8 +119,8 @@ class Row(Sample):
                 self.check_counts(leader, names)
             except BadImage as error:
                 misfit = next(name for name in names if self.targets[name].count() != count)
-                hint = " If these are no instances, declare Mask(instances=False)." if misfit in self._unsure else ""
-                raise BadImage(f"{error}{hint}") from None
+                remedy = "declare Mask(instances=False)" if misfit in self._unsure else f"set labels= for {leader!r}"
+                raise BadImage(f"{error} If it is not meant to have that, {remedy}.") from None
 
     def _take(self, values: Mapping[str, Any]) -> None:
         super()._take(values)
@@ -138,10 +149,10 @@ class Row(Sample):
     def instances(self, kind: type, find_labels: Callable[[Any], Any]) -> dict[str, Sequence[str]]:
         leaders = [name for name in self.links if self.targets[name].kind is kind]
         led = {name for leader in leaders for name in self.links[leader]}
-        return {leader: self._with_flags(leader) for leader in leaders if leader not in led}
+        return {leader: self._linked_to(leader) for leader in leaders if leader not in led}
 
-    def _with_flags(self, leader: str) -> list[str]:
-        """Everything that is linked to `leader`, directly or not, in either direction."""
+    def _linked_to(self, leader: str) -> list[str]:
+        """Everything that is linked to `leader`, directly or not and in either direction, with the points' flags."""
         names = {leader}
         for _ in self.links:
             for owner, linked in self.links.items():
@@ -162,8 +173,33 @@ def implied(cells: Mapping[str, Any]) -> dict[str, Declaration]:
         elif isinstance(cell, tv_tensors.KeyPoints | tv_tensors.Mask):
             found[name] = Mask() if isinstance(cell, tv_tensors.Mask) else KeyPoints()
         elif isinstance(cell, PICTURES):
-            found[name] = ExtraImage(colour=True)
+            found[name] = Mask() if is_palette(cell) else ExtraImage(colour=True)
+        elif is_nested(cell) and (inner := implied(leaves(cell))):
+            raise TypeError(
+                f"{name!r} has the target {next(iter(inner))!r} inside it. Give each target a key of its own."
+            )
     return found
+
+
+def _default_labels(name: str, kind: type, columns: Collection[str], sanitizers: Sequence[Sanitize]) -> list[str]:
+    """The column "labels" of boxes, and whichever a labels_getter picks from a dict, or from (image, dict)."""
+    found = ["labels"] if kind is tv_tensors.BoundingBoxes and "labels" in columns else []
+    for op in sanitizers:
+        if op.needs is not kind:
+            continue
+        stand_ins = {column: torch.empty(0) for column in columns}
+        for sample in stand_ins, (None, stand_ins):
+            with contextlib.suppress(Exception):  # it may be written for the other
+                picked = tree_leaves(op.find_labels(sample))
+                found += [column for column, each in stand_ins.items() if any(each is one for one in picked)]
+                break
+        else:
+            if op.find_labels is not _DEFAULT_GETTER:
+                raise TypeError(
+                    f"The labels_getter finds nothing among the columns {list(columns)}. Declare those that go with "
+                    f"{name!r}, such as Boxes('XYXY', labels=['labels']), or labels=[] for none."
+                )
+    return [column for column in dict.fromkeys(found) if column != name]
 
 
 def _kind(name: str, declared: Any) -> type:
@@ -221,7 +257,7 @@ def _labels(cell: Any) -> Any:
     if cell is None or (isinstance(cell, list | tuple) and not cell):
         return torch.zeros(0, dtype=torch.int64)
     try:
-        return torch.from_numpy(as_array(cell))
+        return torch.from_numpy(as_array(cell, np.float64))
     except BadImage:
         return cell.tolist() if isinstance(cell, np.ndarray) else cell
 

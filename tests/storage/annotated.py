@@ -13,7 +13,7 @@ from tests.storage.drawn import encoded, picture, read_all
 TARGETS = {
     "boxes": Boxes("XYWH", labels=["labels", "names"], clamping_mode="hard"),
     "masks": Mask(instances=True),
-    "joints": KeyPoints([(0, 1)]),
+    "joints": KeyPoints([(0, 1)], labels=[]),
     "depth": ExtraImage(fill=-1.0),
 }
 

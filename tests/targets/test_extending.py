@@ -1,5 +1,6 @@
 """Hooks, users' own operations, rules and kinds of target."""
 
+import pickle
 from dataclasses import dataclass
 from unittest import mock
 
@@ -205,3 +206,22 @@ def test_an_unknown_tv_tensor_is_never_passed_over():
 
     with pytest.raises(TypeError, match="Lanes targets cannot follow"):
         Pipeline(FLIP)([(IMAGES[0], torch.zeros(2, 2).as_subclass(Lanes))])
+
+
+@operation(layout="CHW", moves_pixels=False)
+def halve(image):
+    return image // 2
+
+
+def test_a_decorated_function_survives_plain_pickle():
+    assert torch.equal(pickle.loads(pickle.dumps(Pipeline(halve)))(IMAGES[:1])[0], IMAGES[0] // 2)
+
+
+def test_a_rule_that_writes_in_place_leaves_the_callers_target_alone():
+    @dataclass
+    class Spot:
+        at: list
+
+    rule(Spot)(lambda spot, step: spot.at.reverse() or spot)
+    [(_, moved)] = Pipeline(FLIP)([(IMAGES[0], spot := Spot([1, 2]))])
+    assert (spot.at, moved.at) == ([1, 2], [2, 1])

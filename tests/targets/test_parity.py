@@ -20,6 +20,7 @@ EXACT = {
     "centre crop": lambda: [v2.CenterCrop((45, 52))],
     "crop": lambda: [v2.RandomCrop(48, padding=2, pad_if_needed=True, fill=FILL)],
     "pad": lambda: [v2.Pad([3, 0, 1, 7], fill=9)],
+    "pad and trim": lambda: [v2.Pad([0, -1, 10, -2])],
     "zoom out": lambda: [v2.RandomZoomOut(FILL, (1.1, 2))],
     "jitter": lambda: [
         v2.ScaleJitter((64, 64), (0.3, 2)),

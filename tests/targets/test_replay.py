@@ -211,6 +211,8 @@ def test_what_was_cropped_away_is_said_and_filled():
         (v2.FiveCrop(9), torch.zeros(1, 9, 9), "several pictures"),
         (FLIP, {"scores": torch.zeros(4)}, "nothing that has a place"),
         (FLIP, torch.zeros(7, 4), "looks like coordinates"),
+        (FLIP, torch.zeros(2, 17, 3), "looks like coordinates"),
+        (FLIP, {"boxes": scene(0)["boxes"], "masks": torch.zeros(5, 1, 9, 9)}, "'masks' is plain"),
     ],
 )
 def test_inverse_says_when_it_cannot(transform, prediction, message):
@@ -218,3 +220,22 @@ def test_inverse_says_when_it_cannot(transform, prediction, message):
     _, records = pipe(IMAGES[:1], return_params=True)
     with pytest.raises(ValueError, match=f"Sample 0 cannot be restored.*{message}"):
         pipe.inverse([prediction], records)
+
+
+def test_a_fill_must_fit():
+    pipe = Pipeline(v2.CenterCrop(6))
+    _, records = pipe([torch.zeros(3, 8, 8)], return_params=True)
+    prediction = tv_tensors.Mask(torch.ones(6, 6, dtype=torch.uint8)), tv_tensors.Image(torch.ones(6, 6))
+    with pytest.warns(UserWarning, match="gives 0 there in '/0'"):
+        [(mask, heat)] = pipe.inverse([prediction], records, fill=float("nan"))
+    assert mask[0, 0] == 0 and heat[0, 0, 0].isnan()
+    with pytest.raises(ValueError, match="does not fit"):
+        pipe.inverse([prediction], records, fill=-1)
+
+
+def test_the_pipelines_own_plain_results_come_back():
+    pipe = Pipeline(
+        v2.Compose([FLIP, v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToPureTensor()]), targets={"b": Boxes("XYXY")}
+    )
+    [result], records = pipe([{"image": torch.zeros(3, 40, 60), "b": [[4.0, 10, 14, 30]]}], return_params=True)
+    assert pipe.inverse([{"b": result["b"]}], records)[0]["b"].tolist() == [[9, 20, 10, 20]]

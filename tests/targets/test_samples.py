@@ -323,7 +323,7 @@ def test_two_halves_make_the_same_as_one(middle):
     calls, samples = [], [scene(seed) for seed in range(6)]
     pipe = Pipeline(v2.Compose(steps), seed=0, hook=lambda step, targets: calls.append(step.name))
     expected, records = pipe(samples, ids=range(6), return_params=True)
-    images, read = reading_samples(samples, None)
+    images, read = reading_samples(samples, None, pipe.plan())
     half = pipe.prepare(images, pipe.keys(range(6), 0), str, extras=Along(read, record=True))
     result = pipe.finish(half.crops, half.table, str, trails=half.trails)
     assert result.params == records and len(calls) == 2 * 6 * len(steps)
