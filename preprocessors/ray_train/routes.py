@@ -22,11 +22,11 @@ class Route:
 
     def announce(self, name: str) -> None:
         """Shown by default, like Ray Train's own lines, also in a program that has not set up logging."""
-        if not _log.hasHandlers():
-            _log.addHandler(logging.StreamHandler())
-            _log.propagate = False
+        handler = logging.NullHandler() if _log.hasHandlers() else logging.StreamHandler()
+        _log.addHandler(handler)
         route = "fused" if self.origin else "Ray Data"
         _log.info("The dataset %r takes the %s route, because %s.", name, route, self.reason)
+        _log.removeHandler(handler)
 
 
 def choose(dataset: Dataset, recipe: Recipe, config: DataConfig) -> Route:

@@ -121,13 +121,23 @@ class Batches:
 
     def __iter__(self) -> Iterator[Any]:
         with contextlib.closing(self.shard.one_pass(self.batching)) as batches:
-            yield from map(self.shape, batches)
+            yield from map(self.shape, _alike_when_empty(batches))
 
     def __len__(self) -> int:
         return self.shard.steps(self.batching)
 
     def __bool__(self) -> bool:
         return True
+
+
+def _alike_when_empty(batches: Iterator[Columns]) -> Iterator[Columns]:
+    """A batch that lost every row is still a step, so it takes the columns, shapes and types of an earlier one."""
+    empty = None
+    for batch in batches:
+        has_rows = len(next(iter(batch.values())))
+        if has_rows and empty is None:
+            empty = {name: [] if isinstance(values, list) else values[:0].clone() for name, values in batch.items()}
+        yield batch if has_rows or empty is None else empty
 
 
 def _cast(columns: Columns, dtypes: torch.dtype | Mapping[str, torch.dtype] | None) -> Columns:

@@ -40,7 +40,7 @@ class _Worker:
         for feed in self._job.feeds.values():
             if isinstance(feed, FusedFeed):
                 feed.check_visible()  # now, and not an epoch later when validation begins
-        internals.intercept_train_calls(self._shard, self._add_to)
+        internals.intercept_train_calls(self._shard, self._stamp)
 
     def _shard(self, name: str, from_ray: Callable[[], Any]) -> Any:
         feed = self._job.feeds.get(name)
@@ -54,7 +54,7 @@ class _Worker:
                 self._shards[name] = StreamedShard(feed, from_ray(), position)
         return self._shards[name]
 
-    def _add_to(self) -> Callable[[Checkpoint], None]:
+    def _stamp(self) -> Callable[[Checkpoint], None]:
         """With the positions as they are now, though an upload may end many steps later."""
         positions = self._restored | {name: shard.position() for name, shard in self._shards.items()}
         pickled, rank = self._job.pickled_preprocessors, self._ranks.rank

@@ -13,6 +13,7 @@ import ray.train
 import torch
 from ray.data.preprocessors import Chain, MaxAbsScaler
 from ray.train import Checkpoint, FailureConfig, RunConfig, ScalingConfig
+from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchTrainer, TorchVisionPreprocessor, predict, read_image_folder, read_packed
 from tests.pictures import evaluation, train
@@ -59,7 +60,7 @@ def test_both_routes_through_the_death_of_a_worker(folder, packed, tmp_path, cap
 
     scaler = MaxAbsScaler(["row_id"], ["scaled"])
     augmenting = Chain(TorchVisionPreprocessor(["image"], train(), seed=5), scaler)
-    plain = Chain(scaler, TorchVisionPreprocessor(["image"], evaluation()))
+    plain = Chain(scaler, TorchVisionPreprocessor(["image"], v2.Compose([evaluation(), lambda image: image])))  # forks
     datasets = {
         "train": packed,
         "streamed": read_packed(packed, override_num_blocks=3).filter(lambda row: True),
@@ -121,6 +122,6 @@ def test_a_lazy_dataset_trains_on_two_cpus_until_a_transform_raises_on_one_rank(
         assert list(map(len, ours)) == list(map(len, theirs)) == [4, 4, 4, 4, 2]
         counts = Counter(row for batch in ours + theirs for row in batch)
         assert len(counts) == 36 and min(counts) >= 4
-        assert {row for batch in ours[:2] for row in batch} - set(range(min(ours[0]), min(ours[0]) + 12))  # mixed
+        assert ours[0] + ours[1] != sorted(ours[0] + ours[1])
     assert first[0] != first[1]
     assert preprocessor.skipped >= 8

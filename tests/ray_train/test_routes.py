@@ -208,6 +208,11 @@ def test_a_bad_row_shortens_a_batch_and_takes_no_step_away(folder, tmp_path):
     assert sorted(row for share in shares for batch in share for row in batch["row_id"].tolist()) == [*range(3, 41)]
     assert preprocessor.skipped == 3
 
+    for path in sorted(copy.glob("*/*.jpg"))[4:8]:
+        path.write_bytes(b"")
+    first, second, *_ = batches(shard(Chain(preprocessor, Undeclared()), copy, "valid"), 4)
+    assert (first["brightest"].shape, second["brightest"].shape, second["image"].shape) == ((1,), (0,), (0, 3, 16, 16))
+
 
 def test_a_worker_names_a_dataset_that_it_cannot_see_or_that_differs(folder, packed, tmp_path):
     copy = shutil.copytree(packed, tmp_path / "packed")
