@@ -2,7 +2,7 @@
 
 python examples/train_with_ray.py
 
-It draws its own pictures of circles, squares and triangles, and reaches at least 90% on new ones.
+It draws its own pictures of circles, squares and triangles, and reaches at least 97% on new ones.
 """
 
 import tempfile
@@ -41,7 +41,7 @@ def draw(folder: Path, count: int, seed: int) -> Path:
 
 def network() -> nn.Module:
     layers: list[nn.Module] = []
-    for before, after, stride in [(3, 16, 1), (16, 32, 2), (32, 32, 2)]:
+    for before, after, stride in [(3, 16, 1), (16, 32, 2), (32, 32, 2), (32, 32, 1)]:
         layers += [nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, len(CORNERS)))
 

@@ -30,7 +30,7 @@ def cluster():
 
 
 def test_the_example_reaches_its_stated_accuracy(tmp_path):
-    assert example.main(tmp_path) >= 0.9
+    assert example.main(tmp_path) >= 0.97
 
 
 def test_accuracy_matches_a_dataloader(tmp_path):
@@ -73,5 +73,5 @@ def test_accuracy_matches_a_dataloader(tmp_path):
     scores = json.loads((tmp_path / "scores.json").read_text())
     for name, values in scores.items():
         print(f"{name:12}mean {statistics.mean(values):.3f}  " + " ".join(f"{value:.3f}" for value in values))
-    assert min(scores["tvprep"]) >= 0.9
+    assert min(scores["tvprep"]) >= 0.97
     assert abs(statistics.mean(scores["tvprep"]) - statistics.mean(scores["DataLoader"])) <= 0.01
