@@ -132,7 +132,7 @@ class Batches:
 
 def _alike_when_empty(batches: Iterator[Columns]) -> Iterator[Columns]:
     """A batch that lost every row is still a step, so it takes the columns, shapes and types of an earlier one."""
-    empty = None
+    empty: Columns | None = None
     for batch in batches:
         has_rows = len(next(iter(batch.values())))
         if has_rows and empty is None:
