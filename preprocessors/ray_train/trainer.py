@@ -99,6 +99,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         streamed, seed = {}, secrets.randbits(53)  # JSON's integers are exact up to here
         for name, dataset in datasets.items():
             steps = Recipe.of(self._by_name.get(name))
+            if steps.images is not None:
+                steps = Recipe(steps.before, steps.images.for_dataset(dataset), steps.after)
             route = routes.choose(dataset, steps, self.data_config)
             route.announce(name)
             if steps.images is not None and name in self.data_config.dataset_checkpoint_configs:
@@ -112,6 +114,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 split = internals.is_split(self.data_config, name)
                 feeds[name] = FusedFeed(name, route.origin, steps, seed, split, self._loader_options)
                 continue
+            if steps.images is not None and not steps.before:
+                dataset = steps.images.without_stale_targets(dataset)
             if name == TRAIN and self._shuffle_dataset:
                 dataset = shuffled(dataset)
             for member in steps.before:

@@ -61,10 +61,11 @@ def test_both_routes_give_the_same_rows(preprocessor, packed):
 
 
 @pytest.mark.parametrize("size", [16, None])
-def test_targets_follow_on_both_routes(size, tmp_path):
+@pytest.mark.parametrize("targets", [annotated.TARGETS, None], ids=["declared", "stored"])
+def test_targets_follow_on_both_routes(size, targets, tmp_path):
     rows, transform = [annotated.row(seed) for seed in range(9)], annotated.recipe(size=size)
     pack(rows, tmp_path, targets=annotated.TARGETS, progress=False)
-    preprocessor = ours(transform, seed=0, targets=annotated.TARGETS, params_column="params")
+    preprocessor = ours(transform, seed=0, targets=targets, params_column="params")
     fused, streamed = (
         list(batches(shard(preprocessor, data, "valid", {"epoch": 1}), 4)) for data in (tmp_path, changed(tmp_path))
     )
