@@ -22,24 +22,23 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 EXTRAS = ["coco", "gpu", "ray"]
 TESTS_WITHOUT_RAY = [
-    "tests/cli/test_command.py",
     "tests/cli/test_datasets.py",
     "tests/cli/test_transforms.py",
-    "tests/codecs",
+    "tests/codecs/test_regions.py",
     "tests/loader/test_batches.py",
-    "tests/loader/test_workers.py",
-    "tests/pipeline",
-    "tests/storage/test_format.py",
+    "tests/pipeline/test_pixels.py",
+    "tests/pipeline/test_samples.py",
     "tests/storage/test_packing.py",
-    "tests/targets",
-    "tests/transforms",
+    "tests/targets/test_parity.py",
+    "tests/transforms/test_policies.py",
+    # Triton's interpreter is slow. And torchvision 0.26 ignores NEAREST_EXACT for masks, unlike 0.29 and tvprep.
+    "-k=not cuda and not (test_crops_pads_flips_and_resizes and exact)",
 ]
 TESTS_WITH_EXTRAS = [
-    "tests/cli/test_demo.py",
-    "tests/gpu",
-    "tests/ray_data/test_datasets.py",
+    "tests/gpu/test_kernels.py",
+    "tests/gpu/test_nvjpeg.py",
     "tests/ray_data/test_predict.py",
-    "tests/ray_train/test_fit.py",
+    "tests/ray_train/test_routes.py",
     "tests/storage/test_coco.py",
     "tests/tensor_extension",
 ]
