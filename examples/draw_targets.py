@@ -1,6 +1,6 @@
 """Draw the boxes, masks and keypoints of a COCO file on augmented photos, as one picture.
 
-pip install 'tvprep[coco]'
+pip install ".[coco]"
 python examples/draw_targets.py COCO_JSON PICTURE.jpg [--images FOLDER] [--seed N]
 
 Use a file of person keypoints to see all three. Left joints are blue and right ones red, also in a mirror.

@@ -1,6 +1,6 @@
 """Train torchvision's SSDlite from scratch for a few steps, with its reference recipe, on a COCO file.
 
-pip install 'tvprep[coco]'
+pip install ".[coco]"
 python examples/train_detector.py COCO_JSON [--images FOLDER] [--steps N] [--device cuda]
 """
 

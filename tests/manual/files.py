@@ -1,0 +1,45 @@
+"""The files that the manual and the examples take a reader to have, drawn and tiny."""
+
+import gzip
+import io
+import tarfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.pictures import encoded, noise
+from tests.storage.annotated import coco_file, coco_images
+
+CLASSES = ["cat", "dog"]
+
+
+def draw(folder):
+    """`photos` holds `train` and `valid`, so it also reads as a folder of two classes."""
+    for split, count in ("train", 6), ("valid", 2):
+        for i in range(count):
+            path = folder / "photos" / split / CLASSES[i % 2] / f"{i}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(encoded(noise(56, 64 + 2 * i, seed=i), "JPEG"))
+    photos = [path.relative_to(folder) for path in sorted(folder.glob("photos/train/*/*"))]
+    lines = [f"{photo},{photo.parent.name}\n" for photo in photos]
+    (folder / "train.csv").write_text("".join(["path,label\n", *lines]))
+    (folder / "birds.csv").write_text("".join(["File name,Species\n", *lines]))
+    (folder / "train.beton").write_bytes(
+        gzip.decompress((Path(__file__).parents[1] / "storage/drawn.beton.gz").read_bytes())
+    )
+    for split in "train2017", "val2017":
+        coco_images(folder / "coco" / split)
+        coco_file(folder / f"coco/annotations/instances_{split}.json")
+
+    jpeg = (folder / photos[0]).read_bytes()
+    (folder / "shards").mkdir()
+    with tarfile.open(folder / "shards/0.tar", "w") as tar:
+        for name, data in {"0.jpg": jpeg, "0.cls": b"1"}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    (folder / "food101/data").mkdir(parents=True)
+    pq.write_table(
+        pa.table({"image": [{"bytes": jpeg, "path": None}], "label": [1]}), folder / "food101/data/0.parquet"
+    )

@@ -1,0 +1,36 @@
+"""Run each script in examples/ as its docstring says, on drawn files and with stand-ins for downloaded models."""
+
+import functools
+import re
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import timm
+
+from tests.manual import models
+from tests.manual.pages import ROOT
+
+COCO = "coco/annotations/instances_val2017.json"
+RUNS = {  # the arguments, and what the script must print
+    "classify_folder.py": ("photos/valid answers", r"Wrote 2 rows to answers, and skipped 0"),
+    "detect_with_augmentation.py": (f"{COCO} coco/val2017 --size 32", r"fused: mAP \d\.\d+ on 3 photos"),
+    "draw_targets.py": (f"{COCO} drawn.jpg", r"Wrote drawn.jpg"),
+    "ray_chain.py": ("photos/train", r"image \(6, 3, 224, 224\) label \(6,"),
+    "train_detector.py": (f"{COCO} --steps 2 --batch-size 2", r"step 1: \d+ boxes, loss \d"),
+    "train_with_loader.py": ("", r"epoch 3: accuracy (0\.9|1)"),
+    "train_with_ray.py": ("", r"in validation, and (0\.9|1)\S+ on new pictures"),
+}
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
+def test_it_runs(script, readers_folder, ray_cluster, monkeypatch, capsys):
+    arguments, expected = RUNS[script.name]
+    create_model = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create_model(name, channels=(8, 8, 8, 8)))
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(DetrForObjectDetection=models.Detr))
+    monkeypatch.setattr(ray_cluster, "init", functools.partial(ray_cluster.init, ignore_reinit_error=True))
+    monkeypatch.setattr(sys, "argv", [str(script), *arguments.split()])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(expected, capsys.readouterr().out)

@@ -1,0 +1,52 @@
+"""docs/reference.md against the code. Where a signature has changed, the failure shows the text to put there."""
+
+import dataclasses
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import preprocessors
+import tensor_extension
+from preprocessors import storage
+from tests.manual.pages import ROOT
+
+ROWS = re.findall(r"^\| (`.*?) \| (.*) \|$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+ENTRIES = {entry.partition("(")[0]: entry for names, _ in ROWS for entry in re.findall("`(.*?)`", names)}
+
+
+def find(name):
+    return pkgutil.resolve_name(name if name.startswith("tensor_extension.") else f"preprocessors.{name}")
+
+
+def arguments(function):
+    if function is preprocessors.pack:  # it hands its options on, twice
+        options = [field.name for field in dataclasses.fields(storage.PackOptions) if field.init]
+        return arguments(storage.pack).replace("**options", ", ".join(options))
+    bare = [
+        each.replace(default=each.empty, annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+    return str(inspect.Signature(bare))
+
+
+def entry_for(name):
+    found = find(name)
+    is_plain = isinstance(found, property) or (inspect.isclass(found) and issubclass(found, Exception))
+    return name if is_plain else name + arguments(found)
+
+
+def test_every_public_name_is_there():
+    public = {*preprocessors.__all__, *(f"tensor_extension.{name}" for name in tensor_extension.__all__)}
+    assert public - set(ENTRIES) == set()
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_the_arguments_are_those_of_the_code(name):
+    assert ENTRIES[name] == entry_for(name)
+
+
+def test_every_row_links_to_a_page():
+    assert [names for names, meaning in ROWS if not re.search(r"\]\([\w-]+\.md", meaning)] == []
