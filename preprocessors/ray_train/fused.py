@@ -11,6 +11,7 @@ from preprocessors.loader import Loader
 from preprocessors.loader.naming import Naming
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.schedule import Pace
+from preprocessors.loader.stats import Stats
 from preprocessors.ray_data import skips
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_train.columns import Columns, from_arrow, through_members
@@ -22,7 +23,6 @@ LOADER_OPTIONS = (
     *("shuffle", "window", "threads", "processes", "prefetch_bytes"),
     *("cache_dir", "cache_bytes", "index_bytes", "resident"),
 )
-_WHOLE_BLOCK = 256  # rows for batch_size=None, which in Ray Data means a block at a time
 _NOT_PASSED_ON = ("seed", "callable_layout")  # the Pipeline's options that a Loader does not take as they are
 
 
@@ -52,52 +52,66 @@ class FusedShard(Shard):
         self._feed, self._images, self._ranks = feed, feed.recipe.images, ranks if feed.split else Ranks()
         given = self._images.stages.views.pipeline.seed
         self._seed = position.get("seed", feed.seed) if given is None else int(given)
-        self._within: dict[str, Any] | None = position.get("within")  # a Loader's state, part-way through `_epoch`
+        # A Loader's state part-way through an epoch. It is kept until a pass ends, so that a peek does not use it up.
+        self._restored: dict[str, Any] | None = position.get("within")
         self._loader: tuple[Any, Loader] | None = None  # with the settings that it was made for
-        self._passing: Loader | None = None
-        self._left: dict[str, Any] | None = None  # its state where the latest pass was left, if rows remained
+        self._reached: dict[str, Any] | None = None  # its state after the latest batch
+        self._rows_remain = False  # after that batch
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._left = None
-        if self._within and self._within["epoch"] != epoch:
-            self._within = None
+        self._rows_remain = False
 
     def position(self) -> dict[str, Any]:
         """Only training goes on part-way: half a validation pass would give wrong metrics."""
-        within = self._passing.state_dict() if self._passing is not None else self._within or self._left
+        within = self._reached if self._pass or self._rows_remain else self._restored_in(self._epoch)
         if within and self._feed.name == TRAIN:
             return {"epoch": within["epoch"], "seed": self._seed, "within": within}
         return {**super().position(), "seed": self._seed}
 
+    def stats(self) -> dict[str, Any]:
+        """Those of this rank's Loader, since the batch size or the device last changed."""
+        return Stats().summary() if self._loader is None else self._loader[1].stats()
+
     def steps(self, batching: Batching) -> int:
-        return len(self._loader_for(batching))
+        loader, rows, ranks = self._loader_for(batching), self._feed.origin.rows, self._ranks
+        if self._feed.name != TRAIN or self._feed.options.get("shuffle", True):
+            return len(loader)
+        last = Ranks(ranks.size - 1, ranks.size)  # which has the fewest
+        return Pace(batching.rows, last, batching.drop_last, lockstep=False).steps(rows)
 
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
-        loader, epoch, recipe = self._loader_for(batching), self._epoch, self._feed.recipe
-        if self._within:
-            loader.load_state_dict(self._within)
-        loader.set_epoch(epoch)
-        results = recipe.results(self._feed.origin.columns)
-        self._within, self._left, self._passing, skipped = None, None, loader, loader.skipped
+        loader, recipe, origin = self._loader_for(batching), self._feed.recipe, self._feed.origin
+        results, skipped = recipe.results(origin.columns), loader.skipped
+        pace = Pace(batching.rows, self._ranks, batching.drop_last, lockstep=True)
         try:
-            for batch in loader:
-                for name, kind in self._feed.origin.lists.items():
-                    if name in batch and name not in results:
-                        batch[name] = from_arrow(pa.chunked_array([batch[name]], kind))
-                yield through_members(batch, [*recipe.before, *recipe.after], results, epoch)
+            with self._next_epoch() as epoch:
+                if restored := self._restored_in(epoch):
+                    loader.load_state_dict(restored)
+                loader.set_epoch(epoch)
+                self._reached = loader.state_dict()
+                self._rows_remain = common = bool(pace.stride(origin.rows - self._reached["position"]))
+                for batch in loader:
+                    # An unshuffled Loader may end on a step that only some ranks take, where training would hang.
+                    if not common and self._feed.name == TRAIN:
+                        continue
+                    self._reached = loader.state_dict()
+                    self._rows_remain = common = bool(pace.stride(origin.rows - self._reached["position"]))
+                    for name, kind in origin.lists.items():
+                        if name in batch and name not in results:
+                            batch[name] = from_arrow(pa.chunked_array([batch[name]], kind))
+                    yield through_members(batch, [*recipe.before, *recipe.after], results, epoch)
+                self._restored, self._rows_remain = None, False
         finally:
-            if self._epoch == epoch:  # unless the loop has set another
-                state, pace = loader.state_dict(), Pace(loader.batch_size, self._ranks, batching.drop_last, True)
-                remain = state["position"] and pace.stride(self._feed.origin.rows - state["position"])
-                self._epoch, self._left = epoch + 1, state if remain else None
-            self._passing = None
             if loader.skipped > skipped:
                 skips.add(self._images.stages.views.token, loader.skipped - skipped)
 
+    def _restored_in(self, epoch: int) -> dict[str, Any] | None:
+        return self._restored if self._restored and self._restored["epoch"] == epoch else None
+
     def _loader_for(self, batching: Batching) -> Loader:
         """Kept from pass to pass, for its prefetched batches and what it has learnt of the files."""
-        feed, settings = self._feed, (batching.batch_size or _WHOLE_BLOCK, batching.drop_last, batching.device)
+        feed, settings = self._feed, (batching.rows, batching.drop_last, batching.device)
         if self._loader is None or self._loader[0] != settings:
             options: dict[str, Any] = _options_of(self._images) | {"shuffle": True, **feed.options}
             options |= dict(zip(("batch_size", "drop_last", "device"), settings, strict=True))

@@ -18,6 +18,7 @@ from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.ray_train.columns import Columns, map_tensors, to_table
 
 _CPU = torch.device("cpu")
+_WHOLE_BLOCK = 256  # rows for batch_size=None. Ray gives a block at a time, and so ranks unequal numbers of steps.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Batching:
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
 
+    @property
+    def rows(self) -> int:
+        return self.batch_size or _WHOLE_BLOCK
+
 
 class Shard(ABC):
     """This rank's rows. Each pass over any of its iterables is the next epoch."""
@@ -39,6 +44,8 @@ class Shard(ABC):
     def __init__(self, classes: list[str] | None, position: Mapping[str, Any]) -> None:
         self.classes = classes
         self._epoch: int = position.get("epoch", 0)
+        self._pass: object | None = None  # stands for the latest pass, until it ends or is released
+        self._epoch_is_taken = False  # by that pass
 
     @property
     def epoch(self) -> int:
@@ -49,7 +56,7 @@ class Shard(ABC):
         """Make the next pass this epoch. If the checkpoint was taken part-way through it, the pass goes on there."""
         if not isinstance(epoch, int | np.integer) or epoch < 0:
             raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
-        self._epoch = int(epoch)
+        self._epoch, self._epoch_is_taken = int(epoch), False
 
     def position(self) -> dict[str, Any]:
         """For a checkpoint."""
@@ -107,7 +114,19 @@ class Shard(ABC):
 
     @abstractmethod
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
-        """Advances the epoch when it ends or is abandoned."""
+        """Runs within `_next_epoch`."""
+
+    @contextlib.contextmanager
+    def _next_epoch(self) -> Iterator[int]:
+        """For one pass. The loop may still hold an earlier one, whose release must then change nothing."""
+        epoch, this = self._epoch + self._epoch_is_taken, object()
+        self._epoch, self._epoch_is_taken, self._pass = epoch, True, this
+        try:
+            yield epoch
+        finally:
+            if self._pass is this:
+                self._epoch += self._epoch == epoch  # unless the loop has set another
+                self._epoch_is_taken, self._pass = False, None
 
     def steps(self, batching: Batching) -> int:
         raise TypeError("The number of batches is not known on the Ray Data route.")
@@ -122,6 +141,11 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         with contextlib.closing(self.shard.one_pass(self.batching)) as batches:
             yield from map(self.shape, _alike_when_empty(batches))
+
+    @property
+    def sampler(self) -> Shard:
+        """Lightning announces each epoch to this. It reports before it lets go of a pass, which looks unfinished."""
+        return self.shard
 
     def __len__(self) -> int:
         return self.shard.steps(self.batching)

@@ -60,19 +60,19 @@ class StreamedShard(Shard):
         return self._rows.stats()
 
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
-        epoch, ahead = self._epoch, max(batching.prefetch_batches, 0)
-        internals.post_number(self._feed.epoch_key, epoch)
+        ahead = max(batching.prefetch_batches, 0)
         views = self._views_on(batching.device, ahead)
         tables: Any = self._rows.iter_batches(
             prefetch_batches=batching.prefetch_batches,
-            batch_size=batching.batch_size,  # type: ignore[arg-type]
+            batch_size=batching.rows,
             batch_format="pyarrow",
             drop_last=batching.drop_last,
             local_shuffle_buffer_size=batching.local_shuffle_buffer_size,
             local_shuffle_seed=batching.local_shuffle_seed,
         )
         pending: deque[Future[Callable[[], Columns]]] = deque()
-        try:
+        with self._next_epoch() as epoch:
+            internals.post_number(self._feed.epoch_key, epoch)
             with ThreadPoolExecutor(1, "tvprep-finish") as thread, contextlib.closing(iter(tables)) as tables:
                 for table in tables:
                     finish = partial(self._finish, views, table, epoch)
@@ -81,9 +81,6 @@ class StreamedShard(Shard):
                         yield pending.popleft().result()()
                 while pending:
                     yield pending.popleft().result()()
-        finally:
-            if self._epoch == epoch:  # unless the loop has set another
-                self._epoch = epoch + 1
 
     def _views_on(self, device: torch.device, ahead: int) -> Views:
         stages = self._feed.stages

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import random
@@ -13,13 +14,14 @@ from ray.train import Checkpoint
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors import TorchTrainer, TorchVisionPreprocessor
+from preprocessors import TorchTrainer, TorchVisionPreprocessor, read_packed
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data import checkpoints
 from preprocessors.ray_data.randomness import random_step
 from preprocessors.ray_train.fused import FusedShard
 from tests.pictures import evaluation, train
 from tests.ray_train.support import assert_same_rows, batches, by_row, feed
+from tests.ray_train.support import shard as shard_of
 
 
 def ours(transform):
@@ -78,6 +80,47 @@ def test_validation_starts_again_and_set_epoch_overrides_a_position(sent, packed
         resumed = FusedShard(own, Ranks(), saved(shard))
         resumed.set_epoch(epoch)
         assert len(by_row(batches(resumed))) == 41 and resumed.epoch == epoch + 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_pass_is_the_next_epoch_though_the_last_is_still_held(ray_cluster, packed, fused):
+    dataset = packed if fused else read_packed(packed, override_num_blocks=1).limit(9)
+    shard, epochs = shard_of(ours(train()), dataset), []
+    for _ in range(3):
+        fresh = iter(batches(shard, 4))
+        next(fresh)
+        held = fresh  # as a prefetching wrapper does: the earlier pass goes only now
+        epochs.append((shard.epoch, saved(shard).get("within", {}).get("position")))
+    held.close()
+    assert epochs == [(epoch, 4 if fused else None) for epoch in range(3)] and shard.epoch == 3
+
+
+def test_set_epoch_finds_the_position_after_a_peek_and_after_counted_steps(sent):
+    shard = FusedShard(sent, Ranks(), {})
+    passing = iter(batches(shard))
+    next(passing)
+    resumed = FusedShard(sent, Ranks(), saved(shard))
+    rest = [next(passing) for _ in range(5)]
+    next(iter(batches(resumed, 1)))
+    resumed.set_epoch(0)
+    assert_same_rows(by_row(batches(resumed)), by_row(rest))
+    assert resumed.stats()["rows"] == 33
+    resumed.set_epoch(0)
+    assert len(by_row(batches(resumed))) == 41
+
+    following = batches(FusedShard(sent, Ranks(), saved(shard)))
+    following.sampler.set_epoch(1)
+    assert len(by_row(following)) == 41
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(2, 4), (3, 1), (4, 5), (3, 4)])
+def test_ranks_keep_in_step_without_a_shuffle(sent, ranks, size):
+    unshuffled = dataclasses.replace(sent, options={"shuffle": False})
+    passes = [batches(FusedShard(unshuffled, Ranks(rank, ranks), {}), size) for rank in range(ranks)]
+    shares = [list(each) for each in passes]
+    assert len({*map(len, shares), *map(len, passes)}) == 1
+    rows = sorted(row for share in shares for batch in share for row in batch["row_id"].tolist())
+    assert rows == list(range(len(rows))) and len(rows) > 41 - ranks
 
 
 def checkpoint_of(path, **preprocessors):
