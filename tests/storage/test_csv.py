@@ -105,6 +105,7 @@ def test_any_text_survives_any_dialect(root, notes, delimiter, path_first):
         ("path,label\n\na/1.jpg,1,5\n", "Line 3 .* 3 cells for 2"),
         ("path,label\na/1.jpg,1\nb/é.j", "Line 3 .* 1 cells for 2"),
         ('path,note\na/1.jpg,"x\nb/é.jpg,y\n', "Line 2 .* quote"),
+        ('path\tnote\na/1.jpg\t"x\nb/é.jpg\ta nail of 5"\n', "Line 2 .* takes in the rows up to line 3"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],

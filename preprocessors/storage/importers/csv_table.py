@@ -104,6 +104,8 @@ def _rows(lines: Iterator[str], delimiter: str, above: int, name: str) -> Iterat
     line = above + 1
     try:
         for cells in reader:
+            if above + reader.line_num > line and _holds_rows(cells, delimiter):
+                raise csv.Error(f"a quote that opens on it takes in the rows up to line {above + reader.line_num}")
             if "".join(cells).strip():
                 yield line, cells
             line = above + reader.line_num + 1
@@ -113,6 +115,12 @@ def _rows(lines: Iterator[str], delimiter: str, above: int, name: str) -> Iterat
             f"Line {line} of {name} cannot be read ({cause}). "
             "End each quoted cell with a quote, and write a quote within one twice."
         ) from error
+
+
+def _holds_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether each of a row's lines would be a row itself, as when one stray quote is closed by another."""
+    rows = [line.split(delimiter) for line in delimiter.join(cells).splitlines() if line.strip()]
+    return len(rows) > 1 and all(len(row) == len(cells) and any(map(is_image_name, row)) for row in rows)
 
 
 def _collect(headers: list[str], rows: Iterator[tuple[int, list[str]]], name: str) -> Table:
