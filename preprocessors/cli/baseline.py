@@ -60,6 +60,8 @@ class Baseline(torch.utils.data.Dataset):
         if isinstance(image, bytes):
             image = PIL.Image.open(io.BytesIO(image))
             PIL.ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # Pillow's conversion would clip it
+                image = PIL.Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
             image = image if image.mode == "RGB" else image.convert("RGB")
             image = image if self._takes_pil else F.pil_to_tensor(image)
         if not self.targets:

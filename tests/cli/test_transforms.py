@@ -112,3 +112,10 @@ def test_a_mistake_is_one_line(tvprep, arguments, words):
     result = tvprep(*arguments.split())
     (line,) = result.err.removeprefix("noise\n").splitlines()
     assert (result.status, result.out) == (1, "") and words in line
+
+
+def test_bench_does_not_blame_tvprep_for_pillows_clipping_of_16_bits(tvprep, tmp_path):
+    (tmp_path / "deep").mkdir()
+    PIL.Image.fromarray(np.full((8, 8), 1000, np.uint16)).save(tmp_path / "deep/0.png")
+    result = tvprep("bench", "my_recipes:flip", "deep", "--seconds", "0", "--rows", "2", "--threads", "1", "--json")
+    assert json.loads(result.out)["largest_difference"] <= 1
