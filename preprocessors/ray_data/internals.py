@@ -11,9 +11,12 @@ from ray.data import DataContext, DataIterator, Dataset
 from ray.data._internal.datasource.binary_datasource import BinaryDatasource
 from ray.data._internal.datasource.image_datasource import ImageDatasource
 from ray.data._internal.execution.interfaces.task_context import TaskContext
+from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import SerializablePreprocessorBase
 from ray.data.preprocessors.version_support import SerializablePreprocessor
 from ray.experimental import internal_kv
+
+RayBatches = _IterableFromIterator  # by which Ray's prepare_trainer for Transformers knows ready batches
 
 _FILE_COLUMNS = {ImageDatasource: "image", BinaryDatasource: "bytes"}
 

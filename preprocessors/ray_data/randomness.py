@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from ray.data import Preprocessor
+from ray.data.preprocessors import TorchVisionPreprocessor as RaysPreprocessor
 from torchvision.transforms import v2
 
 from preprocessors.loader.generators import GENERATORS
@@ -23,9 +24,17 @@ _DEPTH = 5
 
 def random_step(preprocessor: Preprocessor) -> str | None:
     """The name of the first step that draws, if one does."""
-    ours = [member for member in members_of(preprocessor) if isinstance(member, TorchVisionPreprocessor)]
-    steps = [step for member in ours for step in member.stages.views.pipeline.plan().steps]
-    return next((step.name for step in steps if _is_random(step, _DEPTH)), None)
+    return next((name for member in members_of(preprocessor) for name in _random_steps(member)), None)
+
+
+def _random_steps(member: Preprocessor) -> Iterator[str]:
+    if isinstance(member, TorchVisionPreprocessor):
+        pipeline = member.stages.views.pipeline
+        yield from (step.name for step in pipeline.plan().steps if _is_random(step, _DEPTH))
+        if _seems_to_draw(pipeline.hook, _DEPTH):
+            yield "hook"
+    elif isinstance(member, RaysPreprocessor):
+        yield from (step.name for step in lower(member.torchvision_transform) if _is_random(step, _DEPTH))
 
 
 def _is_random(step: Step, depth: int) -> bool:

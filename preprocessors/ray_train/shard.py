@@ -15,6 +15,7 @@ from ray.data.block import BlockAccessor
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 
 from preprocessors.pipeline.arguments import check_choice, check_count
+from preprocessors.ray_data.internals import RayBatches
 from preprocessors.ray_train.columns import Columns, map_tensors, to_table
 
 _CPU = torch.device("cpu")
@@ -133,7 +134,7 @@ class Shard(ABC):
 
 
 @dataclass(frozen=True)
-class Batches:
+class Batches(RayBatches):
     shard: Shard
     batching: Batching
     shape: Callable[[Columns], Any]
