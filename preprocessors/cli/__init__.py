@@ -1,5 +1,6 @@
 """The `tvprep` command."""
 
+import functools
 import importlib.metadata
 import logging
 import sys
@@ -45,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one line on standard error."""
     try:
         with warnings.catch_warnings(), output.logging_from(logging.getLogger("tvprep")):
-            warnings.showwarning = lambda message, *_: output.warn(str(message))
+            warn_once = functools.cache(output.warn)
+            warnings.showwarning = lambda message, *_: warn_once(str(message))
             return app(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], standalone_mode=False) or 0
     except typer.TyperException as error:
         output.warn(f"{error.format_message()} See tvprep --help.")

@@ -42,6 +42,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
     train_loop_per_worker: Callable[..., Any]
     train_loop_config: dict[str, Any] | None
     data_config: DataConfig
+    scaling_config: Any
 
     def __init__(
         self,
@@ -66,6 +67,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
 
     def fit(self) -> Result:
         if self.preprocessor is None:
+            if self.datasets and ray.is_initialized() and "CPU" not in (self.scaling_config.resources_per_worker or {}):
+                self.scaling_config = leaving_cpus(self.scaling_config)
             return super().fit()
         feeds, streamed = self._plan()
         job = Job(feeds, cloudpickle.dumps(self._by_name))

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray import cloudpickle
 from ray.data.preprocessors import Chain
+from ray.data.preprocessors import TorchVisionPreprocessor as RaysPreprocessor
 from ray.train import Checkpoint
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -206,3 +207,10 @@ def test_random_steps_are_found(step):
 )
 def test_plain_steps_are_not_taken_for_random(step):
     assert random_step(ours(step)) is None
+
+
+def test_rays_own_class_and_a_hook_can_be_random_too():
+    assert random_step(RaysPreprocessor(["image"], v2.RandomCrop(3))) == "RandomCrop"
+    assert random_step(RaysPreprocessor(["image"], v2.CenterCrop(3))) is None
+    for hook, found in (lambda step, targets: random.random(), "hook"), (lambda step, targets: None, None):
+        assert random_step(TorchVisionPreprocessor(["image"], v2.ToImage(), hook=hook)) == found

@@ -15,6 +15,7 @@ from preprocessors.storage.importers.csv_table import Table
 _DIGITS = "(0|[1-9][0-9]{0,17})"
 _WHOLE = f"^-?{_DIGITS}$"
 _NUMBER = rf"^-?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{{1,3}})?$"
+_TOO_LONG_FOR_FLOAT = "^-?[0-9]{16,}$"
 _NOT_FINITE = "^(?i)(nan|-?inf(inity)?)$"
 _PADDED = "^[0-9]+$"
 _LOCAL_NUMBER = r"^[-+]?\p{Nd}[\p{Nd}.,'\p{Zs}]*$"
@@ -33,6 +34,7 @@ def to_values(table: Table, column: str) -> pa.Array:
         return cells.cast(pa.int64())
     numbers = _matches(cells, _NUMBER)
     odd = ~(numbers | empty | _matches(cells, _NOT_FINITE))
+    odd |= _matches(cells, _TOO_LONG_FOR_FLOAT)
     if numbers.any() and not odd.any():
         return cells.cast(pa.float64())
     odd &= ~_matches(cells, _PADDED)
