@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 import preprocessors
 from preprocessors import Pipeline, codecs
-from preprocessors.pipeline.samples import as_pixels
+from preprocessors.pipeline.rows.samples import as_pixels
 
 ROOT = Path(__file__).resolve().parent.parent
 LIMITS = {

@@ -30,7 +30,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from preprocessors import Loader, pack
-from preprocessors.storage.manifest import MANIFEST
+from preprocessors.storage.format.manifest import MANIFEST
 
 PACKINGS = {"packed": {}, "q90": {"max_side": 500, "quality": 90}, "raw": {"max_side": 500, "raw": True}}
 SIZE = 224

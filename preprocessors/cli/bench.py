@@ -11,7 +11,7 @@ from preprocessors.cli import output, sheets
 from preprocessors.cli.baseline import Baseline
 from preprocessors.loader import Loader, ranks
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.user_code import seed_generators
+from preprocessors.pipeline.rows.user_code import seed_generators
 
 _ROUNDS, _COMPARED = 3, 64
 _ADVICE = {

@@ -12,7 +12,7 @@ from preprocessors import storage
 from preprocessors.cli import sheets
 from preprocessors.loader import Loader
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.inverse import as_results
+from preprocessors.pipeline.tracking.inverse import as_results
 from preprocessors.targets import Boxes, KeyPoints, Mask
 
 

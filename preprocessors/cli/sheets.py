@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops.convert import Normalize
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.planning.plan import Plan
 
 _CELL, _GAP = 224, 4
 _COLOURS = np.array([colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85, 255) for number in range(256)], np.uint8)

@@ -14,10 +14,10 @@ from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import SIZE, Padding
 from preprocessors.loader.stored_targets import cells_of, left_out
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.annotations import Annotations, as_text, rewrapped
-from preprocessors.pipeline.buffers import BufferPool
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
+from preprocessors.pipeline.tracking.annotations import Annotations, as_text, rewrapped
 from preprocessors.storage import Source
 
 ROW_ID = "row_id"

@@ -14,11 +14,11 @@ from preprocessors.loader.generators import reseed
 from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.transport import Slots, inherit
 from preprocessors.loader.workers import Workers
-from preprocessors.pipeline.buffers import BufferPool
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.rows.user_code import seed_generators
 from preprocessors.pipeline.streams import on_side_stream
-from preprocessors.pipeline.user_code import seed_generators
-from preprocessors.storage.mapping import confirming_reads
+from preprocessors.storage.reading.mapping import confirming_reads
 
 _NAME = "tvprep-loader"
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned

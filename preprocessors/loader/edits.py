@@ -17,7 +17,7 @@ import torch
 import xxhash
 
 from preprocessors.loader.generators import GENERATORS
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.planning.plan import Plan
 
 Path = tuple[Any, ...]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from preprocessors.ops.dice import digest
-from preprocessors.pipeline.user_code import seed_generators
+from preprocessors.pipeline.rows.user_code import seed_generators
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 

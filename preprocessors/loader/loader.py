@@ -23,12 +23,12 @@ from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
 from preprocessors.loader.state import Place
 from preprocessors.loader.stats import Stats
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.annotations import Annotations
 from preprocessors.pipeline.arguments import check_choice, check_count
-from preprocessors.pipeline.hooks import Hook
-from preprocessors.storage.columns import LABEL
+from preprocessors.pipeline.tracking.annotations import Annotations
+from preprocessors.pipeline.tracking.hooks import Hook
+from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.machine import memory_bytes
-from preprocessors.storage.packed_source import PackedSource
+from preprocessors.storage.reading.packed_source import PackedSource
 from preprocessors.targets import Declaration
 
 logger = logging.getLogger("tvprep")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from preprocessors.pipeline.annotations import Annotations, View, rewrapped
 from preprocessors.pipeline.arguments import check_count
-from preprocessors.pipeline.user_code import describe
+from preprocessors.pipeline.rows.user_code import describe
+from preprocessors.pipeline.tracking.annotations import Annotations, View, rewrapped
 from preprocessors.targets import ExtraImage, Mask
 from preprocessors.targets.base import Size
 from preprocessors.targets.schema import CANVAS

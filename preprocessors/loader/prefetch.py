@@ -12,7 +12,7 @@ from preprocessors.loader.crew import Budget, Crew, needs_processes, prepare
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.generators import reseed, seeded
 from preprocessors.loader.schedule import Schedule, Step
-from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.storage import Source
 
 logger = logging.getLogger("tvprep")

@@ -9,7 +9,7 @@ import xxhash
 
 from preprocessors.loader.generators import seeded
 from preprocessors.storage import Source
-from preprocessors.storage.columns import LABEL
+from preprocessors.storage.format.columns import LABEL
 
 _LEAST_STRETCH = 1 << 16
 

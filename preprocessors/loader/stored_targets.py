@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from preprocessors.pipeline.annotations import notes_of
+from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.storage import Source
-from preprocessors.storage.folder_source import FolderSource
-from preprocessors.storage.inputs import from_json
+from preprocessors.storage.reading.folder_source import FolderSource
+from preprocessors.storage.writing.inputs import from_json
 from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
 
 Targets = Mapping[str, Declaration]

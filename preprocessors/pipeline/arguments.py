@@ -8,8 +8,8 @@ import PIL.Image
 import torch
 
 from preprocessors.files import shown
-from preprocessors.pipeline.samples import FILES
-from preprocessors.pipeline.user_code import describe
+from preprocessors.pipeline.rows.samples import FILES
+from preprocessors.pipeline.rows.user_code import describe
 
 
 def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:

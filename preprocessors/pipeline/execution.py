@@ -16,16 +16,17 @@ from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Call
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
-from preprocessors.pipeline import clips, user_code, wide
-from preprocessors.pipeline.buffers import Images
-from preprocessors.pipeline.following import Following, needs_text
-from preprocessors.pipeline.fuse import Chain, Node, Program, Run, needs_host
-from preprocessors.pipeline.groups import Group, coalesce, compact, in_order, merge
-from preprocessors.pipeline.job import Draw, Job, choices
-from preprocessors.pipeline.on_cpu import OnCpu
-from preprocessors.pipeline.placement import placed
-from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.samples import as_pixels, regroup, stack_tuples
+from preprocessors.pipeline.backends.buffers import Images
+from preprocessors.pipeline.backends.on_cpu import OnCpu
+from preprocessors.pipeline.planning import wide
+from preprocessors.pipeline.planning.fuse import Chain, Node, Program, Run, needs_host
+from preprocessors.pipeline.planning.job import Draw, Job, choices
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.rows import clips, user_code
+from preprocessors.pipeline.rows.groups import Group, coalesce, compact, in_order, merge
+from preprocessors.pipeline.rows.placement import placed
+from preprocessors.pipeline.rows.samples import as_pixels, regroup, stack_tuples
+from preprocessors.pipeline.tracking.following import Following, needs_text
 
 _CHUNK_PIXELS = 1 << 24  # of sources at a time, where they are held whole between steps
 _COPY = Run((), copies=True)

@@ -14,14 +14,14 @@ import torch
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
-from preprocessors.pipeline.crops import cut_out
+from preprocessors.pipeline.backends.crops import cut_out
+from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.execution import Execution, suits_kernels
-from preprocessors.pipeline.fuse import Pass, Run
-from preprocessors.pipeline.groups import Group, plain
-from preprocessors.pipeline.job import Job
-from preprocessors.pipeline.on_cpu import OnCpu
-from preprocessors.pipeline.plan import Plan
-from preprocessors.pipeline.samples import as_chw, as_pixels, regroup
+from preprocessors.pipeline.planning.fuse import Pass, Run
+from preprocessors.pipeline.planning.job import Job
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.rows.groups import Group, plain
+from preprocessors.pipeline.rows.samples import as_chw, as_pixels, regroup
 
 # Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.wide`, and its row
 # of `Pixels.frames`, which is all zero for an image that travels whole.
@@ -36,7 +36,6 @@ class Prepared(NamedTuple):
     table: np.ndarray  # int64 (len(crops), COLUMNS)
     kept: np.ndarray  # the position in the batch of each of them
     bad: list[BadRow]
-    trails: list[Any] | None = None  # each one's targets and draws in each view, where there are any
 
 
 class _Piece(NamedTuple):

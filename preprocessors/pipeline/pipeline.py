@@ -16,8 +16,7 @@ from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.dice import row_keys
 from preprocessors.ops.lower import lower
 from preprocessors.ops.registered import check_signature
-from preprocessors.pipeline import along, halves, stored_layout
-from preprocessors.pipeline.along import Along
+from preprocessors.pipeline import halves
 from preprocessors.pipeline.arguments import (
     as_labels,
     check_choice,
@@ -26,18 +25,21 @@ from preprocessors.pipeline.arguments import (
     check_one_each,
     name_row,
 )
-from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.pipeline.backends.on_cpu import OnCpu
+from preprocessors.pipeline.backends.threads import Threads
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
-from preprocessors.pipeline.following import Trail
-from preprocessors.pipeline.groups import Group
-from preprocessors.pipeline.hooks import CANVASED, Hook
-from preprocessors.pipeline.inverse import as_results, restore
-from preprocessors.pipeline.on_cpu import OnCpu
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
-from preprocessors.pipeline.samples import FILES, NO_IMAGE, gather
-from preprocessors.pipeline.threads import Threads
+from preprocessors.pipeline.rows import stored_layout
+from preprocessors.pipeline.rows.groups import Group
+from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE, gather
+from preprocessors.pipeline.tracking import along
+from preprocessors.pipeline.tracking.along import Along
+from preprocessors.pipeline.tracking.following import Trail
+from preprocessors.pipeline.tracking.hooks import CANVASED, Hook
+from preprocessors.pipeline.tracking.inverse import as_results, restore
 from preprocessors.pipeline.views import run_views, split
 from preprocessors.targets import Declaration, Schema
 from preprocessors.targets.nesting import is_sample
@@ -258,22 +260,20 @@ class Pipeline:
         views, sources = self._begin(execution, samples, among_colour, extras)
         return self._result(execution, views, sources, bad, labels, extras.whole)
 
-    def prepare(
-        self,
-        samples: Any,
-        keys: np.ndarray,
-        name: Callable[[int], str],
-        plan: Plan | None = None,
-        among_colour: bool = False,
-        extras: Along = _NO_EXTRAS,
-    ) -> halves.Prepared:
+    def prepare(self, samples: Any, keys: np.ndarray, name: Callable[[int], str]) -> halves.Prepared:
         """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
-        execution, bad = self._execution(halves.FirstHalf, plan or self.plan(), keys, name)
+        return self.prepare_along(samples, keys, name, self.plan(), False, _NO_EXTRAS)[0]
+
+    def prepare_along(
+        self, samples: Any, keys: np.ndarray, name: Callable[[int], str], plan: Plan, among_colour: bool, extras: Along
+    ) -> tuple[halves.Prepared, list[list[Trail]] | None]:
+        """`prepare`, and what `finish` needs of each row's targets and draws in each view, where there are any."""
+        execution, bad = self._execution(halves.FirstHalf, plan, keys, name)
         views, sources = self._begin(execution, samples, among_colour, extras)
         kept, (crops, table) = execution(sources)
         followed = [own.following.trails for own in views.values() or [execution] if own.following]
         trails = [[own[row] for own in followed] for row in kept.tolist()] if followed else None
-        return halves.Prepared(crops, table, kept, bad, trails)
+        return halves.Prepared(crops, table, kept, bad), trails
 
     def finish(
         self,
@@ -378,7 +378,7 @@ class Pipeline:
         self._cpu = OnCpu(self.decoding, Threads(self.threads or torch.get_num_threads()), BufferPool())
         self._backend: Backend = self._cpu
         if self.device.type == "cuda":
-            from preprocessors.pipeline.on_gpu import OnGpu  # loads Triton
+            from preprocessors.pipeline.backends.on_gpu import OnGpu  # loads Triton
 
             self._backend = OnGpu(self.device, self._cpu, self.decoder)
 

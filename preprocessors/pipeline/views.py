@@ -9,7 +9,7 @@ import numpy as np
 from preprocessors.images import Encoded
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline.execution import Execution
-from preprocessors.pipeline.groups import Group, pick
+from preprocessors.pipeline.rows.groups import Group, pick
 
 
 def split(shared: Execution) -> dict[str, Execution]:

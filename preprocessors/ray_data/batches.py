@@ -11,7 +11,7 @@ import torch
 from ray.data.block import BlockAccessor
 from ray.data.extensions import TensorArray
 
-from preprocessors.pipeline.user_code import describe
+from preprocessors.pipeline.rows.user_code import describe
 from tensor_extension import is_tensor_type, to_arrow, to_numpy
 
 Batch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]

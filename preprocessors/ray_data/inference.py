@@ -13,7 +13,7 @@ from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
 from ray.data.preprocessor import PreprocessorNotFittedException
 from ray.data.preprocessors import Chain
 
-from preprocessors.pipeline.user_code import describe
+from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.ray_data import batches, internals, inversion, models, predictions
 from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor

@@ -19,16 +19,16 @@ from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 from preprocessors.errors import SKIP_HINT, BadRowError
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
-from preprocessors.storage.cells import array_rows
-from preprocessors.storage.columns import ARRAY, DECLARATIONS, ENCODED, Column
-from preprocessors.storage.datasets import Input, with_classes
-from preprocessors.storage.destination import claim, commit
-from preprocessors.storage.directory import Directory
-from preprocessors.storage.entries import no_entries
-from preprocessors.storage.layout import Layout
-from preprocessors.storage.manifest import ShardInfo, open_dataset
-from preprocessors.storage.shards import Shard, damage
-from preprocessors.storage.writer import Part, write_part
+from preprocessors.storage.format.cells import array_rows
+from preprocessors.storage.format.columns import ARRAY, DECLARATIONS, ENCODED, Column
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.entries import no_entries
+from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.manifest import ShardInfo, open_dataset
+from preprocessors.storage.format.shards import Shard, damage
+from preprocessors.storage.writing.datasets import Input, with_classes
+from preprocessors.storage.writing.destination import claim, commit
+from preprocessors.storage.writing.writer import Part, write_part
 from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 CLASSES_KEY = b"tvprep.classes"

@@ -15,9 +15,9 @@ import pyarrow as pa
 from ray import cloudpickle
 
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.along import Along
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
+from preprocessors.pipeline.tracking.along import Along
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import Cells
 from preprocessors.ray_data.pieces import in_pieces
@@ -49,7 +49,7 @@ def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) ->
         if decoder == "gpu":
             parcels = [_whole(cell, int(keys[row]), among_colour, name(row)) for row, cell in enumerate(cells)]
             return Result(parcels, np.arange(len(keys)), [])
-        crops, table, kept, bad, trails = views.pipeline.prepare(cells, keys, name, plan, among_colour, extras)
+        (crops, table, kept, bad), trails = views.pipeline.prepare_along(cells, keys, name, plan, among_colour, extras)
         # With Ray's pickler, a class from `__main__` arrives as the one that the receiver's transform has rules for.
         pickled = map(cloudpickle.dumps, trails) if trails else [b""] * len(kept)
         return Result(list(map(_Parcel, crops, table.tolist(), map(name, kept.tolist()), pickled)), kept, bad)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from preprocessors.errors import BadImage
 from preprocessors.files import is_uri, read_file
-from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.results import Result
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import Cells

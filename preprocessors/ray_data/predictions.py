@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from preprocessors.pipeline.user_code import describe
+from preprocessors.pipeline.rows.user_code import describe
 from tensor_extension import to_arrow
 
 

@@ -18,8 +18,8 @@ from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.lower import Call, Step
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.annotations import Annotations
-from preprocessors.pipeline.hooks import Hook
+from preprocessors.pipeline.tracking.annotations import Annotations
+from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
 from preprocessors.ray_data.packed import PackedDatasource, packed_targets

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from preprocessors.pipeline import Pipeline, records
-from preprocessors.pipeline.annotations import conform_empty, notes_of
+from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.tracking import records
+from preprocessors.pipeline.tracking.annotations import conform_empty, notes_of
 from preprocessors.ray_data import batches, target_columns
 from preprocessors.ray_data.batches import Batch
 from preprocessors.ray_data.target_columns import Targets

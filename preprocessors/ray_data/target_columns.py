@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from preprocessors.pipeline.annotations import notes_of
+from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import Batch, Written
 from preprocessors.targets import Boxes, Declaration, KeyPoints

@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.along import Along
-from preprocessors.pipeline.annotations import Annotations, as_text, notes_of, prefix_of
 from preprocessors.pipeline.arguments import name_row
-from preprocessors.pipeline.plan import Plan
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
-from preprocessors.pipeline.user_code import seed_generators
+from preprocessors.pipeline.rows.user_code import seed_generators
+from preprocessors.pipeline.tracking.along import Along
+from preprocessors.pipeline.tracking.annotations import Annotations, as_text, notes_of, prefix_of
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Batch, Cells
 from preprocessors.ray_data.target_columns import PerRow

@@ -14,13 +14,13 @@ from preprocessors.ray_data import internals
 from preprocessors.ray_data.folders import ImageFolder, read_image_folder, read_listing
 from preprocessors.ray_data.packed import CLASSES_KEY, PackedDatasource, read_packed
 from preprocessors.ray_train.columns import is_list_of_numbers
-from preprocessors.storage.columns import ARRAY, IMAGE, PLAIN
-from preprocessors.storage.directory import Directory
-from preprocessors.storage.folder_source import FolderSource
+from preprocessors.storage.format.columns import ARRAY, IMAGE, PLAIN
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.manifest import MANIFEST, refuse_unfinished
 from preprocessors.storage.importers import CSV, format_of
 from preprocessors.storage.importers.csv_manifest import list_manifest
-from preprocessors.storage.manifest import MANIFEST, refuse_unfinished
 from preprocessors.storage.options import SourceOptions
+from preprocessors.storage.reading.folder_source import FolderSource
 
 PACKED, FOLDER = "a packed dataset", "a folder of images"
 

@@ -13,7 +13,7 @@ import torch
 from ray.data import DataIterator, Dataset
 
 from preprocessors.loader.ranks import default_threads
-from preprocessors.pipeline.buffers import BufferPool
+from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.streams import on_side_stream
 from preprocessors.ray_data import internals, parcels
 from preprocessors.ray_data.stages import Stages

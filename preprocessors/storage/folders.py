@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from preprocessors import files
-from preprocessors.storage.manifest import MANIFEST, SHARD_NAME
+from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME
 
 _IMAGES = frozenset(
     "apng avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pgm pjpeg png pnm ppm qoi tga tif tiff webp".split()  # noqa: SIM905

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from triton.backends.compiler import GPUTarget
 
 from preprocessors import Pipeline
-from preprocessors.pipeline import on_gpu
+from preprocessors.pipeline.backends import on_gpu
 
 compiled = {}
 

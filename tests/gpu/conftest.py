@@ -1,6 +1,6 @@
 import pytest
 
-from preprocessors.pipeline import on_gpu
+from preprocessors.pipeline.backends import on_gpu
 
 
 @pytest.fixture(autouse=True, scope="module")

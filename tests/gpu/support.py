@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from preprocessors import Pipeline
-from preprocessors.pipeline.on_gpu import INTERPRETED
+from preprocessors.pipeline.backends.on_gpu import INTERPRETED
 
 needs_cuda = pytest.mark.skipif(INTERPRETED, reason="needs a real GPU, not Triton's interpreter")
 

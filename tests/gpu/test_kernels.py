@@ -12,9 +12,9 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Pipeline
 from preprocessors.images import HEIGHT
 from preprocessors.ops.base import Form, Kind
-from preprocessors.pipeline.fuse import Pass
-from preprocessors.pipeline.job import Job
-from preprocessors.pipeline.samples import as_pixels
+from preprocessors.pipeline.planning.fuse import Pass
+from preprocessors.pipeline.planning.job import Job
+from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, examples, needs_cuda, on_gpu
 from tests.pictures import MEAN, STD, chw, distinct, encoded, evaluation, finish, noise, train
 from tests.pipeline.test_pixels import by_torchvision, copies, images, layouts, levels_apart, resizes

@@ -12,10 +12,11 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
-from preprocessors.pipeline import on_gpu as backend
-from preprocessors.pipeline import staging, streams
-from preprocessors.pipeline.placement import placed
-from preprocessors.pipeline.samples import as_pixels
+from preprocessors.pipeline import streams
+from preprocessors.pipeline.backends import on_gpu as backend
+from preprocessors.pipeline.backends import staging
+from preprocessors.pipeline.rows.placement import placed
+from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, needs_cuda, on_gpu
 from tests.pictures import chw, encoded, finish, noise, train
 

@@ -16,11 +16,12 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, codecs, storage
-from preprocessors.storage import DatasetError, mapping
-from preprocessors.storage.columns import IMAGE, IMAGE_FILE, Column
-from preprocessors.storage.directory import Directory
-from preprocessors.storage.manifest import Manifest
-from preprocessors.storage.shards import Shard, write_shard
+from preprocessors.storage import DatasetError
+from preprocessors.storage.format.columns import IMAGE, IMAGE_FILE, Column
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.manifest import Manifest
+from preprocessors.storage.format.shards import Shard, write_shard
+from preprocessors.storage.reading import mapping
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import encoded, noise, train
 from tests.storage.drawn import flip_byte_of, raw_images, shards

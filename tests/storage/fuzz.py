@@ -23,8 +23,10 @@ import torch
 
 from preprocessors import storage
 from preprocessors.images import Pixels
-from preprocessors.storage import DatasetError, kernels, mapping, shards
-from preprocessors.storage.native import HASH
+from preprocessors.storage import DatasetError
+from preprocessors.storage.format import kernels, shards
+from preprocessors.storage.format.native import HASH
+from preprocessors.storage.reading import mapping
 from tests.storage.drawn import encoded, mixed_rows, pack, picture, raw_images
 
 KINDS = {"rows": 45, "forged rows": 25, "metadata": 18, "forged metadata": 7, "manifest": 5}

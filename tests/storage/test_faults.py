@@ -9,7 +9,8 @@ import stat
 import pytest
 
 from preprocessors import storage
-from preprocessors.storage import DatasetError, preparing
+from preprocessors.storage import DatasetError
+from preprocessors.storage.writing import preparing
 from tests.storage.drawn import class_folder, contents, encoded, pack, picture, read_all, shards
 from tests.storage.kills import kill_writers, what_opens
 

@@ -10,10 +10,11 @@ import pytest
 import xxhash
 
 from preprocessors import codecs, storage
-from preprocessors.storage import DatasetError, native, shards
-from preprocessors.storage.columns import IMAGE, Column, Kind
-from preprocessors.storage.directory import Directory
-from preprocessors.storage.manifest import Manifest
+from preprocessors.storage import DatasetError
+from preprocessors.storage.format import native, shards
+from preprocessors.storage.format.columns import IMAGE, Column, Kind
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.manifest import Manifest
 from tests.storage import drawn
 from tests.storage.annotated import TARGETS, assert_target_rows
 from tests.storage.drawn import assert_mixed, decoded, mixed_rows, pack, raw_images, read_all

@@ -51,7 +51,7 @@ def test_a_huge_manifest(manifest):
 
 
 def test_no_dataset_is_written_that_is_past_that_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("preprocessors.storage.directory.MOST_MANIFEST_BYTES", 2000)
+    monkeypatch.setattr("preprocessors.storage.format.directory.MOST_MANIFEST_BYTES", 2000)
     with pytest.raises(OSError, match="fewer, larger shards"):
         pack([IMAGE] * 20, tmp_path, shard_bytes=1)
     assert not (tmp_path / "tvprep.json").exists()

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from preprocessors import codecs, storage
-from preprocessors.storage import DatasetError, mapping
+from preprocessors.storage import DatasetError
+from preprocessors.storage.reading import mapping
 from tests.storage.drawn import class_folder, encoded, flip_byte_of, pack, picture, raw_images, read_all, shards
 
 PICTURES = [picture(i, 5 + i % 3, 6) for i in range(40)]

@@ -9,7 +9,7 @@ from preprocessors import storage
 from preprocessors.errors import BadImage
 from preprocessors.files import join_uri, locate, read_file
 from preprocessors.storage import DatasetError
-from preprocessors.storage.cache import ShardCache
+from preprocessors.storage.reading.cache import ShardCache
 from tests.storage.drawn import contents, encoded, pack, picture, shards
 
 ROWS = [(encoded(picture(i)), i) for i in range(24)]

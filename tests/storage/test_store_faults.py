@@ -11,7 +11,7 @@ from pyarrow import fs
 from werkzeug.serving import make_server
 
 from preprocessors import Loader, files, storage
-from preprocessors.storage.directory import Directory
+from preprocessors.storage.format.directory import Directory
 from tests.loader.support import ids
 from tests.storage.drawn import contents, encoded, pack, picture
 from tests.storage.kills import what_opens

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Boxes, Mask, Pipeline, operation, rule
-from preprocessors.pipeline.on_cpu import OnCpu
+from preprocessors.pipeline.backends.on_cpu import OnCpu
 from tests.targets.oracle import assert_same, scene
 from tests.transforms.parity import devices
 

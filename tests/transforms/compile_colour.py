@@ -7,7 +7,7 @@ import torch
 import triton
 from torchvision.transforms import v2
 
-from preprocessors.pipeline import on_gpu
+from preprocessors.pipeline.backends import on_gpu
 from tests.gpu.ahead_of_time import Hopper, compile_only, compiled, describe, launch
 
 if __name__ == "__main__":

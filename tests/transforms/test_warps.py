@@ -29,7 +29,7 @@ from preprocessors.ops.pixels import Work
 from preprocessors.ops.policies import Augment
 from preprocessors.ops.values import AnyOf
 from preprocessors.ops.warp import Translate, Warp
-from preprocessors.pipeline.buffers import dense_views
+from preprocessors.pipeline.backends.buffers import dense_views
 from tests.gpu.support import examples
 from tests.gpu.test_compilation import python
 from tests.pictures import chw, distinct, encoded, noise

@@ -18,8 +18,8 @@ from PIL import Image
 
 from preprocessors import files
 from preprocessors.errors import BadImage
-from preprocessors.storage.cells import to_cell
-from preprocessors.storage.columns import NULL, Kind
+from preprocessors.storage.format.cells import to_cell
+from preprocessors.storage.format.columns import NULL, Kind
 
 _VERSION = 2
 _HEADER = np.dtype([("version", "<u2"), ("fields", "<u2"), ("page", "<u4"), ("rows", "<u8"), ("table", "<u8")])

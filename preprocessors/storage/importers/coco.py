@@ -12,13 +12,13 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors import files
 from preprocessors.errors import BadImage
-from preprocessors.storage.datasets import Input, Row
 from preprocessors.storage.folders import image_column
 from preprocessors.storage.importers.coco_index import Entry, Index, likely_folders, load, to_id
 from preprocessors.storage.importers.coco_masks import OVERLAP, InstanceMasks, SemanticMask, require_pycocotools
 from preprocessors.storage.importers.coco_targets import declare, is_semantic
 from preprocessors.storage.options import PackOptions, SourceOptions
-from preprocessors.storage.target_cells import STATED_SIZE
+from preprocessors.storage.writing.datasets import Input, Row
+from preprocessors.storage.writing.target_cells import STATED_SIZE
 from preprocessors.targets import Boxes, KeyPoints, Mask
 from preprocessors.targets.base import Size
 

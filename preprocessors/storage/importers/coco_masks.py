@@ -10,7 +10,7 @@ import numpy as np
 from preprocessors import codecs
 from preprocessors.codecs.masks import _MOST_PLANES
 from preprocessors.errors import BadImage
-from preprocessors.storage.target_cells import Drawing
+from preprocessors.storage.writing.target_cells import Drawing
 from preprocessors.targets.base import Size, as_array
 
 OVERLAP = 255

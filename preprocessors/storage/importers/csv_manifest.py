@@ -6,8 +6,8 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from preprocessors import files
-from preprocessors.storage.columns import LABEL
 from preprocessors.storage.folders import Listing, to_path_array
+from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.importers.csv_table import Table, header_key, is_blank, read_table
 from preprocessors.storage.importers.csv_values import to_labels, to_values
 from preprocessors.storage.importers.listed_files import absolute, find_files, parent_of, refuse_missing, tidy

@@ -1,0 +1,1 @@
+"""Where launches run, and the memory and threads that they use."""

@@ -1,0 +1,178 @@
+"""What goes along with the images of a batch: their targets, and parameters to record or replay."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from preprocessors import codecs
+from preprocessors.errors import BadImage, BadRow
+from preprocessors.images import Encoded
+from preprocessors.ops.base import Kind
+from preprocessors.ops.registered import Registered
+from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.results import Result
+from preprocessors.pipeline.rows.groups import Group
+from preprocessors.pipeline.tracking import records
+from preprocessors.pipeline.tracking.following import Following, Trail
+from preprocessors.pipeline.tracking.hooks import Hook
+from preprocessors.pipeline.tracking.rendering import render
+from preprocessors.targets import Sample, Schema, nesting
+from preprocessors.targets.rules import is_custom, obstacle
+from preprocessors.targets.schema import implied
+from preprocessors.targets.upright import stand_upright
+
+Read = Callable[[int, tuple[int, int], codecs.Decoding], Sample]  # from a position in the batch and its image's size
+
+
+class Along(NamedTuple):
+    read: Read | None = None
+    record: bool = False
+    replay: Sequence[Any] | None = None  # a record for each row
+    upright: bool = False  # whether the targets are known to be in the upright frame
+    whole: bool = False  # whether each image is to come back in the structure of its sample
+
+    def in_view(self, name: str) -> "Along":
+        if self.replay is None:
+            return self
+        return self._replace(replay=[dict(records.loaded(record)).get(name) for record in self.replay])
+
+
+def reading_columns(schema: Schema, columns: Mapping[str, Sequence[Any]], image: str) -> Read:
+    """`columns` has the cells of `schema.columns`. `image` is the image's name in what user code receives."""
+    names = schema.columns
+    return lambda row, size, decoding: schema.read({name: columns[name][row] for name in names}, image, size, decoding)
+
+
+def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, plan: Plan) -> tuple[list[Any], Read]:
+    """The image in each nested sample, and how to read the rest. With `targets`, samples are dicts by column."""
+    schema = functools.cache(lambda columns, own: Schema(dict(own) | dict(targets or {}), columns, plan.sanitizers))
+    found = []
+    for row, sample in enumerate(samples):
+        if not (isinstance(sample, Mapping) if targets else nesting.is_sample(sample)):
+            expected = "With targets=, each sample is a dict" if targets else "Where one sample is nested, all must be"
+            raise TypeError(f"{expected}, and sample {row} is of type {type(sample).__name__}.")
+        named = sample if targets else nesting.leaves(sample)
+        declared = schema(tuple(sample), ()).columns if targets else ()
+        image = nesting.image_name({name: leaf for name, leaf in named.items() if name not in declared})
+        if image is None:
+            raise TypeError(
+                f"Sample {row} holds no image. Put one under the key 'image', or wrap it in tv_tensors.Image."
+            )
+        found.append((named, image))
+
+    def read(row: int, size: tuple[int, int], decoding: codecs.Decoding) -> Sample:
+        named, image = found[row]
+        if targets:
+            own = implied({name: cell for name, cell in named.items() if name != image})
+            return schema(tuple(named), tuple(own.items())).read(named, image, size, decoding)
+        # ToImage makes an image of any array. Without it, one that is like the first must not stay behind.
+        axes = (2, 3) if isinstance(plan.conversion, v2.ToImage) else (3,) * isinstance(named[image], np.ndarray)
+        arrays = {name: leaf for name, leaf in named.items() if isinstance(leaf, np.ndarray) and leaf.ndim in axes}
+        return Sample.of(
+            samples[row], named, image, decoding, [name for name in arrays if arrays[name].shape[:2] == size]
+        )
+
+    return [named[image] for named, image in found], read
+
+
+def check_targets(plan: Plan, kinds: Iterable[type]) -> None:
+    """Refuse a plan with a step that one of these kinds of target cannot follow."""
+    for kind in kinds:
+        for node in plan.nodes:
+            if why := obstacle(node.op, node.step.transform, kind):
+                raise TypeError(f"{kind.__name__} targets cannot follow {node.step.name or node.place}: {why}")
+        if call := next((call for call in plan.calls if call.batched), None):
+            raise TypeError(
+                f"{kind.__name__} targets cannot follow {call.name}, which gets only a batch of images and may move "
+                "their pixels. Run it on each row, where it gets the whole sample, or register it as an operation."
+            )
+
+
+def begin(
+    along: Along, sources: list[Group], decoding: codecs.Decoding, exif: bool | None
+) -> tuple[dict[int, Trail], list[BadRow]]:
+    """A trail for each row of `sources` whose targets can be read."""
+    trails, bad = {}, []
+    for source in sources:
+        for row, header in zip(source.rows.tolist(), _headers(source, decoding), strict=True):
+            try:
+                sample = along.read(row, header[:2], decoding) if along.read else Sample(None, None, {})
+                stand_upright(sample, header, True if along.upright and exif is None else exif)
+            except BadImage as error:
+                bad.append(BadRow(row, str(error)))
+                continue
+            record = {"size": list(sample.size), "steps": []} if along.record else None
+            replay = (
+                None if along.replay is None else {step["step"]: step for step in records.steps_of(along.replay[row])}
+            )
+            trails[row] = Trail(sample, record, replay)
+    return trails, bad
+
+
+def attach(execution: Execution, trails: dict[int, Trail], hook: Hook | None) -> None:
+    has_samples = any(trail.sample.image for trail in trails.values())
+    kinds = dict.fromkeys(target.kind for trail in trails.values() for target in trail.sample.followers.values())
+    check_targets(execution.plan, kinds)
+    following = Following(trails, has_samples, execution.keys, hook, execution.decoding, execution.name)
+    registered = any(isinstance(node.op, Registered) and node.op.moves for node in execution.plan.nodes)
+    # User code may add targets of any kind.
+    following.watches |= has_samples and (registered or bool(execution.plan.calls) or any(map(is_custom, kinds)))
+    following.render = functools.partial(render, replace(execution))  # a copy, or a cycle would hold the batch
+    execution.following = following
+
+
+def completed(result: Result, executions: Execution | dict[str, Execution], whole: bool) -> Result:
+    """`result`, with the targets and parameters that its execution has gathered, or those of its views."""
+    if isinstance(executions, dict):
+        views = {
+            name: completed(result._replace(images=result.images[name]), each, whole)
+            for name, each in executions.items()
+        }
+        first = next(iter(views.values()))
+        rows = first.params and [
+            {name: view.params[i] for name, view in views.items() if view.params} for i in range(len(first.params))
+        ]
+        targets = first.targets and {name: view.targets for name, view in views.items()}
+        return result._replace(images={name: view.images for name, view in views.items()}, targets=targets, params=rows)
+    if executions.following is None:
+        return result
+    trails = [executions.following.trails[row] for row in result.kept.tolist()]
+    if all(trail.record for trail in trails):
+        result = result._replace(params=[trail.record for trail in trails])
+    if not all(trail.sample.image for trail in trails):
+        return result
+    targets = [_results(trail.sample, executions.backend.device) for trail in trails]
+    if whole:
+        return result._replace(images=list(map(_whole, trails, result.images, targets)))
+    return result._replace(targets=targets)
+
+
+def _results(sample: Sample, device: torch.device) -> dict[str, Any]:
+    results = sample.results()
+    if device.type == "cpu":
+        return results
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in results.items()
+    }
+
+
+def _whole(trail: Trail, image: Any, targets: dict[str, Any]) -> Any:
+    kind = trail.sample.kind
+    if kind in (Kind.IMAGE, Kind.VIDEO) and isinstance(image, torch.Tensor):
+        image = image.as_subclass(tv_tensors.Video if kind is Kind.VIDEO else tv_tensors.Image)
+    return trail.sample.built(image, targets)
+
+
+def _headers(source: Group, decoding: codecs.Decoding) -> list[codecs.Header]:
+    if isinstance(source.images, Encoded):
+        return [codecs.Header(*header[:3]) for header in source.images.headers.tolist()]
+    sizes = source.sizes(decoding) if source.form else np.ones((len(source.rows), 2), np.int64)
+    return [codecs.Header(height, width, 1) for height, width in sizes.tolist()]

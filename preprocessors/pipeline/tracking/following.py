@@ -1,0 +1,297 @@
+"""Draw each op just before its kernels run, to take targets through it and to record or replay its parameters.
+
+The kernels then look these draws up. So the image keeps its fusion, whatever happens to its targets.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms.v2 import functional as F
+
+from preprocessors import codecs, timing
+from preprocessors.errors import BadImage, BadRow, RowsRefused
+from preprocessors.ops.base import Form, Kind, Op
+from preprocessors.ops.cleanup import Sanitize
+from preprocessors.ops.convert import Purify
+from preprocessors.ops.iou_crop import CropByOverlap
+from preprocessors.ops.lower import Call
+from preprocessors.ops.pixels import Choose
+from preprocessors.pipeline.planning.fuse import Node, Run, specialise
+from preprocessors.pipeline.planning.job import choices
+from preprocessors.pipeline.rows import user_code
+from preprocessors.pipeline.tracking import hooks, records
+from preprocessors.targets import AppliedStep, Sample
+from preprocessors.targets.base import Move
+from preprocessors.targets.rasters import Unmade
+from preprocessors.targets.sample import follow, sanitize
+
+Render = Callable[[list[Unmade], bool], list[BadRow]]  # has the kernels do what rasters owe; True for the final results
+
+
+@dataclass(slots=True)
+class Trail:
+    """All that is known of one row apart from its image. It can be pickled, to go on in another process."""
+
+    sample: Sample
+    record: records.Record | None  # where one is being made
+    replay: dict[str, records.Record] | None  # the steps that are still to come, by place
+    drawn: dict[int, list[Any]] = field(default_factory=dict)  # by salt
+    open_steps: list[hooks.OpenStep] = field(default_factory=list)
+    ahead: bool = False  # whether it has already been through the next walk
+
+
+class Following:
+    """Rows are positions in the batch. Methods return the rows that turned out bad, and the caller drops those."""
+
+    render: Render
+
+    def __init__(
+        self,
+        trails: dict[int, Trail],
+        has_samples: bool,
+        keys: np.ndarray,
+        hook: hooks.Hook | None,
+        decoding: codecs.Decoding,
+        name: Callable[[int], str],
+    ) -> None:
+        self.trails, self.has_samples = trails, has_samples
+        self._keys, self._hook, self._decoding, self._name = keys, hook, decoding, name
+        self._bad: dict[int, str] = {}
+        self._reported = 0
+        self.watches = hook is not None  # whether any user code wants to see steps
+
+    def drawn(self, salt: int, rows: np.ndarray) -> np.ndarray:
+        params = [self.trails[row].drawn[salt] for row in rows.tolist()]
+        return np.array(params) if params and params[0] else np.zeros((len(rows), 0), np.int64)
+
+    def walk(self, nodes: Sequence[Node], form: Form, rows: np.ndarray, sizes: np.ndarray) -> list[BadRow]:
+        """Nodes whose branches all keep the form."""
+        behind = []
+        for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
+            trail = self.trails[row]
+            if not trail.ahead:
+                trail.sample.size = tuple(size)
+                behind.append(row)
+            trail.ahead = False
+        with timing.stage(timing.TARGETS):
+            form = self._walk(nodes, form, behind)
+        for row in behind:
+            self.trails[row].sample.kind = form.kind
+        return self._news()
+
+    def hold(self, rows: np.ndarray) -> None:
+        """The kernels of the last walk will run later, in a process that would walk the same nodes again."""
+        for row in rows.tolist():
+            self.trails[row].ahead = True
+
+    def enter(self, node: Node, rows: np.ndarray) -> list[BadRow]:
+        """A node whose branches the caller runs."""
+        self._enter(node, node.op, rows.tolist())
+        return self._news()
+
+    def leave(self, node: Node, rows: np.ndarray) -> list[BadRow]:
+        self._leave(node, rows.tolist())
+        return self._news()
+
+    def settle(self, rows: np.ndarray, final: bool = False) -> list[BadRow]:
+        """Make the masks and further images of these rows."""
+        rasters = [each for row in rows.tolist() for each in self.trails[row].sample.rasters(row)]
+        with timing.stage(timing.TARGETS):
+            return self.render(rasters, final) if rasters else []
+
+    def finish(self, rows: np.ndarray) -> list[BadRow]:
+        for row in rows.tolist():
+            if left_over := self.trails[row].replay:
+                with self._blaming(row):
+                    records.check_all_used(left_over)
+        return self._news() + self.settle(rows, final=True)
+
+    def call(self, step: Call, rows: np.ndarray, images: list[Any]) -> tuple[list[Any], list[BadRow]]:
+        """Run user code on whole samples, which are settled. Returns the images in its results."""
+        for i, row in enumerate(rows.tolist()):
+            trail = self.trails[row]
+            with self._blaming(row, f"After the step {step.name}: "):
+                whole = hooks.for_user_code(step, trail.sample, images[i])
+                result = user_code.call(step.name, hooks.spreading(step.transform, whole), whole, self._name, row)
+                try:
+                    images[i], sample = trail.sample.returned(result, self._decoding)
+                except TypeError as error:
+                    raise TypeError(f"The step {step.name} returned {user_code.describe(result)}. {error}") from None
+                sample.size, trail.sample = trail.sample.size, sample
+                if (size := _size(images[i])) is None:
+                    raise TypeError(f"The step {step.name} returned {user_code.describe(images[i])} for the image.")
+                sample.check_sizes(size, sample.followers)
+        return images, self.called(step, rows, images)
+
+    def called(self, step: Call, rows: np.ndarray, images: Any) -> list[BadRow]:
+        """After user code has made these images."""
+        self.note_call(step.name, rows)
+        for row, image in zip(rows.tolist(), images, strict=True):
+            sample = self.trails[row].sample
+            before, sample.size = sample.size, _size(image) or sample.size
+            sample.kind = Kind(type(image)) if type(image) in _WRAPPED else Kind.TENSOR
+            if self._hook and row not in self._bad:
+                self._call_hook(row, AppliedStep(step.name, step.transform, {}, before, sample.size, None))
+        return self._news()
+
+    def note_call(self, name: str, rows: np.ndarray) -> None:
+        for row in rows.tolist():
+            trail = self.trails[row]
+            if trail.record:
+                trail.record["steps"].append(records.call_entry(name))
+            for step in trail.open_steps:
+                step.matrix = None
+
+    def _walk(self, nodes: Sequence[Node], form: Form, rows: list[int]) -> Form:
+        for node in nodes:
+            special, form = specialise(node, form)
+            rows, params = self._enter(node, special or node.op, self._alive(rows))
+            if isinstance(node.op, Choose):
+                turns = [(number, [rows[i] for i in picked.tolist()]) for number, picked in choices(params)]
+            else:
+                turns = [(number, rows) for number in range(len(node.branches))]
+            for number, takers in turns if rows else ():
+                for run in node.branches[number]:
+                    assert isinstance(run, Run)
+                    self._walk(run.nodes, form, takers)
+            self._leave(node, self._alive(rows))
+        return form
+
+    def _enter(self, node: Node, op: Op, rows: list[int]) -> tuple[list[int], np.ndarray]:
+        """Draw `op`, which is the node's as it acts on the image. Returns the rows that it takes, and their draws."""
+        while rows:
+            trails = [self.trails[row] for row in rows]
+            sizes = np.array([trail.sample.size for trail in trails])
+            try:
+                params = self._draw(node, op, rows, trails, sizes)
+                break
+            except RowsRefused as refused:
+                self._bad |= {rows[row.position]: row.cause for row in refused.rows}
+                rows = self._alive(rows)
+        else:
+            return [], np.zeros((0, 0), np.int64)
+        move, samples = Move.of(node.op, sizes, params), [trail.sample for trail in trails]
+        for trail, size, drawn in zip(trails, sizes.tolist(), params.tolist(), strict=True):
+            trail.drawn[node.salt] = drawn
+            if trail.record and (entry := records.entry(node.place, op, size, drawn)):
+                trail.record["steps"].append(entry)
+            if self.watches and node.opens:
+                trail.open_steps.append(hooks.OpenStep(trail.sample.size))
+        if self.watches:
+            hooks.note([trail.open_steps for trail in trails], move)
+        if self.has_samples and not node.branches:
+            self._follow(node, rows, samples, move)
+        if op.moves:
+            for sample, size in zip(samples, move.new_sizes.tolist(), strict=True):
+                sample.size = tuple(size)
+        return rows, params
+
+    def _draw(self, node: Node, op: Op, rows: list[int], trails: list[Trail], sizes: np.ndarray) -> np.ndarray:
+        dice, replays = node.dice(self._keys[rows]), trails[0].replay is not None
+        leaders: list[Any] = [trail.sample.first(op.needs) for trail in trails] if op.needs and not replays else []
+        if None in leaders:
+            raise TypeError(f"{self._name(rows[leaders.index(None)])}: {needs_text(node)}")
+        try:
+            if isinstance(op, CropByOverlap) and leaders:
+                boxes: list[Any] = [trail.sample.targets[name] for trail, name in zip(trails, leaders, strict=True)]
+                return op.draw(sizes, dice, [each.corners() for each in boxes])
+            params = op.draw(sizes, dice)
+        except RowsRefused as refused:
+            raise RowsRefused(
+                [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]
+            ) from None
+        return _replayed(node.place, op, trails, sizes, params) if replays else params
+
+    def _follow(self, node: Node, rows: list[int], samples: list[Sample], move: Move) -> None:
+        op = node.op
+        if isinstance(op, Sanitize):
+            return self._sanitize(op, rows, samples)
+        if isinstance(op, Purify):
+            for sample in samples:
+                sample.pure = True
+        follow(samples, move)
+
+    def _sanitize(self, op: Sanitize, rows: list[int], samples: list[Sample]) -> None:
+        groups = []
+        for row, sample in zip(rows, samples, strict=True):
+            with self._blaming(row):
+                linked = sample.instances(op.needs, op.find_labels) if sample.first(op.needs) else {}
+                groups += [(sample, leader, names) for leader, names in linked.items()]
+        sanitize(op, groups)
+
+    def _leave(self, node: Node, rows: list[int]) -> None:
+        for row in rows if self.watches and node.closes else ():
+            trail = self.trails[row]
+            opened = trail.open_steps.pop()
+            step = opened.applied(node.step.name, node.step.transform, trail.sample.size)
+            if opened.moved:
+                with self._blaming(row, f"After the rules for {step.name}: "):
+                    hooks.apply_rules(trail.sample, step, functools.partial(self._settle_one, row, step.size))
+            if self._hook and row not in self._bad:
+                self._call_hook(row, step)
+
+    def _call_hook(self, row: int, step: AppliedStep) -> None:
+        assert self._hook is not None
+        with self._blaming(row, f"After the hook for {step.name}: "):
+            settle = functools.partial(self._settle_one, row, step.new_size)
+            hooks.call_hook(self._hook, self.trails[row].sample, step, settle)
+
+    def _settle_one(self, row: int, size: tuple[int, int], name: str) -> None:
+        if bad := self.render([Unmade(row, name, self.trails[row].sample.targets[name], size)], False):
+            raise BadImage(bad[0].cause)
+
+    def _alive(self, rows: list[int]) -> list[int]:
+        return [row for row in rows if row not in self._bad] if self._bad else rows
+
+    def _news(self) -> list[BadRow]:
+        news = [BadRow(row, cause) for row, cause in self._bad.items()][self._reported :]
+        self._reported = len(self._bad)
+        return news
+
+    @contextmanager
+    def _blaming(self, row: int, when: str = "") -> Iterator[None]:
+        try:
+            yield
+        except BadImage as error:
+            self._bad[row] = f"{when}{error}"
+        except Exception as error:
+            if not getattr(error, "__notes__", None):
+                error.add_note(f"It arose in {self._name(row)}.")
+            raise
+
+
+_WRAPPED = (tv_tensors.Image, tv_tensors.Video)
+
+
+def needs_text(node: Node) -> str:
+    kind = getattr(node.op.needs, "__name__", "")
+    return f"{node.step.name} needs {kind}. Declare them with targets=, or pass samples that hold tv_tensors."
+
+
+def _replayed(place: str, op: Op, trails: list[Trail], sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+    """`params` were drawn, and show what the recorded ones must look like."""
+    bad = []
+    for row, trail in enumerate(trails):
+        try:
+            params[row] = records.restored((trail.replay or {}).get(place), place, op, sizes[row], params[row])
+        except BadImage as error:
+            bad.append(BadRow(row, str(error)))
+    if bad:
+        raise RowsRefused(bad)
+    for trail in trails:
+        (trail.replay or {}).pop(place, None)
+    return params
+
+
+def _size(image: Any) -> tuple[int, int] | None:
+    if isinstance(image, np.ndarray) and image.ndim > 1:
+        return image.shape[0], image.shape[1]
+    is_image = isinstance(image, PIL.Image.Image) or (isinstance(image, torch.Tensor) and image.ndim > 1)
+    return tuple(F.get_size(image)) if is_image else None

@@ -1,0 +1,1 @@
+"""The packed format, as its writer and its reader both know it."""

@@ -1,0 +1,223 @@
+"""One shard: an Arrow IPC file of one record batch, with a checksum in every row."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from preprocessors.storage.format import kernels
+from preprocessors.storage.format.columns import ARRAY, Column, covers
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.manifest import (
+    MANIFEST,
+    RESTORE,
+    DatasetError,
+    ShardInfo,
+    check_size,
+    refuse_extension_types,
+)
+from preprocessors.storage.format.native import HASH
+from preprocessors.storage.reading import bus_errors
+
+CHECKSUM = "tvprep.checksum"
+_DIGEST = b"tvprep.digest"
+_NOTHING = np.zeros((0, 3), np.int64)
+
+
+def write_shard(directory: Directory, stem: str, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> ShardInfo:
+    layout, count = Layout(columns), len(arrays[0])
+    table = layout.table(arrays)
+    checksums = kernels.checksums(layout.steps, np.full(count, table.ctypes.data), np.arange(count), HASH)
+    batch = pa.record_batch([*arrays, checksums.view(np.uint64)], [*(column.name for column in columns), CHECKSUM])
+    metadata = {
+        _column_key(column): _column_checksum(numbers_in(column, array))
+        for column, array in zip(columns, arrays, strict=True)
+        if column.kind.is_numeric and not column.kind.shape and not array.null_count
+    }
+    schema = batch.schema.with_metadata(metadata).serialize()
+    digest = xxhash.xxh3_128_hexdigest(schema.to_pybytes() + checksums.tobytes())
+    batch = batch.replace_schema_metadata({_DIGEST: digest, **metadata})
+
+    def fill(file: pa.NativeFile) -> None:
+        with pa.ipc.new_file(file, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
+            writer.write_batch(batch)
+
+    # Named after its content, a new shard never replaces a different one that an older dataset still needs.
+    name = f"{stem}-{digest}.arrow"
+    return ShardInfo(name, count, directory.write(name, fill), digest)
+
+
+def _column_key(column: Column) -> bytes:
+    return f"{CHECKSUM}.{column.name}".encode()
+
+
+def _column_checksum(values: np.ndarray) -> bytes:
+    return xxhash.xxh3_64_hexdigest(values.tobytes()).encode()
+
+
+def numbers_in(column: Column, stored: pa.Array) -> np.ndarray:
+    """A copy of a column that has one number in each row."""
+    stored = stored.field("data").values if column.kind.encoding == ARRAY else stored
+    return np.array(stored.to_numpy(zero_copy_only=False))
+
+
+def read_numbers(directory: Directory, info: ShardInfo, columns: Sequence[Column], place: int) -> np.ndarray | None:
+    """Such a column, without reading the others. None unless the shard has a checksum for it, and that holds."""
+    with open_file(directory, info) as file:
+        if not directory.remote:
+            bus_errors.guard(data := file.read_buffer())
+            file = pa.BufferReader(data)
+        batch = read_batch(file, directory, info, columns, place)
+        if batch.column(0).null_count:
+            return None
+        values = numbers_in(columns[place], batch.column(0))
+    return values if batch.schema.metadata.get(_column_key(columns[place])) == _column_checksum(values) else None
+
+
+def check_inside(directory: Directory, info: ShardInfo) -> None:
+    """Download caches link every file into one store. So a link may also lead to where the manifest really lies."""
+    path = f"{directory.inner}/{info.file}"
+    if directory.remote or not os.path.islink(path):
+        return
+    homes = os.path.realpath(directory.inner), os.path.dirname(os.path.realpath(f"{directory.inner}/{MANIFEST}"))
+    if not any(os.path.commonpath([os.path.realpath(path), home]) == home for home in homes):
+        raise DatasetError(
+            f"The shard {path} is a link that leads out of the dataset's folder. "
+            "If you trust it, put the file itself or a hard link in its place."
+        )
+
+
+def open_file(directory: Directory, info: ShardInfo) -> pa.NativeFile:
+    check_inside(directory, info)
+    try:
+        return directory.open(info.file)
+    except FileNotFoundError as error:
+        raise DatasetError(f"The shard {directory}/{info.file} is missing. {RESTORE}") from error
+    except OSError as error:
+        raise fetch_failed(directory, info, error) from error
+
+
+def fetch_failed(directory: Directory, info: ShardInfo, error: OSError) -> OSError:
+    return OSError(
+        error.errno, f"Cannot fetch the shard {directory}/{info.file} ({error}). Restore access, then try again."
+    )
+
+
+def read_whole(file: pa.NativeFile) -> pa.Buffer:
+    """For a mapped file this copies nothing, and the map lasts as long as the buffer."""
+    with file:
+        return file.read_buffer()
+
+
+def read_batch(
+    file: pa.NativeFile, directory: Directory, info: ShardInfo, columns: Sequence[Column], only: int | None = None
+) -> pa.RecordBatch:
+    """The shard's batch, or `only` one column of it, checked against the manifest. Its rows are not yet verified."""
+    check_size(directory, info, file.size())
+    try:
+        footer_size = int.from_bytes(file.read_at(4, info.bytes - 10), "little")
+        if footer_size > info.bytes - 10:
+            raise ValueError("its footer is larger than the file")
+        refuse_extension_types(file.read_at(footer_size, info.bytes - 10 - footer_size))
+        fields = [] if only is None else [only]
+        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
+        expected = [*((column.name, column.kind.stored_type) for column in columns), (CHECKSUM, pa.uint64())]
+        for field, (name, kind) in zip(reader.schema, [expected[i] for i in fields] or expected, strict=True):
+            if field.name != name or not covers(kind, field.type) or (name == CHECKSUM and field.type != kind):
+                raise ValueError(f"it has {field.name!r} of type {field.type} where {name!r} should be")
+        if (reader.schema.metadata or {}).get(_DIGEST) != info.digest.encode():
+            raise ValueError("it is not the shard that the manifest describes")
+        batch = reader.get_batch(0)
+        batch.validate()
+        for array in batch.columns:
+            _check_null_counts(array)
+        if batch.num_rows != info.rows:
+            raise ValueError(f"it has {batch.num_rows} rows, not {info.rows}")
+        return batch
+    except (ValueError, OSError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and not isinstance(file, pa.BufferReader):
+            raise fetch_failed(directory, info, error) from error
+        raise DatasetError(f"The shard {directory}/{info.file} cannot be read ({error}). {RESTORE}") from error
+
+
+def _check_null_counts(array: pa.Array) -> None:
+    """No checksum covers them, and pyarrow believes one that says that every value is null."""
+    if array.null_count and (bitmap := array.buffers()[0]) is not None:
+        valid = pa.Array.from_buffers(pa.bool_(), len(array), [None, bitmap])
+        if valid.false_count != array.null_count:
+            raise ValueError("a column miscounts its nulls")
+    for i in range(array.type.num_fields):
+        _check_null_counts(array.field(i) if pa.types.is_struct(array.type) else array.values)
+
+
+class Shard:
+    """A shard in memory or mapped, ready for the kernels. Its memory goes with the last reference."""
+
+    def __init__(self, data: pa.Buffer, directory: Directory, info: ShardInfo, layout: Layout) -> None:
+        self._data, self._directory, self._info, self._layout = data, directory, info, layout
+        *arrays, checksums = self._batch().columns
+        self._table = table = layout.table(arrays)
+        self._verified = np.zeros(info.rows, np.uint8)
+        table[-1, kernels.CHECKSUMS] = checksums.buffers()[1].address
+        starts = table[:, kernels.ADDRESS] - data.address
+        # Only `data` is kept, so a buffer that pyarrow had to decompress or copy would soon be freed.
+        if ((table[:, kernels.ADDRESS] != 0) & ((starts < 0) | (starts >= data.size))).any():
+            raise DatasetError(f"The shard {directory}/{info.file} is compressed or misaligned. {RESTORE}")
+        table[-1, kernels.VERIFIED] = self._verified.ctypes.data
+        table[-1, kernels.LAST_BYTE] = data.address + data.size - 1
+        self.address = table.ctypes.data
+        whole = memoryview(data).cast("B").toreadonly()
+        self.memory = {step: whole[starts[step] :] for step in layout.file_steps}
+
+    @classmethod
+    def open(cls, directory: Directory, info: ShardInfo, layout: Layout) -> "Shard":
+        """Map a local shard, or read a remote one into memory. Nothing guards its `arrays` against bus errors."""
+        data = read_whole(open_file(directory, info))
+        with _guarded(data, directory):
+            return cls(data, directory, info, layout)
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, pa.Array]:
+        """Made on demand: for thousands of shards, Arrow's objects add up to more than 10 bytes a row."""
+        batch = self._batch()
+        return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+    def _batch(self) -> pa.RecordBatch:
+        return read_batch(pa.BufferReader(self._data), self._directory, self._info, self._layout.columns)
+
+    def damaged(self, start: int, stop: int) -> np.ndarray:
+        """Which of these rows of the shard fail their check."""
+        rows, starts = np.arange(start, stop), np.array([0, len(self._verified)])
+        tables = np.array([self.address])
+        steps = self._layout.steps
+        with _guarded(self._data, self._directory):
+            _, places, *_ = kernels.gather(rows, starts, tables, steps, _NOTHING, _NOTHING, math.inf, HASH)
+            if kernels.first_cut(tables, len(steps)) >= 0:
+                raise cut_while_open(self._directory, self._info)
+        return rows[places[0] != kernels.GOOD]
+
+
+@contextlib.contextmanager
+def _guarded(data: pa.Buffer, directory: Directory) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not directory.remote:
+            stack.callback(bus_errors.guard(data))
+        yield
+
+
+def cut_while_open(directory: Directory, info: ShardInfo) -> DatasetError:
+    return DatasetError(
+        f"The shard {directory}/{info.file} was cut off or written over while in use, or its disk failed. "
+        "Open the dataset again once it is whole."
+    )
+
+
+def damage(info: ShardInfo) -> str:
+    """The cause and remedy for a row that fails its check."""
+    return f"Its checksum or layout is wrong: the shard {info.file} is damaged. {RESTORE}"

@@ -1,0 +1,1 @@
+"""Rows by number, for a loader."""

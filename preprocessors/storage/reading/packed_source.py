@@ -1,0 +1,287 @@
+"""Read rows from a packed dataset."""
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from preprocessors import files
+from preprocessors.codecs import Decoding
+from preprocessors.errors import BadImage, BadRow
+from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
+from preprocessors.storage.folders import match_classes
+from preprocessors.storage.format import kernels
+from preprocessors.storage.format.cells import array_rows
+from preprocessors.storage.format.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, VALUE, Column
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.entries import no_entries, split_entries
+from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.manifest import RESTORE, DatasetError, open_dataset
+from preprocessors.storage.format.native import HASH
+from preprocessors.storage.format.shards import check_inside, damage, numbers_in, read_numbers
+from preprocessors.storage.reading.cache import ShardCache
+from preprocessors.storage.reading.mapping import Mapped, Mapper
+from preprocessors.storage.reading.source import Rows, Source
+
+
+class PackedSource(Source):
+    """Maps a shard when a row of it is first read, and verifies each row the first time."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        columns: Sequence[str],
+        classes: Sequence[str] | None,
+        decoding: Decoding,
+        cache_dir: str | os.PathLike[str] | None,
+        cache_bytes: int,
+        fingerprint: str | None = None,
+    ) -> None:
+        self._directory = directory = Directory(path)
+        self._manifest = manifest = open_dataset(directory)
+        if fingerprint not in (None, manifest.fingerprint):
+            raise DatasetError(f"The dataset {directory} was replaced while in use. Open it again.")
+        for info in manifest.shards:
+            check_inside(directory, info)
+        self._arguments = directory.path, columns, classes, decoding, cache_dir, cache_bytes, manifest.fingerprint
+        self._starts, self._decoding = manifest.starts, decoding
+        self.shard_starts, self.remote = self._starts[:-1].copy(), directory.remote
+        self.targets = manifest.targets
+        self.targets_upright = bool(self.targets and manifest.packing.get("exif", True))
+        try:
+            self._layout = Layout(manifest.columns)
+        except ValueError as error:  # a type that the format has not
+            raise DatasetError(f"The manifest of {directory} is damaged ({error}). {RESTORE}") from error
+        self._cache = ShardCache(directory, cache_dir, cache_bytes) if directory.remote else None
+        self._mapper = Mapper(directory, manifest, self._layout, self._cache)
+        self._columns = {column.name: column for column in manifest.columns}
+
+        packed_images = [column.name for column in manifest.columns if column.role == IMAGE]
+        if missing := [name for name in columns if name not in packed_images]:
+            raise ValueError(
+                f"{directory} has no image column {missing[0]!r}. Set columns= to some of {packed_images}."
+            )
+        self._images = [
+            (self._columns[name], self._image_steps(self._columns[name])) for name in dict.fromkeys(columns)
+        ]
+        self._image_table = np.array([steps for _, steps in self._images], np.int64).reshape(-1, 3)
+        others = [column for column in manifest.columns if column.name not in columns]
+        copied = {column.name: steps for column in others if (steps := self._copy_steps(column))}
+        self._value_table = np.array([(*steps, 0) for steps in copied.values()], np.int64).reshape(-1, 3)
+        places = {name: k for k, name in enumerate(copied)}
+        self._others = [(c, places.get(c.name), c.kind.dtype if c.kind.is_numeric else None) for c in others]
+
+        self.classes, self._numbers = manifest.classes, None
+        if classes is not None and LABEL in self._columns and self._columns[LABEL].role == VALUE:
+            if self._columns[LABEL].kind.type in (pa.string(), pa.large_string()):
+                raise ValueError(f"The labels of {directory} are text. To number them, pass classes= to pack.")
+            numbers = match_classes(manifest.classes or [], classes, str(directory))
+            self.classes = list(classes)
+            self._numbers = None if numbers == list(range(len(numbers))) else np.array(numbers)
+        elif classes is not None and self.targets and list(classes) != manifest.classes:
+            raise ValueError(f"The targets of {directory} cannot be renumbered when read. Pass classes= to pack.")
+
+    def _image_steps(self, column: Column) -> tuple[int, int, int]:
+        step, name = self._layout.step, column.name
+        if column.kind.encoding == ENCODED:
+            return step[name, "data", "values"], step[name, "header", "item", "values"], 0
+        return step[name, "data", "item", "values"], step[name, "shape", "item", "values"], column.kind.shape[2] or 0
+
+    def _copy_steps(self, column: Column) -> tuple[int, int] | None:
+        """How the kernel copies this column, if it can."""
+        kind, step = column.kind, self._layout.step
+        if column.nullable or kind.is_ragged or column.role not in (VALUE, IMAGE):
+            return None
+        if kind.encoding == ARRAY:
+            return step[column.name, "data", "item", "values"], math.prod(n or 0 for n in kind.shape)
+        if kind.is_numeric or kind.type in (pa.string(), pa.large_string()):
+            return step[column.name, "values"], 1 if kind.is_numeric else kernels.TEXT
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedSource, self._arguments
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def fingerprint(self) -> str:
+        return self._manifest.fingerprint
+
+    @property
+    def nbytes(self) -> int:
+        return self._manifest.nbytes
+
+    def column(self, name: str) -> np.ndarray:
+        numeric = [c.name for c in self._columns.values() if c.kind.is_numeric and not c.kind.shape and not c.nullable]
+        if name not in numeric:
+            raise ValueError(
+                f"{self._directory} has no column {name!r} of numbers without nulls, only {numeric}. "
+                "Pack it with one; classes= turns labels that are text into numbers."
+            )
+        values, place = np.empty(len(self), self._columns[name].kind.dtype), list(self._columns).index(name)
+        for number, info in enumerate(self._manifest.shards):
+            stored = read_numbers(self._directory, info, self._manifest.columns, place)
+            stored = self._numbers_by_row(number, name) if stored is None else stored
+            if len(stored) != info.rows:
+                raise DatasetError(f"The column {name!r} of {self._directory} cannot be read. {damage(info)}")
+            values[self._starts[number] : self._starts[number + 1]] = stored
+        return self._renumbered(values) if name == LABEL else values
+
+    def _numbers_by_row(self, number: int, name: str) -> np.ndarray:
+        """Where a shard has no good checksum for the column, those of its rows decide. That reads its images too."""
+        shard, info = self._mapper.including([number]).shards[number], self._manifest.shards[number]
+        stored = shard.arrays[name]
+        values = np.zeros(0) if stored.null_count else numbers_in(self._columns[name], stored)
+        if len(damaged := shard.damaged(0, info.rows)):
+            row = self._starts[number] + damaged[0]
+            raise DatasetError(f"Row {row} ({self._directory}) has no {name!r} that can be trusted. {damage(info)}")
+        return values
+
+    def name(self, row: int) -> str:
+        place = str(self._directory)
+        if "path" in self._columns:
+            with contextlib.suppress(DatasetError, OSError):
+                mapped = self._mapper.including(self._shards_of(np.array([row])))
+                number = int(np.searchsorted(self._starts, row, "right")) - 1
+                shard, inner = mapped.shards[number], int(row - self._starts[number])
+                if not len(shard.damaged(inner, inner + 1)) and isinstance(
+                    path := shard.arrays["path"][inner].as_py(), str
+                ):
+                    place = f"{files.shown(path)} in {place}"
+        return f"Row {row} ({place})"
+
+    def will_need(self, rows: np.ndarray) -> None:
+        if self._cache:
+            self._cache.prefetch([self._manifest.shards[number] for number in self._shards_of(rows)])
+
+    def _shards_of(self, rows: np.ndarray) -> list[int]:
+        """In the order of their first use."""
+        if len(rows) and not 0 <= np.min(rows) <= np.max(rows) < len(self):
+            raise IndexError(f"Rows {np.min(rows)} to {np.max(rows)} are not all among the {len(self)} of the dataset.")
+        numbers, first = np.unique(np.searchsorted(self._starts, rows, "right") - 1, return_index=True)
+        return numbers[np.argsort(first)].tolist()
+
+    def read(self, rows: np.ndarray) -> Rows:
+        rows = np.array(rows, np.int64)  # contiguous and writable, so that the kernel is compiled only once
+        return self._read(rows, self._mapper.including(self._shards_of(rows)) if self.remote else self._mapper.current)
+
+    def _read(self, rows: np.ndarray, mapped: Mapped) -> Rows:
+        failed, places, spans, views, copied, bounds = kernels.gather(
+            rows,
+            self._starts,
+            mapped.tables,
+            self._layout.steps,
+            self._image_table,
+            self._value_table,
+            float(self._decoding.max_pixels),
+            HASH,
+        )
+        self._mapper.confirm(mapped, places)
+        if failed:
+            return self._read_again(rows, mapped, places, views)
+
+        images: dict[str, Encoded | Pixels] = {}
+        for k, (column, (data, _, channels)) in enumerate(self._images):
+            if channels:
+                images[column.name] = Pixels(views[k], channels, torch.uint8, mapped)
+            else:
+                index = self._layout.step[column.name, "index", "values"]
+                memory = [mapped.shards[number].memory for number in places[1].tolist()]
+                images[column.name] = Encoded(
+                    [m[data][a:b] for m, a, b in zip(memory, *spans[data].T.tolist(), strict=True)],
+                    views[k, :, 1:4].copy(),
+                    [
+                        m[index][a:b] if a < b else None
+                        for m, a, b in zip(memory, *spans[index].T.tolist(), strict=True)
+                    ],
+                )
+
+        columns: dict[str, torch.Tensor | list[Any]] = {}
+        edges = bounds.tolist()
+        for column, place, dtype in self._others:
+            if column.is_flat:
+                columns[column.name] = self._entries(column, mapped, places, spans)
+            elif place is None:
+                columns[column.name] = self._one_by_one(column, mapped, places)
+            elif dtype is None:
+                texts = str(copied[edges[place][0] : edges[place][1]].data, "utf-8", "replace").split("\0")[:-1]
+                # There are more if a text holds the separator itself.
+                columns[column.name] = texts if len(texts) == len(rows) else self._one_by_one(column, mapped, places)
+            else:
+                values = np.ndarray((len(rows), *column.kind.shape), dtype, copied, edges[place][0])  # type: ignore[arg-type]
+                columns[column.name] = torch.from_numpy(self._renumbered(values) if column.name == LABEL else values)
+        return Rows(images, columns, np.arange(len(rows)), [])
+
+    def _read_again(self, rows: np.ndarray, mapped: Mapped, places: np.ndarray, views: np.ndarray) -> Rows:
+        """Map the missing shards, or else leave out the bad rows."""
+        status = places[0]
+        if np.isin(status, (kernels.NOT_MAPPED, kernels.NO_SUCH_ROW)).any():
+            return self._read(rows, self._mapper.including(self._shards_of(rows)))
+        kept = np.flatnonzero(status == kernels.GOOD)
+        result = self._read(rows[kept], mapped)
+        result.kept = kept[result.kept]
+        result.bad = [
+            BadRow(i, self._cause(status[i], places[1, i], views[:, i])) for i in np.flatnonzero(status).tolist()
+        ]
+        return result
+
+    def _cause(self, status: int, shard: int, views: np.ndarray) -> str:
+        if status == kernels.NO_IMAGE:
+            name = self._images[int(np.argmin(views[:, HEIGHT]))][0].name
+            return f"The image in column {name!r} is null. Pack the dataset without this row."
+        if status == kernels.TOO_LARGE:
+            try:
+                for view in views.tolist():
+                    self._decoding.check_size(view[HEIGHT], view[WIDTH])
+            except BadImage as error:
+                return str(error)
+        if self._cache:  # The damage may be in the copy alone.
+            self._cache.discard(self._manifest.shards[shard])
+        return damage(self._manifest.shards[shard])
+
+    def _entries(self, column: Column, mapped: Mapped, places: np.ndarray, spans: np.ndarray) -> list[Any]:
+        step = self._layout.step[column.name, "data", "item", "values"]
+        try:
+            return split_entries(column, [mapped.shards[n].memory[step] for n in places[1].tolist()], spans[step])
+        except ValueError as error:
+            raise DatasetError(f"The column {column.name!r} of {self._directory} is damaged. {RESTORE}") from error
+
+    def _one_by_one(self, column: Column, mapped: Mapped, places: np.ndarray) -> list[Any]:
+        values = []
+        for number, row in zip(*places[1:3].tolist(), strict=True):
+            stored = mapped.shards[number].arrays[column.name]
+            try:
+                values.append(_value(column, stored, row))
+            except (ValueError, TypeError, OverflowError) as error:  # under a checksum that was made to fit
+                where = f"Row {self._starts[number] + row} ({self._directory}), column {column.name!r}"
+                raise DatasetError(f"{where}: {error}. {damage(self._manifest.shards[number])}") from error
+        if column.has_entries:
+            is_array = column.kind.encoding == ARRAY
+            values = [(torch.from_numpy(no_entries(column)) if is_array else []) if v is None else v for v in values]
+        if column.name == LABEL and self._numbers is not None:
+            return [None if label is None else self._renumbered(np.array(label)).tolist() for label in values]
+        return values
+
+    def _renumbered(self, labels: np.ndarray) -> np.ndarray:
+        """Labels that name no class, such as -1, stay as they are."""
+        if self._numbers is None:
+            return labels
+        if labels.dtype.kind not in "iu":
+            raise ValueError(f"classes= cannot renumber labels of type {labels.dtype}. Leave it out.")
+        known = (labels >= 0) & (labels < len(self._numbers))
+        return np.where(known, self._numbers[labels * known], labels)
+
+
+def _value(column: Column, stored: pa.Array, row: int) -> Any:
+    cell = stored[row]
+    if column.kind.encoding == PLAIN or not cell.is_valid:
+        return cell.as_py()
+    if column.kind.encoding == ARRAY:
+        return torch.from_numpy(np.array(array_rows(stored.slice(row, 1))[0]))
+    return cell["data"].as_py()

@@ -1,0 +1,171 @@
+"""Claim a folder for a new dataset, and make its shards a dataset in one step."""
+
+import contextlib
+import logging
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from preprocessors.errors import BadRowError
+from preprocessors.storage.format.columns import IMAGE, LABEL, NULL, Column
+from preprocessors.storage.format.directory import TEMPORARY, Directory
+from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, Manifest, check_size
+from preprocessors.storage.format.roles import with_roles
+from preprocessors.storage.options import PackOptions
+from preprocessors.storage.writing.writer import RECEIPT, Part
+
+_LOCK = ".lock"
+_TICKET = re.compile(r"\.writer-([0-9]{9})-[0-9a-f]{32}")
+_CLOSING = ".closing"  # after a ticket, while its holder may be sending a manifest
+_log = logging.getLogger("tvprep")
+
+
+class Destination(Directory):
+    """A folder that one writer has claimed. In an object store, it holds the claim while its ticket is there."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+        super().__init__(path)
+        self.overwrite = overwrite
+        self.ticket: str | None = None
+
+    def check_claim(self) -> None:
+        if self.ticket and not self.has(self.ticket):
+            raise _taken_over(self)
+
+    def write(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
+        self.check_claim()
+        return super().write(name, fill)
+
+
+@contextlib.contextmanager
+def claim(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Destination]:
+    """A folder that this writer alone may write shards to."""
+    directory = Destination(path, overwrite)
+    _check_free(directory, overwrite)
+    with _ticket(directory) if directory.remote else _lock(directory):
+        _check_free(directory, overwrite)  # Another writer may have just finished.
+        for name in directory.sizes():
+            if name.startswith(TEMPORARY):
+                directory.delete(name)
+        yield directory
+
+
+@contextlib.contextmanager
+def _lock(directory: Directory) -> Iterator[None]:
+    is_new = not os.path.exists(directory.path)
+    os.makedirs(directory.path, exist_ok=True)
+    lock = FileLock(f"{directory.path}/{_LOCK}")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"Another process is packing to {directory}. Wait for it, or use another path.") from None
+    try:
+        yield
+    finally:
+        directory.delete(_LOCK)
+        lock.release()
+        if is_new and not directory.sizes():
+            with contextlib.suppress(OSError):  # The next writer may be there already.
+                os.rmdir(directory.path)
+
+
+@contextlib.contextmanager
+def _ticket(directory: Destination) -> Iterator[None]:
+    """An object store has no lock that ends with its process, and cannot tell a dead writer from a slow one.
+
+    So the latest writer takes over: it draws the highest ticket and removes the others, whose holders then stop.
+    """
+    last = max((int(match[1]) for name in directory.sizes() if (match := _TICKET.fullmatch(name))), default=0)
+    ticket = f".writer-{last + 1:09}-{uuid.uuid4().hex}"
+    try:
+        directory.write(ticket, lambda file: file.write(b"\n"))
+        directory.ticket = ticket
+        tickets = [name for name in directory.sizes() if _TICKET.fullmatch(name)]
+        if max(tickets, default=None) != ticket:
+            raise _taken_over(directory)
+        for name in set(tickets) - {ticket}:
+            directory.delete(name)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # A ticket that stays stops nobody.
+            directory.delete(ticket + _CLOSING)
+            directory.delete(ticket)
+
+
+def _taken_over(directory: Directory) -> FileExistsError:
+    return FileExistsError(
+        f"Another process has begun packing to {directory}. Leave it to that one, or use another path."
+    )
+
+
+def _check_free(directory: Directory, overwrite: bool) -> None:
+    if directory.is_file:
+        raise FileExistsError(f"{directory} is a file, but a packed dataset is a folder. Use another path.")
+    names = directory.sizes()
+    if MANIFEST in names:
+        if not overwrite:
+            raise FileExistsError(f"{directory} already holds a dataset. Pass overwrite=True to replace it.")
+    elif others := [name for name in names if not name.startswith(".") and not SHARD_NAME.fullmatch(name)]:
+        raise FileExistsError(f"{directory} holds other files, such as {min(others)!r}. Pack to a new or empty folder.")
+
+
+def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) -> None:
+    """Write the manifest for `parts`, and only then remove an older dataset's shards."""
+    shards = [shard for part in parts for shard in part.shards]
+    skipped = sum(part.skipped for part in parts)
+    if skipped and not shards:
+        raise BadRowError(f"All {skipped} rows are bad, so nothing was packed. The log gives each one's cause.")
+    sizes = directory.sizes()
+    directory.check_claim()
+    if MANIFEST in sizes:  # The writer that this one took over from may have been finishing just then.
+        _check_free(directory, directory.overwrite)
+    for shard in shards:  # A writer on another machine may have used a folder of its own by the same name.
+        check_size(directory, shard, sizes.get(shard.file))
+    columns = _merge_columns([part for part in parts if part.shards], options)
+    classes = _merge_classes(parts) if options.targets or any(column.name == LABEL for column in columns) else None
+    packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw", "mode")}
+    manifest = Manifest(columns, shards, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
+    text = manifest.to_json()
+    directory.check_manifest_size(MANIFEST, len(text))
+    if directory.ticket:
+        directory.write(directory.ticket + _CLOSING, lambda file: file.write(b"\n"))
+    directory.write(MANIFEST, lambda file: file.write(text))
+    directory.check_claim()
+    _tidy(directory, sizes.keys() - {shard.file for shard in shards})
+    if skipped:
+        _log.warning("Packed %d rows to %s, and skipped %d bad ones.", manifest.rows, directory, skipped)
+
+
+def _tidy(directory: Destination, unlisted: set[str]) -> None:
+    """Remove what writers have left among these files."""
+    notices = {name for name in unlisted if name.endswith(_CLOSING) and _TICKET.match(name)}
+    shards = set(filter(SHARD_NAME.fullmatch, unlisted))
+    if notices and shards:
+        _log.warning("%s keeps %d unused shards, as an earlier writer may still be finishing.", directory, len(shards))
+    for name in (notices or shards) | {name for name in unlisted if name.startswith((RECEIPT, TEMPORARY))}:
+        directory.check_claim()  # A later writer may need this file.
+        directory.delete(name)
+
+
+def _merge_columns(parts: Sequence[Part], options: PackOptions) -> list[Column]:
+    columns = list(parts[0].columns) if parts else [Column(name, IMAGE, NULL) for name in options.columns]
+    start = 0
+    for part in parts:
+        where = f"From row {start} on"
+        names, expected = [column.name for column in part.columns], [column.name for column in columns]
+        if names != expected:
+            raise ValueError(f"{where} the fields are {names}, but before they are {expected}. Make them the same.")
+        columns = [a.including(b.kind, where, b.nullable) for a, b in zip(columns, part.columns, strict=True)]
+        start += sum(shard.rows for shard in part.shards)
+    return with_roles(columns, options)
+
+
+def _merge_classes(parts: Sequence[Part]) -> list[str] | None:
+    named = [part.classes for part in parts if part.classes is not None]
+    if any(classes != named[0] for classes in named):
+        raise ValueError("Parts of the dataset number their classes differently. Pass classes= to renumber them.")
+    return named[0] if named else None

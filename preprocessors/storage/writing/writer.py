@@ -1,0 +1,178 @@
+"""The shard writer, which serves local packing and Ray's tasks alike, and resumes after a kill."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from preprocessors.errors import SKIP_HINT, BadRowError
+from preprocessors.storage.format.cells import to_array
+from preprocessors.storage.format.columns import NULL, VALUE, Column
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.format.manifest import DatasetError, Manifest, ShardInfo
+from preprocessors.storage.format.shards import open_file, write_shard
+from preprocessors.storage.options import PackOptions
+from preprocessors.storage.writing.datasets import Input
+from preprocessors.storage.writing.preparing import Prepared, fetch, prepare, prepare_all, stamp_of
+
+RECEIPT = ".resume-"
+_RECEIPT_FIELDS = {"stop": int, "full": bool, "stamp": str, "skipped": list}
+_ROWS_PER_SHARD = 1 << 17  # Cells are Python objects until their shard is written.
+_MOST_NESTING = 63  # Arrow's own limit for a file
+_log = logging.getLogger("tvprep")
+
+
+@dataclass
+class Part:
+    """Shards that hold consecutive rows, and what their columns turned out to be. Roles are given at the end."""
+
+    columns: Sequence[Column] = ()
+    shards: list[ShardInfo] = field(default_factory=list)
+    skipped: int = 0
+    classes: list[str] | None = None
+
+
+def write_part(
+    rows: Input,
+    directory: Directory,
+    options: PackOptions,
+    *,
+    prefix: str = "",
+    threads: int = 1,
+    advance: Callable[[int], object] = lambda count: None,
+) -> Part:
+    """Write all of `rows` as shards whose names start with `prefix`. The bytes do not depend on `threads`."""
+    return _Writer(rows, directory, options, prefix, advance).run(threads)
+
+
+def _nests_deeper(kind: pa.DataType, levels: int) -> bool:
+    return any(not levels or _nests_deeper(kind.field(i).type, levels - 1) for i in range(kind.num_fields))
+
+
+@dataclass
+class _Draft:
+    """A shard that is being filled."""
+
+    stamp: xxhash.xxh3_128
+    rows: list[list[Any]] = field(default_factory=list)
+    nbytes: int = 0
+    skipped: list[int] = field(default_factory=list)
+
+
+class _Writer:
+    def __init__(
+        self, rows: Input, directory: Directory, options: PackOptions, prefix: str, advance: Callable[[int], object]
+    ) -> None:
+        self.rows, self.directory, self.options, self.prefix, self.advance = rows, directory, options, prefix, advance
+        self.columns: dict[str, Column] = {}
+        self.skipped = 0
+
+    def run(self, threads: int) -> Part:
+        shards, start = self._resume()
+        saving: Future[ShardInfo] | None = None
+        draft = self._draft(start)
+        with ThreadPoolExecutor(threads, "tvprep-pack") as pool, ThreadPoolExecutor(1, "tvprep-save") as saver:
+            for row in prepare_all(self.rows, start, self.options, pool, ahead=2 * threads):
+                self._add(draft, row)
+                self.advance(1)
+                full = draft.nbytes >= self.options.shard_bytes or len(draft.rows) >= _ROWS_PER_SHARD
+                if full or (row.number + 1 == self.rows.count and draft.rows):
+                    shards += [saving.result()] if saving else []
+                    columns = list(self.columns.values())
+                    saving = saver.submit(self._save, len(shards), columns, draft, row.number + 1, full)
+                    draft = self._draft(row.number + 1)
+            shards += [saving.result()] if saving else []
+        return Part(list(self.columns.values()), shards, self.skipped, self.rows.classes)
+
+    def _draft(self, start: int) -> _Draft:
+        return _Draft(xxhash.xxh3_128(repr((self.options, start, list(self.columns.values()))).encode()))
+
+    def _add(self, draft: _Draft, row: Prepared) -> None:
+        draft.stamp.update(row.stamp)
+        if row.error is not None:
+            self._skip(row)
+            draft.skipped.append(row.number)
+            return
+        if not self.columns:
+            self.columns = {name: Column(name, VALUE, NULL) for name in row.cells}
+        if row.cells.keys() != self.columns.keys():
+            raise ValueError(
+                f"{row.name} has the fields {list(row.cells)}, but earlier rows have {list(self.columns)}. "
+                "Give every row the same fields, with None for a missing value."
+            )
+        for name, cell in row.cells.items():
+            if cell.value is None or cell.kind != self.columns[name].kind:
+                if _nests_deeper(cell.kind.type, _MOST_NESTING):
+                    raise TypeError(
+                        f"{row.name}: field {name!r} nests lists and dicts more than {_MOST_NESTING} deep. "
+                        "Flatten it, or store it as JSON text."
+                    )
+                self.columns[name] = self.columns[name].including(cell.kind, row.name, cell.value is None)
+            draft.nbytes += cell.nbytes
+        draft.rows.append([row.cells[name].value for name in self.columns])
+
+    def _skip(self, row: Prepared) -> None:
+        if self.options.on_error == "raise":
+            raise BadRowError(f"{row.name}: {row.error} {SKIP_HINT}") from row.error
+        _log.warning("Skipped %s: %s", row.name, row.error)
+        self.skipped += 1
+
+    def _save(self, number: int, columns: list[Column], draft: _Draft, stop: int, full: bool) -> ShardInfo:
+        by_column = zip(columns, zip(*draft.rows, strict=True), strict=True)
+        arrays = [to_array(column.kind, values) for column, values in by_column]
+        del by_column
+        draft.rows.clear()
+        shard = write_shard(self.directory, self._stem(number), columns, arrays)
+        # A receipt is the manifest of one shard, with the source's rows that went into it.
+        source = {"stop": stop, "full": full, "stamp": draft.stamp.hexdigest(), "skipped": draft.skipped}
+        receipt = Manifest(columns, [shard], None, source)
+        self.directory.write(RECEIPT + self._stem(number), lambda file: file.write(receipt.to_json()))
+        return shard
+
+    def _stem(self, number: int) -> str:
+        return f"{self.prefix}{number:06}"
+
+    def _resume(self) -> tuple[list[ShardInfo], int]:
+        """The shards of an earlier run that this one would write again just so, and the first row after them."""
+        shards: list[ShardInfo] = []
+        start = 0
+        while (receipt := self._receipt(len(shards))) and self._still_holds(receipt, start):
+            shards += receipt.shards
+            self.columns = {column.name: column for column in receipt.columns}
+            self.advance(receipt.packing["stop"] - start)
+            start = receipt.packing["stop"]
+        return shards, start
+
+    def _receipt(self, number: int) -> Manifest | None:
+        name = RECEIPT + self._stem(number)
+        try:
+            receipt = Manifest.from_json(self.directory.read(name), name)
+            if len(receipt.shards) != 1 or {key: type(v) for key, v in receipt.packing.items()} != _RECEIPT_FIELDS:
+                return None
+            with open_file(self.directory, receipt.shards[0]) as file:
+                return receipt if file.size() == receipt.shards[0].bytes else None
+        except (FileNotFoundError, DatasetError):
+            return None
+
+    def _still_holds(self, receipt: Manifest, start: int) -> bool:
+        source = receipt.packing
+        if source["stop"] > self.rows.count or (source["stop"] < self.rows.count and not source["full"]):
+            return False
+        stamp = self._draft(start).stamp
+        for i in range(start, source["stop"]):
+            stamp.update(stamp_of(fetch(self.rows, i, self.options), self.options))
+        if stamp.hexdigest() != source["stamp"]:
+            return False
+        # A row may have failed for a passing reason, such as the network.
+        skipped = [
+            prepare(i, fetch(self.rows, i, self.options), self.rows.place, self.options) for i in source["skipped"]
+        ]
+        if any(row.error is None for row in skipped):
+            return False
+        for row in skipped:
+            self._skip(row)
+        return True
