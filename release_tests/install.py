@@ -106,7 +106,7 @@ def routes(folder: Path, checkout: Path, wheel: Path, sdist: Path) -> None:
     base.run("mypy", "--strict", "script.py")
 
     base.run("pip", "uninstall", "--quiet", "--yes", "tvprep")  # the others borrow only its dependencies
-    for name, requirement in ("sdist", f"{sdist}[ray]"), ("git", f"tvprep[ray] @ git+{checkout.as_uri()}"):
+    for name, requirement in ("sdist", f"{sdist}[ray]"), ("git", f"git+{checkout.as_uri()}"):
         environment = Environment(folder / name)
         (environment.packages / "base.pth").write_text(str(base.packages))
         environment.install(requirement)
