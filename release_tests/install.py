@@ -31,12 +31,14 @@ TESTS_WITHOUT_RAY = [
     "tests/storage/test_packing.py",
     "tests/targets/test_parity.py",
     "tests/transforms/test_policies.py",
-    # Triton's interpreter is slow. And torchvision 0.26 ignores NEAREST_EXACT for masks, unlike 0.29 and tvprep.
-    "-k=not cuda and not (test_crops_pads_flips_and_resizes and exact)",
+    # Triton's interpreter is slow. torchvision 0.26 ignores NEAREST_EXACT for masks, unlike 0.29 and tvprep,
+    # and refuses the interpolation that one test names as a string.
+    "-k=not cuda and not (test_crops_pads_flips_and_resizes and exact) and not only_pil_can_do",
 ]
 TESTS_WITH_EXTRAS = [
     "tests/gpu/test_kernels.py",
     "tests/gpu/test_nvjpeg.py",
+    "tests/ray_data/test_batches.py",
     "tests/ray_data/test_predict.py",
     "tests/ray_train/test_routes.py",
     "tests/storage/test_coco.py",
