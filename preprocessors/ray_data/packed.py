@@ -129,7 +129,10 @@ def _to_ray(column: Column, stored: pa.Array) -> pa.Array:
 
 def packed_targets(dataset: ray.data.Dataset) -> dict[str, Any]:
     """The targets that `read_packed` gave it, which are upright. Nothing is run to find them."""
-    schema = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
+    try:
+        schema = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
+    except pa.ArrowTypeError:  # its blocks disagree, which whoever reads them reports by row
+        return {}
     stored = json.loads((getattr(schema, "metadata", None) or {}).get(TARGETS_KEY, "{}"))
     return {name: DECLARATIONS[role](**fields) for name, (role, fields) in stored.items()}
 

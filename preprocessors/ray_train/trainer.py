@@ -1,6 +1,8 @@
 """The trainer, on the driver."""
 
 import secrets
+import signal
+import threading
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -66,6 +68,14 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         super().__init__(train_loop_per_worker, datasets=datasets, **options)
 
     def fit(self) -> Result:
+        handler = signal.getsignal(signal.SIGINT)
+        try:
+            return self._fit()
+        finally:  # Ray leaves its own in place, and a later Ctrl-C would then end the program with status 0
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, handler)
+
+    def _fit(self) -> Result:
         if self.preprocessor is None:
             if self.datasets and ray.is_initialized() and "CPU" not in (self.scaling_config.resources_per_worker or {}):
                 self.scaling_config = leaving_cpus(self.scaling_config)

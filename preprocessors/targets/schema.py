@@ -174,7 +174,7 @@ def implied(cells: Mapping[str, Any]) -> dict[str, Declaration]:
             found[name] = Mask() if isinstance(cell, tv_tensors.Mask) else KeyPoints()
         elif isinstance(cell, PICTURES):
             found[name] = Mask() if is_palette(cell) else ExtraImage(colour=True)
-        elif is_nested(cell) and (inner := implied(leaves(cell))):
+        elif isinstance(cell, dict | list | tuple) and is_nested(cell) and (inner := implied(leaves(cell))):
             raise TypeError(
                 f"{name!r} has the target {next(iter(inner))!r} inside it. Give each target a key of its own."
             )

@@ -42,7 +42,7 @@ def halves(folder, transform, **options):
     """As between Ray's CPU tasks and its GPU actors."""
     listing = list_folder(folder)
     paths, first = listing.paths.to_pylist(), Pipeline(transform, seed=0, **options)
-    crops, table, kept, bad, _ = first.prepare(paths, first.keys(range(len(paths)), 0), paths.__getitem__)
+    crops, table, kept, bad = first.prepare(paths, first.keys(range(len(paths)), 0), paths.__getitem__)
     result = Pipeline(transform, device="cuda", **options).finish(crops, table, str)
     return Outcome([image.cpu() for image in result.images], listing.labels[kept].tolist(), len(bad))
 

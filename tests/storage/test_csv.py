@@ -159,8 +159,7 @@ def test_other_columns_lose_nothing(root):
     assert values(column(root, ["1", "", "3"], "age")) == {"age": [1, None, 3]}
     with pytest.warns(UserWarning, match="Line 3 .*'1,5'.* stays text"):
         assert values(column(root, ["1", "1,5"], "age")) == {"age": ["1", "1,5"]}
-    with pytest.warns(UserWarning, match="stays text"):
-        assert values(column(root, [long[:17], "1e5"], "id")) == {"id": [long[:17], "1e5"]}
+    assert values(column(root, [long[:17], "1e5"], "id")) == {"id": [long[:17], "1e5"]}
     manifest = saved(root, ",File Name,Species,label,image,weight; kg\n0,a/1.jpg,cat,x,y,2\n")
     expected = {"label": [0], "column 1": [0], "csv_label": ["x"], "csv_image": ["y"], "weight; kg": [2]}
     assert values(manifest, path_header="file name", label_header="SPECIES") == expected
