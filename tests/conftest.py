@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+os.environ["RAY_worker_niceness"] = "0"  # or the other test process starves Ray's workers
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 torch.set_num_threads(1)  # on tiny images, more threads only wait for each other
 
@@ -13,6 +14,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `-n`, one process runs everything that starts Ray, and the others take the rest a file at a time."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        starts_ray = (
+            "ray_cluster" in item.fixturenames
+            or item.path.parent.name in ("ray_train", "manual")
+            or item.path.stem == "test_demo"
+        )
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session")
