@@ -10,6 +10,7 @@ import torch
 
 from preprocessors import timing
 from preprocessors.errors import BadRow, BadRowError
+from preprocessors.images import Encoded
 from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import SIZE, Padding
 from preprocessors.loader.stored_targets import cells_of, left_out
@@ -21,6 +22,7 @@ from preprocessors.pipeline.tracking.annotations import Annotations, as_text, re
 from preprocessors.storage import Source
 
 ROW_ID = "row_id"
+_TINY_BYTES = 1 << 13
 _STAND_INS = 16  # rows to try for the shapes of an empty batch
 
 
@@ -35,6 +37,7 @@ class Batch(NamedTuple):
     columns: dict[str, Any]
     skipped: list[BadRow]  # with row ids as positions
     seconds: Mapping[str, float] = {}  # that each stage of making it took
+    tiny_files: bool = False  # whether decoding its files was mostly Python
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,9 @@ class BatchMaker:
 
     def make(self, request: Request, plan: Plan) -> Batch:
         with timing.timed() as seconds:
-            columns, skipped, _ = self._make(request, plan)
-            if not len(columns[ROW_ID]):
-                columns = self._empty(request, plan) or columns
-        return Batch(columns, skipped, seconds)
+            batch = self._make(request, plan)
+            columns = batch.columns if len(batch.columns[ROW_ID]) else self._empty(request, plan) or batch.columns
+        return batch._replace(columns=columns, seconds=seconds)
 
     def _make(self, request: Request, plan: Plan) -> Batch:
         pipe, source = self.pipe, self.source
@@ -87,7 +89,8 @@ class BatchMaker:
         if clash := sorted(others.keys() & plan.views):
             raise ValueError(f"The view {clash[0]!r} has the name of a column of the dataset. Give it another.")
         columns |= {column: _only(values, kept) for column, values in others.items() if column not in columns}
-        return Batch(columns, [BadRow(int(request.rows[i]), cause) for i, cause in sorted(skipped.items())])
+        left_out_rows = [BadRow(int(request.rows[i]), cause) for i, cause in sorted(skipped.items())]
+        return Batch(columns, left_out_rows, tiny_files=any(map(_are_tiny_files, read.images.values())))
 
     def _annotated(
         self,
@@ -146,6 +149,13 @@ class BatchMaker:
         if device.type == "cpu":
             return batch
         return batch._replace(columns={column: _moved(values, device) for column, values in batch.columns.items()})
+
+
+def _are_tiny_files(images: Any) -> bool:
+    """JPEGs are decoded many to a compiled call, and other files one by one. The first stands for all."""
+    if not isinstance(images, Encoded) or not len(images):
+        return False
+    return len(images.files[0]) < _TINY_BYTES and bytes(images.files[0][:2]) != b"\xff\xd8"
 
 
 def size_of(value: Any) -> int:

@@ -21,6 +21,7 @@ from preprocessors.pipeline.streams import on_side_stream
 from preprocessors.storage.reading.mapping import confirming_reads
 
 _NAME = "tvprep-loader"
+_WORTH_FORKING = 2000  # rows of tiny files
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
 
@@ -30,9 +31,11 @@ class Budget(NamedTuple):
     prefetch_bytes: int
 
 
-def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget) -> bool:
+def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> bool:
     """Whether there is Python code for each row, and nothing that needs CUDA, which a forked process cannot use."""
     batched = [step.batched for step in plan.calls] + [False] * (maker.pipe.hook is not None)
+    if tiny_files and not batched and budget.threads > 1 and len(maker.source) >= _WORTH_FORKING:
+        batched = [False]
     on_gpu = maker.options["decoder"] == "gpu" or isinstance(maker.source, ResidentSource)
     on_gpu |= any(batched) and maker.pipe.device.type == "cuda"
     return budget.processes and hasattr(os, "fork") and not all(batched) and not on_gpu
@@ -41,9 +44,11 @@ def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget) -> bool:
 class Crew:
     """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches."""
 
-    def __init__(self, maker: BatchMaker, watch: Watch, budget: Budget, batch_bytes: int, read_bytes: int) -> None:
+    def __init__(
+        self, maker: BatchMaker, watch: Watch, budget: Budget, batch_bytes: int, read_bytes: int, tiny_files: bool
+    ) -> None:
         plan, fit = watch.plan, budget.prefetch_bytes // max(1, batch_bytes + read_bytes)
-        forks = needs_processes(maker, plan, budget)
+        forks = needs_processes(maker, plan, budget, tiny_files)
         lanes = budget.threads if forks else max(1, min(budget.threads, fit - 1))
         if plan.calls and all(step.batched for step in plan.calls) and not forks:
             lanes = 1  # such a step then sees the batches in order, and need not be thread-safe

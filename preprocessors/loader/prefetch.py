@@ -35,6 +35,7 @@ class Prefetcher:
         self._watch: Watch | None = None
         self._pool = BufferPool()  # for batches made while the caller waits
         self._edits = self._batch_bytes = 0
+        self._tiny_files = False
 
     def take(self, step: Step) -> Batch:
         plan = self._maker.pipe.plan()
@@ -78,6 +79,7 @@ class Prefetcher:
             reseed(watch.generators() if forks else [], request.key)
             batch = prepare(maker, partial(maker.make, plan=watch.plan), lambda: request)()
         watch.accept(for_good=not forks)
+        self._tiny_files = batch.tiny_files
         self._batch_bytes = size_of(batch.columns) * self.schedule.batch_size // max(1, len(batch.columns[ROW_ID]))
         return batch
 
@@ -86,7 +88,7 @@ class Prefetcher:
         if step and self._crew is None:
             assert self._watch is not None
             read_bytes = source.nbytes * self.schedule.batch_size // len(source)
-            self._crew = Crew(self._maker, self._watch, self._budget, self._batch_bytes, read_bytes)
+            self._crew = Crew(self._maker, self._watch, self._budget, self._batch_bytes, read_bytes, self._tiny_files)
             self._pool = BufferPool()  # lets go of the first batch's memory
         while step and self._crew and len(self._queue) < self._crew.depth:
             self._queue.append((step, self._crew.submit(partial(_request, source, self.schedule, step))))

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -141,3 +142,16 @@ def test_results_of_any_size_and_type_cross_from_workers(dataset):
     assert [(tensor.double().sum().item(), text) for tensor, text in results] == [
         (4**n / 2, "text") for n in range(5, 10)
     ]
+
+
+def test_many_tiny_pngs_go_to_workers_and_give_the_same_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("preprocessors.loader.crew._WORTH_FORKING", 12)
+    for number in range(12):
+        PIL.Image.effect_noise((8, 8), 50).save(tmp_path / f"{number}.png")
+    before, images = resources(), []
+    for processes in False, True:
+        batches = iter(Loader(tmp_path, v2.RandomCrop(5), batch_size=4, seed=0, threads=2, processes=processes))
+        images.append([next(batches)["image"]])
+        assert any(isinstance(child, int) for child in resources() - before) == processes
+        images[-1] += [batch["image"] for batch in batches]
+    assert torch.equal(*map(torch.cat, images))
