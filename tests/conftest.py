@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-os.environ["RAY_worker_niceness"] = "0"  # or the other test process starves Ray's workers
+os.environ.update(RAY_worker_niceness="0")  # or the other test process starves Ray's workers
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 torch.set_num_threads(1)  # on tiny images, more threads only wait for each other
 
