@@ -312,7 +312,8 @@ class Execution:
                 drawn = self._draw(op, salt, group.rows[picked], sizes)
                 return drawn if frames is None else op.for_frames(drawn, frames[picked])
 
-            return Job(program, forms, sizes, params, in_place, channels_last and not of_clips)
+            resized = isinstance(group.images, Pixels) and group.images.resized
+            return Job(program, forms, sizes, params, in_place, channels_last and not of_clips, resized)
 
         group, job = self._drawn(group, draw)
         if job is None:

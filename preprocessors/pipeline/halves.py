@@ -6,6 +6,7 @@ Where there are targets, the draws travel with them instead.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline.backends.crops import cut_out
-from preprocessors.pipeline.backends.on_cpu import OnCpu
+from preprocessors.pipeline.backends.on_cpu import OnCpu, reach
 from preprocessors.pipeline.execution import Execution, suits_kernels
 from preprocessors.pipeline.planning.fuse import Pass, Run
 from preprocessors.pipeline.planning.job import Job
@@ -23,10 +24,10 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.groups import Group, plain
 from preprocessors.pipeline.rows.samples import as_chw, as_pixels, regroup
 
-# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.wide`, and its row
-# of `Pixels.frames`, which is all zero for an image that travels whole.
-KEY, STEPS, KIND, WIDE, FRAME = 0, 1, 2, 3, slice(4, 9)
-COLUMNS = 9
+# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.wide`,
+# `Pixels.resized`, and its row of `Pixels.frames`, which is all zero for an image that travels whole.
+KEY, STEPS, KIND, WIDE, RESIZED, FRAME = 0, 1, 2, 3, 4, slice(5, 10)
+COLUMNS = 10
 _KINDS = (None, *Kind)  # None: only batch calls are left to do, so the value travels as user code gave it
 _WHOLE = (0, 0, 0, 0, 0)
 
@@ -41,10 +42,13 @@ class Prepared(NamedTuple):
 class _Piece(NamedTuple):
     value: Any
     frame: Sequence[int]
+    resized: bool = False
 
 
 class FirstHalf(Execution):
     """Runs the plan's front, and cuts out what its middle reads."""
+
+    resizes = False  # whether to resize here too, where that leaves fewer bytes to travel
 
     def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
         """The rows that were kept, and their crops and table."""
@@ -55,8 +59,8 @@ class FirstHalf(Execution):
             ]
             for group in [pieces for part in parts for pieces in self._cut(part)]:
                 kind, wide = _KINDS.index(group.form and group.form.kind), bool(group.form and group.form.wide)
-                for row, (value, frame) in zip(group.rows.tolist(), group.images, strict=True):
-                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, wide, *frame)
+                for row, (value, frame, resized) in zip(group.rows.tolist(), group.images, strict=True):
+                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, wide, resized, *frame)
         rows = sorted(found)
         table = np.array([found[row][1] for row in rows], np.int64).reshape(-1, COLUMNS)
         return np.array(rows, np.int64), ([found[row][0] for row in rows], table)
@@ -75,7 +79,9 @@ class FirstHalf(Execution):
                 form, group = group.form, self._followed(middle, start, rest, group)
                 if self.following:
                     self.following.hold(group.rows)
-                return self._launch(start[:1], form, group, _Cutter(self.cpu), False) if len(group.rows) else []
+                geometry = start[0].geometry_alone() if self.resizes else None
+                cutter = _Cutter(self.cpu, geometry is not None)
+                return self._launch([geometry or start[0]], form, group, cutter, True) if len(group.rows) else []
         pieces = [_Piece(_portable(image.movedim(-3, -1).clone()), _WHOLE) for image in group.images]
         return [Group(group.rows, pieces, group.form)]
 
@@ -100,27 +106,33 @@ def reassemble(crops: Sequence[Any], table: np.ndarray) -> list[Group]:
     members: dict[tuple[Any, ...], list[tuple[int, Any]]] = defaultdict(list)
     for row, (crop, kind, whole) in enumerate(zip(crops, table[:, KIND].tolist(), table[:, -1] == 0, strict=True)):
         if not kind:
-            members[None, None, True].append((row, crop))
+            members[None, None, True, False].append((row, crop))
             continue
         image = as_chw(crop, "CHW").movedim(-1, -3)
         form = Form(_KINDS[kind], image.dtype, image.shape[-3], bool(table[row, WIDE]))
-        members[form, image.ndim, whole].append((row, image))
+        members[form, image.ndim, whole, bool(table[row, RESIZED])].append((row, image))
     groups = []
-    for (form, _, whole), pairs in members.items():
+    for (form, _, whole, resized), pairs in members.items():
         rows, images = np.array([row for row, _ in pairs]), [image for _, image in pairs]
-        groups.append(Group(rows, images if whole else as_pixels(images, table[rows, FRAME]), form))
+        groups.append(
+            Group(rows, images if whole else replace(as_pixels(images, table[rows, FRAME]), resized=resized), form)
+        )
     return groups
 
 
 class _Cutter:
-    """A back end whose results are the crops that the first launch would read."""
+    """A back end whose results are the crops that the first launch would read, or its results if they are smaller."""
 
     device = torch.device("cpu")
 
-    def __init__(self, cpu: OnCpu) -> None:
-        self.cpu = cpu
+    def __init__(self, cpu: OnCpu, may_resize: bool) -> None:
+        self.cpu, self.may_resize = cpu, may_resize
 
     def run(self, images: Encoded | Pixels, job: Job) -> tuple[Any, list[BadRow]]:
+        if self.may_resize and job.sizes.prod(axis=1).sum() < reach(job.launches[0])[:, 2:].prod(axis=1).sum():
+            results, bad = self.cpu.run(images, job)
+            pairs = zip(results, job.source_sizes.tolist(), strict=True)
+            return [_Piece(image.movedim(0, -1).numpy(), (*size, 0, 0, 1), True) for image, size in pairs], bad
         memories = {}
 
         def take(size: int) -> tuple[np.ndarray, int]:

@@ -265,10 +265,22 @@ class Pipeline:
         return self.prepare_along(samples, keys, name, self.plan(), False, _NO_EXTRAS)[0]
 
     def prepare_along(
-        self, samples: Any, keys: np.ndarray, name: Callable[[int], str], plan: Plan, among_colour: bool, extras: Along
+        self,
+        samples: Any,
+        keys: np.ndarray,
+        name: Callable[[int], str],
+        plan: Plan,
+        among_colour: bool,
+        extras: Along,
+        resize: bool = False,
     ) -> tuple[halves.Prepared, list[list[Trail]] | None]:
-        """`prepare`, and what `finish` needs of each row's targets and draws in each view, where there are any."""
+        """`prepare`, and what `finish` needs of each row's targets and draws in each view, where there are any.
+
+        With `resize`, crops that the transform shrinks are shrunk here, for callers who pay for each byte sent.
+        """
         execution, bad = self._execution(halves.FirstHalf, plan, keys, name)
+        assert isinstance(execution, halves.FirstHalf)
+        execution.resizes = resize
         views, sources = self._begin(execution, samples, among_colour, extras)
         kept, (crops, table) = execution(sources)
         followed = [own.following.trails for own in views.values() or [execution] if own.following]

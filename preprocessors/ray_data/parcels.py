@@ -20,7 +20,7 @@ from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.tracking.along import Along
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import Cells
-from preprocessors.ray_data.pieces import in_pieces
+from preprocessors.ray_data.pieces import POOL, in_pieces
 from preprocessors.ray_data.views import Applied, Namer, Views
 
 
@@ -49,7 +49,9 @@ def send(views: Views, block: pa.Table, batch_size: int | None, decoder: str) ->
         if decoder == "gpu":
             parcels = [_whole(cell, int(keys[row]), among_colour, name(row)) for row, cell in enumerate(cells)]
             return Result(parcels, np.arange(len(keys)), [])
-        (crops, table, kept, bad), trails = views.pipeline.prepare_along(cells, keys, name, plan, among_colour, extras)
+        (crops, table, kept, bad), trails = views.pipeline.prepare_along(
+            cells, keys, name, plan, among_colour, extras, resize=True
+        )
         # With Ray's pickler, a class from `__main__` arrives as the one that the receiver's transform has rules for.
         pickled = map(cloudpickle.dumps, trails) if trails else [b""] * len(kept)
         return Result(list(map(_Parcel, crops, table.tolist(), map(name, kept.tolist()), pickled)), kept, bad)
@@ -87,7 +89,7 @@ def _run_whole(pipeline: Pipeline, values: Any, facts: np.ndarray, name: Namer, 
 def _pack(parcels: list[_Parcel]) -> pa.Array:
     """Arrays lie in one buffer, to be read in place. Anything else is pickled with the row's note."""
     offsets = np.cumsum([0, *(parcel.array_bytes for parcel in parcels)])
-    data, notes = np.empty(offsets[-1], np.uint8), []
+    data, notes = POOL.take(int(offsets[-1])), []
     for parcel, offset in zip(parcels, offsets.tolist(), strict=False):
         value = parcel.value
         if parcel.array_bytes:

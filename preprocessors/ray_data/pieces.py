@@ -20,7 +20,7 @@ PIECE_BYTES = 16 << 20  # of output at a time; Ray gathers pieces into blocks
 _FILE_BYTES = 4 << 20  # of files at a time, since they can decode to far more than the rows before did
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 4, 8, 2048
 _DOWNLOADS = 16  # at a time, to hide a remote store's latency
-_POOL = BufferPool(keep=10)  # a block of pieces, kept from task to task to save the page faults
+POOL = BufferPool(keep=10)  # a block of pieces, kept from task to task to save the page faults
 
 
 def in_pieces(
@@ -29,7 +29,7 @@ def in_pieces(
     """Pieces of `batch_size` rows, less any that are skipped, or else of about `PIECE_BYTES`. None is empty."""
     views.check_columns(block.column_names)
     views.seed_user_code()
-    views.pipeline.use_pool(_POOL)
+    views.pipeline.use_pool(POOL)
     among_colour = tuple(name for name in views.columns if _has_colour_rows(block[name]))
     start, rows = 0, batch_size or _FIRST_ROWS
     while start < len(block):

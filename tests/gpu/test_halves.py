@@ -9,6 +9,9 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
+from preprocessors.pipeline.halves import RESIZED
+from preprocessors.pipeline.tracking.along import Along
+from tests import pictures
 from tests.gpu.support import assert_same
 from tests.pictures import chw, encoded, evaluation, finish, noise, train
 
@@ -76,3 +79,23 @@ def test_errors():
         Pipeline(train()).prepare([JPEG, JPEG[:900]], np.arange(2), str)
     with pytest.raises(ValueError, match="not all prepared with this transform"):
         in_halves(Pipeline(train(), batch_transform=torch.neg), Pipeline(train()), [JPEG], np.arange(1))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("interpolation", [0, 2, 3])
+def test_resizing_in_the_first_half_changes_no_pixel(interpolation, device):
+    mode = v2.functional._geometry._check_interpolation(interpolation)
+    floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4] * 3, [0.2] * 3)]
+    files = [pictures.encoded(pictures.noise(70 + i, 90, seed=i), "JPEG") for i in range(3)] + [b"bad"]
+    for steps, shrinks in [
+        ([v2.RandomResizedCrop(16, (0.5, 1), interpolation=mode), v2.RandomHorizontalFlip(), *floats], True),
+        ([v2.Resize(20, mode), v2.RandomCrop(17), v2.ColorJitter(0.4), v2.Resize(9)], True),
+        ([v2.Resize(20, mode), v2.Pad(2), *floats], False),
+        ([*floats, v2.Resize(20, v2.InterpolationMode.BILINEAR)], False),
+        ([v2.CenterCrop(8), v2.Resize(20, mode)], False),
+    ]:
+        pipe = Pipeline(v2.Compose([v2.ToImage(), *steps]), seed=0, device=device, on_error="skip")
+        half, _ = pipe.prepare_along(files, pipe.keys(range(4), 0), str, pipe.plan(), False, Along(), resize=True)
+        assert half.table[:, RESIZED].tolist() == [shrinks] * 3
+        results = pipe.finish(half.crops, half.table, str).images
+        assert all(torch.equal(*pair) for pair in zip(results, pipe(files, range(4)), strict=True))

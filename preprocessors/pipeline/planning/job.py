@@ -43,11 +43,12 @@ class Job:
         draw: Draw,
         in_place: bool,
         channels_last: bool,
+        resized: bool = False,
     ) -> None:
         self.count = self._images = len(sizes)
         self.form, self.channels_last = forms[1], channels_last
         self.launches: list[Launch] = []
-        self._draws = draw
+        self.source_sizes, self._draws, self._resized = sizes, draw, resized
         first = program[0]
         if in_place and len(program) > 1 and isinstance(first, Pass) and first.is_copy:
             program = program[1:]
@@ -90,6 +91,8 @@ class Job:
                 window = Window(sizes)
                 for op, salt in stage.geometry:
                     op.fold(window, self._draw(op, salt, rows, window.sizes))
+                if self._resized and not self.launches:
+                    window = Window(window.sizes)
                 params, sizes = window.table, window.sizes
             else:
                 params = self._draw(stage.op, stage.salt, rows, sizes)
