@@ -129,10 +129,10 @@ def test_a_bad_file_met_1000_times_leaves_nothing_behind(way, tmp_path, caplog):
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    held_after(1)
     tracemalloc.start()
     try:
-        before, after = held_after(1), held_after(4)
+        before, after = held_after(2), held_after(4)
     finally:
+        skipped, reader = reader.skipped, None  # which ends its threads: Python can crash if they allocate during stop
         tracemalloc.stop()
-    assert reader.skipped == 1500 and after - before < 1 << 20  # the files alone would be 7 MB
+    assert skipped == 1500 and after - before < 1 << 20  # the files alone would be 7 MB

@@ -1,5 +1,6 @@
 """User code, failures and cleaning up, with worker processes and with threads."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -25,7 +26,10 @@ def pid(_):
 
 
 def resources():
-    children = [int(n) for task in Path("/proc/self/task").iterdir() for n in (task / "children").read_text().split()]
+    children = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a joined thread stays listed for a moment
+            children += map(int, (task / "children").read_text().split())
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("tvprep-loader")]
     return {*children, *threads, *os.listdir("/proc/self/fd")}
 

@@ -28,7 +28,7 @@ from preprocessors.ops.lower import Call, lower
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.policies import Augment
 from preprocessors.ops.values import AnyOf
-from preprocessors.ops.warp import Translate, Warp
+from preprocessors.ops.warp import Rotate, Translate, Warp
 from preprocessors.pipeline.backends.buffers import dense_views
 from tests.gpu.support import examples
 from tests.gpu.test_compilation import python
@@ -162,7 +162,7 @@ def by_class(transform, image, op, params):
     elif op.projective:
         old = [[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]], np.reshape(params, (4, 2)).tolist()
         new = {"coefficients": _get_perspective_coeffs(*old)}
-    elif len(params) == 1:
+    elif isinstance(op, Rotate):
         old, new = params[0], {"angle": params[0]}
     else:
         old = params[0], params[1:3], params[3], params[4:]
@@ -291,7 +291,7 @@ def test_draws_follow_torchvisions():
     image = [torch.zeros(3, 21, 34)]
     for transform in (typical("rotation"), typical("affine"), v2.RandomAffine(9, shear=20)):
         theirs = [np.hstack(list(transform.make_params(image).values())) for _ in range(2000)]
-        assert_alike(draws(transform, 4000)[1], theirs)
+        assert_alike(draws(transform, 4000)[1][:, : len(theirs[0])], theirs)  # less an expanded size
     ours = draws(typical("perspective"), 4000)[1]
     theirs = np.array([np.ravel(v1.RandomPerspective.get_params(34, 21, 0.6)[1]) for _ in range(2000)])
     assert_alike(ours, theirs)
