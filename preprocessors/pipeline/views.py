@@ -13,7 +13,9 @@ from preprocessors.pipeline.rows.groups import Group, pick
 
 
 def split(shared: Execution) -> dict[str, Execution]:
-    """`shared` has the plan that holds the views."""
+    """`shared` has the plan that holds the views, if there are any."""
+    if not shared.plan.views:
+        return {}
     base = Execution(**{field.name: getattr(shared, field.name) for field in fields(shared)})  # never a half
     return {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
 
