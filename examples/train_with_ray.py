@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 from preprocessors import TorchTrainer, TorchVisionPreprocessor, pack, predict, read_image_folder
 
 CORNERS = {"circle": 40, "square": 4, "triangle": 3}
-EPOCHS, BATCH_SIZE = 8, 32
+EPOCHS, BATCH_SIZE = 12, 32
 
 _FINISH = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
 AUGMENT = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(24, scale=(0.7, 1)), v2.RandomHorizontalFlip(), *_FINISH])
@@ -47,7 +47,7 @@ def network() -> nn.Module:
 
 
 def train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, batches, epoch: int) -> None:
-    optimizer.param_groups[0]["lr"] = 0.02 * (1 - epoch / EPOCHS)
+    optimizer.param_groups[0]["lr"] = 0.02 * (1 - epoch / EPOCHS) ** 2  # near 0 at the end, so that it settles
     model.train()
     for batch in batches:
         optimizer.zero_grad()
