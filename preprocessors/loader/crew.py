@@ -33,12 +33,12 @@ class Budget(NamedTuple):
 
 def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> bool:
     """Whether there is Python code for each row, and nothing that needs CUDA, which a forked process cannot use."""
-    batched = [step.batched for step in plan.calls] + [False] * (maker.pipe.hook is not None)
-    if tiny_files and not batched and budget.threads > 1 and len(maker.source) >= _WORTH_FORKING:
-        batched = [False]
+    batched = [step.batched for step in plan.calls]
+    slow_files = tiny_files and not batched and budget.threads > 1 and len(maker.source) >= _WORTH_FORKING
+    for_each_row = not all(batched) or maker.pipe.hook is not None or slow_files
     on_gpu = maker.options["decoder"] == "gpu" or isinstance(maker.source, ResidentSource)
     on_gpu |= any(batched) and maker.pipe.device.type == "cuda"
-    return budget.processes and hasattr(os, "fork") and not all(batched) and not on_gpu
+    return budget.processes and hasattr(os, "fork") and for_each_row and not on_gpu
 
 
 class Crew:

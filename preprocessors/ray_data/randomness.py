@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torchvision.transforms import v2
 
 from preprocessors.loader.generators import GENERATORS
 from preprocessors.ops.lower import LOWERINGS, Call, Step, lower
+from preprocessors.pipeline.planning.plan import names_in
 from preprocessors.ray_data.chains import members_of
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 
@@ -66,7 +66,7 @@ def _contents(value: Any) -> tuple[Iterable[str], Iterable[Any]]:
     if inspect.isfunction(value):
         if (value.__module__ or "").startswith(("torch.", "torchvision.transforms.functional", "numpy.")):
             return [value.__name__], ()
-        names, closure = list(_names(value.__code__)), inspect.getclosurevars(value).nonlocals
+        names, closure = sorted(names_in(value.__code__)), inspect.getclosurevars(value).nonlocals
         return names, [*closure.values(), *(value.__globals__.get(name) for name in names)]
     if not callable(value):
         return (), ()
@@ -74,10 +74,3 @@ def _contents(value: Any) -> tuple[Iterable[str], Iterable[Any]]:
     methods = [vars(cls).get(name) for cls in classes for name in _METHODS]
     names = [getattr(value, "__name__", ""), *(cls.__name__ for cls in classes)]
     return names, [*methods, *getattr(value, "__dict__", {}).values()]
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)

@@ -85,14 +85,6 @@ class Schema:
         row.check()
         return row
 
-    def cells(self, results: Mapping[str, Any]) -> dict[str, Any]:
-        """A row's results as arrays, with its format and canvas size in columns of their own."""
-        cells = {
-            name: value.as_subclass(torch.Tensor).numpy(force=True) if isinstance(value, torch.Tensor) else value
-            for name, value in results.items()
-        }
-        return cells | {name: note for key, value in results.items() for name, note in _notes(key, value).items()}
-
 
 class Row(Sample):
     """A sample that is a dict by column."""

@@ -141,10 +141,10 @@ def _first_conversion(transforms: Iterable[Any]) -> Any:
 
 
 def _converts_from_pil(function: Any) -> bool:
-    names = _names(function.__code__) if inspect.isfunction(function) else set()
+    names = names_in(function.__code__) if inspect.isfunction(function) else set()
     converts = not names.isdisjoint({"ToTensor", "PILToTensor", "to_tensor", "pil_to_tensor"})
     return converts and names.isdisjoint({"ToPILImage", "to_pil_image", "numpy"})
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
