@@ -1,5 +1,6 @@
 """What intrinsics are built from: the vector type, and functions that emit LLVM IR for it."""
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ _FEATURES = get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8
 BYTES = 4 * LANES
 PERMUTES_BYTES = "+avx512vbmi" in _FEATURES  # whether a register can serve as a table of bytes
+_HAS_HALVES = "+f16c" in _FEATURES or platform.machine() in ("aarch64", "arm64")
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
@@ -93,14 +95,33 @@ def narrowed(builder: Any, value: Any, tag: Any) -> Any:
     if tag == types.uint8:
         return builder.trunc(builder.fptosi(value, INTS), ir.VectorType(I8, LANES))
     if tag == types.uint16:
-        return builder.fptrunc(value, ir.VectorType(ir.HalfType(), LANES))
+        return builder.fptrunc(value, ir.VectorType(ir.HalfType(), LANES)) if _HAS_HALVES else _halves(builder, value)
     if tag == types.int16:  # bfloat16 is the upper half, rounded to even
-        bits = builder.bitcast(value, INTS)
-        odd = builder.and_(builder.lshr(bits, constant(INTS, 16)), constant(INTS, 1))
-        upper = builder.lshr(builder.add(bits, builder.add(odd, constant(INTS, 0x7FFF))), constant(INTS, 16))
+        upper = _shifted_to_even(builder, builder.bitcast(value, INTS), 16)
         upper = builder.select(builder.fcmp_unordered("uno", value, value), constant(INTS, 0x7FC0), upper)
         return builder.trunc(upper, ir.VectorType(I16, LANES))
     return value
+
+
+def _shifted_to_even(builder: Any, bits: Any, count: int) -> Any:
+    """Drop the lowest `count` bits, rounding halves to even."""
+    odd = builder.and_(builder.lshr(bits, constant(INTS, count)), constant(INTS, 1))
+    nudge = builder.add(odd, constant(INTS, (1 << count - 1) - 1))
+    return builder.lshr(builder.add(bits, nudge), constant(INTS, count))
+
+
+def _halves(builder: Any, value: Any) -> Any:
+    """The bits of float16. Where no instruction makes them, LLVM calls a function that numba does not link."""
+    size, half = call(builder, "fabs", value), constant(FLOATS, 0.5)
+    rebased = builder.sub(builder.bitcast(size, INTS), constant(INTS, 127 - 15 << 23))  # to the other exponent bias
+    bits = _shifted_to_even(builder, rebased, 23 - 10)
+    # The last bit of 0.5 is worth the smallest float16, so the sum rounds a subnormal one into its lowest bits.
+    subnormal = builder.sub(builder.bitcast(builder.fadd(size, half), INTS), builder.bitcast(half, INTS))
+    bits = builder.select(builder.fcmp_ordered("<", size, constant(FLOATS, 2.0**-14)), subnormal, bits)
+    bits = builder.select(builder.fcmp_ordered(">=", size, constant(FLOATS, 2.0**16)), constant(INTS, 0x7C00), bits)
+    bits = builder.select(builder.fcmp_unordered("uno", size, size), constant(INTS, 0x7E00), bits)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, INTS), constant(INTS, 16)), constant(INTS, 0x8000))
+    return builder.trunc(builder.or_(bits, sign), ir.VectorType(I16, LANES))
 
 
 def masked(builder: Any, access: str, address: Any, count: Any, value: Any) -> Any:

@@ -218,7 +218,7 @@ def test_a_large_batch_streams_the_same_pixels():
     assert levels_apart(Pipeline(transform, threads=3)(batch), transform(batch)) <= 1.001 / 255 / min(STD)
 
 
-def test_narrower_vectors_give_the_same_pixels():
+def test_a_processor_without_wide_vectors_or_float16_gives_the_same_pixels():
     script = """
 import torch
 from torchvision.transforms import v2
@@ -228,6 +228,12 @@ assert LANES == 8
 for height, width in [(1, 1), (7, 90), (61, 83)]:
     image, resize = torch.randint(0, 256, (3, height, width), dtype=torch.uint8), v2.Resize((29, 37))
     assert (Pipeline(resize)([image])[0].int() - resize(image).int()).abs().max() <= 1
+halves = torch.arange(-2**15, 2**15).short().view(torch.float16).float()
+ties = (halves[1:] + halves[:-1]) / 2
+extremes = torch.tensor([65519.99, 65520, 1e5, 3e38, 1e-45])
+values = torch.cat([halves, ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties), extremes, -extremes])[None, None]
+result = Pipeline(v2.ToDtype(torch.float16))([values])[0]
+torch.testing.assert_close(result, values.half(), atol=0, rtol=0, equal_nan=True)
 """
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     subprocess.run([sys.executable, "-c", script], env=os.environ | generic, check=True)
