@@ -133,8 +133,10 @@ def _view(image: torch.Tensor) -> tuple[int, ...]:
 
 
 def _without_gaps(image: torch.Tensor) -> torch.Tensor:
-    channel, _, pixel = image.stride()[-3:]
-    if pixel == 1 or (channel == 1 and image.shape[-3] <= pixel <= max(image.shape[-3], 4)):
+    """Kernels read planes, or interleaved colours. They repeat a grey image's one channel only if it is a plane."""
+    (channel, _, pixel), channels = image.stride()[-3:], image.shape[-3]
+    image = image.resolve_neg()
+    if pixel == 1 or (channel == 1 and 1 < channels <= pixel <= max(channels, 4)):
         return image
     return image.clone(memory_format=torch.contiguous_format)
 
