@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba import extending
+from llvmlite import ir
+from numba import extending, types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.np.arrayobj import populate_array
 
 from preprocessors.kernel_cache import KernelCache
 
@@ -48,6 +50,19 @@ def pointer_at(builder: Any, address: Any, kind: Any) -> Any:
     # again when it inlines a helper. Without this attribute, which llvmlite does not list, the access is dropped.
     set.add(builder.function.attributes, "null_pointer_is_valid")
     return builder.inttoptr(address, kind.as_pointer())
+
+
+@intrinsic
+def bytes_at(_: Any, address: Any, length: Any) -> Any:
+    """A read-only array over memory that the caller keeps alive."""
+    kind = types.Array(types.uint8, 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, one = context.make_array(kind)(context, builder), ir.IntType(64)(1)
+        populate_array(array, pointer_at(builder, args[0], ir.IntType(8)), [args[1]], [one], one, None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64), generate
 
 
 def _compile_in_turn(compile_or_load: Callable[[Any], Any], cache: KernelCache, signature: Any) -> Any:

@@ -14,7 +14,8 @@ from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.taps import PADDING, axis_taps
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
-from preprocessors.jit import helper, kernel
+from preprocessors.jit import bytes_at, helper, kernel, subroutine
+from preprocessors.ops.window import FIRST
 
 _FLOAT = np.float32(0)
 
@@ -79,6 +80,10 @@ def resample(
             scratch,
             source_size,
         )
+        held = y_weights.view(np.uint8)  # stands in until there are filtered lines to keep alive
+        if rounds and windows[FIRST, row, 0] and source.height:
+            source, held = _filter_vertically(source, ys, y_weights, y_taps, y_bits)
+            y_taps, y_bits = 1, 0
 
         planes = channels if target[PIXEL_STRIDE] == 1 else 1
         length = len(xs) * channels // planes
@@ -147,6 +152,7 @@ def resample(
                     simd.copy_bytes(line, filtered, length * target_size)
         keep(memory)
         keep(y_weights)
+        keep(held)
     simd.fence()
 
 
@@ -163,6 +169,27 @@ def _source(
     planes = channels if stride == 1 else 1
     span = (width - 1) * stride + channels // planes
     return _Source(corner, height, span, planes, view[ROW_STRIDE] * size, view[CHANNEL_STRIDE] * size, stride)
+
+
+@subroutine
+def _filter_vertically(source: Any, ys: np.ndarray, weights: np.ndarray, taps: int, bits: int) -> Any:
+    """A uint8 source with a filtered line for each of `ys`, and its memory. `ys` and `weights` then only pick those."""
+    count, span, fixed = len(ys), source.span, weights.view(np.int16)
+    lines, totals = np.empty((source.planes * count, span), np.uint8), np.empty(span, np.int32)
+    for y in range(count):
+        for plane in range(source.planes):
+            first = source.corner + plane * source.plane_bytes + max(ys[y], 0) * source.row_bytes
+            totals[:] = (1 << bits) >> 1
+            for k in range(taps):
+                line, weight = bytes_at(first + k * source.row_bytes, span), np.int32(fixed[y, k])
+                for i in range(span):
+                    totals[i] += weight * np.int32(line[i])
+            out = lines[plane * count + y]
+            for i in range(span):
+                out[i] = min(max(np.int32(totals[i] >> (bits & 31)), np.int32(0)), np.int32(255))
+        ys[y], fixed[y, 0], fixed[y, 1] = PADDING if ys[y] == PADDING else y, 1, 0
+    address = np.int64(lines.ctypes.data)
+    return _Source(address, count, span, source.planes, span, count * span, source.pixel_stride), lines
 
 
 @helper
@@ -290,6 +317,8 @@ def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: An
             total = _add(total, _pair(lines, weights, 2 * pair, taps, middle_tag), at, middle_tag)
         total = sums.end(total, bits, middle_tag)
         total = simd.affine(total, simd.load(gains + 4 * i, _FLOAT), simd.load(biases + 4 * i, _FLOAT))
+        if simd.is_uint8(tag) and not simd.is_uint8(middle_tag):
+            total = simd.rint(simd.limit(total, simd.splat(0.0), simd.splat(255.0)))
         if streams:
             simd.stream(out + i * simd.itemsize(tag), total, tag)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from preprocessors.jit import brief_kernel, helper, subroutine
 from preprocessors.ops.geometry import Border, Filter
-from preprocessors.ops.window import HIGH, LENGTH, LOW, MIRROR, OFFSET, RESIZED, SIZE, START, STEP
+from preprocessors.ops.window import HIGH, LENGTH, LOW, MIRROR, OFFSET, RESIZED, SIZE, START, STEP, TIES, Ties
 
 PADDING = -1
 _WEIGHED_WHOLE = 1 << 16
@@ -62,7 +62,7 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
 
     spans, exact, bits = np.empty((2, weighed), np.int64), np.empty((most + 1, weighed), np.float64), 0
     if picks:
-        _pick(spans, exact, skipped, length, resized, filter)
+        _pick(spans, exact, skipped, length, resized, filter, window[TIES])
     else:
         largest = _weigh(spans, exact, count, scale, shift + scale * skipped, stretch, support, filter, antialias)
         while rounds and bits < 22 and int(0.5 + largest * (2 << bits)) < 2**15:
@@ -111,13 +111,19 @@ def unpadded(index: int, low: int, high: int, border: int) -> int:
 
 
 @helper
-def _pick(spans: np.ndarray, weights: np.ndarray, skipped: int, length: int, resized: int, filter: int) -> None:
-    scale = np.float32(length) / np.float32(resized)  # single precision decides the ties, as in torch
+def _pick(
+    spans: np.ndarray, weights: np.ndarray, skipped: int, length: int, resized: int, filter: int, ties: int
+) -> None:
+    scale, step = np.float32(length) / np.float32(resized), length / resized
     half = 0.5 if filter == Filter.NEAREST_EXACT else 0.0
+    shift, summed = np.float32(0.5 if ties == Ties.SHIFTED else 0.0), step / 2
+    for _ in range(skipped if ties == Ties.SUMMED else 0):
+        summed += step
     for i in range(spans.shape[1]):
         j = skipped + i
-        spans[0, i] = j if length == resized else min(int(np.float32((j + half) * scale)), length - 1)
-        spans[1, i], weights[0, i] = spans[0, i] + 1, 1.0
+        picked = int(summed) if ties == Ties.SUMMED else int(np.float32((j + half) * scale - shift) + shift)
+        spans[0, i] = j if length == resized else min(picked, length - 1)
+        spans[1, i], weights[0, i], summed = spans[0, i] + 1, 1.0, summed + step
 
 
 @helper

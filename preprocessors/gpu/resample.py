@@ -21,6 +21,7 @@ from preprocessors.gpu.table import (
     SOURCE,
     TAPS,
     TARGET,
+    VERTICAL_FIRST,
     WIDTH,
 )
 
@@ -49,7 +50,9 @@ def resample(
         vertical, ys, y_padding = _taps(memory + tl.load(row + TAPS), y, height)
         horizontal, xs, x_padding = _taps(memory + tl.load(row + TAPS + 1), x, width)
         corners, line, pixel, apart = _locate(row + SOURCE, channel, ys, xs, SOURCE_TYPE)
-        if GROUP == 3 and apart == 1:  # as a constant, it lets one address serve all three channels
+        if ROUNDS and tl.load(row + VERTICAL_FIRST) != 0:
+            a, b, c = _filter(corners, pixel, line, apart, horizontal, vertical, ROUNDS, GROUP)
+        elif GROUP == 3 and apart == 1:  # as a constant, it lets one address serve all three channels
             a, b, c = _filter(corners, line, pixel, 1, vertical, horizontal, ROUNDS, GROUP)
         else:
             a, b, c = _filter(corners, line, pixel, apart, vertical, horizontal, ROUNDS, GROUP)
@@ -147,6 +150,8 @@ def _write(
     inside: tl.tensor,
     TYPE: tl.constexpr,
 ) -> None:
+    if TYPE.is_uint8() and value.dtype.is_floating():  # adding 2²³ rounds, with halves to even
+        value = (tl.minimum(tl.maximum(value, 0.0), 255.0) + 8388608.0).to(tl.int32) - 8388608
     gain, bias, fill = _float(colours), _float(colours + channels), _float(colours + 2 * channels)
     value = tl.where(padding, fill, value.to(tl.float32) * gain + bias)
     if TYPE.is_bf16():  # rounded to even by hand, because Triton's interpreter truncates

@@ -1,6 +1,7 @@
 """What the kernels are told about a batch. Every size and address is in here, so none causes a recompile.
 
-The table is int64: COLUMNS values for each row, then the bits of the float32 colours (3, C).
+The table is int64: COLUMNS values for each row, then the bits of the float32 colours (3, C), then the
+source pixels that Pillow's nearest picks. Each of those depends on the one before, so the host works them out.
 """
 
 import numpy as np
@@ -9,8 +10,10 @@ import triton.language as tl
 from preprocessors import images
 from preprocessors.ops import window
 
-# A row: two views, the source's origin (top, left and reduction), where the taps of each axis are, and the window.
-SOURCE, TARGET, ORIGIN, SHRINK, TAPS, WINDOW, COLUMNS = map(tl.constexpr, (0, 6, 12, 14, 15, 17, 35))
+# A row: two views, the source's origin (top, left and reduction), where the taps and the picks of each axis are, and
+# the window.
+SOURCE, TARGET, ORIGIN, SHRINK, TAPS, PICKS, WINDOW = map(tl.constexpr, (0, 6, 12, 14, 15, 17, 19))
+COLUMNS, VERTICAL_FIRST = tl.constexpr(WINDOW.value + 2 * window.PLANES), tl.constexpr(WINDOW.value + window.FIRST)
 
 ADDRESS, HEIGHT, WIDTH = map(tl.constexpr, (images.ADDRESS, images.HEIGHT, images.WIDTH))
 ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = map(
@@ -30,8 +33,19 @@ def build_table(
     most_taps = 4 * (windows[window.LENGTH] // windows[window.RESIZED]) + 5  # of the widest filter
     room = (FIRSTS.value + windows[window.SIZE] * (1 + most_taps)).ravel()
     ends = room.cumsum()
-    table = np.empty(count * COLUMNS.value + colours.size, np.int64)
-    parts = sources, targets, origins, (ends - room).reshape(count, 2), windows[:, :, 0].T, windows[:, :, 1].T
-    np.concatenate(parts, axis=1, out=table[: -colours.size].reshape(count, -1))
-    table[-colours.size :] = colours.view(np.int32).ravel()
-    return table, int(ends[-1])
+    starts, picks = _picks(windows)
+    starts += count * COLUMNS.value + colours.size
+    parts = sources, targets, origins, (ends - room).reshape(count, 2), starts, windows[:, :, 0].T, windows[:, :, 1].T
+    rows = np.concatenate(parts, axis=1, dtype=np.int64)
+    return np.concatenate([rows.ravel(), colours.view(np.int32).ravel(), *picks]), int(ends[-1])
+
+
+def _picks(windows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Where the picks of each axis (N, 2) start, among those of all axes that have `Ties.SUMMED`."""
+    summed = windows[window.TIES] == window.Ties.SUMMED
+    counts, picks = windows[window.RESIZED] * summed, []
+    for length, count in zip(windows[window.LENGTH][summed].tolist(), counts[summed].tolist(), strict=True):
+        steps = np.full(count, length / count)
+        steps[0] /= 2
+        picks.append(steps.cumsum().astype(np.int64))
+    return counts.cumsum().reshape(-1, 2) - counts, picks

@@ -7,7 +7,7 @@ result two levels away. So they are worked out once for each image, in float64, 
 import triton
 import triton.language as tl
 
-from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, HEIGHT, ORIGIN, SHRINK, SOURCE, TAPS, WINDOW
+from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, HEIGHT, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
 from preprocessors.ops import window as planes
 from preprocessors.ops.geometry import Border, Filter
 
@@ -15,7 +15,8 @@ START, LENGTH, MIRROR, RESIZED = map(tl.constexpr, (planes.START, planes.LENGTH,
 OFFSET, STEP, LOW, HIGH, SIZE = map(tl.constexpr, (planes.OFFSET, planes.STEP, planes.LOW, planes.HIGH, planes.SIZE))
 NEAREST_EXACT, BICUBIC = tl.constexpr(Filter.NEAREST_EXACT.value), tl.constexpr(Filter.BICUBIC.value)
 CONSTANT, REFLECT, SYMMETRIC = (tl.constexpr(b.value) for b in (Border.CONSTANT, Border.REFLECT, Border.SYMMETRIC))
-_PLANES = tl.constexpr(9)
+TIES, SHIFTED, SUMMED = map(tl.constexpr, (planes.TIES, planes.Ties.SHIFTED.value, planes.Ties.SUMMED.value))
+_PLANES = tl.constexpr(planes.PLANES)
 _BLOCK = tl.constexpr(256)
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # a fused multiply-add would move weights that are on a tie
@@ -37,7 +38,17 @@ def fill_taps(
     shift = tl.where(mirror, _double(origin + count) - after, before - _double(origin))
     stretch = tl.where((antialias != 0) & (scale > 1), scale, 1.0)
     picks = (filter <= NEAREST_EXACT) | ((length == resized) & (shrink == 1))
-    grid = (count, resized, scale, shift, stretch, filter, picks)
+    grid = (
+        count,
+        resized,
+        scale,
+        shift,
+        stretch,
+        filter,
+        picks,
+        _int(window + TIES),
+        table + tl.load(row + PICKS + axis),
+    )
     shape = (count, 1.0 / stretch, filter, antialias)
     lanes = tl.arange(0, _BLOCK)
 
@@ -103,11 +114,13 @@ def _unpadded(i: tl.tensor, window: tl.tensor, border: tl.tensor) -> tl.tuple:
 @triton.jit
 def _span(index: tl.tensor, grid: tl.tuple) -> tl.tuple:
     """The centre of a resampled pixel in the source, and the first and end of the pixels under its filter."""
-    count, resized, scale, shift, stretch, filter, picks = grid
+    count, resized, scale, shift, stretch, filter, picks, ties, summed = grid
     if picks:
-        single = _double(scale.to(tl.float32))  # single precision decides the ties, as in torch
-        picked = ((_double(index) + tl.where(filter == NEAREST_EXACT, 0.5, 0.0)) * single).to(tl.float32)
-        first = tl.where(count == resized, index, tl.minimum(picked.to(tl.int32), count - 1))
+        half, back = tl.where(filter == NEAREST_EXACT, 0.5, 0.0), tl.where(ties == SHIFTED, 0.5, 0.0)
+        product = ((_double(index) + half) * _double(scale.to(tl.float32)) - back).to(tl.float32) + back
+        picked = tl.load(summed + index, ties == SUMMED, 0).to(tl.int32)
+        picked = tl.where(ties == SUMMED, picked, product.to(tl.int32))
+        first = tl.where(count == resized, index, tl.minimum(picked, count - 1))
         centre, end = _double(first) + 0.5, first + 1
     else:
         support = stretch * tl.where(filter == BICUBIC, 2.0, 1.0)

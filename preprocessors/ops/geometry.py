@@ -5,8 +5,11 @@ from enum import IntEnum
 from typing import Any, ClassVar
 
 import numpy as np
+import PIL.Image
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
+from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
@@ -15,7 +18,11 @@ from preprocessors.ops.base import ByType, Form, Kind, Motion, Op
 from preprocessors.ops.dice import Dice
 from preprocessors.ops.matrices import stretching
 from preprocessors.ops.pixels import PixelOp
-from preprocessors.ops.window import Window
+from preprocessors.ops.window import FIRST, TIES, Ties, Window
+
+_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
+_SMALL_SIDES = 128  # up to this height plus width of the result, torch's nearest takes another kernel
+_MOST_SUMMED = 1 << 20  # a sliver's long side can become more pixels than there is time to count
 
 
 class Filter(IntEnum):
@@ -129,12 +136,14 @@ class Resample(Geometry):
     filter: Filter
     antialias: bool
     filters_masks: bool = True  # whether torchvision passes nearest-exact on to masks
+    in_floats: bool = False  # whether uint8 is filtered as floats and clamped only at the end, as in v1
+    as_pil: bool = False  # whether Pillow would do it, once the form is known
 
     def on(self, form: Form) -> tuple[Op, Form]:
         if form.kind is not Kind.PIL:
             return self, form
         # PIL always filters, and its nearest samples pixel centres.
-        op = replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True)
+        op = replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True, in_floats=False, as_pil=True)
         if has_alpha(form) and op.filter >= Filter.BILINEAR:
             return ResampleByAlpha(op, filter=op.filter, antialias=True), form
         return op, form
@@ -143,7 +152,14 @@ class Resample(Geometry):
         return params
 
     def fold(self, window: Window, params: np.ndarray) -> None:
+        sizes = window.sizes.copy()
         window.resize(params)
+        if self.filter is Filter.NEAREST_EXACT and self.as_pil:
+            window.table[TIES] = np.where(params <= _MOST_SUMMED, Ties.SUMMED, Ties.PRODUCT)
+        elif self.filter is Filter.NEAREST_EXACT:
+            window.table[TIES] = np.where(params.sum(axis=1, keepdims=True) > _SMALL_SIDES, Ties.SHIFTED, Ties.PRODUCT)
+        elif self.filter is Filter.BICUBIC and self.as_pil:  # its first pass clamps, so the order shows
+            window.table[FIRST, :, 0] = _pillow_starts_vertically(sizes, params)
 
     def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return stretching(params / sizes, np.zeros_like(sizes))
@@ -152,7 +168,10 @@ class Resample(Geometry):
         return (params != sizes).any(axis=1)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        return F.resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)
+        if self.as_pil and self.filter is not Filter.BILINEAR and isinstance(image, torch.Tensor):
+            return _resized_by_pillow(image, params, self.filter)
+        resize = v1.resize if self.in_floats and not isinstance(image, tv_tensors.TVTensor) else F.resize
+        return resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)
 
 
 @dataclass(frozen=True)
@@ -175,3 +194,18 @@ class ResampleByAlpha(PixelOp, Resample):
             return in_pillow(self.plain.reference, image, params)
         weighed = self.plain.reference(torch.cat([image[:-1] * image[-1:], image[-1:]]), params)
         return torch.cat([(weighed[:-1] / weighed[-1:]).where(weighed[-1:] > 0, 0), weighed[-1:]])
+
+
+def _pillow_starts_vertically(sizes: np.ndarray, new_sizes: np.ndarray) -> np.ndarray:
+    """Whether the installed Pillow filters each image's columns before its rows."""
+    lost_rows, lost_columns = (sizes - new_sizes).T
+    if _PILLOW >= (13, 0):
+        return (lost_rows > 0) & (lost_rows > 2 * lost_columns)
+    return (lost_rows > 0) & (sizes[:, 0] > 100 * sizes[:, 1]) & (_PILLOW >= (12, 2))
+
+
+def _resized_by_pillow(image: torch.Tensor, size: list[int], filter: Filter) -> torch.Tensor:
+    method = PIL.Image.Resampling.BICUBIC if filter is Filter.BICUBIC else PIL.Image.Resampling.NEAREST
+    planes = image.flatten(end_dim=-3).numpy(force=True)
+    resized = np.stack([np.asarray(PIL.Image.fromarray(plane).resize((size[1], size[0]), method)) for plane in planes])
+    return torch.from_numpy(resized).view(*image.shape[:-2], *size).to(image.device)

@@ -55,11 +55,14 @@ def with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def sampling(transform: Any) -> dict[str, Any]:
-    """The `filter` and `antialias` of any transform that resizes."""
+    """The settings of a `Resample`, from any transform that resizes."""
     mode = getattr(transform.interpolation, "value", transform.interpolation)
     if mode not in _FILTERS:
         raise NotNative(f"no kernel has the interpolation {mode!r}")
-    return {"filter": _FILTERS[mode], "antialias": bool(getattr(transform, "antialias", False))}
+    filter, antialias = _FILTERS[mode], bool(getattr(transform, "antialias", False))
+    # Bilinear cannot overshoot, so there v1's floats stay within a level of v2's bytes.
+    in_floats = filter is Filter.BICUBIC and not isinstance(transform, v2.Transform)
+    return {"filter": filter, "antialias": antialias, "in_floats": in_floats}
 
 
 def resize(size: Any, max_size: int | None, **sampled: Any) -> Resample:

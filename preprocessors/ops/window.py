@@ -1,19 +1,31 @@
 """Crops, flips, one pad and one resize, folded into a single map from output pixels to source pixels."""
 
+from enum import IntEnum
+
 import numpy as np
 
 # Planes of `Window.table`. Along each axis the source pixels START..START+LENGTH, reversed if MIRROR, are
 # resampled to RESIZED pixels. Output pixel i of SIZE is resampled pixel OFFSET + STEP * i, or padding if
-# that is outside LOW..HIGH.
-START, LENGTH, MIRROR, RESIZED, OFFSET, STEP, LOW, HIGH, SIZE = range(9)
-_WHOLE = np.array([0, 1, 0, 1, 0, 0, 0, 1, 1]).reshape(9, 1, 1)
+# that is outside LOW..HIGH. Nearest picks by the rule in TIES. The horizontal filter runs before the vertical one,
+# unless the vertical axis has FIRST.
+START, LENGTH, MIRROR, RESIZED, OFFSET, STEP, LOW, HIGH, SIZE, TIES, FIRST = range(11)
+PLANES = FIRST + 1
+_WHOLE = np.array([0, 1, 0, 1, 0, 0, 0, 1, 1, 0, 0]).reshape(PLANES, 1, 1)
+
+
+class Ties(IntEnum):
+    """How nearest works out a position. Its rounding decides where a pixel's centre lies on the edge between two."""
+
+    PRODUCT = 0  # float32(centre × scale), as in torch
+    SHIFTED = 1  # float32(centre × scale - 0.5) + 0.5, as in torch's nearest-exact for all but small results
+    SUMMED = 2  # half the scale, plus the scale again and again in float64, as in Pillow
 
 
 class Window:
     """Starts as the whole of each image. Arguments are (N, 2) or broadcast to it, vertical axis first."""
 
     def __init__(self, sizes: np.ndarray) -> None:
-        self.table = np.empty((9, len(sizes), 2), np.int64)
+        self.table = np.empty((PLANES, len(sizes), 2), np.int64)
         np.multiply(_WHOLE, sizes, out=self.table)
         self.table[STEP] = 1
 

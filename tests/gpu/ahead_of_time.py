@@ -10,6 +10,7 @@ import tempfile
 
 import torch
 import triton
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 from triton.backends.compiler import GPUTarget
 
@@ -57,6 +58,7 @@ def launch(steps, dtype=torch.uint8, shape=(2, 3, 40, 50), **options):
 def every_variant(channels):
     resize, shape = v2.Resize((9, 9)), (2, channels, 40, 50)
     launch([resize], shape=shape)
+    launch([v1.Resize((9, 9), v1.InterpolationMode.BICUBIC)], shape=shape)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         cast = v2.ToDtype(dtype, scale=True)
         launch([resize, cast], shape=shape)

@@ -29,7 +29,7 @@ def test_no_size_filter_border_or_layout_compiles_again(report):
 def test_every_variant_compiles_to_lean_code(report):
     taps, *variants = report["for_types"]
     assert not taps["fused_float64"]
-    assert len(variants) == 20
+    assert len(variants) == 22
     for kernel in variants:
         assert kernel["registers"] <= 128 and not kernel["stack"], "too few warps fit, or it spills"
         assert not kernel["shared"] and not kernel["float64"]

@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
 from tests.pictures import MEAN, STD, chw, decoded, encoded, evaluation, finish, noise, train
+from tests.transforms.parity import devices
 
 # Where torch resizes uint8 natively, the kernel repeats its arithmetic. Elsewhere torch goes through floats.
 NATIVE_UINT8 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -41,6 +42,11 @@ resizes = st.one_of(
 def images(draw, channels=(1, 2, 3, 3, 3, 4, 5)):
     image = chw(noise(draw(sides), draw(sides), draw(st.sampled_from(channels)), draw(st.integers(0, 9))))
     return image.permute(1, 2, 0).contiguous().permute(2, 0, 1) if draw(st.booleans()) else image
+
+
+def stark(height, width):
+    """Black and white noise, on which bicubic overshoots the most."""
+    return noise(height, width) // 128 * 255
 
 
 def levels_apart(a, b):
@@ -117,20 +123,71 @@ def test_geometry_on_floats(image, steps, place, float_source):
     assert levels_apart(result, expected) <= 2e-5 * max(expected.abs().max().item(), 5)
 
 
-@settings(max_examples=100)
-@given(sides, sides, st.tuples(sides, sides), filters, st.booleans())
-def test_resizing_a_pil_image_follows_pil(height, width, size, mode, antialias):
-    image = PIL.Image.fromarray(noise(height, width))
-    transform = v1.Compose([v1.Resize(size, mode, antialias=antialias or None), v1.PILToTensor()])
-    error = (Pipeline(transform)([image])[0].int() - transform(image).int()).abs()
-    if mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
-        rows, columns = (
-            (2 * np.arange(new) + 1) * old % (2 * new) != 0 for old, new in zip((height, width), size, strict=True)
-        )
-        assert not error[:, rows][:, :, columns].any()  # all but exact ties
-    else:  # PIL filters whatever `antialias` says
-        filtered = by_torchvision([v2.Resize(size, mode, antialias=True)], chw(np.asarray(image)))
-        assert levels_apart(Pipeline(transform)([image])[0], filtered) <= (2 if mode is Mode.BICUBIC else 1)
+@settings(max_examples=300)
+@given(sides, sides, st.tuples(sides, sides), filters, st.booleans(), st.lists(copies, max_size=2), st.booleans())
+def test_resizing_a_pil_image_follows_pil(height, width, size, mode, antialias, after, grey):
+    image = PIL.Image.fromarray(stark(height, width)).convert("L" if grey else "RGB")
+    resize = v1.Resize(size, mode, antialias=antialias or None)  # PIL filters whatever `antialias` says
+    expected = by_torchvision(after, v2.functional.pil_to_tensor(resize(v2.functional.vertical_flip(image))))
+    try:
+        result = Pipeline(v1.Compose([v2.RandomVerticalFlip(1), resize, v1.PILToTensor(), *after]))([image])[0]
+    except BadRowError as error:
+        assume("leaves no pixels" not in str(error))
+        raise
+    assert levels_apart(result, expected) <= {Mode.BILINEAR: 1, Mode.BICUBIC: 2}.get(mode, 0)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("size", "new_size", "mode", "levels"),
+    [
+        ((480, 640), (224, 224), Mode.NEAREST, 0),
+        ((8, 2), (100, 7), Mode.NEAREST_EXACT, 0),
+        ((90, 30), (24, 24), Mode.BICUBIC, 2),
+        ((330, 3), (20, 9), Mode.BICUBIC, 2),
+    ],
+)
+def test_resizing_a_file_follows_pil(size, new_size, mode, levels, device):
+    arrays, transform = [stark(*size), stark(9, 30)], v2.Compose([v2.Resize(new_size, mode), v2.PILToTensor()])
+    expected = torch.stack([transform(PIL.Image.fromarray(array)) for array in arrays])
+    pipe, files = Pipeline(transform, device=device), list(map(encoded, arrays))
+    assert levels_apart(pipe(files).cpu(), expected) <= levels
+    assert torch.equal(pipe.as_reference()(list(map(PIL.Image.fromarray, arrays))).cpu(), expected)
+
+
+@pytest.mark.skipif(not NATIVE_UINT8, reason="torch's ties depend on whether it fuses a multiply and an add")
+def test_nearest_exact_decides_ties_as_torch_does():
+    images = [chw(noise(2, width, 1)) for width in range(2, 30, 2)]
+    for size in [(height, width) for width in range(1, 128, 2) for height in (128 - width, 129 - width)]:
+        resize = v2.Resize(size, Mode.NEAREST_EXACT)
+        assert torch.equal(Pipeline(resize)(images), torch.stack([resize(image) for image in images])), size
+
+
+@devices
+@pytest.mark.skipif(not NATIVE_UINT8, reason="as above")
+def test_nearest_exact_enlarges_a_sliver_and_its_mask_as_torch_does(device):
+    image, resize = tv_tensors.Image(chw(noise(15, 2))), v2.Resize(41, Mode.NEAREST_EXACT)
+    [results] = Pipeline(resize, device=device)([(image, tv_tensors.Mask(image))])
+    assert all(torch.equal(result.cpu(), resize(image)) for result in results)
+
+
+@devices
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v1.Resize((40, 33), Mode.BICUBIC),
+        v1.Compose(
+            [v1.Resize((9, 50), Mode.BICUBIC, antialias=False), v1.Pad(2, 7), v1.ConvertImageDtype(torch.float32)]
+        ),
+        torchvision.models.EfficientNet_B0_Weights.DEFAULT.transforms(resize_size=40, crop_size=32, std=[1.0]),
+    ],
+    ids=["alone", "before a conversion", "preset"],
+)
+def test_v1_filters_bicubic_in_floats(transform, device):
+    image = chw(stark(21, 17))
+    expected = transform(image)
+    level = 1 if expected.dtype == torch.uint8 else 1.001 / 255
+    assert levels_apart(Pipeline(transform, device=device)([image])[0].cpu(), expected) <= level
 
 
 @pytest.mark.parametrize("mode", ["reflect", "symmetric"])

@@ -1,13 +1,9 @@
 """Decode the boxes of several files in one compiled call, so that Python holds the GIL once for all of them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from llvmlite import ir
-from numba import types
-from numba.np.arrayobj import populate_array
 
 from preprocessors.codecs.jpeg.colour import RUN, paint
 from preprocessors.codecs.jpeg.files import is_served, planes_space, work_space
@@ -15,7 +11,7 @@ from preprocessors.codecs.jpeg.header import parse_header
 from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
 from preprocessors.codecs.options import Bytes, Decoding
 from preprocessors.codecs.scratch import Scratch
-from preprocessors.jit import helper, intrinsic, kernel, pointer_at
+from preprocessors.jit import bytes_at, helper, kernel
 
 _RUN_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
 _FILE, _INDEX, _BOX = 0, 2, 4  # columns of a request: two addresses, each with its length, then the box
@@ -66,7 +62,7 @@ def _decode(
     used = 0
     for row in range(start, stop):
         request = requests[row]
-        file, index = _bytes_at(request[_FILE], request[_FILE + 1]), _bytes_at(request[_INDEX], request[_INDEX + 1])
+        file, index = bytes_at(request[_FILE], request[_FILE + 1]), bytes_at(request[_INDEX], request[_INDEX + 1])
         y, x, height, width = request[_BOX], request[_BOX + 1], request[_BOX + 2], request[_BOX + 3]
         full_height, full_width, orientation, components = parse_header(file)
         plain = components in (1, 3) and (orientation == 1 or not exif) and full_height * full_width <= max_pixels
@@ -85,16 +81,3 @@ def _decode(
         addresses[row] = np.int64(out.ctypes.data) + used
         used += height * width * channels
     return stop
-
-
-@intrinsic
-def _bytes_at(_: Any, address: Any, length: Any) -> Any:
-    """A read-only array over memory that the caller keeps alive."""
-    kind = types.Array(types.uint8, 1, "C", readonly=True)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array, one = context.make_array(kind)(context, builder), ir.IntType(64)(1)
-        populate_array(array, pointer_at(builder, args[0], ir.IntType(8)), [args[1]], [one], one, None)
-        return array._getvalue()
-
-    return kind(types.int64, types.int64), generate

@@ -105,7 +105,7 @@ class Pass:
             if self.resample or self.pad:
                 return False
             self.resample = op
-            if op.filter >= Filter.BILINEAR and self.dtype != torch.uint8:
+            if op.filter >= Filter.BILINEAR and (self.dtype != torch.uint8 or op.in_floats):
                 self.middle = torch.float32
         elif isinstance(op, Pad):
             if self.pad:
@@ -113,6 +113,8 @@ class Pass:
             self.pad = op
             self._set_colours(np.array([*self._exact[:2], op.fill]))
         elif isinstance(op, Cast) and op.dtype in _FLOATS:
+            if self.dtype == torch.uint8 != self.middle:  # the filter's floats have yet to be rounded
+                return False
             self._set_colours(self._exact * (1 / 255 if op.scale and self.dtype == torch.uint8 else 1))
             self.dtype = op.dtype
         elif isinstance(op, Normalize):
