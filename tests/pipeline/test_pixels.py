@@ -168,7 +168,7 @@ def test_nearest_exact_decides_ties_as_torch_does():
 def test_nearest_exact_enlarges_a_sliver_and_its_mask_as_torch_does(device):
     image, resize = tv_tensors.Image(chw(noise(15, 2))), v2.Resize(41, Mode.NEAREST_EXACT)
     [results] = Pipeline(resize, device=device)([(image, tv_tensors.Mask(image))])
-    assert all(torch.equal(result.cpu(), resize(image)) for result in results)
+    assert all(np.array_equal(result.cpu(), resize(image)) for result in results)
 
 
 @devices
