@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ _FLAGS = {
     "raw=True": "--raw",
     "quality=": "--quality",
     "classes=": "--class",
+    "targets={}": "--no-targets",
     "targets=": "--target",
     "exif=True": "--exif",
     "exif=False": "--no-exif",
@@ -58,6 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         message = " ".join([f"{type(error).__name__}: {error}", *notes]) if notes else str(error)
         for keyword, flag in _FLAGS.items():
-            message = message.replace(keyword, flag)
+            message = re.sub(re.escape(keyword) + r"(?!\{)", flag, message)  # A dict has no flag.
         output.warn(message)
         return 1

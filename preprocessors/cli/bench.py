@@ -12,6 +12,7 @@ from preprocessors.cli.baseline import Baseline
 from preprocessors.loader import Loader, ranks
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.user_code import seed_generators
+from preprocessors.storage.options import SourceOptions
 
 _ROUNDS, _COMPARED = 3, 64
 _ADVICE = {
@@ -23,15 +24,22 @@ _ADVICE = {
 
 
 def run(
-    transform: Any, source: str, batch_size: int, rows: int | None, threads: int | None, seconds: float, device: str
+    transform: Any,
+    source: str,
+    reading: SourceOptions,
+    batch_size: int,
+    rows: int | None,
+    threads: int | None,
+    seconds: float,
+    device: str,
 ) -> dict[str, Any]:
     threads = threads or ranks.default_threads()
     with output.working("Reading a sample and comparing pixels"):
-        baseline = Baseline(source, transform, rows or 8 * batch_size * threads)
+        baseline = Baseline(source, reading, transform, rows or 8 * batch_size * threads)
         difference = _largest_difference(baseline, device)
     with output.working("Warming up and timing"):
         options: dict[str, Any] = {"shuffle": True, "indices": baseline.rows, "threads": threads, "device": device}
-        ours = Loader(source, transform, batch_size=batch_size, **options)
+        ours = Loader(source, transform, batch_size=batch_size, **options, **vars(reading))
         loaders: dict[str, Any] = {"dataloader": baseline.loader(batch_size, threads), "tvprep": ours}
         _pass(ours, device)  # which compiles, and indexes loose files
         ours.stats(reset=True)

@@ -18,6 +18,10 @@ app = typer.Typer(
 # Text, as a Path would drop one of the slashes in a URI.
 Packed = Annotated[str, Argument(help="The packed dataset: a folder or a URI.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Classes = Annotated[list[str] | None, Option("--class", help="Repeat it to number the classes in order.")]
+PathHeader = Annotated[str | None, Option(help="A manifest's column of files, if not 'path'.")]
+LabelHeader = Annotated[str | None, Option(help="A manifest's column of labels, if not 'label'.")]
+ImageFolder = Annotated[str | None, Option(help="Where a manifest's or COCO file's paths start from.")]
 _CLASSES_SHOWN = 10
 
 
@@ -41,14 +45,15 @@ def pack(
     max_side: Annotated[int | None, Option(min=1, help="Shrink images whose longer side is above this.")] = None,
     quality: Annotated[int | None, Option(min=1, max=100, help="Re-encode as JPEG of this quality.")] = None,
     raw: Annotated[bool, Option("--raw", help="Store pixels instead of files.")] = False,
-    classes: Annotated[list[str] | None, Option("--class", help="Repeat it to number the classes in order.")] = None,
-    path_header: Annotated[str | None, Option(help="A manifest's column of files, if not 'path'.")] = None,
-    label_header: Annotated[str | None, Option(help="A manifest's column of labels, if not 'label'.")] = None,
-    image_folder: Annotated[str | None, Option(help="Where a manifest's or COCO file's paths start from.")] = None,
+    classes: Classes = None,
+    path_header: PathHeader = None,
+    label_header: LabelHeader = None,
+    image_folder: ImageFolder = None,
     targets: Annotated[
         list[str] | None,
         Option("--target", help="From COCO: boxes, masks, keypoints or a semantic mask. Repeat it. By default, all."),
     ] = None,
+    no_targets: Annotated[bool, Option("--no-targets", help="No column is tied to the image's pixels.")] = False,
     exif: Annotated[
         bool | None, Option(help="Whether annotations were drawn on pictures as their EXIF tag turns them.")
     ] = None,
@@ -60,10 +65,12 @@ def pack(
     """Pack a dataset. By default its images' bytes are kept. Repeat the command to resume it."""
     from preprocessors import storage
 
+    if targets and no_targets:
+        raise ValueError("--target and --no-targets contradict each other. Pass only one.")
     facts = storage.pack(
         source,
         path,
-        targets=targets,
+        targets={} if no_targets else targets,
         exif=exif,
         max_side=max_side,
         quality=quality,

@@ -20,7 +20,7 @@ def load_transform(name: str) -> Any:
         module = _load_module(module_name)
     except Exception as error:  # anything may go wrong in the user's module
         message = f"Cannot import {module_name}: {type(error).__name__}: {error}"
-        if "'preprocessors" in str(error) and (hidden := namesakes.first()):
+        if isinstance(error, ImportError | AttributeError) and (hidden := namesakes.first()):
             message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
         raise ValueError(message) from error
     try:

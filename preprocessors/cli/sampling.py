@@ -8,8 +8,9 @@ from pathlib import Path
 
 import PIL.Image
 
-from preprocessors import codecs, storage
+from preprocessors import codecs
 from preprocessors.files import read_file, shown
+from preprocessors.storage.folders import list_images
 
 _MOST_PIXELS = 500_000_000  # keeps a pass over large photos to seconds
 _RAY_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF")
@@ -25,7 +26,7 @@ class Sample:
 
 def lay_out(source: str | Path, folder: Path, rows: int) -> Sample:
     """Fill a new `folder` with at most `rows` images, copied from `source` and repeated if there are too few."""
-    paths = storage.list_folder(source).paths.to_pylist()
+    paths = list_images(source)
     random.Random(0).shuffle(paths)
     folder.mkdir(parents=True)
     sample, area = Sample(), 0

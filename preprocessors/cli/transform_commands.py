@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from preprocessors.cli import output
-from preprocessors.cli.commands import AsJson, app
+from preprocessors.cli.commands import AsJson, Classes, ImageFolder, LabelHeader, PathHeader, app
 from preprocessors.cli.naming import load_transform
 
 Transform = Annotated[str, Argument(help="As module:attribute or file.py:attribute, such as recipes:train.")]
@@ -44,13 +44,19 @@ def preview(
     rows: Annotated[int, Option(min=1, max=100, help="Images to show.")] = 6,
     draws: Annotated[int, Option(min=1, max=30, help="Results to show for each image.")] = 5,
     seed: Annotated[int, Option(help="Chooses the images and the draws.")] = 0,
+    classes: Classes = None,
+    path_header: PathHeader = None,
+    label_header: LabelHeader = None,
+    image_folder: ImageFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Save a contact sheet: each image beside several results of the transform, with its targets drawn."""
     from preprocessors.cli.preview import run
+    from preprocessors.storage.options import SourceOptions
 
+    reading = SourceOptions(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
-        facts = run(load_transform(transform), source, sheet, rows, draws, seed)
+        facts = run(load_transform(transform), source, reading, sheet, rows, draws, seed)
     if as_json:
         output.as_json(facts)
     else:
@@ -65,14 +71,22 @@ def bench(
     rows: Annotated[int | None, Option(min=1, help="Images in a pass. By default, 8 batches for each core.")] = None,
     threads: Annotated[int | None, Option(min=1, help="And DataLoader workers. By default, one for each core.")] = None,
     seconds: Annotated[float, Option(min=0, help="The least time that each loader runs in each round.")] = 1.5,
+    classes: Classes = None,
+    path_header: PathHeader = None,
+    label_header: LabelHeader = None,
+    image_folder: ImageFolder = None,
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
     """Time the transform on your data beside a DataLoader, compare the pixels, and say where the time goes."""
     from preprocessors.cli import bench
+    from preprocessors.storage.options import SourceOptions
 
+    reading = SourceOptions(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
-        facts = bench.run(load_transform(transform), source, batch_size, rows, threads, seconds, _usable(device))
+        facts = bench.run(
+            load_transform(transform), source, reading, batch_size, rows, threads, seconds, _usable(device)
+        )
     if as_json:
         output.as_json(facts)
     else:

@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from preprocessors.codecs import png
+from preprocessors.codecs import formats, png
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, turn
 from preprocessors.errors import BadImage
 
-# Raster formats with a signature, whose readers start no other program (EPS runs Ghostscript).
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI")
 REPLACE = "Fetch the file again, or remove it."
 CUT_OFF = f"The image data ends early: the file is cut off or damaged. {REPLACE}"
 
@@ -86,10 +84,8 @@ class _File(io.BytesIO):
 
 
 @functools.cache
-def _readers() -> dict[str, Any]:
-    Image.init()
+def _install_size_check() -> None:
     Image._decompression_bomb_check = functools.partial(_check_size, Image._decompression_bomb_check)
-    return {name: Image.OPEN[name] for name in FORMATS if name in Image.OPEN}
 
 
 def _check_size(pillows_check: Callable[..., None], size: tuple[int, int], **settings: Any) -> None:
@@ -105,12 +101,13 @@ def opened(source: Bytes, options: Decoding) -> Iterator[tuple[Any, Header]]:
     """Like `Image.open`, but under our pixel limit, and with every failure a `BadImage`."""
     file = _File(source)
     data = file.getvalue()
-    name = next((name for name, (_, accepts) in _readers().items() if accepts(data[:16]) is True), None)
+    _install_size_check()
+    name = formats.format_of(data)
     if name is None:
         raise BadImage(_describe(data))
     token = _reading.set(options)
     try:
-        with _readers()[name][0](file, "") as image:
+        with formats.readers()[name][0](file, "") as image:
             options.check_size(image.height, image.width)
             if image.mode == "F" or (image.mode == "I" and name == "TIFF"):
                 raise BadImage(
@@ -143,7 +140,10 @@ def _describe(data: bytes) -> str:
         return f"The file is an HTML or XML page, not an image; a download may have failed. {REPLACE}"
     if start.startswith(b"version https://git-lfs"):
         return "The file is a Git LFS pointer, not an image. Run `git lfs pull`."
-    return f"The file starts with {data[:12]!r}, which is none of {', '.join(_readers())}. Convert it, or remove it."
+    return (
+        f"The file starts with {data[:12]!r}, which is none of {', '.join(formats.readers())}. "
+        "Convert it, or register a Pillow plugin for it in every process."
+    )
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:

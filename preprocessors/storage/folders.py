@@ -1,31 +1,32 @@
 """List the images in a folder, and number its classes as torchvision's ImageFolder does."""
 
 import os
-import re
-import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from preprocessors import files
+from preprocessors import codecs, files
+from preprocessors.codecs import formats
+from preprocessors.errors import BadImage
+from preprocessors.storage.classes import match_classes, printable, some
+from preprocessors.storage.folder_layout import refuse_doubtful_classes, top
 from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME
 
-_IMAGES = frozenset(
-    "apng avif bmp dib gif j2k jfif jp2 jpe jpeg jpg mpo pbm pgm pjpeg png pnm ppm qoi tga tif tiff webp".split()  # noqa: SIM905
-)
+_PHOTOS = {"avif", "heic", "heif", "hif", "jxl", "tga"}  # which may have no decoder here
 # What usually lies beside images. Any other file that is left out gets a warning.
 _COMPANIONS = frozenset(
     "arrow cache csv db ini ipynb json jsonl log md py sh toml tsv txt xml xmp yaml yml".split()  # noqa: SIM905
 )
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-# Not TIFF's: cameras' raw files share it, and lie beside the JPEG of the same picture.
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0", re.DOTALL)
+_SHORT_SIGNATURES = {"BMP", "DIB", "PPM", "TIFF"}  # which other files begin with too
+_HEADER_BYTES = 1 << 26  # A TIFF may have its header at the end.
 _MOST_WAYS = 1000  # to one folder. With two links at each level, the ways double at each.
 
 Tree = dict[str, list[str]]  # a folder, relative to the root ("" for the root), and the files directly in it
@@ -51,11 +52,39 @@ class Listing:
             return self.names.to_pylist()
         skip = len(files.locate(self.root)[1].rstrip("/")) + 1
         paths = (files.locate(path)[1] if files.is_uri(path) else path for path in self.paths.to_pylist())
-        return [_printable(path[skip:]) for path in paths]
+        return [printable(path[skip:]) for path in paths]
 
 
 def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = None) -> Listing:
     """The images below `path`. Each subfolder is a class; `classes` fixes their numbers."""
+    root, tree = _find_images(path)
+    name, loose = files.shown(root), tree.pop("")
+    if not any(tree.values()):
+        return Listing(_paths(root, {"": loose}), None, None, root)
+    if classes is None:
+        refuse_doubtful_classes(tree, loose, name)
+    _warn(loose, f"lie beside the class folders of {name}, so they have no class and are left out. Move them into one")
+
+    names, numbers = _number_classes(tree, classes, name)
+    tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (top(f), f)) if tree[folder]}
+    labels = np.repeat(np.array([numbers[top(f)] for f in tree], np.int64), [len(inside) for inside in tree.values()])
+    return Listing(_paths(root, tree), labels, names, root)
+
+
+def list_images(path: str | os.PathLike[str]) -> list[str]:
+    """Every image below `path`, whatever its subfolders stand for."""
+    root, tree = _find_images(path)
+    return _paths(root, dict(sorted(tree.items()))).to_pylist()
+
+
+def walk(path: str | os.PathLike[str]) -> Tree:
+    """Every file below the folder `path`, but for those in hidden and junk folders."""
+    system, inner = files.locate(path)
+    return _walk_local(inner) if isinstance(system, fs.LocalFileSystem) else _walk_remote(system, inner)
+
+
+def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
+    """The folder as an absolute path or a URI, and its images."""
     system, inner = files.locate(path)
     local = isinstance(system, fs.LocalFileSystem)
     root = inner if local else os.fspath(path)
@@ -69,26 +98,32 @@ def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = No
     def is_image(relative: str) -> bool:
         try:
             with open(f"{inner}/{relative}", "rb") if local else system.open_input_file(f"{inner}/{relative}") as file:
-                return _SIGNATURE.match(file.read(16)) is not None
-        except OSError:
+                return _holds_image(file, relative)
+        except (FileNotFoundError, PermissionError):
             return False
 
-    found = _walk_local(inner) if local else _walk_remote(system, inner)
+    found = walk(path)
     # A dataset that was packed into its own source must not take a class number, even while it is unfinished.
     tree = _keep_images({f: names for f, names in found.items() if not (f and _is_packed(names))}, is_image, name)
     if not any(tree.values()):
         if MANIFEST in found[""]:
             raise FileNotFoundError(f"{name} is a packed dataset, not a folder of images. Open it with read_packed.")
         raise FileNotFoundError(f"The folder {name} holds no images. Check the path, and unpack any archives in it.")
-    loose = tree.pop("")
-    if not any(tree.values()):
-        return Listing(_paths(root, {"": loose}), None, None, root)
-    _warn(loose, f"lie beside the class folders of {name}, so they have no class and are left out. Move them into one")
+    return root, tree
 
-    names, numbers = _number_classes(tree, classes, name)
-    tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (_top(f), f)) if tree[folder]}
-    labels = np.repeat(np.array([numbers[_top(f)] for f in tree], np.int64), [len(inside) for inside in tree.values()])
-    return Listing(_paths(root, tree), labels, names, root)
+
+def _holds_image(file: Any, name: str) -> bool:
+    start = file.read(16)
+    found = formats.format_of(start)
+    if found not in _SHORT_SIGNATURES:
+        return found is not None
+    if found == "TIFF" and _suffix(name):  # Cameras' raw files are TIFFs, of which Pillow reads only a thumbnail.
+        return False
+    try:
+        codecs.read_header(start + file.read(_HEADER_BYTES), codecs.Decoding())
+    except BadImage:
+        return False
+    return True
 
 
 def image_column(columns: Sequence[str]) -> str:
@@ -99,7 +134,11 @@ def image_column(columns: Sequence[str]) -> str:
 
 
 def is_image_name(name: str) -> bool:
-    return os.path.splitext(name)[1][1:].lower() in _IMAGES
+    return _suffix(name) in formats.suffixes() or _suffix(name) in _PHOTOS
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1][1:].lower()
 
 
 def _walk_local(root: str) -> Tree:
@@ -159,51 +198,41 @@ def _is_junk_folder(name: str) -> bool:
 def _keep_images(tree: Tree, is_image: Callable[[str], bool], root: str) -> Tree:
     """Files with an image's extension, and those with an unknown one that begin as an image does."""
     images: Tree = {}
-    hidden, unknown = [], []
+    unknown: list[str] = []
+    unreadable: list[str] = []
+    suffixes = formats.suffixes()
     for folder, names in tree.items():
         kept = images[folder] = []
+        others: list[str] = []
         for name in sorted(names):
             extension = name.rpartition(".")[2].lower()
-            if name[0] == ".":
-                if extension in _IMAGES and not name.startswith("._"):
-                    hidden.append(os.path.join(folder, name))
-            elif extension in _IMAGES:
+            if extension in suffixes and not name.startswith("._"):  # macOS keeps a file's metadata in "._name"
                 kept.append(name)
-            elif extension not in _COMPANIONS:
-                if is_image(relative := os.path.join(folder, name)):
-                    kept.append(name)
-                else:
-                    unknown.append(relative)
-    _warn(hidden, f"in {root} are hidden, and are left out. Rename them without the leading dot to use them")
+            elif extension not in _COMPANIONS and name[0] != ".":
+                (kept if is_image(os.path.join(folder, name)) else others).append(name)
+        converted = {os.path.splitext(name)[0] for name in kept} if others else set()
+        for name in others:
+            is_lost = _suffix(name) in _PHOTOS and os.path.splitext(name)[0] not in converted
+            (unreadable if is_lost else unknown).append(os.path.join(folder, name))
+    if unreadable:
+        raise ValueError(
+            f"{root} has pictures that cannot be decoded here: {some(unreadable)}. Convert them, or move them away. "
+            "For HEIC, `pip install pillow-heif` is enough."
+        )
     _warn(unknown, f"in {root} are in no known image format, and are left out. Convert any that are pictures")
     return images
 
 
 def _number_classes(tree: Tree, classes: Sequence[str] | None, root: str) -> tuple[list[str], dict[str, int]]:
     """The class names, and the number of each class folder."""
-    folders = sorted({_top(folder) for folder in tree})
-    filled = {_top(folder) for folder, found in tree.items() if found}
+    folders = sorted({top(folder) for folder in tree})
+    filled = {top(folder) for folder, found in tree.items() if found}
     if classes is None:
         empty = [folder for folder in folders if folder not in filled]
         _warn(empty, f"in {root} hold no images, but count as classes. Remove any that are not classes", "folders")
-        return [_printable(folder) for folder in folders], {folder: i for i, folder in enumerate(folders)}
+        return [printable(folder) for folder in folders], {folder: i for i, folder in enumerate(folders)}
     numbers = match_classes(sorted(filled), classes, root)
     return list(classes), dict(zip(sorted(filled), numbers, strict=True))
-
-
-def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> list[int]:
-    """The place in `classes` of each name. Accents match however they are encoded, as macOS encodes them otherwise."""
-    if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
-        raise TypeError(f"classes= takes a list of class names, not {classes!r}.")
-    numbers = {unicodedata.normalize("NFC", name): i for i, name in enumerate(classes)}
-    if len(numbers) != len(classes):
-        raise ValueError("classes= names a class twice. Give each name once.")
-    keys = [unicodedata.normalize("NFC", _printable(name)) for name in names]
-    if missing := [key for key in keys if key not in numbers]:
-        raise ValueError(
-            f"{where} has classes that are not in classes=: {some(missing)}. Add them to classes=, or remove them."
-        )
-    return [numbers[key] for key in keys]
 
 
 def _paths(root: str, tree: Tree) -> pa.LargeStringArray:
@@ -218,22 +247,7 @@ def to_path_array(paths: list[str]) -> pa.LargeStringArray:
     try:
         return pa.array(paths, pa.large_string())
     except UnicodeEncodeError:  # Arrow's strings are UTF-8. A URI can spell any other name.
-        return pa.array(
-            [path if _printable(path) == path else Path(path).as_uri() for path in paths], pa.large_string()
-        )
-
-
-def _top(folder: str) -> str:
-    return folder.partition("/")[0]
-
-
-def _printable(name: str) -> str:
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, sorted(names)[:5])) + more
+        return pa.array([path if printable(path) == path else Path(path).as_uri() for path in paths], pa.large_string())
 
 
 def _warn(names: list[str], problem: str, kind: str = "files") -> None:

@@ -81,3 +81,14 @@ def test_names_stay_text(tvprep, photos, packed):
     assert result.err.startswith("tvprep: These files") and r"[blink]\x1b.unknown" in result.err
     (line,) = tvprep("info", packed / "[/bold]\n").err.splitlines()
     assert r"[/bold]\n" in line
+
+
+def test_splits_are_not_packed_as_classes_unasked(tvprep, tmp_path, packed):
+    for split in ("train", "val"):
+        class_folder(tmp_path / "all" / split)
+    refused = tvprep("pack", tmp_path / "all", packed)
+    assert refused.status == 1 and "as splits do" in refused.err and "--class" in refused.err
+    confirmed = ["--class", "train", "--class", "val"]
+    assert fields(tvprep("pack", tmp_path / "all", packed, *confirmed).out)["classes"] == "2: train, val"
+    preview = ["preview", "preprocessors.cli.demo:TRAIN", tmp_path / "all", "--sheet", tmp_path / "sheet.png"]
+    assert [tvprep(*preview, *flags).status for flags in ([], confirmed)] == [1, 0]

@@ -15,7 +15,6 @@ CLASSES = ["cat", "dog"]
 
 
 def draw(folder):
-    """`photos` holds `train` and `valid`, so it also reads as a folder of two classes."""
     for split, count in ("train", 6), ("valid", 2):
         for i in range(count):
             path = folder / "photos" / split / CLASSES[i % 2] / f"{i}.jpg"

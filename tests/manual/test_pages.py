@@ -65,7 +65,7 @@ def for_inference():
     return {
         "result": SimpleNamespace(checkpoint=checkpoint),
         "weights": ResNet18_Weights.DEFAULT,
-        "dataset": read_image_folder("photos/valid"),
+        "dataset": read_image_folder("photos"),
         "other_model": models.BoxesAndDepth(),
     }
 
@@ -115,6 +115,9 @@ FURTHER_NAMES = {
 @pytest.mark.parametrize("page", [page for page in pages.MANUAL if pages.code_blocks(page)], ids=pages.name)
 def test_the_code_runs(page, readers_folder):
     names = {"__name__": "__main__"}
+    if re.search(r'(Loader|read_image_folder)\("photos"', page.read_text()):  # where it holds classes, not splits
+        Path("photos").rename("splits")
+        Path("splits/train").rename("photos")
     if not page.name.startswith(("README", "from-")):
         names |= usual_names() | FURTHER_NAMES.get(page.name, dict)()
     for block in pages.code_blocks(page):

@@ -1,10 +1,12 @@
 import os
 import unicodedata
 
+import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 from torchvision.datasets import ImageFolder
 
+from preprocessors import Loader
 from preprocessors.errors import BadImage
 from preprocessors.files import read_file, shown
 from preprocessors.storage import list_folder
@@ -53,12 +55,94 @@ def test_images_are_found_by_content_when_the_name_does_not_tell(tmp_path):
     assert list_folder(tmp_path).relative_paths() == ["download", "photo.php"]
 
 
+@pytest.mark.parametrize("format", ["TIFF", "PPM", "JPEG2000", "QOI", "BMP", "DIB"])
+def test_whatever_is_decoded_is_listed_and_the_reverse(tmp_path, format):
+    suffixes = [suffix for suffix, name in Image.registered_extensions().items() if name == format and suffix != ".pfm"]
+    for name in ["bare", *(f"a{suffix}" for suffix in suffixes)]:
+        Image.new("RGB", (4, 4), "red").save(tmp_path / name, format)
+    (batch,) = Loader(tmp_path, batch_size=16)
+    assert len(batch["image"]) == 1 + len(suffixes) and (batch["image"][:, 0] == 255).all()
+
+
+def test_files_that_only_begin_like_images_are_not_rows(tmp_path):
+    make(make(tmp_path, "cars", data=b"BMW and other makes, in a list"), "a.jpg", "a.tga")
+    Image.new("RGB", (2, 2)).save(tmp_path / "b.nef", "TIFF")
+    with pytest.warns(UserWarning, match="no known image format.*'a.tga', 'b.nef', 'cars'"):
+        assert list_folder(tmp_path).relative_paths() == ["a.jpg"]
+
+
+def test_a_plugins_files_are_images_once_it_is_registered(tmp_path, monkeypatch):
+    class Flat(ImageFile.ImageFile):
+        format = "FLAT"
+
+        def _open(self):
+            self._size, self._mode = (2, 1), "L"
+            self.tile = [ImageFile._Tile("raw", (0, 0, 2, 1), 4, "L")]
+
+    make(tmp_path, "a.jxl", "b", data=b"FLAT\x07\x09")
+    with pytest.raises(ValueError, match=r"cannot be decoded here: 'a\.jxl'"):
+        list_folder(tmp_path)
+    monkeypatch.setitem(Image.OPEN, "FLAT", (Flat, lambda start: start.startswith(b"FLAT")))
+    monkeypatch.setitem(Image.EXTENSION, ".jxl", "FLAT")
+    (batch,) = Loader(tmp_path, batch_size=2, mode="L")
+    assert batch["image"].tolist() == [[[[7, 9]]]] * 2
+
+
+def test_heic_needs_no_registering(tmp_path):
+    heif = pytest.importorskip("pillow_heif")
+    heif.from_pillow(Image.new("RGB", (16, 8), "red")).save(tmp_path / "IMG_1.HEIC")
+    (batch,) = Loader(tmp_path, batch_size=1)
+    np.testing.assert_array_equal(batch["image"][0].permute(1, 2, 0), Image.open(tmp_path / "IMG_1.HEIC"))
+
+
+def test_a_picture_that_cannot_be_decoded_stops_the_listing(tmp_path):
+    Image.new("RGB", (2, 2)).save(make(tmp_path, "a/1.jpg") / "a/2.tga")
+    with pytest.raises(ValueError, match=r"cannot be decoded here: 'a/2\.tga'"):
+        list_folder(tmp_path)
+
+
+def test_a_hidden_image_is_a_row_as_in_image_folder(tmp_path):
+    make(tmp_path, "a/1.jpg", "a/.2.jpg")
+    assert list_folder(tmp_path).paths.to_pylist() == [path for path, _ in ImageFolder(str(tmp_path)).samples]
+
+
 @pytest.mark.parametrize(
-    ("extra", "message"), [("loose.jpg", "no class"), ("a/2.heic", "no known image format"), ("a/.2.jpg", "hidden")]
+    ("names", "cause"),
+    [
+        ("train/cat/1.jpg train/dog/2.jpg val/cat/3.jpg", "each hold a folder 'cat'"),
+        ("lernen/hund/1.jpg lernen/katze/2.jpg probe/hund/3.jpg", "each hold a folder 'hund'"),
+        ("data/cat/1.jpg data/dog/2.jpg", "the only one, 'data'"),
+        ("fotos/a.jpg fotos/b.jpg karten/a.png karten/b.png", "same names in different formats"),
+        ("images/a.png masks/a_mask.png", "'images', 'masks' could be"),
+        ("images/a.jpg labels/a.txt", "'images', 'labels' could be"),
+        ("train/cat/1.jpg train/dog/2.jpg test1/3.jpg", "'test1', 'train' could be"),
+    ],
 )
-def test_nothing_is_left_out_without_a_word(tmp_path, extra, message):
-    with pytest.warns(UserWarning, match=f"{message}.*{extra}"):
-        assert list_folder(make(tmp_path, "a/1.jpg", extra)).relative_paths() == ["a/1.jpg"]
+def test_folders_that_may_be_no_classes_need_confirming(tmp_path, names, cause):
+    with pytest.raises(ValueError, match=f"{cause}.*classes="):
+        list_folder(make(tmp_path, *names.split()))
+    classes = sorted({name.partition("/")[0] for name in names.split()})
+    assert list_folder(tmp_path, classes).classes == classes
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "cat/0.jpg cat/1.jpg dog/0.jpg dog/1.jpg",
+        "n01/images/a.jpg n02/images/b.jpg",
+        "bus/a.jpg train/b.jpg",
+        "run/clip1/0.jpg run/clip2/0.jpg walk/clip3/0.jpg",
+    ],
+)
+def test_usual_class_folders_need_none(tmp_path, names):
+    assert list_folder(make(tmp_path, *names.split())).classes == ImageFolder(str(tmp_path)).classes
+
+
+def test_images_beside_class_folders_are_left_out_only_on_request(tmp_path):
+    with pytest.raises(ValueError, match=r"'thumbs'.* beside them \('1\.jpg'\).*classes="):
+        list_folder(make(tmp_path, "1.jpg", "thumbs/1.jpg"))
+    with pytest.warns(UserWarning, match="no class"):
+        assert list_folder(tmp_path, ["thumbs"]).relative_paths() == ["thumbs/1.jpg"]
 
 
 def test_an_empty_class_keeps_its_number(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 from preprocessors import files
 from preprocessors.errors import SKIP_HINT
-from preprocessors.storage.folders import match_classes, some
+from preprocessors.storage.classes import match_classes, some
 from preprocessors.storage.importers.listed_files import absolute, find_files, join, parent_of, refuse_missing, tidy
 
 Entry = Mapping[str, Any]

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessors.storage.folders import match_classes
+from preprocessors.storage.classes import match_classes
 from preprocessors.storage.importers.csv_table import Table
 
 # Leading zeros, or more digits than int64 is sure to hold, mark an id.

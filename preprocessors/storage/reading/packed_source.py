@@ -14,7 +14,7 @@ from preprocessors import files
 from preprocessors.codecs import Decoding
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
-from preprocessors.storage.folders import match_classes
+from preprocessors.storage.classes import match_classes
 from preprocessors.storage.format import kernels
 from preprocessors.storage.format.cells import array_rows
 from preprocessors.storage.format.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, VALUE, Column

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms.v2 import functional as F
 from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask, TVTensor
 
-from preprocessors.storage.folders import match_classes
+from preprocessors.storage.classes import match_classes
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.options import PackOptions
 from preprocessors.targets import Boxes

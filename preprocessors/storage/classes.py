@@ -1,0 +1,54 @@
+"""Class names and their numbers."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+LARGEST_LABEL = 100_000  # Class names are a list with a place for every number.
+_PLACEHOLDER = re.compile(r"__unused_[0-9]+__")
+
+
+def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> list[int]:
+    """The place in `classes` of each name. Accents match however they are encoded, as macOS encodes them otherwise."""
+    if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
+        raise TypeError(f"classes= takes a list of class names, not {classes!r}.")
+    if list(names) == list(classes):  # even if a name is there twice
+        return list(range(len(names)))
+    places = defaultdict(list)
+    for number, name in enumerate(classes):
+        places[unicodedata.normalize("NFC", name)].append(number)
+    keys = [unicodedata.normalize("NFC", printable(name)) for name in names]
+    if missing := [key for key in keys if key not in places]:
+        raise ValueError(
+            f"{where} has classes that are not in classes=: {some(missing)}. Add them to classes=, or remove them."
+        )
+    if twice := [key for key in keys if len(places[key]) > 1]:
+        raise ValueError(f"classes= names {twice[0]!r} twice, and {where} could mean either. Give each name once.")
+    return [places[key][0] for key in keys]
+
+
+def renumbering(names: Mapping[int, str], classes: Sequence[str], where: str) -> dict[int, int]:
+    """The place in `classes` of each numbered name. One that `classes` has at its own number keeps that."""
+    match_classes([], classes, where)
+    moved = {
+        number: name
+        for number, name in names.items()
+        if not (0 <= number < len(classes) and classes[number] == name) and not _PLACEHOLDER.fullmatch(name)
+    }
+    return dict(zip(moved, match_classes(list(moved.values()), classes, where), strict=True))
+
+
+def by_number(names: Mapping[int, str]) -> list[str]:
+    """A name for every number up to the largest, with placeholders in the gaps."""
+    return [names.get(number, f"__unused_{number}__") for number in range(max(names, default=-1) + 1)]
+
+
+def printable(name: str) -> str:
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, sorted(names)[:5])) + more
