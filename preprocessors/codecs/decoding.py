@@ -1,21 +1,17 @@
 """Choose the decoder for a file, and return its pixels upright."""
 
-import re
 from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
 
 from preprocessors.codecs import jpeg, pillow, png
-from preprocessors.codecs.jpeg.header import EOI, SOS
+from preprocessors.codecs.jpeg import segments
 from preprocessors.codecs.options import Box, Bytes, Decoding, Header
-from preprocessors.codecs.orientation import INVERSE, aligned_shrink, turn, turn_box
+from preprocessors.codecs.orientation import INVERSE, STEPS, aligned_shrink, turn, turn_box
 from preprocessors.codecs.scratch import Scratch
 from preprocessors.errors import BadImage
 
-MAX_SCANS = 500  # encoders write about 10, and each costs a pass over the whole picture however short it is
-
-_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])(..)", re.DOTALL)  # a JPEG marker, and its length
 _pixels = Scratch()
 
 
@@ -26,16 +22,16 @@ def read_header(data: Bytes, options: Decoding) -> Header:
     if not height:
         return _other_header(file, options)
     options.check_size(height, width)
-    return Header(height, width, orientation)
+    return Header(height, width, orientation or pillow.read_header(file, options).orientation)
 
 
 def decode(data: Bytes, options: Decoding) -> np.ndarray:
     """Upright uint8 HWC pixels in `options.mode`, which belong to the caller. Raises `BadImage`."""
-    return _decode(data, options, None, None, 1, _fresh)[0]
+    return _decode(data, options, None, None, 1, 0, _fresh)[0]
 
 
 def decode_region(
-    data: Bytes, options: Decoding, box: Box, index: Bytes | None = None, shrink: int = 1
+    data: Bytes, options: Decoding, box: Box, index: Bytes | None = None, shrink: int = 1, orientation: int = 0
 ) -> tuple[np.ndarray, int, int, int]:
     """Decode a part of the image that covers `box`. Its pixels are exactly those of `decode`.
 
@@ -43,6 +39,7 @@ def decode_region(
         box: Top, left, height and width in the upright image at full size. What overhangs the image is ignored.
         index: What `build_index` gave for this file.
         shrink: 1, 2, 4 or 8: a JPEG may be reduced by up to this factor while it is decoded.
+        orientation: What `read_header` gave for this file, which saves reading unusual metadata again.
 
     Returns:
         Upright uint8 HWC pixels, valid until this thread's next call; their top and left on the reduced grid;
@@ -50,7 +47,7 @@ def decode_region(
     """
     if shrink not in (1, 2, 4, 8):
         raise ValueError(f"shrink must be 1, 2, 4 or 8, not {shrink!r}.")
-    return _decode(data, options, box, index, int(shrink), _pixels.take)
+    return _decode(data, options, box, index, int(shrink), orientation, _pixels.take)
 
 
 def _other_header(file: np.ndarray, options: Decoding) -> Header:
@@ -70,6 +67,7 @@ def _decode(
     box: Box | None,
     index: Bytes | None,
     shrink: int,
+    known_orientation: int,
     allocate: Callable[[int], np.ndarray],
 ) -> tuple[np.ndarray, int, int, int]:
     """Try our own decoders, then libjpeg-turbo, then Pillow: each takes more files than the last, more slowly."""
@@ -78,6 +76,8 @@ def _decode(
     options.check_size(height, width)
     if not options.exif:
         orientation = 1
+    elif components and not orientation:
+        orientation = known_orientation if known_orientation in STEPS else read_header(data, options).orientation
     if components in (1, 3):
         box = box or (0, 0, max(height, width), max(height, width))
         if orientation != 1:
@@ -97,13 +97,17 @@ def _decode(
                 box = turn_box(box, height // shrink, width // shrink, orientation)
                 pixels = turn(pixels, orientation)
             return pixels, box[0], box[1], shrink
-    elif components:
-        _libjpeg(file, options, (1, 1))  # CMYK is left to Pillow's conversion, but only libjpeg-turbo sees a cut
-    elif file.data[:2] == b"\xff\xd8":
-        _check_scans(file)
     elif file.data[:8] == png.SIGNATURE and (pixels := _plain_png(file, options, box)) is not None:
         return pixels, 0, 0, 1
+    # CMYK is left to Pillow's conversion, but libjpeg-turbo is quicker to show that it is whole.
+    is_doubtful = file.data[:2] == b"\xff\xd8" and not (components == 4 and _libjpeg(file, options, (1, 1)) is not None)
+    if is_doubtful:
+        segments.check_scans(file.data)
     pixels, header = pillow.decode(data, options)
+    if is_doubtful:
+        noisy = segments.with_noise(file.data)
+        if noisy is None or not np.array_equal(pillow.decode(noisy, options)[0], pixels):
+            raise BadImage(pillow.CUT_OFF)
     return turn(pixels, orientation or header.orientation), 0, 0, 1
 
 
@@ -129,20 +133,10 @@ def _plain_png(file: np.ndarray, options: Decoding, box: Box | None) -> np.ndarr
 
 def _libjpeg(file: np.ndarray, options: Decoding, size: tuple[int, int]) -> np.ndarray | None:
     """The whole picture, reduced to `size` unless that is (0, 0). None if libjpeg-turbo refuses the file or warns."""
-    _check_scans(file)
+    segments.check_scans(file.data)
     try:
         space = "RGBA" if options.mode == "RGBA" else "RGB"
         pixels = simplejpeg.decode_jpeg(file, space, min_height=size[0], min_width=size[1])
-    except ValueError as error:
-        if "premature end of data segment" in str(error):  # Pillow would fill the rest with grey, and say nothing
-            raise BadImage(pillow.CUT_OFF) from None
+    except ValueError:
         return None
     return pillow.in_mode(pixels, options)
-
-
-def _check_scans(file: np.ndarray) -> None:
-    at, scans, data = 2, 0, file.data
-    while (segment := _SEGMENT.search(data, at)) and segment[1][0] != EOI:
-        at, scans = segment.start(2) + int.from_bytes(segment[2]), scans + (segment[1][0] == SOS)
-        if scans > MAX_SCANS:
-            raise BadImage(f"This JPEG has over {MAX_SCANS} scans, which no encoder writes. Convert it, or remove it.")

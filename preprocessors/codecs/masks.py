@@ -6,6 +6,7 @@ All is little-endian.
 
 import math
 import struct
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
@@ -45,7 +46,7 @@ def mask_shape(data: Bytes, options: Decoding) -> tuple[int, ...]:
 def decode_mask(data: Bytes, options: Decoding = Decoding(), planes: np.ndarray | None = None) -> np.ndarray:  # noqa: B008
     """The stored values, so a palette's indices and not its colours. A colour image is CHW. `planes` picks some."""
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
-        with pillow.opened(data, options) as (image, header):
+        with pillow.opened(data, replace(options, mode="RGBA")) as (image, header):  # so that no band is dropped
             return _channels_first(pillow.load(image, header, _numbers))
     shape, lengths, values = _parse(data, options)
     ends = lengths.cumsum(dtype=np.int64)

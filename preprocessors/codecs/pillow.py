@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from preprocessors.codecs import formats, png
+from preprocessors.codecs import formats, png, tiff
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, turn
 from preprocessors.errors import BadImage
@@ -107,6 +107,8 @@ def opened(source: Bytes, options: Decoding) -> Iterator[tuple[Any, Header]]:
         raise BadImage(_describe(data))
     token = _reading.set(options)
     try:
+        if name == "TIFF":
+            tiff.check_is_one_picture(data, options.mode)
         with formats.readers()[name][0](file, "") as image:
             options.check_size(image.height, image.width)
             if image.mode == "F" or (image.mode == "I" and name == "TIFF"):

@@ -1,4 +1,5 @@
 import io
+import re
 import resource
 import struct
 import sys
@@ -9,8 +10,10 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, features
 
+from preprocessors import Pipeline
 from preprocessors.codecs import Decoding, build_index, decode, decode_region, encode_jpeg, read_header, upright_sizes
 from preprocessors.errors import BadImage
+from preprocessors.images import Encoded
 from tests.codecs.pictures import draw, reference, save
 
 RGB = Decoding()
@@ -116,6 +119,48 @@ def test_jpeg_orientation_tags(metadata, orientation):
     assert_array_equal(decode(data, RGB), reference(data))
 
 
+def with_segments(*bodies):
+    data = save(draw(70, 90))
+    return data[:2] + b"".join(b"\xff\xe1" + (len(body) + 2).to_bytes(2) + body for body in bodies) + data[2:]
+
+
+def directory(*entries, tail=b""):
+    """Little-endian EXIF. An entry is a tag, a type, a count and four bytes as a number."""
+    table = b"".join(struct.pack("<HHII", *entry) for entry in entries)
+    return b"Exif\0\0II" + struct.pack("<HIH", 42, 8, len(entries)) + table + bytes(4) + tail
+
+
+XMP = b"http://ns.adobe.com/xap/1.0/\0"
+UNUSUAL_METADATA = {
+    "doubled prefix": [b"Exif\0\0" + exif("<", 3, 6)],
+    "split": [exif(">", 3, 6)[:18], b"Exif\0\0" + exif(">", 3, 6)[18:]],
+    "signed short": [exif("<", 8, 6)],
+    "signed big-endian long": [exif(">", 4, 8).replace(b"\x01\x12\0\4", b"\x01\x12\0\x09")],
+    "fraction": [directory((0x0112, 5, 1, 26), tail=struct.pack("<II", 12, 2))],
+    "two tags": [directory((0x0112, 3, 1, 3), (0x0112, 3, 1, 6))],
+    "after a damaged tag": [directory((0x010F, 2, 9, 5000), (0x0112, 3, 1, 6))],
+    "second directory": [directory((0x0100, 3, 1, 90)), exif("<", 3, 6)],
+    "single quotes": [XMP + b"tiff:Orientation='6'"],
+    "second mention": [XMP + b'tiff:OrientationX tiff:Orientation="5"'],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Truncated File Read")
+@pytest.mark.parametrize("name", UNUSUAL_METADATA)
+def test_unusual_metadata_turns_a_jpeg_as_in_pillow(name):
+    data = with_segments(*UNUSUAL_METADATA[name])
+    expected = reference(data)
+    assert upright_sizes(np.array([read_header(data, RGB)]), RGB).tolist() == [list(expected.shape[:2])]
+    assert_array_equal(decode(data, RGB), expected)
+    assert_array_equal(Pipeline(None)([data])[0].permute(1, 2, 0), expected)
+
+
+def test_an_orientation_that_was_stored_with_unusual_metadata_holds():
+    data, pipe = with_segments(*UNUSUAL_METADATA["doubled prefix"]), Pipeline(None)
+    result = pipe.run(Encoded([data], np.array([[70, 90, 1]]), [None]), pipe.keys([0], 0), str)
+    assert_array_equal(result.images[0].permute(1, 2, 0), reference(data, exif=False))
+
+
 def test_png_orientation_after_the_pixels():
     data = save(draw(20, 30), "PNG", 6)
     start, stop = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
@@ -175,6 +220,35 @@ def test_an_end_marker_does_not_mend_a_cut_off_jpeg(kind):
     whole = FILES[kind](draw(120, 120))
     with pytest.raises(BadImage, match="cut off"):
         decode_region(whole[: len(whole) * 3 // 4] + b"\xff\xd9", RGB, (0, 0, 8, 8))
+
+
+UNTIDY = {
+    "tidy": lambda data: data,
+    "junk between segments": lambda data: data.replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
+    "unknown JFIF version": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\7", 1),
+    "fill before markers": lambda data: re.sub(rb"\xff[\xd0-\xd7\xd9]", b"\xff\xff\\g<0>", data),
+    "junk before restarts": lambda data: re.sub(rb"\xff[\xd0-\xd7]", b"a lot of junk\\g<0>", data),
+}
+
+
+@pytest.mark.parametrize("untidy", UNTIDY)
+@pytest.mark.parametrize(("mode", "progressive"), [("RGB", False), ("RGB", True), ("L", False), ("CMYK", False)])
+def test_a_jpeg_is_refused_wherever_its_data_is_cut(mode, progressive, untidy, any_pillow):
+    whole = UNTIDY[untidy](save(draw(80, 90).convert(mode), progressive=progressive, restart_marker_rows=1))
+    assert_array_equal(decode(whole, RGB), reference(whole))
+    first, second, third = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7]", whole)][:3]
+    cuts = [whole[:end] + b"\xff\xd9" for end in (first, first + 2, second, (first + second) // 2 - 7)]
+    for data in [*cuts, whole[:first] + whole[second:], whole[: second + 4] + whole[third:]]:
+        with pytest.raises(BadImage, match="cut off"):
+            decode_region(data, RGB, (0, 0, 8, 8))
+
+
+def test_a_jpeg_that_lacks_the_scan_of_a_component_is_refused():
+    grey = save(draw(24, 24).convert("L"))
+    frame = grey.index(b"\xff\xc0")
+    colour = b"\xff\xc0\0\x11\x08\0\x18\0\x18\3" + b"\1\x11\0\2\x11\0\3\x11\0"
+    with pytest.raises(BadImage, match="cut off"):
+        decode(grey[:frame] + colour + grey[frame + 13 :], RGB)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, Pipeline
 from preprocessors.codecs import Decoding, decode
-from preprocessors.codecs.decoding import MAX_SCANS
+from preprocessors.codecs.jpeg.segments import MAX_SCANS
 from preprocessors.errors import BadImage
 from preprocessors.files import MAX_FILE_BYTES
 from tests.codecs.pictures import draw, reference, save

@@ -11,26 +11,31 @@ APP0, APP1, APP14, COM = 0xE0, 0xE1, 0xEE, 0xFE
 _EXIF = np.frombuffer(b"Exif\0\0", np.uint8)
 _XMP = np.frombuffer(b"http://ns.adobe.com/xap/1.0/\0", np.uint8)
 _XMP_ORIENTATION = np.frombuffer(b"tiff:Orientation", np.uint8)
-_ABSENT = -1
+_LITTLE_ENDIAN, _BIG_ENDIAN = np.frombuffer(b"II*\0", np.uint8), np.frombuffer(b"MM\0*", np.uint8)
+_ABSENT, _UNSURE = -1, 0
+_TYPE_BYTES = np.array([0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4, 0, 0, 8], np.uint8)  # of a value, by its TIFF type
 
 
 @brief_kernel
 def parse_header(data: np.ndarray) -> tuple[int, int, int, int]:
-    """Height, width, orientation and components. All are 0 unless this is a well-formed 8-bit Huffman JPEG."""
+    """Height, width, orientation and components. All are 0 unless this is a well-formed 8-bit Huffman JPEG.
+
+    The orientation alone is 0 where the metadata is unusual, and Pillow has to read it.
+    """
     height = width = components = 0
     exif = xmp = _ABSENT
+    has_exif = False
     end = 2 if len(data) > 2 and get(data, 0) == 0xFF and get(data, 1) == SOI else len(data)
     while True:
         marker, at, end = next_segment(data, end)
         if marker == SOS and height * width * components:
-            orientation = xmp if exif == _ABSENT else exif
-            return height, width, orientation if 1 <= orientation <= 8 else 1, components
+            return height, width, exif if exif != _ABSENT else xmp if xmp != _ABSENT else 1, components
         if SOF0 <= marker <= SOF2 and not components and end - at >= 9 and get(data, at) == 8:
             height, width = get(data, at + 1) << 8 | get(data, at + 2), get(data, at + 3) << 8 | get(data, at + 4)
             components = get(data, at + 5)
         elif marker == APP1 and exif == _ABSENT:
             if _holds(data, at, end, _EXIF):
-                exif = _exif_orientation(data, at + len(_EXIF), end)
+                exif, has_exif = _UNSURE if has_exif else _exif_orientation(data, at + len(_EXIF), end), True
             elif _holds(data, at, end, _XMP):
                 xmp = _xmp_orientation(data, at, end)
         elif not (APP0 <= marker <= COM or marker in (DHT, DQT, DRI)):
@@ -58,28 +63,48 @@ def _holds(data: np.ndarray, at: int, end: int, text: np.ndarray) -> bool:
 
 @helper
 def _exif_orientation(data: np.ndarray, tiff: int, end: int) -> int:
-    if tiff + 8 > end or (get(data, tiff) != 0x49 and get(data, tiff) != 0x4D):
-        return _ABSENT
-    low = 0 if get(data, tiff) == 0x49 else 1  # "II" or "MM": where the lesser half of a number sits
+    """`_UNSURE` unless the first directory lies wholly in this segment, with at most one tag, of the standard type."""
+    if _holds(data, tiff, end, _BIG_ENDIAN):
+        low = 1  # where the lesser half of a number sits
+    elif _holds(data, tiff, end, _LITTLE_ENDIAN):
+        low = 0
+    else:
+        return _UNSURE
 
     def short(at: int) -> int:
         return get(data, at + low) | get(data, at + 1 - low) << 8
 
-    directory = tiff + short(tiff + 4 + 2 * low)  # a segment is too small for the offset's other half to count
-    entries = short(directory) if directory + 2 <= end else 0
-    entry = directory + 2
-    while entries and entry + 12 <= end:
+    def long(at: int) -> int:
+        return short(at + 2 * low) | short(at + 2 - 2 * low) << 16
+
+    first = tiff + long(tiff + 4) + 2 if tiff + 8 <= end else end + 1
+    if first > end or first + 12 * short(first - 2) > end:
+        return _UNSURE
+    orientation = _ABSENT
+    for entry in range(first, first + 12 * short(first - 2), 12):
+        kind, count = short(entry + 2), long(entry + 4)
+        size = count * get(_TYPE_BYTES, kind) if kind < len(_TYPE_BYTES) else 0
+        if size > 4 and tiff + long(entry + 8) + size > end:
+            return _UNSURE
         if short(entry) == 0x0112:
-            return short(entry + 8 + (2 * low if short(entry + 2) == 4 else 0))  # type 4 is a 32-bit value
-        entry, entries = entry + 12, entries - 1
-    return _ABSENT
+            if orientation != _ABSENT or kind != 3 or count != 1:
+                return _UNSURE
+            orientation = _valid(short(entry + 8))
+    return orientation
 
 
 @helper
 def _xmp_orientation(data: np.ndarray, start: int, end: int) -> int:
     """The digit in `tiff:Orientation="6"` or `<tiff:Orientation>6`, which Pillow uses where EXIF has no tag."""
-    for after in range(start + len(_XMP_ORIENTATION), end - 2):
+    for after in range(start + len(_XMP_ORIENTATION), end - 1):
         at = after - len(_XMP_ORIENTATION)
         if get(data, at + 4) == 0x3A and _holds(data, at, end, _XMP_ORIENTATION):
-            return get(data, after + (2 if get(data, after) == 0x3D else 1)) - 0x30
+            quoted = after + 2 < end and get(data, after) == 0x3D and get(data, after + 1) == 0x22
+            digit = get(data, after + (2 if quoted else 1)) - 0x30
+            return _valid(digit) if (quoted or get(data, after) == 0x3E) and 0 <= digit <= 9 else _UNSURE
     return _ABSENT
+
+
+@helper
+def _valid(orientation: int) -> int:
+    return orientation if 1 <= orientation <= 8 else 1

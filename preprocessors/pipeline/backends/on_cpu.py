@@ -124,7 +124,8 @@ class OnCpu:
         boxes, channel_stride = reach(launch).tolist(), int(launch.stage.channels == channels)
 
         def decode(row: int) -> np.ndarray:
-            pixels, *origin = codecs.decode_region(files[row], decoding, boxes[row], indexes[row], shrinks[row])
+            request = boxes[row], indexes[row], shrinks[row], int(images.headers[row, 2])
+            pixels, *origin = codecs.decode_region(files[row], decoding, *request)
             height, width, _ = pixels.shape
             (top, left, rows, columns), (y, x, shrink) = boxes[row], origin
             covers = y * shrink <= top <= (y + height) * shrink - rows
