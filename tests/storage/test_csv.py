@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchvision.transforms import v2
 
-from preprocessors import Loader, storage
+from preprocessors import Loader, Mask, storage
 from preprocessors.cli import main
 from preprocessors.files import locate
 from tests.storage.drawn import contents, encoded, pack, picture, read_all
@@ -101,6 +102,9 @@ def test_any_text_survives_any_dialect(root, notes, delimiter, path_first):
         ("path,label\n", "no rows"),
         ("file,label\na/1.jpg,1\n", "no header 'path'.*'file,label'.*path_header="),
         ("a/1.jpg,1\npath,label\nb/é.jpg,1\n", "Line 1 .* header is below it"),
+        ("a/1,1\npath,label\nb/é,1\n", "Line 1 .* header is below it"),
+        ("a/1.jpg,1,2\n", "which of its 3 columns .* label_header="),
+        ("a/1.jpg 1\nb/é.jpg\n", "Line 2 .* 1 cells for 2"),
         ("path,Label,label\na/1.jpg,1,2\n", "'label' twice"),
         ("path,label\n\na/1.jpg,1,5\n", "Line 3 .* 3 cells for 2"),
         ("path,label\na/1.jpg,1\nb/é.j", "Line 3 .* 1 cells for 2"),
@@ -127,11 +131,23 @@ def test_what_cannot_be_read_is_named(root, text, message):
         (["1", "2"], ["1", "2", "3"], [0, 1], ["1", "2", "3"]),
         (["a", "A", "7"], ["7", "A", "a"], [2, 1, 0], ["7", "A", "a"]),
         (["", ""], None, None, None),
+        (["NA", ""], None, None, None),
+        (["NA", "EU"], ["EU", "NA"], [1, 0], ["EU", "NA"]),
+        (["hot dog", "dog", "tench, Tinca"], None, [1, 0, 2], ["dog", "hot dog", "tench, Tinca"]),
+        (["1.200", "0.5"], None, [1.2, 0.5], None),
+        (["[0, 1, 1]", "[1, 0, 0]"], ["a", "b", "c"], [[0, 1, 1], [1, 0, 0]], ["a", "b", "c"]),
+        (["[0.5, 1]", "[1, 0]"], None, [[0.5, 1.0], [1.0, 0.0]], None),
+        (["[3]", "[]", "[1, 2]"], None, [[3], [], [1, 2]], None),
     ],
 )
-def test_labels(root, cells, given, labels, classes):
+def test_labels(root, tmp_path, cells, given, labels, classes):
     assert repr(values(column(root, cells), classes=given).get("label")) == repr(labels)
     assert storage.open_source(column(root, cells), classes=given).classes == classes
+    packed = pack(column(root, cells), tmp_path, classes=given)
+    assert repr(values(packed).get("label")) == repr(labels) and storage.describe(packed)["classes"] == classes
+    assert type(read_all(packed).columns.get("label")) is type(
+        read_all(root / "list.csv", classes=given).columns.get("label")
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,7 +155,18 @@ def test_labels(root, cells, given, labels, classes):
     [
         (["1", ""], None, "Line 3 .* Give the row a label"),
         (["cat", "#N/A"], None, "Line 3 .* Give the row a label"),
-        (["1", "n/a"], None, "Line 3 .*'n/a'.* look like numbers"),
+        (["1", "unsure"], None, "Line 3 .*'unsure'.* look like numbers"),
+        (["cat", "NA"], None, "Line 3 .*'NA'.* missing value.* classes="),
+        (["cat", "null"], ["cat"], "Line 3 .* missing value"),
+        (["800", "1.200"], None, "Line 3 .* decimals or thousands"),
+        (["masks/1.png"], None, "Line 2 .* names a file.*Mask"),
+        (["cat", "list.csv"], None, "Line 3 .* names a file"),
+        (["[0 1 1]"], None, "Line 2 .* several labels"),
+        (["[0, 1]", "cat"], None, "Line 2 .* several labels"),
+        (["['cat', 'dog']"], None, "Line 2 .* several labels"),
+        (["cat|dog"], None, "Line 2 .* several labels"),
+        (["cat", "cat, dog"], None, "Line 3 .* several labels"),
+        (["cat", "dog", "cat dog"], None, "Line 4 .* several labels"),
         (["0,5", "1,5"], None, "Line 2 .*'0,5'.* as in 1234.5"),
         (["cat", "dog", "Cat"], None, "Line 4 .*'Cat'.*'cat'.* Spell them alike"),
         (["07", "7"], None, "Spell them alike"),
@@ -157,6 +184,8 @@ def test_other_columns_lose_nothing(root):
     long = "1234567890123456789012"
     assert values(column(root, [long, "1"], "id")) == {"id": [long, "1"]}
     assert values(column(root, ["1", "", "3"], "age")) == {"age": [1, None, 3]}
+    assert values(column(root, ["1", "NA", "#N/A"], "age")) == {"age": [1, None, None]}
+    assert values(column(root, ["EU", "NA"], "region")) == {"region": ["EU", "NA"]}
     with pytest.warns(UserWarning, match="Line 3 .*'1,5'.* stays text"):
         assert values(column(root, ["1", "1,5"], "age")) == {"age": ["1", "1,5"]}
     assert values(column(root, [long[:17], "1e5"], "id")) == {"id": [long[:17], "1e5"]}
@@ -197,6 +226,10 @@ def test_in_an_object_store(s3):
         with system.open_output_stream(inner) as file:
             file.write(data)
     assert [bytes(file) for file in read_all(s3("lists/all.csv")).images["image"].files] == JPEGS
+    system, inner = locate(s3("ids.txt"))
+    with system.open_output_stream(inner) as file:
+        file.write(b"1 cat\n")
+    assert bytes(read_all(s3("ids.txt")).images["image"].files[0]) == JPEGS[0]
     with pytest.raises(FileNotFoundError, match="3 of the 3") as refusal:
         storage.open_source(s3("lists/bad.csv"))
     assert "secret" not in str(refusal.value)
@@ -206,3 +239,55 @@ def test_the_loader_passes_its_options_on(root, tmp_path):
     manifest = saved(tmp_path, "file,kind\ngone.jpg,cat\na/1.jpg,dog\n")
     options = {"path_header": "file", "label_header": "kind", "image_folder": root, "on_error": "skip"}
     assert [batch["label"].tolist() for batch in Loader(manifest, batch_size=2, **options)] == [[1]]
+
+
+def test_a_point_that_may_mark_thousands_makes_no_number(root):
+    for text in ("path;count\na/1.jpg;1.200\na/1.jpg;800\n", 'path,count,kg\na/1.jpg,1.200,"0,5"\na/1.jpg,800,1\n'):
+        with pytest.warns(UserWarning) as caught:
+            assert values(saved(root, text))["count"] == ["1.200", "800"]
+        assert "Line 2" in str(caught[0].message) and "decimals or thousands" in str(caught[0].message)
+    for text in ("path,count\na/1.jpg,1.200\n", "path;count;kg\na/1.jpg;1.200;0.5\n"):
+        assert values(saved(root, text))["count"] == [1.2]
+
+
+def test_labels_may_be_masks(root, tmp_path):
+    mask = np.arange(24 * 32, dtype=np.uint8).reshape(24, 32)
+    (tmp_path / "mask.png").write_bytes(encoded(mask, "PNG"))
+    manifest, targets = saved(tmp_path, f"path,label\n{root}/a/1.jpg,mask.png\n"), {"label": Mask()}
+    for source in (manifest, pack(manifest, tmp_path / "out", targets=targets)):
+        (batch,) = Loader(source, v2.RandomHorizontalFlip(1), batch_size=1, targets=targets)
+        np.testing.assert_array_equal(batch["label"][0], mask[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("a/1.jpg 3\nb/2 x.jpg  0\n", {}, {"label": [3, 0]}),
+        ("a/1.jpg hot dog\r\n\r\nb/2 x.jpg\tcat\r\n", {}, {"label": [1, 0]}),
+        ("a/1.jpg\nb/2 x.jpg\n", {}, {}),
+        ("a/1,3\nb/2 x,0\n", {}, {"label": [3, 0]}),
+        ("a/1.jpg\tx\t3\nb/2 x.jpg\ty\t0\n", {"label_header": "column 3"}, {"label": [3, 0], "column 2": ["x", "y"]}),
+        ("id,label\n1,3\n2 x,0\n", {"path_header": "id"}, {"label": [3, 0]}),
+        ("path\nA/1.JPG\n2 x.jpg\n", {}, {}),
+        ("path\nC:\\Users\\me\\a\\1.jpg\n/content/drive/b/2 x.jpg\n", {}, {}),
+        ("path,note\na/1.jpg," + "x" * 200_000 + "\nb/2 x.jpg,y\n", {}, {"note": ["x" * 200_000, "y"]}),
+    ],
+    ids=range(9),
+)
+def test_lists_without_headers_and_loose_names(root, tmp_path, text, options, expected):
+    manifest, limit = saved(root, text, "list.txt"), csv.field_size_limit()
+    for source, chosen in ((manifest, options), (pack(manifest, tmp_path, **options), {})):
+        assert values(source, **chosen) == expected
+        assert [bytes(file) for file in read_all(source, **chosen).images["image"].files] == JPEGS[:2]
+    assert csv.field_size_limit() == limit
+
+
+def test_a_loose_name_is_never_the_wrong_file(tmp_path):
+    for name in ("a.jpg", "masks/a.jpg", "masks/b.jpg", "one/c.jpg", "two/c.png", "d.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(JPEGS[0])
+    with pytest.raises(ValueError, match=r"'c' fits several .*'one/c\.jpg', 'two/c\.png'.* image_folder="):
+        storage.open_source(saved(tmp_path, "path\nc\n"), on_error="skip")
+    for names, missing in (("a.jpg b.jpg", 1), ("a b", 1), ("cat/d.jpg dog/d.jpg", 2), ("two/d.png three/c.jpg", 2)):
+        with pytest.raises(FileNotFoundError, match=f"{missing} of the 2"):
+            storage.open_source(saved(tmp_path, "\n".join(["path", *names.split()])))

@@ -11,6 +11,7 @@ from pyarrow import fs
 
 from preprocessors import files
 from preprocessors.errors import SKIP_HINT
+from preprocessors.storage.importers.loose_names import fit_names
 
 _REQUESTS = 16  # at once, to an object store
 _NAMED = 20  # missing files in one message
@@ -48,17 +49,23 @@ def join(folder: str, name: str) -> str:
 
 
 def find_files(folder: str, names: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The path of each name, and the positions of those that are missing."""
+    """The path of each name, and the positions of those that are missing. A name that fits one file is that file."""
     paths = [join(folder, name) for name in names]
-    missing = _absent(paths)
+    missing = absent(paths)
     for form in ("NFC", "NFD"):  # Copying to or from macOS changes how a name's accents are encoded.
         accented = [i for i in missing if not names[i].isascii()]
         respelled = [join(folder, unicodedata.normalize(form, names[i])) for i in accented]
-        still = set(_absent(respelled))
+        still = set(absent(respelled))
         found = {i: path for k, (i, path) in enumerate(zip(accented, respelled, strict=True)) if k not in still}
         for i, path in found.items():
             paths[i] = path
         missing = [i for i in missing if i not in found]
+    if loose := dict.fromkeys(names[i] for i in missing if names[i] and not files.is_uri(names[i])):
+        gone, prefix = set(missing), f"{folder.rstrip('/')}/"
+        fitted = fit_names(folder, loose, {name.removeprefix(prefix) for i, name in enumerate(names) if i not in gone})
+        for i in missing:
+            paths[i] = join(folder, fitted.get(names[i], names[i]))
+        missing = [i for i in missing if names[i] not in fitted]
     return paths, missing
 
 
@@ -74,21 +81,22 @@ def refuse_missing(
         )
 
 
-def _absent(paths: Sequence[str]) -> list[int]:
-    absent, by_folder = [], defaultdict(list)
+def absent(paths: Sequence[str]) -> list[int]:
+    """The positions of those that are no files."""
+    gone, by_folder = [], defaultdict(list)
     for i, path in enumerate(paths):
         if files.is_uri(path):
             base, _, options = path.partition("?")
             by_folder[base.rpartition("/")[0], options].append(i)
         elif not os.path.isfile(path):
-            absent.append(i)
+            gone.append(i)
 
     def absent_among(positions: list[int]) -> list[int]:
         present = set(_files_beside(paths[positions[0]]))
         return [i for i in positions if files.locate(paths[i])[1] not in present]
 
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        return sorted(absent + [i for some in pool.map(absent_among, by_folder.values()) for i in some])
+        return sorted(gone + [i for some in pool.map(absent_among, by_folder.values()) for i in some])
 
 
 def _files_beside(uri: str) -> Iterator[str]:

@@ -41,6 +41,11 @@ class FolderSource(Source):
         for name, values in listing.others.items():
             if pa.types.is_primitive(values.type) and not values.null_count:
                 self._numbers[name] = values.to_numpy()
+        self._vectors = {
+            name: values.flatten().to_numpy().reshape(len(values), -1)
+            for name, values in listing.others.items()
+            if pa.types.is_fixed_size_list(values.type)
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FolderSource, (self._listing, self._image_column, self._decoding, self._index_bytes)
@@ -96,7 +101,7 @@ class FolderSource(Source):
             columns[LABEL] = torch.from_numpy(self._listing.labels[rows[kept]])
         columns["path"] = [paths[i] for i in good]
         for name, values in self._listing.others.items():
-            numbers = self._numbers.get(name)
+            numbers = self._numbers.get(name, self._vectors.get(name))
             columns[name] = (
                 values.take(rows[kept]).to_pylist() if numbers is None else torch.from_numpy(numbers[rows[kept]])
             )

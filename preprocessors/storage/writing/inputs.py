@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from preprocessors import files
 from preprocessors.errors import BadImage
 from preprocessors.storage.folders import Listing, image_column, list_folder
@@ -43,11 +45,15 @@ def _from_listing(listing: Listing, image: str, as_json: Collection[str] = ()) -
 
     def row(i: int) -> Row:
         label = {} if listing.labels is None else {LABEL: listing.labels.item(i)}
-        others = {name: values[i].as_py() for name, values in listing.others.items()}
+        others = {name: _value(values[i]) for name, values in listing.others.items()}
         others |= {name: from_json(name, cell) for name, cell in others.items() if name in as_json}
         return {image: listing.paths[i].as_py(), **label, "path": names[i], **others}
 
     return Input(len(listing), row, listing.classes)
+
+
+def _value(cell: pa.Scalar) -> Any:
+    return cell.values.to_numpy() if isinstance(cell, pa.FixedSizeListScalar) else cell.as_py()
 
 
 def from_json(name: str, cell: Any) -> Any:
