@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 LARGEST_LABEL = 100_000  # Class names are a list with a place for every number.
 _PLACEHOLDER = re.compile(r"__unused_[0-9]+__")
@@ -29,13 +30,14 @@ def match_classes(names: Sequence[str], classes: Sequence[str], where: str) -> l
     return [places[key][0] for key in keys]
 
 
-def renumbering(names: Mapping[int, str], classes: Sequence[str], where: str) -> dict[int, int]:
-    """The place in `classes` of each numbered name. One that `classes` has at its own number keeps that."""
+def renumbering(names: Mapping[Any, str], classes: Sequence[str], where: str) -> dict[Any, int]:
+    """The new number of each name that `classes` does not have at its old one. So a name may be there twice."""
     match_classes([], classes, where)
+    in_place = dict(enumerate(classes))
     moved = {
         number: name
         for number, name in names.items()
-        if not (0 <= number < len(classes) and classes[number] == name) and not _PLACEHOLDER.fullmatch(name)
+        if in_place.get(number) != name and not _PLACEHOLDER.fullmatch(name)
     }
     return dict(zip(moved, match_classes(list(moved.values()), classes, where), strict=True))
 

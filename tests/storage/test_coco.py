@@ -159,17 +159,18 @@ def test_torchvisions_dataset_keeps_its_files(folder, tmp_path):
         ("annotations/instances_default.json", "images"),
         ("labels.json", "data"),
         ("train.json", "train"),
+        ("test/_annotations.coco.json", "test"),
     ],
 )
 def test_the_images_are_found(tmp_path, file, images):
     coco_images(tmp_path / images)
-    (tmp_path / "a.jpg").write_bytes(b"one of another split")
+    coco_images(tmp_path / "another split")
     assert storage.describe(pack(coco_file(tmp_path / file), tmp_path / "out"))["rows"] == 3
 
 
 def test_missing_files_are_reported_together(folder, tmp_path):
     file = coco_file(tmp_path / "far/away/all.json")
-    with pytest.raises(FileNotFoundError, match=r"3 of the 3 .* looked for in .*away/images.* image_folder="):
+    with pytest.raises(FileNotFoundError, match=r"in none of .*away/images.* image_folder="):
         pack(file, tmp_path / "out")
     for name in ("a.jpg", "b.jpg"):
         (folder / name).unlink()
@@ -211,6 +212,9 @@ def test_as_tools_save_them(folder, tmp_path):
         (edited(("annotations", 1, {"category_id": 8})), {}, "category ids that it does not list: '8'"),
         (edited(("annotations", 1, {"image_id": 5})), {}, "1 annotations .* images that it does not list: '5'"),
         (edited(("categories", 1, {"keypoints": ["LHip", "RHip"]})), {}, "no flip suits all"),
+        (edited(("categories", 0, {"keypoints": ["nose", "left_eye", "right_eyes"]})), {}, "do not pair off"),
+        (edited(("categories", 0, {"keypoints": ["1", "2", "3"]})), {}, "no names .*flip_pairs"),
+        (edited(("categories", 0, {"keypoints": None})), {}, "no names .*flip_pairs"),
         (None, {"targets": ["mask"], "classes": ["person", "train"]}, "label 0, and a semantic mask"),
         (None, {"targets": ["polygons"]}, "no target 'polygons'"),
         (None, {"classes": ["person"]}, "not in classes=: 'train'"),
@@ -234,6 +238,7 @@ def test_annotations_of_unlisted_images_can_be_skipped(folder):
         ("images", {"width": None}, "no 'height' and 'width'"),
         ("annotations", {"bbox": [1, 2, 3]}, "annotation 0, whose 'bbox'"),
         ("annotations", {"bbox": [1, 2, 3, float("nan")]}, "annotation 0, whose 'bbox'"),
+        ("annotations", {"attributes": {"rotation": 30.0}}, "turned by 30"),
         ("annotations", {"keypoints": [1, 2, 2, 4]}, "whose 'keypoints'"),
         ("annotations", {"segmentation": [[0, 0, 1e9, 0, 5, 5]]}, "far off the image"),
         ("annotations", {"segmentation": [[0, 0, 9, 0, 5]]}, "not a flat list"),
@@ -249,3 +254,104 @@ def test_a_faulty_annotation_is_a_bad_row(folder, section, values, message):
     with pytest.raises(BadRowError, match=rf"Row 0.*a\.jpg.*{message}"):
         packed(folder, document)
     assert read_all(packed(folder, document, on_error="skip")).columns["image_id"].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("photos", ["images/train", "JPEGImages/train"])
+def test_label_maps_are_not_taken_for_the_photos(tmp_path, photos):
+    coco_images(tmp_path / photos)
+    for name in ("a.jpg", "b.jpg"):
+        (tmp_path / "annotations/train").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "annotations/train" / name).write_bytes(b"a label map")
+    file = coco_file(tmp_path / "annotations/train.json")
+    with pytest.raises(ValueError, match=f"annotations/train or .*{photos}, .* image_folder="):
+        pack(file, tmp_path / "out")
+    assert len(storage.open_source(pack(file, tmp_path / "out", image_folder=tmp_path / photos))) == 3
+
+
+def test_a_neighbouring_dataset_or_a_link_is_no_rival(tmp_path):
+    for name in ("cats", "dogs"):
+        coco_images(tmp_path / name / "train")
+        coco_file(tmp_path / name / "train.json")
+    (tmp_path / "cats/images").symlink_to(tmp_path / "cats/train")
+    assert len(storage.open_source(pack(tmp_path / "cats/train.json", tmp_path / "out"))) == 3
+
+
+def test_files_named_loosely(folder):
+    clean = read_all(packed(folder)).images["image"].files
+    uploaded = [("images", i, {"file_name": f"/data/upload/{name}"}) for i, name in enumerate(["a.jpg", "b.jpg"])]
+    for document in (edited(*uploaded, ("images", 2, {"file_name": "é"})), edited(("images", 1, {"file_name": "b"}))):
+        assert list(map(bytes, read_all(packed(folder, document)).images["image"].files)) == list(map(bytes, clean))
+
+
+def test_lvis(tmp_path):
+    coco_images(tmp_path / "val2017")
+    document = coco_document()
+    for image in document["images"]:
+        image["coco_url"] = f"http://images.invalid/val2017/{image.pop('file_name')}"
+        image |= {"neg_category_ids": [7] * (image["id"] == 2), "not_exhaustive_category_ids": [1]}
+    file = coco_file(tmp_path / "annotations/lvis_v1_val.json", document)
+    for name, options in {"found": {}, "given": {"image_folder": tmp_path / "val2017"}}.items():
+        columns = read_all(pack(file, tmp_path / name, classes=["-", "train", "person"], **options)).columns
+        assert columns["path"][0] == "val2017/a.jpg"
+        assert [ids.tolist() for ids in columns["neg_category_ids"]] == [[], [1], []]
+        assert [ids.tolist() for ids in columns["not_exhaustive_category_ids"]] == [[2]] * 3
+
+
+@pytest.mark.parametrize("repeated", [0, 3])
+def test_a_category_that_repeats_a_name_keeps_trainings_labels(folder, repeated):
+    document = coco_document()
+    document["categories"].append({"id": repeated, "name": "person"})  # Roboflow's is the parent of the others
+    document["annotations"][1]["category_id"] = repeated
+    train = storage.open_source(pack(coco_file(folder / "train.json", document), folder.parent / "train"))
+    valid = packed(folder, document, classes=train.classes)
+    assert [labels.tolist() for labels in read_all(valid).columns["labels"]] == [[1, repeated], [], [7]]
+    assert Loader(valid, batch_size=1, classes=train.classes).classes == train.classes
+    with pytest.raises(ValueError, match="names 'person' twice"):
+        packed(folder, document, classes=["train", "-", "person", "-", "person"])
+
+
+def test_a_box_dragged_backwards_is_the_same_box(folder):
+    clean = contents(packed(folder, edited(("annotations", 0, {"area": None}))))
+    for box in ([22.5, 3, -20, 15], [22.5, 18, -20, -15]):
+        assert contents(packed(folder, edited(("annotations", 0, {"bbox": box, "area": None})))) == clean
+
+
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        ("nose lefteye righteye", [(1, 2)]),
+        ("EYELEFT nose EYERIGHT", [(0, 2)]),
+        ("lhip rhip neck", [(0, 1)]),
+        ("ear.L nose ear.R", [(0, 2)]),
+        ("head left_paw tail", []),
+    ],
+)
+def test_keypoints_pair_off_however_their_sides_are_spelled(folder, names, pairs):
+    path = packed(folder, edited(("categories", 0, {"keypoints": names.split()})))
+    assert storage.open_source(path).targets["keypoints"] == KeyPoints(pairs)
+
+
+def test_keypoints_without_names_can_be_declared(folder):
+    path = packed(folder, edited(("categories", 0, {"keypoints": None})), targets={"points": KeyPoints()})
+    assert read_all(path).columns["points"][0].shape == (2, 3, 3)
+
+
+def test_annotations_that_hold_only_a_category(folder):
+    document = coco_document()
+    document["annotations"] = [{"image_id": 9, "category_id": 7}, {"image_id": 2, "category_id": 1}]
+    assert [labels.tolist() for labels in read_all(packed(folder, document)).columns["labels"]] == [[7], [1], []]
+    assert storage.open_source(folder.parent / "out").classes[7] == "train"
+    document["annotations"].append({"image_id": 4, "category_id": 7})
+    assert read_all(packed(folder, document)).columns["label"].tolist() == [7, 1, 7]
+
+
+def test_an_annotations_other_keys_stay_with_its_box(folder):
+    document = edited(("annotations", 1, {"ignore": 1, "attributes": {"occluded": True, "rotation": 0.0}}))
+    (batch,) = Loader(packed(folder, document), v2.SanitizeBoundingBoxes(min_size=16), batch_size=3)
+    assert [flags.tolist() for flags in batch["ignore"]] == [[1], [], []]
+    assert list(map(json.loads, batch["extras"][0])) == [{"attributes": {"occluded": True, "rotation": 0.0}}]
+
+
+def test_an_object_without_an_outline_is_not_background(folder):
+    with pytest.raises(BadRowError, match="annotation 1 with no 'segmentation'"):
+        packed(folder, edited(("annotations", 1, {"segmentation": []})), targets=["mask"])

@@ -1,7 +1,8 @@
 """A COCO file, or torchvision's dataset of one, as rows for the shard writer."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,12 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors import files
 from preprocessors.errors import BadImage
 from preprocessors.storage.folders import image_column
-from preprocessors.storage.importers.coco_index import Entry, Index, likely_folders, load, to_id
+from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.importers.coco_files import find_folder
+from preprocessors.storage.importers.coco_index import CATEGORY_LISTS, Entry, Index, listed_in, load, to_id
 from preprocessors.storage.importers.coco_masks import OVERLAP, InstanceMasks, SemanticMask, require_pycocotools
-from preprocessors.storage.importers.coco_targets import declare, is_semantic
+from preprocessors.storage.importers.coco_targets import EXTRAS, IGNORE, declare, extras_of, is_semantic, linked_columns
+from preprocessors.storage.importers.listed_files import absolute
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.datasets import Input, Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE
@@ -25,8 +29,8 @@ from preprocessors.targets.base import Size
 
 def from_file(path: str | os.PathLike[str], reading: SourceOptions, options: PackOptions) -> tuple[Input, PackOptions]:
     index = Index(load(path), files.shown(path), options.on_error)
-    folders = likely_folders(path) if reading.image_folder is None else [reading.image_folder]
-    return _to_input(index, range(len(index.images)), folders, reading, options)
+    folder = find_folder(path, index.file_names) if reading.image_folder is None else absolute(reading.image_folder)
+    return _to_input(index, range(len(index.images)), folder, reading, options)
 
 
 def from_torchvision(source: Any, reading: SourceOptions, options: PackOptions) -> tuple[Input, PackOptions] | None:
@@ -51,11 +55,11 @@ def from_torchvision(source: Any, reading: SourceOptions, options: PackOptions) 
     index = Index(source.coco.dataset, "the CocoDetection", options.on_error)
     places = {image: row for row, image in enumerate(index.ids)}
     ids = source.ids if rows is None else [source.ids[int(i)] for i in rows]
-    return _to_input(index, [places[to_id(image)] for image in ids], [source.root], reading, options)
+    return _to_input(index, [places[to_id(image)] for image in ids], absolute(source.root), reading, options)
 
 
 def _to_input(
-    index: Index, rows: Sequence[int], folders: Sequence[Any], reading: SourceOptions, options: PackOptions
+    index: Index, rows: Sequence[int], folder: str, reading: SourceOptions, options: PackOptions
 ) -> tuple[Input, PackOptions]:
     image, targets = image_column(options.columns), declare(index, options.targets)
     numbers, classes = index.numbering(reading.classes)
@@ -66,9 +70,12 @@ def _to_input(
             f"{index.name} has the label {odd[0]}, and a semantic mask holds labels from 1 to {OVERLAP - 1}. "
             "List a background and then the categories' names in classes=, or pack a mask for each instance."
         )
-    names, paths = index.files(rows, folders, options.on_error)
+    names, paths = index.files(rows, folder, options.on_error)
     ids_are_text = any(isinstance(image_id, str) for image_id in index.ids)
-    points = _most_points(index)
+    points, linked = _most_points(index), linked_columns(index)
+    lists = [field for field in CATEGORY_LISTS if any(field in entry for entry in index.images)]
+    only_categories = not targets and any(index.annotations)  # as in a file for classification
+    one_each = all(len(own) == 1 for own in index.annotations)
 
     def row(i: int) -> Row:
         entry, annotations, image_id = index.images[rows[i]], index.annotations[rows[i]], index.ids[rows[i]]
@@ -77,13 +84,20 @@ def _to_input(
             size = _size(entry)
             cells = {name: _target(declared, annotations, labels, size, points) for name, declared in targets.items()}
             if not all(map(is_semantic, targets.values())):
-                cells |= _linked(annotations, labels)
+                cells |= _linked(annotations, labels, linked)
+            elif only_categories:
+                cells |= _linked(annotations, labels, [name for name in linked if name not in ("iscrowd", "area")])
+                cells |= {LABEL: labels[0]} if one_each else {}
+            for field in lists:
+                cells[field] = np.array([numbers[to_id(key)] for key in listed_in(entry, field)], np.int64)
         except BadImage as error:
             raise BadImage(f"The image {image_id!r} ({names[i]}) in {index.name} has {error}") from None
         identity = {"image_id": str(image_id) if ids_are_text else image_id, "path": names[i]}
         return {image: paths[i], **identity, **cells, STATED_SIZE: size}
 
-    return Input(len(rows), row, classes), replace(options, targets=targets)
+    ragged = [*lists, *(name for name in ("labels", IGNORE) if only_categories and name in linked)]
+    shapes = {**dict.fromkeys(ragged, (None,)), **options.shapes}
+    return Input(len(rows), row, classes), replace(options, targets=targets, shapes=shapes)
 
 
 def _size(image: Entry) -> Size | None:
@@ -104,7 +118,7 @@ def _most_points(index: Index) -> int:
 
 def _target(declared: Any, annotations: Sequence[Entry], labels: list[int], size: Size | None, points: int) -> Any:
     if isinstance(declared, Boxes):
-        boxes = np.array([_numbers(annotation, "bbox", 4) for annotation in annotations], np.float32).reshape(-1, 4)
+        boxes = np.array(list(map(_box, annotations)), np.float32).reshape(-1, 4)
         return F.convert_bounding_box_format(torch.from_numpy(boxes), "XYWH", declared.format).numpy()
     if isinstance(declared, KeyPoints):
         keypoints = np.zeros((len(annotations), points * 3), np.float32)
@@ -116,16 +130,37 @@ def _target(declared: Any, annotations: Sequence[Entry], labels: list[int], size
     if size is None:
         raise BadImage("no 'height' and 'width', which its masks need. Add them, or leave masks out of targets=.")
     segmentations = [annotation.get("segmentation") for annotation in annotations]
-    return SemanticMask(segmentations, labels) if is_semantic(declared) else InstanceMasks(segmentations)
+    if not is_semantic(declared):
+        return InstanceMasks(segmentations)
+    if bare := [each.get("id") for each in annotations if each.get("segmentation") in (None, [], [[]])]:
+        raise BadImage(f"the annotation {bare[0]!r} with no 'segmentation', which would count as background. Add one.")
+    return SemanticMask(segmentations, labels)
 
 
-def _linked(annotations: Sequence[Entry], labels: list[int]) -> Row:
-    crowds = [_numbers(each, "iscrowd", None) != 0 if each.get("iscrowd") else False for each in annotations]
-    return {
-        "labels": np.array(labels, np.int64),
-        "iscrowd": np.array(crowds, np.int64),
-        "area": np.array(list(map(_area, annotations)), np.float32),
+def _box(annotation: Entry) -> np.ndarray:
+    """XYWH. A box that was dragged leftwards or upwards has a negative side, and starts at its far corner."""
+    attributes = annotation.get("attributes")
+    if angle := annotation.get("rotation") or (isinstance(attributes, dict) and attributes.get("rotation")):  # CVAT's
+        raise BadImage(
+            f"the annotation {annotation.get('id')!r}, whose box is turned by {angle!r}. "
+            "Export upright boxes, or leave boxes out of targets=."
+        )
+    corner, sides = _numbers(annotation, "bbox", 4).reshape(2, 2)
+    return np.concatenate([corner + np.minimum(sides, 0), np.abs(sides)])
+
+
+def _linked(annotations: Sequence[Entry], labels: list[int], columns: list[str]) -> Row:
+    def flags(key: str) -> np.ndarray:
+        return np.array([bool(each.get(key) and _numbers(each, key, None)) for each in annotations], np.int64)
+
+    makers: dict[str, Callable[[], Any]] = {
+        "labels": lambda: np.array(labels, np.int64),
+        "iscrowd": lambda: flags("iscrowd"),
+        "area": lambda: np.abs(np.array(list(map(_area, annotations)), np.float32)),
+        IGNORE: lambda: flags(IGNORE),
+        EXTRAS: lambda: [json.dumps(extras_of(each), default=str) for each in annotations],
     }
+    return {name: makers[name]() for name in columns}
 
 
 def _area(annotation: Entry) -> float:

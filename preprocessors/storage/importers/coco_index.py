@@ -2,23 +2,23 @@
 
 import json
 import os
-import posixpath
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from preprocessors import files
 from preprocessors.errors import SKIP_HINT
-from preprocessors.storage.classes import match_classes, some
-from preprocessors.storage.importers.listed_files import absolute, find_files, join, parent_of, refuse_missing, tidy
+from preprocessors.storage.classes import LARGEST_LABEL, by_number, renumbering, some
+from preprocessors.storage.importers.listed_files import find_files, refuse_missing, tidy
 
 Entry = Mapping[str, Any]
 Id = int | str
 
+# LVIS: categories known to be absent from an image, and those of which only some instances are marked.
+CATEGORY_LISTS = "neg_category_ids", "not_exhaustive_category_ids"
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_LARGEST_CATEGORY = 100_000  # Class names are a list with a place for every id.
-_FILES_TRIED = 16  # in each folder that may hold the images
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -41,7 +41,8 @@ class Index:
         self.name = name
         if not isinstance(document, Mapping) or not document.get("images"):
             raise ValueError(f"{name} lists no 'images'. Pass a file of COCO annotations, not one of results.")
-        self.images = self._entries(document, "images", "id", "file_name")
+        self.images = self._entries(document, "images", "id")
+        self.file_names = [self._file_name(number, image) for number, image in enumerate(self.images)]
         self.categories = self._by_id(self._entries(document, "categories", "id"), "categories")
         self.ids = list(self._by_id(self.images, "images"))
         by_image: dict[Id, list[Entry]] = {image: [] for image in self.ids}
@@ -69,6 +70,13 @@ class Index:
                     )
         return entries
 
+    def _file_name(self, number: int, image: Entry) -> str:
+        if isinstance(name := image.get("file_name"), str | int):
+            return tidy(str(name))
+        if isinstance(url := image.get("coco_url"), str):  # LVIS has only this. Its path is that of the local file.
+            return unquote(urlsplit(url).path).lstrip("/")
+        raise ValueError(f"Entry {number} of the 'images' in {self.name} has no 'file_name'. Add it.")
+
     def _by_id(self, entries: list[Entry], section: str) -> dict[Id, Entry]:
         found: dict[Id, Entry] = {}
         for entry in entries:
@@ -81,46 +89,31 @@ class Index:
 
     def numbering(self, classes: Sequence[str] | None) -> tuple[dict[Id, int], list[str] | None]:
         """The label of each category id that is in use, and the name of each label."""
-        used = list({to_id(annotation["category_id"]) for annotation in self.every_annotation()})
+        used = {to_id(annotation["category_id"]) for annotation in self.every_annotation()}
+        used.update(to_id(key) for image in self.images for field in CATEGORY_LISTS for key in listed_in(image, field))
         names = {key: str(category.get("name") or key).strip() for key, category in self.categories.items()}
         if names and (unknown := [str(key) for key in used if key not in names]):
             raise ValueError(f"{self.name} uses category ids that it does not list: {some(unknown)}. Add them.")
         if classes is not None:
-            numbers = match_classes([names.get(key, str(key)) for key in used], classes, self.name)
-            return dict(zip(used, numbers, strict=True)), list(classes)
-        if odd := [key for key in (*used, *names) if isinstance(key, str) or not 0 <= key <= _LARGEST_CATEGORY]:
+            moved = renumbering({key: names.get(key, str(key)) for key in used}, classes, self.name)
+            return {key: moved[key] if key in moved else int(key) for key in used}, list(classes)
+        if odd := [key for key in (*used, *names) if isinstance(key, str) or not 0 <= key <= LARGEST_LABEL]:
             raise ValueError(
-                f"{self.name} has the category id {odd[0]!r}, and labels are numbers from 0 to {_LARGEST_CATEGORY:,}. "
+                f"{self.name} has the category id {odd[0]!r}, and labels are numbers from 0 to {LARGEST_LABEL:,}. "
                 "List the categories' names in classes=, to number them in that order."
             )
-        names = {0: "__background__"} | names if names else {}
-        listed = [names.get(i, f"__unused_{i}__") for i in range(max(map(int, names), default=-1) + 1)]
-        return {key: int(key) for key in used}, listed or None
+        listed = by_number({0: "__background__"} | {int(key): name for key, name in names.items()}) if names else None
+        return {key: int(key) for key in used}, listed
 
-    def files(
-        self, rows: Sequence[int], folders: Sequence[str | os.PathLike[str]], on_error: str
-    ) -> tuple[list[str], list[str]]:
-        """The names and paths of these images, in whichever of `folders` holds them."""
-        names = [tidy(str(self.images[row]["file_name"])) for row in rows]
-        tried = names[:: max(1, len(names) // _FILES_TRIED)]
-        absent = {folder: len(find_files(folder, tried)[1]) for folder in map(absolute, folders)}
-        folder = min(absent, key=absent.__getitem__)
+    def files(self, rows: Sequence[int], folder: str, on_error: str) -> tuple[list[str], list[str]]:
+        """The names and paths of these images."""
+        names = [self.file_names[row] for row in rows]
         paths, missing = find_files(folder, names)
-        searched = ", ".join(map(files.shown, absent if absent[folder] == len(tried) else [folder]))
-        remedy = f"They were looked for in {searched}. Restore them, or set image_folder=."
+        remedy = f"They were looked for in {files.shown(folder)}. Restore them, or set image_folder=."
         refuse_missing(missing, len(names), lambda i: repr(files.shown(names[i])), self.name, remedy, on_error)
         return list(map(files.shown, names)), paths
 
 
-def likely_folders(path: str | os.PathLike[str]) -> list[str]:
-    """Where COCO and labelling tools keep images. Splits may share file names, so a split's own folder is first."""
-    here = parent_of(path)
-    stem = posixpath.splitext(posixpath.basename(files.locate(path)[1]))[0]
-    splits = dict.fromkeys([stem, stem.rpartition("_")[2]])
-    own = [f"{up}{within}{split}" for up in ("", "../") for within in ("", "images/") for split in splits]
-    near, far = own[: len(own) // 2], own[len(own) // 2 :]
-    # Only a folder of annotations has its images next door; elsewhere, what is beside the file comes first.
-    apart = files.locate(here)[1].lower().endswith(("annotations", "labels"))
-    beside = [".", "images", "data"]
-    order = [*near, *far, *beside] if apart else [*near, *beside, *far]
-    return [here if name == "." else join(here, name) for name in (*order, "../images", "../data", "../")]
+def listed_in(image: Entry, field: str) -> list[Any]:
+    ids = image.get(field)
+    return ids if isinstance(ids, list) else []

@@ -126,7 +126,7 @@ def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) 
     for shard in shards:  # A writer on another machine may have used a folder of its own by the same name.
         check_size(directory, shard, sizes.get(shard.file))
     columns = _merge_columns([part for part in parts if part.shards], options)
-    classes = _merge_classes(parts) if options.targets or any(column.name == LABEL for column in columns) else None
+    classes = _merge_classes(parts) if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
     packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw", "mode")}
     manifest = Manifest(columns, shards, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
     text = manifest.to_json()
