@@ -138,7 +138,7 @@ class Execution:
             yield others
         for part in self.chunks(wide_files) if wide_files else ():
             assert isinstance(self.cpu, OnCpu)
-            yield from wide.decoded(part, self.cpu, self.report)
+            yield from wide.decoded(part, opening, self.cpu, self.report)
 
     def _is_one_job(self, source: Group) -> bool:
         """Whether kernels take each row from its source to its result, with no batch of images in between."""

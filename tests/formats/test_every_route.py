@@ -17,6 +17,7 @@ from tests.formats.routes import class_each, loose, on_routes
 from tests.pictures import chw
 
 WHOLE = v2.Identity()
+TO_BYTES = v2.ToDtype(torch.uint8, scale=True)
 LEVELS = np.array([[0, 255, 256, 40000, 65535]], np.uint16)
 
 
@@ -70,7 +71,7 @@ def test_the_public_suites(route, tmp_path, request):
     expected = {row: pixels for row, data in enumerate(suites) if (pixels := expected_pixels(data, "RGB")) is not None}
     folder = class_each(tmp_path, suites)
     for transform in transforms:
-        images, labels, skipped = route(folder, transform, on_error="skip")
+        images, labels, skipped = route(folder, v2.Compose([v2.ToImage(), TO_BYTES, transform]), on_error="skip")
         assert labels == list(expected) and skipped == len(suites) - len(expected)
         assert_same(images, expected.values(), transform)
 
@@ -101,8 +102,17 @@ def test_16_bits_survive_into_floats_beside_8_bit_files(route, tmp_path):
 
 @on_routes(but=("ray packed",))
 def test_16_bits_are_scaled_into_uint8(route, tmp_path):
-    (image,) = route(class_each(tmp_path, [save(Image.fromarray(LEVELS), "PNG")]), v2.ToImage()).images
+    folder = class_each(tmp_path, [save(Image.fromarray(LEVELS), "PNG")])
+    (image,) = route(folder, v2.Compose([v2.ToImage(), TO_BYTES])).images
     assert image.dtype == torch.uint8 and image.tolist() == [[[0, 1, 1, 156, 255]]] * 3
+
+
+@on_routes(but=("raw",))
+def test_16_bit_grey_keeps_its_numbers_where_no_step_scales_them(route, tmp_path):
+    folder = class_each(tmp_path, [save(Image.fromarray(LEVELS), "PNG")])
+    for dtype, cast in (torch.uint16, []), (torch.float32, [v2.ToDtype(torch.float32)]):
+        (image,) = route(folder, v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(1), *cast])).images
+        assert image.dtype == dtype and image.tolist() == [LEVELS[:, ::-1].tolist()] * 3
 
 
 def bad_files():

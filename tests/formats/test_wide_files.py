@@ -1,5 +1,6 @@
 """Files of over 8 bits: what is decoded, and what the steps before the conversion make of it."""
 
+import io
 import struct
 import zlib
 
@@ -158,6 +159,47 @@ def test_any_conversion_keeps_the_bits_at_the_scale_of_8_bit_files(options, whit
     wide, narrow = Pipeline(**options, threads=2)(datas).double()
     assert torch.equal((wide / white * 65535).round(), chw(words()).double())
     torch.testing.assert_close(narrow, torch.full_like(narrow, white))
+
+
+DEPTH = words(20, 24, 1, top=7651)
+
+
+@pytest.mark.parametrize("data", [encode_wide_png(DEPTH), tiff(DEPTH // 2, "<", bits=12)], ids=["png", "12-bit tiff"])
+@pytest.mark.parametrize(
+    ("steps", "levels"),
+    [
+        ([v2.ToImage()], 0),
+        ([v2.ToImage(), v2.ToDtype(torch.float32)], 0),
+        ([v2.ToImage(), lambda image: image / 10000], 0),
+        ([v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Pad(2, fill=9), v2.Normalize([3000], [1000])], 1e-6),
+        ([v2.Resize((9, 31)), v2.Pad(2, fill=9), v2.ToImage(), v2.ToDtype(torch.int32)], 1),
+        ([v2.Resize((35, 7), "nearest"), v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float64})], 0),
+        ([v2.CenterCrop(8), lambda image: image.transpose(Image.Transpose.TRANSPOSE), v2.ToImage()], 0),
+        ([v2.ToImage(), v2.RandomApply([lambda image: image], 1), TO_FLOAT], 0),
+    ],
+)
+def test_unscaled_grey_is_what_torchvision_makes_of_the_opened_file(data, steps, levels):
+    transform = v2.Compose(steps)
+    expected = transform(Image.open(io.BytesIO(data))).as_subclass(torch.Tensor)
+    for mode in ("L", "RGB"):
+        (image,) = Pipeline(transform, mode=mode)([data])
+        assert image.dtype == expected.dtype
+        assert (image.double() - expected.double()).abs().max() <= levels
+
+
+def test_targets_follow_unscaled_grey():
+    sample = {"image": encode_wide_png(DEPTH), "mask": tv_tensors.Mask(chw(DEPTH)[0].int())}
+    steps = [v2.ToImage(), v2.RandomResizedCrop(9, interpolation="nearest"), v2.RandomHorizontalFlip(1)]
+    (result,) = Pipeline(v2.Compose(steps), seed=0, mode="L")([sample])
+    assert result["image"][0].tolist() == result["mask"].tolist()
+
+
+def test_a_step_that_takes_only_8_bits_gets_them_scaled():
+    transform, narrow = v2.Compose([v2.ToImage(), v2.JPEG(50)]), noise(20, 24, 1)
+    results = Pipeline(transform)(
+        [encode_wide_png(narrow * np.uint16(257)), save(Image.fromarray(narrow[..., 0]), "PNG")]
+    )
+    assert torch.equal(*results)
 
 
 def test_a_conversion_to_uint16_gives_the_files_own_numbers():

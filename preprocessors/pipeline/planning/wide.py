@@ -1,6 +1,7 @@
-"""Take files of over 8 bits to a float result without rounding them to uint8 on the way.
+"""Take files of over 8 bits to their result without rounding them to uint8 on the way.
 
 A transform is written for uint8 files. For wide ones, its steps up to the conversion are rewritten for floats.
+A grey one that no step scales stays uint16, as it would in torchvision.
 """
 
 import functools
@@ -13,10 +14,12 @@ import torch
 from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
-from preprocessors.ops.base import Form
+from preprocessors.ops.base import Form, Op
+from preprocessors.ops.convert import Cast, ToUnitTensor
+from preprocessors.ops.library import Recompress
 from preprocessors.ops.unit_floats import on_unit_floats
 from preprocessors.pipeline.backends.on_cpu import OnCpu
-from preprocessors.pipeline.planning.fuse import Chain, Fused, Node, Run
+from preprocessors.pipeline.planning.fuse import Chain, Fused, Node, Run, nodes_in
 from preprocessors.pipeline.rows.groups import Group
 
 NO_DRAW = -1  # the salt of the ops that the rewrite adds, for which nobody has parameters to look up
@@ -36,11 +39,24 @@ class Opening(Run):
     def __init__(self, nodes: tuple[Node, ...]) -> None:
         super().__init__(nodes, copies=True)
         self._for_floats: dict[Form, Run | None] = {}
+        self._keeps_numbers: dict[Form, bool] = {}
 
     def split(self, source: Group, decoding: codecs.Decoding) -> tuple[Group | None, Group | None]:
         """The rows to take as they are, and the wide files whose bits this run can keep."""
-        keeps_bits = isinstance(source.images, Encoded) and source.form and self._rewritten(source.form)
-        return split(source, decoding) if keeps_bits else (source, None)
+        if isinstance(source.images, Encoded) and source.form:
+            floats = self._rewritten(source.form)
+            if floats or self.keeps_numbers(source.form):
+                return split(source, decoding, grey=not floats)
+        return source, None
+
+    def keeps_numbers(self, form: Form) -> bool:
+        """Whether a wide grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
+        if form not in self._keeps_numbers:
+            step = _first_to_set_the_range(self.nodes, replace(form, dtype=torch.uint16))
+            narrows = isinstance(step, Recompress) or (isinstance(step, Cast) and step.dtype == torch.uint8)
+            scales = self._rewritten(form) is not None and not (isinstance(step, Cast) and not step.scale)
+            self._keeps_numbers[form] = not (narrows or scales)
+        return self._keeps_numbers[form]
 
     def taking(self, form: Form) -> Run:
         return (self._rewritten(replace(form, dtype=torch.uint8, wide=False)) if form.wide else None) or self
@@ -71,34 +87,54 @@ def as_written(run: Run, rest: Run | None, form: Form) -> tuple[tuple[Node, ...]
     return tuple(getattr(node, "written", node) for node in nodes), form
 
 
-def split(group: Group, decoding: codecs.Decoding) -> tuple[Group | None, Group | None]:
+def split(group: Group, decoding: codecs.Decoding, grey: bool = False) -> tuple[Group | None, Group | None]:
     """The other files, and the wide ones."""
     pairs = zip(group.images.files, group.images.indexes, strict=True)
-    wide = [index is None and codecs.is_wide(file, decoding) for file, index in pairs]  # only JPEGs have an index
+    wide = [index is None and codecs.is_wide(file, decoding, grey) for file, index in pairs]  # only JPEGs have one
     if not any(wide):
         return group, None
     return None if all(wide) else group.take(np.flatnonzero(np.logical_not(wide))), group.take(np.flatnonzero(wide))
 
 
-def decoded(group: Group, cpu: OnCpu, report: Callable[[list[BadRow]], None]) -> list[Group]:
-    """Wide files as sources for an `Opening`."""
+def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[BadRow]], None]) -> list[Group]:
+    """Wide files as sources for `opening`."""
+    assert group.form is not None
     images: dict[int, torch.Tensor] = {}
-    bad, rows, channels = [], group.rows.tolist(), cpu.decoding.channels
+    bad, rows, decoding, keeps_numbers = [], group.rows.tolist(), cpu.decoding, opening.keeps_numbers(group.form)
 
     def work(start: int, stop: int) -> None:
-        for i in range(start, stop):
+        for row, file in zip(rows[start:stop], group.images.files[start:stop], strict=True):
             try:
-                pixels = np.divide(codecs.decode_wide(group.images.files[i], cpu.decoding), 65535, dtype=np.float32)
-                images[rows[i]] = torch.from_numpy(pixels).permute(2, 0, 1).expand(channels, -1, -1)
+                if keeps_numbers and codecs.is_wide(file, decoding, grey=True):
+                    pixels = np.array(codecs.decode_wide(file, decoding, stretch=False))
+                else:
+                    pixels = np.divide(codecs.decode_wide(file, decoding), 65535, dtype=np.float32)
+                images[row] = torch.from_numpy(pixels).permute(2, 0, 1).expand(decoding.channels, -1, -1)
             except BadImage as error:
-                bad.append(BadRow(rows[i], str(error)))
+                bad.append(BadRow(row, str(error)))
 
     with timing.stage(timing.DECODE):
         cpu.threads.share(work, len(rows), 1)
     report(sorted(bad, key=lambda row: row.position))
-    assert group.form is not None
-    kept, form = sorted(images), replace(group.form, dtype=torch.float32, wide=True)
-    return [Group(np.array(kept), [images[row] for row in kept], form)] if kept else []
+    forms = replace(group.form, dtype=torch.float32, wide=True), replace(group.form, dtype=torch.uint16)
+    members = {form: [row for row in sorted(images) if images[row].dtype == form.dtype] for form in forms}
+    return [Group(np.array(kept), [images[row] for row in kept], form) for form, kept in members.items() if kept]
+
+
+def _first_to_set_the_range(nodes: tuple[Node, ...], form: Form) -> Op | None:
+    """The first op that converts an image of this form, or that only takes 8 bits."""
+    for node in nodes:
+        if found := next(
+            (each.op for each in nodes_in([node]) if isinstance(each.op, Recompress | ToUnitTensor)), None
+        ):
+            return found
+        try:
+            op, form = node.op.on(form)
+        except (TypeError, ValueError):  # reported when it runs
+            return None
+        if isinstance(op, Cast):
+            return op
+    return None
 
 
 def _rewrite(nodes: tuple[Node, ...], form: Form) -> tuple[tuple[Node, ...], Form] | None:

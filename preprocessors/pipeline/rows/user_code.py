@@ -16,6 +16,7 @@ from preprocessors.ops.lower import Call
 def hand_over(image: torch.Tensor, kind: Kind) -> Any:
     """An image of ours as the type that user code receives."""
     if kind is Kind.PIL:
+        image = image[:1] if image.dtype == torch.uint16 else image  # only grey has 16 bits in Pillow
         return PIL.Image.fromarray((image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy())
     return kind.value(image) if kind in (Kind.IMAGE, Kind.VIDEO) else image
 
