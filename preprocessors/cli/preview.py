@@ -12,9 +12,11 @@ from preprocessors import storage
 from preprocessors.cli import sheets
 from preprocessors.loader import Loader
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.tracking.annotations import rewrapped
 from preprocessors.pipeline.tracking.inverse import as_results
 from preprocessors.storage.options import SourceOptions
 from preprocessors.targets import Boxes, KeyPoints, Mask
+from preprocessors.targets.coordinates import sides_of
 
 
 def run(
@@ -42,15 +44,19 @@ def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
     boxes = next((declared for declared in loader.targets.values() if isinstance(declared, Boxes)), None)
     labels = next(iter(["labels"] if boxes is None or boxes.labels is None else boxes.labels), None)
     for batch in loader:
-        targets = [_typed(batch[name][0], declared) for name, declared in declarations.items()]
+        targets = [
+            _typed(batch[name][0], declared, batch["image"][0].shape[-2:]) for name, declared in declarations.items()
+        ]
         names = batch[labels][0] if boxes and labels in batch else ()
         names = [classes.get(name, name) if isinstance(name, int) else name for name in np.asarray(names).tolist()]
         levels = sheets.in_levels(batch["image"][0], plan)
         yield int(batch["row_id"][0]), sheets.cell(levels, targets, names)
 
 
-def _typed(value: Any, declared: Any) -> Any:
+def _typed(value: Any, declared: Any, size: Any) -> Any:
     """A target as a tv_tensor, also after ToPureTensor. Of keypoints, only the visible ones."""
+    if getattr(declared, "normalized", False):
+        value = rewrapped(value * value.new_tensor(sides_of(value.shape[-1], size)), value)
     if isinstance(declared, Boxes):
         return tv_tensors.BoundingBoxes(value, format=getattr(value, "format", declared.format), canvas_size=(0, 0))
     if isinstance(declared, KeyPoints):

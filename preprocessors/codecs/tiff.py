@@ -30,7 +30,8 @@ def check_is_one_picture(data: bytes, mode: str) -> None:
 
 
 def _pages(data: bytes) -> Iterator[Any]:
-    file, header, seen = io.BytesIO(data), data[: 16 if data[2] == 43 else 8], set()  # 43 marks a BigTIFF
+    file, header = io.BytesIO(data), data[: 16 if data[2] == 43 else 8]  # 43 marks a BigTIFF
+    seen: set[int] = set()
     at = TiffImagePlugin.ImageFileDirectory_v2(header).next
     while at and at < len(data) and at not in seen and len(seen) < _MOST_PAGES:
         seen.add(at)

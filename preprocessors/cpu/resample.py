@@ -188,7 +188,7 @@ def _filter_vertically(source: Any, ys: np.ndarray, weights: np.ndarray, taps: i
             for i in range(span):
                 out[i] = min(max(np.int32(totals[i] >> (bits & 31)), np.int32(0)), np.int32(255))
         ys[y], fixed[y, 0], fixed[y, 1] = PADDING if ys[y] == PADDING else y, 1, 0
-    address = np.int64(lines.ctypes.data)
+    address: Any = np.int64(lines.ctypes.data)
     return _Source(address, count, span, source.planes, span, count * span, source.pixel_stride), lines
 
 

@@ -177,7 +177,7 @@ class Pipeline:
             predictions: For each row, a tv_tensor or a structure of them, at any resolution. A heat map is an Image.
             params: From `return_params=True`, or their JSON.
             targets: Says what the plain arrays in dicts are. By default the pipeline's own.
-            fill: For the pixels of masks and heat maps that the model never saw. By default 0, with a warning.
+            fill: For the pixels of masks and heat maps that the model never saw, if there are any.
             name: Describes a position in the batch, for an error.
         """
         if isinstance(predictions, (Mapping, *CANVASED)) or isinstance(params, Mapping | str):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 from ray.data import Dataset
 
+from preprocessors.pipeline.tracking.inverse import in_pixels
 from preprocessors.ray_data import batches, predictions
 from preprocessors.ray_data.chains import may_use
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
@@ -65,6 +66,7 @@ class Inversion:
         found = [{key: _on_host(outputs[key][row]) for key in (*declared, *flags)} for row in range(len(rows))]
         for way in self.ways:
             found = way.restore(found, rows[way.params_column], declared, self.fill, name)
+            declared = in_pixels(declared)
         return outputs | {key: [row[key] for row in found] for key in found[0]}
 
     def _guessed(self, outputs: Mapping[str, Any]) -> Targets:

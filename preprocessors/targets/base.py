@@ -49,6 +49,13 @@ class Target:
     def value(self, size: Size) -> Any:
         raise NotImplementedError
 
+    def result(self, size: Size) -> Any:
+        """`value`, as the caller gets it in the end."""
+        return self.value(size)
+
+    def fit(self, size: Size) -> None:
+        """Learn the size of the image, once, before any step."""
+
     def assign(self, value: Any) -> None:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
-"""Boxes. Upright ones move a batch at a time, and rotated ones through torchvision's functions."""
+"""Boxes. They move a batch at a time, but through torchvision's functions where only those round rightly."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +10,13 @@ from torchvision.transforms.v2 import functional as F
 from torchvision.tv_tensors import BoundingBoxFormat as Format
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import Motion
+from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.cleanup import ClampBoxes, ConvertBoxes, SanitizeBoxes, SetClamping
 from preprocessors.ops.geometry import Flip, Geometry, Resample
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.matrices import mapped
-from preprocessors.targets.base import Move, Size, as_array, as_coordinates
+from preprocessors.ops.undo import Project
+from preprocessors.targets.base import Move, Size, Target, as_array, as_coordinates
 from preprocessors.targets.coordinates import Coordinates, floats, scaled
 
 _WIDTHS = {Format.XYWHR: 5, Format.CXCYWHR: 5, Format.XYXYXYXY: 8}  # of the rotated formats
@@ -24,6 +25,7 @@ _CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]
 
 class BoxSet(Coordinates):
     kind = tv_tensors.BoundingBoxes
+    may_be_converted = True  # from XYXY, before a Sanitize step
 
     def __init__(self, value: Any, format: Format = Format.XYXY, clamping: Any = "soft") -> None:
         self.format, self.clamping = format, clamping
@@ -32,7 +34,7 @@ class BoxSet(Coordinates):
     def assign(self, value: Any) -> None:
         self.stated_size = None
         if isinstance(value, tv_tensors.BoundingBoxes):
-            self.format, self.clamping, self.stated_size = value.format, value.clamping_mode, value.canvas_size
+            self.format, self.clamping, self.stated_size = value.format, value.clamping_mode, tuple(value.canvas_size)
         coords, width = as_coordinates(value), _WIDTHS.get(self.format, 4)
         if coords.size and (coords.ndim not in (1, 2) or coords.shape[-1] != width):
             raise BadImage(
@@ -53,8 +55,13 @@ class BoxSet(Coordinates):
         return self.format, self.clamping, self.coords.dtype
 
     @property
-    def moves_in_bulk(self) -> bool:
+    def is_upright(self) -> bool:
         return self.format not in _WIDTHS
+
+    def follows_in_bulk(self, op: Motion) -> bool:
+        """In any format but XYXY, the last bit of a warp decides whether Sanitize finds a clamped box on the canvas."""
+        is_judged_as_xyxy = self.format is Format.XYXY and not self.may_be_converted
+        return self.is_upright and (is_judged_as_xyxy or isinstance(op, Geometry | Project))
 
     def corners(self) -> np.ndarray:
         """As XYXY."""
@@ -68,7 +75,7 @@ class BoxSet(Coordinates):
         elif isinstance(op, ConvertBoxes):
             for target in targets:
                 target.coords, target.format = _converted(target.coords, target.format, op.format), op.format
-        elif isinstance(op, ClampBoxes) and first.moves_in_bulk:
+        elif isinstance(op, ClampBoxes) and first.is_upright:
             owners, coords = cls.joined(targets)
             if first.clamping if op.mode == "auto" else op.mode:
                 cls.share_out(targets, _clamped(coords, first.format, move.sizes[owners]))
@@ -116,7 +123,7 @@ class BoxSet(Coordinates):
     @classmethod
     def sound(cls, targets: Sequence[Self], op: SanitizeBoxes, sizes: np.ndarray) -> list[np.ndarray]:
         """Which boxes of each target are large enough and lie on the canvas."""
-        if not targets[0].moves_in_bulk:
+        if not targets[0].is_upright:
             values = map(cls.value, targets, sizes.tolist())
             return [F.sanitize_bounding_boxes(v, min_size=op.min_size, min_area=op.min_area)[1].numpy() for v in values]
         owners, coords = cls.joined(targets)
@@ -128,11 +135,20 @@ class BoxSet(Coordinates):
         return [sound[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def transpose(self, size: Size) -> None:
-        if self.moves_in_bulk:
+        if self.is_upright:
             self.coords = self.coords[:, [1, 0, 3, 2]].copy()
         else:  # the corners keep their sense of rotation
             corners = _converted(self.coords, self.format, Format.XYXYXYXY)[:, [1, 0, 7, 6, 5, 4, 3, 2]].copy()
             self.coords = _converted(corners, Format.XYXYXYXY, self.format)
+
+
+def foresee(targets: Iterable[Target], ops: Sequence[Op]) -> None:
+    """Tell the boxes among `targets` about the ops of their transform."""
+    last = max((i for i, op in enumerate(ops) if isinstance(op, SanitizeBoxes)), default=0)
+    converts = any(isinstance(op, ConvertBoxes) and op.format is not Format.XYXY for op in ops[:last])
+    for target in targets:
+        if isinstance(target, BoxSet):
+            target.may_be_converted = converts
 
 
 def _set_clamping(targets: Sequence[BoxSet], mode: str | None) -> None:

@@ -1,20 +1,50 @@
 """What boxes and keypoints share. The arithmetic rounds as torchvision's does, so that the same ones survive."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
+from preprocessors.errors import BadImage
 from preprocessors.ops.base import Motion
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Flip, Geometry, Pad
-from preprocessors.targets.base import Move, Target, as_array, dtype_for
+from preprocessors.targets.base import Move, Size, Target, as_array, dtype_for
+
+UNIT = 1, 1  # the canvas of normalised coordinates
 
 
 class Coordinates(Target):
-    coords: np.ndarray
+    coords: np.ndarray  # in pixels, after `fit`
+    normalized: bool | None = False  # as declared
+
+    def fit(self, size: Size) -> None:
+        if self.normalized:
+            if self.stated_size not in (None, UNIT):
+                raise BadImage("it is declared as normalized, and its canvas size says pixels. Make them agree.")
+            if self.stated_size is None and (self.coords[..., :4] > 2).any():
+                raise BadImage("it is declared as normalized, and has values far above 1. Declare it in pixels.")
+            coords = floats(self.coords)
+            self.coords, self.stated_size = coords * sides_of(coords.shape[-1], size), None
+        elif self.normalized is None and self.stated_size is None and size != UNIT:
+            lengths = np.abs(self.coords[..., :4])
+            if not (lengths > 1).any() and ((lengths > 0) & (lengths < 1)).any():
+                raise BadImage(
+                    "all its coordinates lie between 0 and 1. Declare it with normalized=True if they are fractions "
+                    "of the image's sides, or normalized=False if they are pixels."
+                )
+
+    def result(self, size: Size) -> Any:
+        value = self.value(size)
+        if not self.normalized:
+            return value
+        coords = floats(self.coords)
+        fractions = tv_tensors.wrap(torch.from_numpy(coords / sides_of(coords.shape[-1], size)), like=value)
+        fractions.canvas_size = UNIT
+        return fractions
 
     @classmethod
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
@@ -33,7 +63,7 @@ class Coordinates(Target):
         matrices, dtype = op.forward(move.sizes, move.params), targets[0].coords.dtype
         # Integers are truncated, so after a warp only torchvision's own rounding gives its results.
         exact = dtype in (np.float32, np.float64) or (dtype.kind == "i" and isinstance(op, Geometry))
-        if matrices is not None and exact and targets[0].moves_in_bulk:
+        if matrices is not None and exact and targets[0].follows_in_bulk(op):
             owners, joined = cls.joined(targets)
             cls.share_out(targets, targets[0].moved(joined, move.take(owners), matrices[owners]))
             return
@@ -49,8 +79,7 @@ class Coordinates(Target):
                 value = op.reference(value, params)
             target.coords = as_array(value)
 
-    @property
-    def moves_in_bulk(self) -> bool:
+    def follows_in_bulk(self, op: Motion) -> bool:
         return True
 
     def moved(self, coords: np.ndarray, move: Move, matrices: np.ndarray) -> np.ndarray:
@@ -79,6 +108,11 @@ class Coordinates(Target):
 
 def floats(coords: np.ndarray) -> np.ndarray:
     return coords if coords.dtype.kind == "f" else coords.astype(np.float32)
+
+
+def sides_of(count: int, size: Size) -> np.ndarray:
+    """The width or height that each of an entry's numbers is measured along, and 1 for a last angle or flag."""
+    return np.array([size[1], size[0]] * (count // 2) + [1] * (count % 2), np.float32)
 
 
 def scaled(coords: np.ndarray, matrices: np.ndarray) -> np.ndarray:

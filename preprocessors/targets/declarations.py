@@ -11,23 +11,27 @@ Pairs = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class Boxes:
-    """An array of boxes for each row, in pixels.
+    """An array of boxes for each row.
 
     Args:
         format: One of torchvision's: XYXY, XYWH, CXCYWH, or the rotated XYWHR, CXCYWHR and XYXYXYXY.
         labels: The columns with an entry for each box, which goes when its box does. They may be targets too.
             By default the column "labels", and any that SanitizeBoundingBoxes's `labels_getter` picks.
         clamping_mode: "soft", "hard" or None, as for `tv_tensors.BoundingBoxes`.
+        normalized: True for fractions of the image's width and height, as YOLO writes them, and False for pixels.
+            By default pixels, and a row that lies wholly between 0 and 1 is refused.
     """
 
     format: str
     labels: Sequence[str] | None = None
     _: KW_ONLY
     clamping_mode: str | None = "soft"
+    normalized: bool | None = None
 
     def __post_init__(self) -> None:
         if self.clamping_mode not in ("soft", "hard", None):
             raise ValueError(f"clamping_mode must be 'soft', 'hard' or None, not {self.clamping_mode!r}.")
+        _check_normalized(self.normalized)
         _set(self, format=box_format(self.format).name, labels=_names(self.labels))
 
 
@@ -46,20 +50,23 @@ class Mask:
 
 @dataclass(frozen=True)
 class KeyPoints:
-    """Points (K, 2) or (N, K, 2) for each row, in pixels. A third number after x and y is the visibility.
+    """Points (K, 2) or (N, K, 2) for each row. A third number after x and y is the visibility.
 
     Args:
         flip_pairs: Numbers of points that swap places in a mirror, such as the eyes.
         visibility: A column of flags (K) or (N, K). A flag becomes 0 when its point leaves the picture.
         labels: The columns with an entry for each group of points. By default, those that SanitizeKeyPoints picks.
+        normalized: As for `Boxes`.
     """
 
     flip_pairs: Pairs = ()
     _: KW_ONLY
     visibility: str | None = None
     labels: Sequence[str] | None = None
+    normalized: bool | None = None
 
     def __post_init__(self) -> None:
+        _check_normalized(self.normalized)
         _set(self, flip_pairs=_pairs(self.flip_pairs), labels=_names(self.labels))
 
 
@@ -93,6 +100,11 @@ Declaration = Boxes | Mask | KeyPoints | ExtraImage | type  # a class of the use
 def _set(declaration: Any, **values: Any) -> None:
     for name, value in values.items():
         object.__setattr__(declaration, name, value)
+
+
+def _check_normalized(value: Any) -> None:
+    if not isinstance(value, bool | None):
+        raise TypeError(f"normalized must be True, False or None, not {value!r}.")
 
 
 def _names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None:

@@ -25,7 +25,7 @@ class PointSet(Coordinates):
         self.assign(value)
 
     def assign(self, value: Any) -> None:
-        self.stated_size = value.canvas_size if isinstance(value, tv_tensors.KeyPoints) else None
+        self.stated_size = tuple(value.canvas_size) if isinstance(value, tv_tensors.KeyPoints) else None
         coords = as_coordinates(value)
         if coords.ndim < 2 and coords.size in (0, 2):
             coords = coords.reshape(-1, 2)

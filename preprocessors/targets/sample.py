@@ -54,6 +54,9 @@ class Sample:
 
     def fit(self, size: Size) -> None:
         """The targets are those of an image of this size."""
+        for name, target in self.followers.items():
+            with naming(name):
+                target.fit(size)
         self.check_sizes(size, self.followers)
         self.size = size
 
@@ -82,19 +85,19 @@ class Sample:
             raise TypeError("It must return a sample, as it received one.")
         return named[image], Sample.of(structure, named, image, decoding)
 
-    def values(self) -> dict[str, Any]:
-        """As user code gets them on the way. No raster may owe anything."""
+    def values(self, final: bool = False) -> dict[str, Any]:
+        """As user code gets them on the way, unless they are `final`. No raster may owe anything."""
         values = {}
         for name, target in self.targets.items():
             try:
-                values[name] = target.value(self.size)
+                values[name] = target.result(self.size) if final else target.value(self.size)
             except BadImage as error:
                 raise _named(name, error) from None
         return values
 
     def results(self) -> dict[str, Any]:
         """As the caller gets them in the end."""
-        values = self.values()
+        values = self.values(final=True)
         return {name: _pure(value) for name, value in values.items()} if self.pure else values
 
     def built(self, image: Any, values: dict[str, Any]) -> Any:

@@ -131,7 +131,7 @@ class Row(Sample):
                 points = values[name].as_subclass(torch.Tensor)
                 values[name] = torch.cat([points, values.pop(flags).to(points).view(*points.shape[:-1], 1)], dim=-1)
             if self.notes:
-                notes = _notes(name, self.targets[name].value(self.size))
+                notes = _notes(name, self.targets[name].result(self.size))
                 values |= {note: value for note, value in notes.items() if note in self.notes}
         return values
 
@@ -218,7 +218,7 @@ def _target(
         return Custom(cell if isinstance(cell, declared) else declared(cell))
     if isinstance(declared, Mask | ExtraImage):
         return Twin(cell) if getattr(declared, "colour", False) else Planes(cell, declared, decoding, size)
-    target: Target
+    target: BoxSet | PointSet
     if isinstance(declared, Boxes):
         format = box_format(declared.format)
         stated = (
@@ -237,6 +237,7 @@ def _target(
             cell, flags = coords[..., :2], Plain(torch.from_numpy(coords[..., 2].copy()))
             targets[_FLAGS.format(name)] = flags
         target = PointSet(cell, declared.flip_pairs, flags)
+    target.normalized = declared.normalized
     if (canvas := cells.get(CANVAS.format(name))) is not None:
         target.stated_size = int(canvas[0]), int(canvas[1])
     return target

@@ -121,6 +121,33 @@ def test_padding_is_torchvisions_at_the_bottom_and_right(undeclared, options, si
         assert found["boxes"].canvas_size == size
 
 
+def padded_batch(folder, masks, targets, **columns):
+    rows = [{"image": encoded(noise(*mask.shape[-2:])), "mask": mask, **columns} for mask in masks]
+    return next(iter(load(packed(rows, folder), None, targets=targets, pad_to=(6, 7))))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int64])
+def test_one_plane_of_classes_is_padded_to_be_ignored(tmp_path, dtype):
+    masks = padded_batch(tmp_path, [np.ones((1, 4, 5), dtype), np.ones((1, 6, 3), dtype)], {"mask": Mask()})["mask"]
+    assert type(masks) is tv_tensors.Mask and masks.shape == (2, 1, 6, 7)
+    assert (masks[0, 0, :4, :5] == 1).all() and (masks == 255).sum() == 2 * 42 - 20 - 18
+
+
+def test_one_plane_beside_one_box_is_an_instance(tmp_path):
+    targets = {"mask": Mask(), "boxes": Boxes("XYXY")}
+    (mask,) = padded_batch(tmp_path, [np.ones((1, 4, 5), np.uint8)], targets, boxes=np.array([[0.0, 0, 3, 3]]))["mask"]
+    assert mask.shape == (1, 6, 7) and mask.sum() == 20
+
+
+@pytest.mark.parametrize(("planes", "boxes"), [(2, {}), (1, {"boxes": Boxes("XYXY")})])
+def test_masks_that_could_be_either_must_say_which(tmp_path, planes, boxes):
+    masks, columns = [np.ones((planes, 4, 5), np.uint8)], {"boxes": np.array([[0.0, 0, 3, 3]] * 2)}
+    with pytest.raises(ValueError, match=r"'mask' may hold classes.*Mask\(instances=False\)"):
+        padded_batch(tmp_path / "unsaid", masks, {"mask": Mask(), **boxes}, **columns)
+    said = padded_batch(tmp_path / "said", masks, {"mask": Mask(instances=planes > 1), **boxes}, **columns)
+    assert said["mask"][0][0, -1, -1] == (0 if planes > 1 else 255)
+
+
 def test_an_image_larger_than_the_padding_is_named(undeclared):
     with pytest.raises(ValueError, match=r"Row 2 .* 26×34, which does not fit in pad_to=\(26, 33\)"):
         next(iter(load(undeclared, None, pad_to=(26, 33))))

@@ -64,6 +64,15 @@ def test_warps(name, format, dtype):
         assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize(("format", "judged_as"), [("CXCYWH", "CXCYWH"), ("XYWH", "XYWH"), ("XYXY", "CXCYWH")])
+@pytest.mark.parametrize("name", ["rotation", "affine", "perspective"])
+def test_the_same_boxes_survive_a_warp(name, format, judged_as):
+    steps = [*WARPS[name](), v2.ConvertBoundingBoxFormat(judged_as), v2.SanitizeBoundingBoxes()]
+    scenes = [scene(seed, format, count=60) for seed in range(20)]
+    for ours, theirs in both(steps, [{name: each[name] for name in ("image", "boxes", "labels")} for each in scenes]):
+        assert_same(ours, theirs, pixel=0)
+
+
 @devices
 @pytest.mark.parametrize("format", ["XYXY", "XYWH", "CXCYWH"])
 def test_the_ssd_recipe(format, device):

@@ -24,6 +24,7 @@ from preprocessors.pipeline.tracking.following import Following, Trail
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.targets import Sample, Schema, nesting
+from preprocessors.targets.boxes import foresee
 from preprocessors.targets.rules import is_custom, obstacle
 from preprocessors.targets.schema import implied
 from preprocessors.targets.upright import stand_upright
@@ -118,7 +119,9 @@ def begin(
 
 def attach(execution: Execution, trails: dict[int, Trail], hook: Hook | None) -> None:
     has_samples = any(trail.sample.image for trail in trails.values())
-    kinds = dict.fromkeys(target.kind for trail in trails.values() for target in trail.sample.followers.values())
+    followers = [target for trail in trails.values() for target in trail.sample.followers.values()]
+    foresee(followers, [node.op for node in execution.plan.nodes])
+    kinds = dict.fromkeys(target.kind for target in followers)
     check_targets(execution.plan, kinds)
     following = Following(trails, has_samples, execution.keys, hook, execution.decoding, execution.name)
     registered = any(isinstance(node.op, Registered) and node.op.moves for node in execution.plan.nodes)

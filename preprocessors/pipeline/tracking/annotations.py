@@ -103,7 +103,7 @@ class Annotations:
         """Lists, but for rasters with one entry to a row, which are stacked if the images are."""
         columns: dict[str, Any] = {}
         for name, rows in view.targets.items():
-            whole = isinstance(view.images, torch.Tensor) and self.is_dense(name, rows)
+            whole = isinstance(view.images, torch.Tensor) and isinstance(rows, list) and self.is_dense(name, rows)
             columns[view.prefix + name] = _stacked(rows) if whole else rows
         return columns
 

@@ -1,8 +1,6 @@
 """Take predictions on a transformed image back to the coordinates of its source."""
 
 import functools
-import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,10 +22,10 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.tracking import hooks, records
 from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, Sample, Schema, nesting
-from preprocessors.targets.base import Move, Size
-from preprocessors.targets.coordinates import Coordinates, floats
+from preprocessors.targets.base import Move, Size, Target
+from preprocessors.targets.coordinates import UNIT, Coordinates, floats
 from preprocessors.targets.rasters import Planes, Twin, Unmade
-from preprocessors.targets.sample import follow
+from preprocessors.targets.sample import naming
 from preprocessors.targets.schema import implied
 
 _HEAT_MAP, _MASK = ExtraImage(interpolation="bilinear"), Mask(instances=False, fill=0)
@@ -49,10 +47,7 @@ def restore(
             moves = _moves(nodes, record)
             size = tuple(moves[-1][1].new_sizes[0].tolist() if moves else records.loaded(record)["size"])
             padded = tuple(records.loaded(record).get("padded", size))  # by a Loader, after the last step
-            samples.append(_read(prediction, targets, padded, execution))
-            if padded != size:
-                follow(samples[-1:], Move.of(Crop(), np.array([padded]), np.array([[0, 0, *size]])))
-                samples[-1].size = size
+            samples.append(_read(prediction, targets, size, padded, execution))
             for node, move in reversed(moves):
                 _undo(samples[-1], node, move, functools.partial(_settle, execution, row, samples[-1]))
         except BadImage as error:
@@ -67,6 +62,14 @@ def as_results(targets: Mapping[str, Any] | None, plan: Plan) -> dict[str, Any]:
     return {
         name: replace(declared, format=formats[-1].name) if formats and isinstance(declared, Boxes) else declared
         for name, declared in (targets or {}).items()
+    }
+
+
+def in_pixels(targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The declarations for what `restore` makes of these targets."""
+    return {
+        name: replace(declared, normalized=False) if isinstance(declared, Boxes | KeyPoints) else declared
+        for name, declared in targets.items()
     }
 
 
@@ -92,11 +95,11 @@ def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
     return moves
 
 
-def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, execution: Execution) -> Sample:
-    """As a sample of this size. Each of its targets may have been predicted at another."""
+def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, padded: Size, execution: Execution) -> Sample:
+    """As a sample of this size. Each of its targets may have been predicted at another, or on the `padded` one."""
     decoding = execution.decoding
     if targets and isinstance(prediction, Mapping) and targets.keys() & prediction.keys():
-        sample: Sample = _schema(targets, prediction).read(prediction, None, size, decoding)
+        sample: Sample = _schema(targets, prediction).read(prediction, None, padded, decoding)
     else:
         structure = prediction if nesting.is_nested(prediction) else {_ALONE: _typed(prediction)}
         sample = Sample.of(structure, nesting.leaves(structure), None, decoding)
@@ -111,18 +114,39 @@ def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, execut
         )
     for name, target in sample.followers.items():
         if isinstance(target, Twin):
-            target = Planes(target.content, _HEAT_MAP, decoding, size)
+            target = Planes(target.content, _HEAT_MAP, decoding, padded)
         elif isinstance(target, Planes) and isinstance(role := target.role, ExtraImage):
             target.role = replace(role, interpolation=role.interpolation or "bilinear")
         elif isinstance(target, Coordinates):
             target.coords = floats(target.coords)
         sample.followers[name] = sample.targets[name] = target
-        if target.stated_size and tuple(target.stated_size) != size:
-            target.follow([target], Move.of(undo.RESIZE, np.array([target.stated_size]), np.array([size])))
+        with naming(name):
+            _put_on_image(target, size, padded)
     if _rasters(sample):
         sample.followers[_SEEN] = sample.targets[_SEEN] = Planes(torch.ones(size, dtype=torch.bool), _MASK, decoding)
     sample.size = size
     return sample
+
+
+def _put_on_image(target: Target, size: Size, padded: Size) -> None:
+    """From the canvas that it was predicted on to the pixels of the image without its padding."""
+    target.fit(size)
+    if isinstance(target, Coordinates) and target.normalized:
+        target.normalized = False
+        return
+    canvas = target.stated_size or padded
+    if isinstance(target, Coordinates) and canvas == UNIT and padded != size:
+        raise BadImage(
+            "its canvas of (1, 1) may mean the image, as DETR's does, or the padded batch. Declare it in targets= "
+            f"with normalized=True for the image, or scale it to a canvas of {padded} for the batch."
+        )
+    stride = padded[0] // size[0]
+    if canvas == size and padded != (size[0] * stride, size[1] * stride):  # its padding has been cut off
+        return
+    if canvas != padded:
+        target.follow([target], Move.of(undo.RESIZE, np.array([canvas]), np.array([padded])))
+    if padded != size:
+        target.follow([target], Move.of(Crop(), np.array([padded]), np.array([[0, 0, *size]])))
 
 
 def _schema(targets: Mapping[str, Any], prediction: Mapping[str, Any]) -> Schema:
@@ -133,7 +157,9 @@ def _schema(targets: Mapping[str, Any], prediction: Mapping[str, Any]) -> Schema
     }
     for name, declaration in declared.items():
         if isinstance(declaration, Boxes | KeyPoints):
-            declared[name] = declaration = replace(declaration, labels=())
+            is_unit = tuple(getattr(prediction[name], "canvas_size", UNIT)) == UNIT
+            normalized = is_unit and getattr(targets.get(name), "normalized", None)
+            declared[name] = declaration = replace(declaration, labels=(), normalized=normalized)
         if isinstance(declaration, KeyPoints) and declaration.visibility not in prediction:
             declared[name] = replace(declaration, visibility=None)
         elif isinstance(declaration, Mask):
@@ -198,10 +224,12 @@ def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
 
 def _filled(name: str, raster: torch.Tensor, seen: torch.Tensor, fill: float | None) -> torch.Tensor:
     plain = raster.as_subclass(torch.Tensor)
-    if fill is None or (math.isnan(fill) and not plain.is_floating_point()):
-        message = f"Part of the source was cropped away, so inverse gives 0 there in {name!r}. Choose that with fill=."
-        warnings.warn(message, stacklevel=2)
-        fill = 0
+    if fill is None and plain.dtype != torch.bool:
+        raise ValueError(
+            f"A crop or warp took part of the source away, so {name!r} has no values there. Choose them with fill=, "
+            "such as 0, 255 for a class to ignore, or NaN for a heat map."
+        )
+    fill = 0 if fill is None else fill
     value = torch.tensor(fill, dtype=torch.float64).to(plain)
     if not plain.is_floating_point() and value.item() != fill:
         raise ValueError(f"fill={fill} does not fit {name!r}, which is {plain.dtype}. Convert it, or choose another.")

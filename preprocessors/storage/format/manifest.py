@@ -149,6 +149,8 @@ def _column_fields(column: Column) -> dict[str, Any]:
     }
     if column.declaration is not None:
         fields["declaration"] = asdict(column.declaration)
+        if fields["declaration"].get("normalized", False) is None:  # which earlier versions can then read
+            del fields["declaration"]["normalized"]
     return fields | {"shape": column.kind.shape} if column.kind.encoding == ARRAY else fields
 
 
