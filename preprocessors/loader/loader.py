@@ -111,7 +111,7 @@ class Loader:
         threads: int | None = None,
         processes: bool = True,
         prefetch_bytes: int = 2 << 30,
-        mode: str = "RGB",
+        mode: str | None = None,
         layout: str | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
         exif: bool | None = None,
@@ -143,7 +143,7 @@ class Loader:
         ranks.find_ranks(*self._whom)
 
         options: dict[str, Any] = {"device": device, "decoder": decoder, "layout": layout, "on_error": on_error}
-        options |= {"mode": mode, "exif": exif, "draft": draft, "max_pixels": max_pixels}
+        options |= {"mode": "RGB" if mode is None else mode, "exif": exif, "draft": draft, "max_pixels": max_pixels}
         options |= {"memory_format": memory_format, "threads": ranks.default_threads() if threads is None else threads}
         options["hook"], padding = hook, Padding.of(pad_to, pad_multiple)
         pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
@@ -168,7 +168,8 @@ class Loader:
         annotations.check(self._columns, list(pipe.plan().views))
         annotations.check_needs(pipe.plan())
         stored_targets.check_frame(annotations.upright and rows.targets_upright, exif)
-        if followed:
+        options["mode"] = mode or rows.mode
+        if followed or options["mode"] != pipe.decoding.mode:
             pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
 
         self._shuffle = _choose_shuffle(shuffle or class_weights is not None, rows, cache_bytes)

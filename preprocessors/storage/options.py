@@ -43,13 +43,15 @@ class PackOptions:
         max_side: Shrink images whose longer side is above this, and their targets with them.
         quality: Store every image as a JPEG of this quality, 1 to 100.
         raw: Store pixels instead of files.
-        mode, max_pixels: How files are decoded, where they have to be; see `Decoding`.
+        mode, max_pixels: How files are decoded, where they have to be; see `Decoding`. By default the mode is that
+            of a dataset's images, if they are all grey or all RGBA, and otherwise RGB.
         exif: Whether images are turned upright. None turns them too, but makes a bad row of a turned image whose
             targets may be in either frame.
         layout: "HWC" or "CHW", for image arrays whose shape does not tell.
         shapes: The shapes that array fields must have, with None for an axis that may vary.
         on_error: "raise", or "skip" to leave out rows that cannot be read.
         shard_bytes: A shard is closed once it holds this much.
+        read_as: Not an option: that mode of the source's own, which is then the readers' default too.
     """
 
     columns: Sequence[str] = ("image",)
@@ -57,32 +59,33 @@ class PackOptions:
     max_side: int | None = None
     quality: int | None = None
     raw: bool = False
-    mode: str = Decoding.mode
+    mode: str | None = None
     exif: bool | None = None
     max_pixels: int = Decoding.max_pixels
     layout: str | None = None
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     on_error: str = "raise"
     shard_bytes: int = 128 << 20
+    read_as: str | None = None
     decoding: Decoding = field(init=False, repr=False)
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "PackOptions":
         """From the keywords given to `pack`."""
-        known = [option.name for option in fields(cls) if option.init]
+        known = [option.name for option in fields(cls) if option.init and option.name != "read_as"]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {', '.join(known)}.")
         return cls(**options)
 
     @property
     def declared(self) -> Mapping[str, Any]:
-        """`targets`, once the source has had its say."""
+        """`targets`, once the source has had its say. None there says that a field stays as it is."""
         if self.targets is not None and not isinstance(self.targets, Mapping):
             raise ValueError(
                 f"Only a COCO source knows what {list(self.targets)} are. "
                 "For others, targets= is a dict by column, such as {'boxes': Boxes('XYXY')}."
             )
-        return self.targets or {}
+        return {name: each for name, each in (self.targets or {}).items() if each is not None}
 
     def _check_targets(self, targets: Mapping[str, Any]) -> None:
         for name in Schema(targets, None).columns:
@@ -98,11 +101,12 @@ class PackOptions:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
         object.__setattr__(self, "columns", columns)
         exif = True if self.exif is None else self.exif
-        object.__setattr__(self, "decoding", Decoding(self.mode, exif, max_pixels=self.max_pixels))
+        mode = self.read_as or Decoding.mode if self.mode is None else self.mode
+        object.__setattr__(self, "decoding", Decoding(mode, exif, max_pixels=self.max_pixels))
         if isinstance(self.targets, str):
             object.__setattr__(self, "targets", [self.targets])
         if isinstance(self.targets, Mapping):
-            self._check_targets(self.targets)
+            self._check_targets(self.declared)
         for name, most in (("max_side", 1 << 30), ("quality", 100), ("shard_bytes", 1 << 30)):
             value = getattr(self, name)
             if value is not None or name == "shard_bytes":

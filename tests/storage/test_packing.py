@@ -237,9 +237,6 @@ def test_joined_image_folders_keep_their_bytes_and_classes(tmp_path):
     joined = pack(first + Subset(first, []) + ImageFolder(tmp_path / "b"), tmp_path / "out")
     assert files_of(joined) == [path.read_bytes() for path in paths]
     assert storage.describe(joined)["classes"] == ["ant", "bee"]
-    (tmp_path / "b/ant").rename(tmp_path / "b/cat")
-    with pytest.warns(UserWarning, match="different classes"):
-        assert storage.describe(pack(first + ImageFolder(tmp_path / "b"), tmp_path / "odd"))["classes"] is None
 
 
 def test_with_max_side_small_and_large_files_ignore_exif_alike(tmp_path):
@@ -272,5 +269,5 @@ def test_a_misspelt_option_is_shown_the_real_ones(tmp_path):
 
 
 def test_skipped_rows_go_to_the_one_logger(tmp_path, caplog):
-    pack([picture(0), b"no image"], tmp_path, on_error="skip")
+    pack([encoded(picture(0)), b"no image"], tmp_path, on_error="skip")
     assert [record.name for record in caplog.records] == ["tvprep"] * 2

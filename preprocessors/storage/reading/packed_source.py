@@ -51,7 +51,7 @@ class PackedSource(Source):
         self._arguments = directory.path, columns, classes, decoding, cache_dir, cache_bytes, manifest.fingerprint
         self._starts, self._decoding = manifest.starts, decoding
         self.shard_starts, self.remote = self._starts[:-1].copy(), directory.remote
-        self.targets = manifest.targets
+        self.targets, self.mode = manifest.targets, manifest.packing.get("read_as", self.mode)
         self.targets_upright = bool(self.targets and manifest.packing.get("exif", True))
         try:
             self._layout = Layout(manifest.columns)

@@ -30,6 +30,7 @@ class Source(ABC):
     classes: list[str] | None
     shard_starts: np.ndarray  # int64: the first row of each run of rows that is best read together
     remote: bool
+    mode: str = "RGB"  # in which its files are decoded, unless the reader asks for another
     targets: Mapping[str, Declaration] = MappingProxyType({})  # as they were packed; their cells come in lists
     # Whether they need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
     targets_upright: bool = False

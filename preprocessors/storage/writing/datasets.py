@@ -1,10 +1,9 @@
 """Indexable datasets as rows for the shard writer."""
 
 import bisect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +13,13 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.transforms.v2 import functional as F
 from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask, TVTensor
 
-from preprocessors.storage.classes import match_classes
+from preprocessors import targets
+from preprocessors.storage.classes import match_classes, renumbering
 from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.importers import hugging_face, torchvision_datasets
 from preprocessors.storage.options import PackOptions
-from preprocessors.targets import Boxes
+from preprocessors.storage.writing.own_files import noting_opened_files, own_file
+from preprocessors.storage.writing.pictures import own_mode
 from preprocessors.targets.nesting import PICTURES
 from preprocessors.targets.rules import is_custom
 from preprocessors.targets.schema import implied
@@ -25,7 +27,7 @@ from preprocessors.targets.schema import implied
 Row = dict[str, Any]
 
 _TARGETS = BoundingBoxes, KeyPoints, Mask
-_ROWS_PEEKED = 16  # for one that can be read
+_ROWS_PEEKED = 16  # spread over the dataset
 
 
 @dataclass(frozen=True)
@@ -49,28 +51,71 @@ def from_dataset(source: Any, classes: Sequence[str] | None, options: PackOption
             f"Cannot pack a {type(source).__name__}. Pass a path, a Ray Dataset, or an object with __len__ and "
             "__getitem__ that gives dicts or (image, label) pairs."
         )
-    item, own_classes = _items(source)
-    peeked: dict[int, Row | Exception] = {}  # each serves once, so that the dataset is not asked twice
+    given = _given_rows(source, classes, options.columns)
+    peeked, chosen = _peek(given, options)
 
     def row(i: int) -> Row:
-        found = peeked.pop(i) if i in peeked else _to_row(item(i), options.columns)
+        # A row that was peeked at serves once, so that the dataset is not asked twice.
+        found = peeked.pop(i) if i in peeked else _fetch(given, i, chosen)
         if isinstance(found, Exception):
             raise found
+        if chosen.read_as == "L" and options.mode is None and found.modes - {"L"}:
+            raise NotARow("it is in colour, and the rows looked at first are grey; pass mode='RGB' or mode='L'")
+        for name, value in found.row.items() if options.targets is None else ():
+            if isinstance(value, _TARGETS) and name not in chosen.declared:
+                raise NotARow(
+                    f"its {name!r} is a {type(value).__name__}, unlike the first row's; declare it in targets="
+                )
         # A target keeps its class, which says what its numbers mean.
         return {
-            name: v.numpy() if isinstance(v, TVTensor) and name not in options.declared else v
-            for name, v in found.items()
+            name: v.numpy() if isinstance(v, TVTensor) and name not in chosen.declared else v
+            for name, v in found.row.items()
         }
 
-    for i in range(min(len(source), _ROWS_PEEKED) if options.targets is None else 0):
+    return replace(given, row=row), chosen
+
+
+class _Fetched(NamedTuple):
+    row: Row  # safe to use later on another thread
+    modes: set[str]  # of its images
+    targets: dict[str, Any]  # those that its values imply, if asked for
+
+
+def _peek(given: Input, options: PackOptions) -> tuple[dict[int, _Fetched | Exception], PackOptions]:
+    """Some rows, and `options` with the first one's targets and with the mode that they all have, unless given."""
+    peeked: dict[int, _Fetched | Exception] = {}
+    modes: set[str] = set()
+    first = True
+    for i in np.linspace(0, given.count - 1, min(given.count, _ROWS_PEEKED)).astype(int).tolist():
         try:
-            peeked[i] = _to_row(as_given := _named(item(i), options.columns), options.columns)
+            peeked[i] = found = _fetch(given, i, options, imply=first and options.targets is None)
         except Exception as error:
             peeked[i] = error
             continue
-        options = replace(options, targets=_implied_targets(as_given, options.columns) or None)
-        break
-    return with_classes(Input(len(source), row, own_classes), classes), options
+        options, first = replace(options, targets=found.targets or options.targets), False
+        modes |= found.modes
+        if "RGB" in modes:
+            break
+    is_storable = modes == {"L"} or (modes == {"RGBA"} and options.quality is None)  # JPEG has no alpha.
+    if is_storable and options.mode in (None, *modes):
+        options = replace(options, read_as=modes.pop())
+    return peeked, options
+
+
+def _fetch(given: Input, i: int, options: PackOptions, imply: bool = False) -> _Fetched:
+    with noting_opened_files() as opened:
+        found = given.row(i)
+    declared = _implied_targets(found, options.columns) if imply else {}
+    options = replace(options, targets=declared) if declared else options
+    images = [*options.columns, *(name for name, each in options.declared.items() if getattr(each, "colour", False))]
+    row, modes = {}, set()
+    for name, value in found.items():
+        if name in images and value is not None:
+            pixels = _detach(value) if isinstance(value, torch.Tensor) else value
+            modes.add(own_mode(pixels, options.layout))
+            value = (name in options.columns and own_file(pixels, opened, options)) or value
+        row[name] = value.detach().to("cpu", copy=True) if isinstance(value, _TARGETS) else _detach(value)
+    return _Fetched(row, modes, declared)
 
 
 def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, Any]:
@@ -78,10 +123,18 @@ def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str
     size = _size(row.get(columns[0]))
     cells = {name: value for name, value in row.items() if name not in columns and not is_custom(type(value))}
     cells = {name: value for name, value in cells.items() if not isinstance(value, PICTURES) or _size(value) == size}
-    return {
-        name: replace(declared, clamping_mode=cells[name].clamping_mode) if isinstance(declared, Boxes) else declared
-        for name, declared in implied(cells).items()
-    }
+    found = implied(cells)
+    for name, declared in found.items():
+        if isinstance(declared, targets.Boxes):
+            found[name] = replace(declared, clamping_mode=cells[name].clamping_mode)
+        elif _is_mask(cells[name]):  # As a second picture, its ids would be blended and made into colours.
+            found[name] = targets.Mask()
+    return found
+
+
+def _is_mask(value: Any) -> bool:
+    """A PIL image of one band, whose values are class numbers even if it has a palette."""
+    return isinstance(value, Image.Image) and len(value.getbands()) == 1
 
 
 def _size(image: Any) -> list[int] | None:
@@ -93,56 +146,54 @@ def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
     """Renumber labels to follow `classes`. Labels that have no names yet are taken to follow it already."""
     if classes is None:
         return rows
-    numbers = dict(enumerate(match_classes(rows.classes or [], classes, "The dataset")))
+    moved = renumbering(dict(enumerate(rows.classes or [])), classes, "The dataset")
     by_name = {name: number for number, name in enumerate(classes)}  # Matching takes as long as there are classes.
 
     def renumbered(i: int) -> Row:
         row = rows.row(i)
         label = row.get(LABEL)
-        if isinstance(label, pa.Scalar):
-            label = row[LABEL] = label.as_py()
+        label = label.as_py() if isinstance(label, pa.Scalar) else label
         if isinstance(label, str):
-            row[LABEL] = by_name[label] if label in by_name else match_classes([label], classes, "The row")[0]
-        elif numbers and label is not None:
-            row[LABEL] = numbers.get(int(label), int(label))
-        return row
+            label = by_name[label] if label in by_name else match_classes([label], classes, "The row")[0]
+        elif not moved or (LABEL in row and label is None):
+            return row
+        elif label is None or np.size(label := np.asarray(label)) != 1 or label.item() % 1:
+            raise NotARow("classes= can renumber only a 'label' of one whole number; give the dataset's own order")
+        else:
+            label = moved.get(int(label.item()), int(label.item()))
+        return row | {LABEL: label}
 
     return Input(rows.count, renumbered, list(classes), rows.place)
 
 
-def _items(dataset: Any) -> tuple[Callable[[int], Any], list[str] | None]:
-    """How to get an item, and the dataset's class names."""
-    from torchvision.datasets import folder  # slow to import, and folders do not need it
-
+def _given_rows(dataset: Any, classes: Sequence[str] | None, columns: Sequence[str]) -> Input:
+    """The dataset's own values by name, with labels that follow `classes`."""
     if type(dataset) is Subset:
-        item, classes = _items(dataset.dataset)
-        return lambda i: item(int(dataset.indices[i])), classes
+        whole = _given_rows(dataset.dataset, classes, columns)
+        return Input(len(dataset), lambda i: whole.row(int(dataset.indices[i])), whole.classes)
     if type(dataset) is ConcatDataset:
-        return _joined(dataset)
-    names = getattr(dataset, "classes", None)
-    same_labels = getattr(dataset, "target_transform", None) is None
-    named = same_labels and isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    classes = list(names) if named and names else None
-    only_opens_files = (
-        type(dataset).__getitem__ is folder.DatasetFolder.__getitem__
-        and dataset.loader in (folder.default_loader, folder.pil_loader)
-        and dataset.transform is None
-        and same_labels
-    )
-    return (dataset.samples if only_opens_files else dataset).__getitem__, classes
+        return _joined([_given_rows(part, classes, columns) for part in dataset.datasets])
+    if hugging_face.is_dataset(dataset):
+        item, names = hugging_face.items(dataset, columns), hugging_face.class_names(dataset)
+    else:
+        item, names = torchvision_datasets.items(dataset), torchvision_datasets.class_names(dataset)
+    return with_classes(Input(len(dataset), lambda i: dict(_named(item(i), columns)), names), classes)
 
 
-def _joined(dataset: ConcatDataset[Any]) -> tuple[Callable[[int], Any], list[str] | None]:
-    items, names = zip(*map(_items, dataset.datasets), strict=True)
-    starts, named = [0, *dataset.cumulative_sizes], [classes for classes in names if classes]
+def _joined(parts: list[Input]) -> Input:
+    starts = np.cumsum([0, *(part.count for part in parts)]).tolist()
+    named = [part.classes for part in parts if part.classes]
     if any(classes != named[0] for classes in named):
-        warnings.warn("The parts of the ConcatDataset have different classes, so one label may mean two.", stacklevel=2)
+        raise ValueError(
+            "The parts of the ConcatDataset have different classes, so one label would mean two things. "
+            "List all their names in classes=, to number them alike."
+        )
 
-    def item(i: int) -> Any:
+    def row(i: int) -> Row:
         part = bisect.bisect_right(starts, i) - 1
-        return items[part](i - starts[part])
+        return parts[part].row(i - starts[part])
 
-    return item, names[0] if all(classes == names[0] for classes in names) else None
+    return Input(starts[-1], row, named[0] if len(named) == len(parts) else None)
 
 
 def _named(item: Any, columns: Sequence[str]) -> Mapping[str, Any]:
@@ -156,22 +207,14 @@ def _named(item: Any, columns: Sequence[str]) -> Mapping[str, Any]:
             if clash := [name for name in columns if name in target]:
                 raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
             item = {name: item[name] for name in columns} | dict(target)
-        elif isinstance(target, Image.Image):  # a mask, whose values are class numbers even if it has a palette
+        elif isinstance(target, Image.Image):
             values = np.array(target)
-            is_mask = values.ndim == 2 and _size(target) == _size(item[columns[0]])
-            item[LABEL] = Mask(values) if is_mask else values
+            item[LABEL] = Mask(values) if _is_mask(target) and _size(target) == _size(item[columns[0]]) else values
     elif not isinstance(item, Mapping):
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):
         raise NotARow(f"its keys {list(item)} are not all strings")
     return item
-
-
-def _to_row(item: Any, columns: Sequence[str]) -> Row:
-    return {
-        name: value.detach().to("cpu", copy=True) if isinstance(value, _TARGETS) else _detach(value)
-        for name, value in _named(item, columns).items()
-    }
 
 
 def _detach(value: Any) -> Any:

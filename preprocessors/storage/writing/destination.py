@@ -127,7 +127,8 @@ def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) 
         check_size(directory, shard, sizes.get(shard.file))
     columns = _merge_columns([part for part in parts if part.shards], options)
     classes = _merge_classes(parts) if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
-    packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw", "mode")}
+    packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw")}
+    packing |= {"mode": options.decoding.mode} | ({"read_as": options.read_as} if options.read_as else {})
     manifest = Manifest(columns, shards, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
     text = manifest.to_json()
     directory.check_manifest_size(MANIFEST, len(text))

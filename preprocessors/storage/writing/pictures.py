@@ -1,5 +1,6 @@
 """Turn an image in any form into what a shard stores."""
 
+import contextlib
 import io
 import os
 from collections.abc import Mapping
@@ -44,18 +45,29 @@ def to_image_cell(image: Any, options: PackOptions) -> tuple[Cell, codecs.Header
     if isinstance(image, bytes | bytearray | memoryview):
         return _from_file(bytes(image), options)
     if isinstance(image, np.ndarray):
-        image = _to_pillow(image, options.layout)
+        image = to_pillow(image, options.layout)
     if not isinstance(image, Image.Image):
         raise TypeError(f"a {type(image).__name__} is not a path, bytes, a PIL image, an array or a tensor")
     if not image.height or not image.width:
         raise BadImage("The image has no pixels. Remove the row.")
     if image.mode in ("F", "I"):
         raise TypeError(f"PIL's mode {image.mode!r} has no fixed range; convert the image to 8 or 16 bits")
+    if image.mode in ("I;16L", "I;16N"):  # `convert` would clip them at 255
+        image = Image.fromarray(np.asarray(image))
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    if image.mode == options.mode and _changes_pixels(options, image.height, image.width):
+    if image.mode == options.decoding.mode and changes_pixels(options, image.height, image.width):
         return _from_pixels(image, options), codecs.Header(image.height, image.width, 1)
     return _from_file(_png(image), options, check=False)  # which converts modes exactly as a later read would
+
+
+def own_mode(image: Any, layout: str | None) -> str:
+    """The mode in which a DataLoader would give it. Files have none of their own, and are read as RGB."""
+    if isinstance(image, np.ndarray):
+        with contextlib.suppress(TypeError, ValueError):  # which `to_image_cell` reports
+            image = to_pillow(image, layout)
+    mode = image.mode if isinstance(image, Image.Image) else "RGB"
+    return "L" if mode in ("1", "L") or mode.startswith("I;16") else "RGBA" if mode == "RGBA" else "RGB"
 
 
 def shrunk_size(size: tuple[int, int], options: PackOptions) -> tuple[int, int]:
@@ -66,10 +78,10 @@ def shrunk_size(size: tuple[int, int], options: PackOptions) -> tuple[int, int]:
 
 
 def to_png(array: np.ndarray, layout: str) -> bytes:
-    return _png(_to_pillow(array, layout))
+    return _png(to_pillow(array, layout))
 
 
-def _changes_pixels(options: PackOptions, height: int, width: int) -> bool:
+def changes_pixels(options: PackOptions, height: int, width: int) -> bool:
     return shrunk_size((height, width), options) != (height, width) or options.raw or options.quality is not None
 
 
@@ -77,7 +89,7 @@ def _from_file(data: bytes, options: PackOptions, check: bool = True) -> tuple[C
     header = codecs.read_header(data, options.decoding)
     # A kept file would be turned by its tag when read, unlike its targets or the shrunk ones around it.
     must_lose_tag = (options.max_side or options.targets) and not options.decoding.exif and header.orientation != 1
-    if must_lose_tag or _changes_pixels(options, header.height, header.width):
+    if must_lose_tag or changes_pixels(options, header.height, header.width):
         if not options.raw and options.quality is None and codecs.is_wide(data, options.decoding):
             return _from_wide(codecs.decode_wide(data, options.decoding), options), header
         return _from_pixels(codecs.decode(data, options.decoding), options), header
@@ -91,7 +103,7 @@ def _from_pixels(image: np.ndarray | Image.Image, options: PackOptions) -> Cell:
     size = (image.shape[0], image.shape[1]) if isinstance(image, np.ndarray) else (image.height, image.width)
     height, width = shrunk_size(size, options)
     if (height, width) != size:
-        image = _to_pillow(image, "HWC") if isinstance(image, np.ndarray) else image
+        image = to_pillow(image, "HWC") if isinstance(image, np.ndarray) else image
         image = image.resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.asarray(image).reshape(height, width, -1)
     if options.raw:
@@ -121,7 +133,7 @@ def _file_cell(data: bytes, index: bytes | None, header: codecs.Header) -> Cell:
     return Cell(IMAGE_FILE, (data, index or b"", header), len(data) + len(index or b"") + 40)
 
 
-def _to_pillow(array: np.ndarray, layout: str | None) -> Image.Image:
+def to_pillow(array: np.ndarray, layout: str | None) -> Image.Image:
     if array.ndim not in (2, 3):
         raise TypeError(f"an image array has 2 or 3 axes, not the shape {array.shape}")
     hwc = as_chw(array, layout).permute(1, 2, 0).numpy()

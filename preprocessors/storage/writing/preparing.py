@@ -14,17 +14,19 @@ from PIL import Image
 
 from preprocessors import files
 from preprocessors.errors import BadImage
+from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE
 from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.format.columns import ARRAY
 from preprocessors.storage.format.shards import CHECKSUM
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.datasets import Input, NotARow, Row
-from preprocessors.storage.writing.pictures import to_image_cell, unwrap
+from preprocessors.storage.writing.pictures import changes_pixels, to_image_cell, unwrap
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
+from preprocessors.storage.writing.tied_columns import refuse_left_behind
 from preprocessors.targets import Schema
 
 _ROWS_PER_TASK = 8  # enough to hide a task's cost behind small images, and few enough to hold large ones
-_RESERVED = ("row_id", CHECKSUM)  # Readers supply these.
+_RESERVED = ("row_id", CHECKSUM)  # Readers supply these, so a source's own are stored as "source_row_id" and so on.
 
 
 class Prepared(NamedTuple):
@@ -33,6 +35,7 @@ class Prepared(NamedTuple):
     stamp: bytes  # changes when the source's row does
     cells: dict[str, Cell]
     error: Exception | None = None  # why it is a bad row
+    made_png: bool = False  # whether its image became a PNG for want of a file to keep
 
 
 def prepare_all(rows: Input, start: int, options: PackOptions, pool: Executor, ahead: int) -> Iterator[Prepared]:
@@ -63,7 +66,14 @@ def fetch(rows: Input, number: int, options: PackOptions) -> Row | Exception:
             f"Row {number}{rows.place} has no field {missing[0]!r}; it has {list(row)}. "
             "Check the names in columns=, targets= and shapes=."
         )
-    return {name: unwrap(v) if name in options.columns else v for name, v in row.items() if name not in _RESERVED}
+    return {_stored_name(name, row): unwrap(v) if name in options.columns else v for name, v in row.items()}
+
+
+def _stored_name(name: str, row: Row) -> str:
+    stored = name
+    while stored in _RESERVED or (stored != name and stored in row):
+        stored = f"source_{stored}"
+    return stored
 
 
 def prepare(number: int, row: Row | Exception, place: str, options: PackOptions) -> Prepared:
@@ -74,6 +84,8 @@ def prepare(number: int, row: Row | Exception, place: str, options: PackOptions)
         error = BadImage(f"The dataset raised {row!r}. Repair the row, or remove it.")
         error.__cause__ = row
         return Prepared(number, name, stamp, {}, error)
+    if all(row[field] is None for field in options.columns):
+        return Prepared(number, name, stamp, {}, BadImage(NO_IMAGE))
     schema = Schema(options.declared, row) if options.targets else None
     following, image = () if schema is None else schema.columns, options.columns[0]
     cells, headers = {}, {}
@@ -81,15 +93,20 @@ def prepare(number: int, row: Row | Exception, place: str, options: PackOptions)
         try:
             if field in options.columns:
                 cells[field], headers[field] = to_image_cell(value, options)
+            elif isinstance(value, Image.Image) and field not in following:
+                raise TypeError("it is a PIL image, and in neither columns= nor targets=")
             elif field != STATED_SIZE:
                 cells[field] = EMPTY if field in following else to_cell(value)
         except BadImage as error:
             return Prepared(number, f"{name}{_file_of(value)}, field {field!r}", stamp, {}, error)
         except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
             raise TypeError(f"{name}: field {field!r} cannot be packed: {error}.") from error
+    if (header := headers[image]) is not None:
+        plain = {field: row[field] for field in cells if field not in options.columns and field not in following}
+        refuse_left_behind(plain, header, options, name)
     if schema is not None:
         try:
-            cells |= to_target_cells(row, schema, headers[image], options)
+            cells |= to_target_cells(row, schema, header, options)
         except BadImage as error:
             return Prepared(number, name + _file_of(row[image]), stamp, {}, error)
         except (TypeError, ValueError, OverflowError, pa.ArrowException) as error:
@@ -97,7 +114,8 @@ def prepare(number: int, row: Row | Exception, place: str, options: PackOptions)
     for field, shape in options.shapes.items():
         if field not in following:
             cells[field] = _with_shape(cells[field], tuple(shape), f"{name}: field {field!r}")
-    return Prepared(number, name, stamp, cells)
+    is_kept = header is None or (isinstance(row[image], FILES) and not changes_pixels(options, *header[:2]))
+    return Prepared(number, name, stamp, cells, made_png=not (is_kept or options.raw or options.quality))
 
 
 def _declared(options: PackOptions) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from preprocessors import codecs
+from preprocessors.codecs import Decoding
 from preprocessors.errors import SKIP_HINT, BadRowError
 from preprocessors.storage.format.cells import to_array
 from preprocessors.storage.format.columns import NULL, VALUE, Column
@@ -23,6 +25,7 @@ RECEIPT = ".resume-"
 _RECEIPT_FIELDS = {"stop": int, "full": bool, "stamp": str, "skipped": list}
 _ROWS_PER_SHARD = 1 << 17  # Cells are Python objects until their shard is written.
 _MOST_NESTING = 63  # Arrow's own limit for a file
+_JPEG_SIDE = 65_500  # libjpeg's limit
 _log = logging.getLogger("tvprep")
 
 
@@ -70,6 +73,7 @@ class _Writer:
         self.rows, self.directory, self.options, self.prefix, self.advance = rows, directory, options, prefix, advance
         self.columns: dict[str, Column] = {}
         self.skipped = 0
+        self.cost_is_told = False
 
     def run(self, threads: int) -> Part:
         shards, start = self._resume()
@@ -97,6 +101,8 @@ class _Writer:
             self._skip(row)
             draft.skipped.append(row.number)
             return
+        if row.made_png and not self.cost_is_told:
+            self._tell_cost(row)
         if not self.columns:
             self.columns = {name: Column(name, VALUE, NULL) for name in row.cells}
         if row.cells.keys() != self.columns.keys():
@@ -114,6 +120,19 @@ class _Writer:
                 self.columns[name] = self.columns[name].including(cell.kind, row.name, cell.value is None)
             draft.nbytes += cell.nbytes
         draft.rows.append([row.cells[name].value for name in self.columns])
+
+    def _tell_cost(self, row: Prepared) -> None:
+        """At the first such row, and not after hours of packing."""
+        self.cost_is_told = True
+        png = row.cells[self.options.columns[0]].value[0]
+        pixels = codecs.decode(png, Decoding(max_pixels=self.options.max_pixels))
+        _log.warning(
+            "%s has no file that can be kept, so it and all such images are stored as PNG, which is slow to decode. "
+            "It takes %s bytes, against %s with quality=90. For small images, raw=True is the fastest.",
+            row.name,
+            f"{len(png):,}",
+            f"{len(codecs.encode_jpeg(pixels[:_JPEG_SIDE, :_JPEG_SIDE], 90)):,}",
+        )
 
     def _skip(self, row: Prepared) -> None:
         if self.options.on_error == "raise":
