@@ -187,7 +187,9 @@ def test_as_tools_save_them(folder, tmp_path):
         ("annotations", 0, {"category_id": "1", "iscrowd": None, "bbox": ["2.5", "3", "20", "15"]}),
         ("annotations", 2, {"image_id": 4.0, "iscrowd": True, "id": None}),
     )
-    document["annotations"][0]["segmentation"].append([1, 1, 5, 5])
+    outlines, runs = (document["annotations"][i]["segmentation"] for i in (0, 2))
+    outlines[:] = [list(map(str, outline)) for outline in [*outlines, [1, 1, 5, 5]]]
+    runs.update({key: list(map(str, numbers)) for key, numbers in runs.items()})
     for encoding in ("utf-8-sig", "utf-16"):
         assert contents(pack(coco_file(folder / "ALL.JSON", document, encoding), tmp_path / encoding)) == clean
     document = edited(("images", 1, {"id": "002"}), ("categories", 1, {"id": "t"}))

@@ -11,7 +11,7 @@ from preprocessors import codecs
 from preprocessors.codecs.masks import _MOST_PLANES
 from preprocessors.errors import BadImage
 from preprocessors.storage.writing.target_cells import Drawing
-from preprocessors.targets.base import Size, as_array
+from preprocessors.targets.base import Size
 
 OVERLAP = 255
 _COMPRESSED = re.compile(r"(?:[P-o]{0,6}+[0-O])*+")
@@ -86,10 +86,10 @@ def _runs(segmentation: Any, size: Size) -> np.ndarray:
             return np.array([area])
         tools = require_pycocotools()
         return _expanded(tools.merge(tools.frPyObjects(polygons, *size))["counts"])
-    if (own := as_array(segmentation.get("size")).tolist()) != list(size):
-        raise BadImage(f"a run-length mask has the size {own}, and its image has {list(size)}. Make them agree.")
+    if _floats(own := segmentation.get("size")).tolist() != list(size):
+        raise BadImage(f"a run-length mask has the size {own!r:.40}, and its image has {list(size)}. Make them agree.")
     counts = segmentation.get("counts")
-    runs = _expanded(counts) if isinstance(counts, str | bytes) else as_array(counts)
+    runs = _expanded(counts) if isinstance(counts, str | bytes) else _floats(counts)
     if runs.ndim != 1 or not ((runs >= 0) & (runs <= area) & (runs % 1 == 0)).all() or runs.astype(int).sum() != area:
         raise BadImage(f"the counts of a run-length mask do not add up to its {area} pixels. Export it again.")
     return runs.astype(np.int64)
@@ -99,11 +99,19 @@ def _polygons(segmentation: Any, size: Size) -> list[list[float]]:
     if not isinstance(segmentation, list):
         raise BadImage(f"a segmentation is {segmentation!r:.40}. It must be a list of polygons, or run lengths.")
     is_bare = bool(segmentation) and not isinstance(segmentation[0], list)
-    polygons = [segmentation] if is_bare else segmentation
-    for polygon in map(as_array, polygons):
+    polygons = list(map(_floats, [segmentation] if is_bare else segmentation))
+    for polygon in polygons:
         if polygon.ndim != 1 or len(polygon) % 2 or not (np.abs(polygon) <= _FARTHEST * max(size)).all():
             raise BadImage("a polygon is not a flat list of x and y, or has a point far off the image. Correct it.")
-    return [polygon for polygon in polygons if len(polygon) >= 6]  # Fewer than three points cover nothing.
+    return [polygon.tolist() for polygon in polygons if len(polygon) >= 6]  # Fewer than three points cover nothing.
+
+
+def _floats(values: Any) -> np.ndarray:
+    """Some tools write numbers as text."""
+    try:
+        return np.array(values, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise BadImage(f"a segmentation has {values!r:.40} in place of numbers. Export it again.") from None
 
 
 def _expanded(counts: str | bytes) -> np.ndarray:
