@@ -39,6 +39,8 @@ def read_listing(listing: Listing, path: str, override_num_blocks: int | None = 
 
 
 class ImageFolder(Datasource):
+    numbers_rows = True  # Its "row_id" is no data.
+
     def __init__(self, listing: Listing, path: str) -> None:
         super().__init__()
         self.listing, self.path, self.classes = listing, path, listing.classes

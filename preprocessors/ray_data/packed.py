@@ -17,6 +17,8 @@ from ray.data.block import Block, BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 
 from preprocessors.errors import SKIP_HINT, BadRowError
+from preprocessors.ray_data import internals
+from preprocessors.ray_data.packed_mode import MODE_KEY, packed_mode
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
 from preprocessors.storage.format.cells import array_rows
@@ -50,14 +52,22 @@ def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read
         # Ray would make 200 of any size, and a shuffle costs the square of their number.
         blocks = in_waves(source.manifest.nbytes / _BLOCK_BYTES)
         read_options["override_num_blocks"] = max(min(blocks, source.manifest.rows), 1)
-    return ray.data.read_datasource(source, **read_options)
+    dataset = ray.data.read_datasource(source, **read_options)
+    dataset.context.set_config(MODE_KEY, source.read_as)
+    return dataset
 
 
 class PackedDatasource(Datasource):
+    numbers_rows = True  # Its "row_id" is no data.
+
     def __init__(self, directory: Directory, on_error: str) -> None:
         super().__init__()
         self.directory, self.manifest, self.on_error = directory, open_dataset(directory), on_error
         self.classes = self.manifest.classes
+
+    @property
+    def read_as(self) -> str | None:
+        return self.manifest.packing.get("read_as")
 
     def estimate_inmemory_data_size(self) -> int:
         return self.manifest.nbytes
@@ -153,9 +163,13 @@ def pack_dataset(
     chosen, context = PackOptions.of(options), dataset.context
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")
+    if chosen.mode is None and (mode := packed_mode(dataset)) and (mode == "L" or chosen.quality is None):
+        chosen = dataclasses.replace(chosen, read_as=mode)
     settings = context.execution_options.preserve_order, context.enable_progress_bars
     with claim(path, overwrite) as directory:
         sink = PackedDatasink(directory, chosen, classes, threads or 1)
+        if getattr(internals.unchanged_datasource(dataset), "numbers_rows", False):
+            sink.left_out = ["row_id"]
         try:
             # Otherwise rows would be numbered in the order in which tasks happen to finish.
             context.execution_options.preserve_order = True
@@ -173,6 +187,7 @@ class PackedDatasink(Datasink[tuple[int, list[Part]]]):
     def __init__(self, directory: Directory, options: PackOptions, classes: Sequence[str] | None, threads: int) -> None:
         self._directory, self._options, self._classes, self._threads = directory, options, classes, threads
         self.parts: list[Part] = []
+        self.left_out: list[str] = []
 
     def write(self, blocks: Iterable[Block], ctx: Any) -> tuple[int, list[Part]]:
         tables = (BlockAccessor.for_block(block).to_arrow() for block in blocks)
@@ -183,7 +198,7 @@ class PackedDatasink(Datasink[tuple[int, list[Part]]]):
 
     def _write(self, table: pa.Table, task: int, block: int) -> Part:
         images = self._options.columns
-        cells = {name: _cells(table[name], name in images) for name in table.column_names}
+        cells = {name: _cells(table[name], name in images) for name in table.column_names if name not in self.left_out}
         own_classes = json.loads((table.schema.metadata or {}).get(CLASSES_KEY, "null"))
         rows = Input(len(table), lambda i: {k: cell(i) for k, cell in cells.items()}, own_classes, f" of block {task}")
         # A ragged column stays ragged even if its rows happen to match.

@@ -23,6 +23,7 @@ from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
 from preprocessors.ray_data.packed import PackedDatasource, packed_targets
+from preprocessors.ray_data.packed_mode import packed_mode
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.restoring import Restorer, WayBack, own_targets
 from preprocessors.ray_data.stages import Stages, map_blocks
@@ -57,6 +58,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     `hook`, `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
     """
 
+    _takes_packed_mode = False
+
     def __init__(
         self,
         columns: Sequence[str],
@@ -76,7 +79,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         epoch: int | None = None,
         layout: str | None = None,
         callable_layout: str | None = None,
-        mode: str = "RGB",
+        mode: str | None = None,
         exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = Decoding.max_pixels,
@@ -110,7 +113,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             targets=None if targets is None else dict(targets),
             hook=hook,
             seed=seed,
-            mode=mode,
+            mode="RGB" if mode is None else mode,
             layout=layout,
             exif=exif,
             draft=draft,
@@ -125,7 +128,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         if views.pipeline.plan().mixes and len(inputs) > 1:
             raise ValueError("MixUp and CutMix would mix the labels once for each column. Use them with one.")
         self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
-        self._batched = batched
+        self._batched, self._takes_packed_mode = batched, mode is None
 
     @property
     def columns(self) -> list[str]:
@@ -204,6 +207,11 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "TorchVisionPreprocessor":
         """One that knows the targets that `dataset` was packed with. With `inherit`, they are the default."""
+        if self._takes_packed_mode and (mode := packed_mode(dataset)):
+            other = copy.copy(self)
+            other.stages = replace(self.stages, make_pipeline=functools.partial(self.stages.make_pipeline, mode=mode))
+            other._takes_packed_mode = False
+            return other.with_annotations(self._views.annotations).for_dataset(dataset, inherit)
         views, stored = self._views, packed_targets(dataset)
         if not stored:
             return self

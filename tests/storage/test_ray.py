@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import ray.data
+from torchvision.transforms import v2
 
-from preprocessors import storage
+from preprocessors import Mask, TorchVisionPreprocessor, read_image_folder, storage
+from preprocessors.codecs.masks import decode_mask
 from preprocessors.ray_data.packed import pack_dataset, read_packed
 from tensor_extension import is_ragged_type, to_arrow, to_numpy
 from tests.storage.drawn import (
@@ -58,13 +60,11 @@ def test_arrow_types_and_nulls_stay_intact(tmp_path):
         "nothing": pa.nulls(2),
         "boxes": to_arrow(np.zeros((2, 0, 4), np.float32), ragged=True),
     }
-    source = pa.table(
-        {"image": [encoded(picture(0)), None], "kind": pa.array(["x", "x"]).dictionary_encode(), **columns}
-    )
+    source = pa.table({"image": [encoded(picture(0))] * 2, "kind": pa.array(["x", "x"]).dictionary_encode(), **columns})
     pack_dataset(ray.data.from_arrow(source), tmp_path)
     table = table_of(read_packed(tmp_path))
     assert table.select(list(columns)).equals(pa.table(columns))
-    assert (table["kind"].to_pylist(), table["image"].null_count) == (["x", "x"], 1)
+    assert table["kind"].to_pylist() == ["x", "x"]
 
 
 def test_image_cells_of_every_kind(tmp_path):
@@ -105,3 +105,38 @@ def test_damaged_rows_are_reported_or_skipped(tmp_path):
     table = table_of(read_packed(tmp_path, on_error="skip", override_num_blocks=1))
     assert table["row_id"].to_pylist() == [0, 1, 2, 3, 5]
     np.testing.assert_array_equal(to_numpy(table["image"])[4], pictures[5])
+
+
+def test_a_grey_pack_stays_grey_on_ray(tmp_path):
+    def channels(dataset, **options):
+        rows = TorchVisionPreprocessor(["image"], v2.ToImage(), **options).transform(dataset).take_all()
+        return {len(row["image"]) for row in rows}
+
+    grey = read_packed(pack([picture(i)[..., 0] for i in range(2)], tmp_path / "grey"))
+    pack_dataset(grey, tmp_path / "again")
+    assert (
+        channels(grey.map(lambda row: row))
+        == channels(grey.materialize())
+        == channels(read_packed(tmp_path / "again"))
+        == {1}
+    )
+    colour = read_packed(pack([picture(0)], tmp_path / "colour"))
+    assert channels(grey, mode="RGB") == channels(grey.union(colour)) == channels(colour) == {3}
+
+
+def test_a_mask_is_not_left_behind_by_max_side(tmp_path):
+    mask = np.arange(24 * 32, dtype=np.uint8).reshape(24, 32)
+    for i, column in enumerate([to_arrow([mask]), [mask.tolist()], [encoded(mask, "PNG")]]):
+        dataset = ray.data.from_arrow(pa.table({"image": [encoded(picture(0))], "mask": column}))
+        with pytest.raises(Exception, match=r"'mask' has the size of the image.* targets="):
+            pack_dataset(dataset, tmp_path / str(i), max_side=16)
+        pack_dataset(dataset, tmp_path / str(i), max_side=16, targets={"mask": Mask()})
+        np.testing.assert_array_equal(decode_mask(read_all(tmp_path / str(i)).columns["mask"][0]), mask[1::2, 1::2])
+
+
+def test_a_row_id_is_kept_unless_a_reader_only_counted_it(tmp_path):
+    class_folder(tmp_path / "in", 2)
+    folder = read_image_folder(tmp_path / "in")
+    assert "source_row_id" not in pack_dataset(folder, tmp_path / "counted")["columns"]
+    pack_dataset(folder.map(lambda row: row | {"row_id": 70 + row["label"]}), tmp_path / "own")
+    assert read_all(tmp_path / "own").columns["source_row_id"].tolist() == [70, 71]

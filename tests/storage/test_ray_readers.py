@@ -86,3 +86,22 @@ def test_targets_in_blocks_with_and_without_instances(tmp_path):
     pack(dataset, tmp_path / "again")
     assert storage.open_source(tmp_path / "again").targets == TARGETS
     assert_target_rows(tmp_path / "again")
+
+
+def test_a_shard_of_jpegs_and_pngs(tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        for name, data in {"a.jpg": FILES[0], "a.cls": b"0", "b.png": FILES[3], "b.cls": b"1"}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+
+    def packed(*suffixes):
+        def to_row(sample):
+            return {"image": next(filter(None, map(sample.get, suffixes)), None), "label": int(sample["cls"])}
+
+        return pack(ray.data.read_webdataset(str(tmp_path / "0.tar"), decoder=to_row), tmp_path / "out")
+
+    with pytest.raises(Exception, match="holds no image"):
+        packed("jpg")
+    packed("jpg", "png")
+    assert [bytes(file) for file in read_all(tmp_path / "out").images["image"].files] == [FILES[0], FILES[3]]
