@@ -44,7 +44,7 @@ def _splits(tree: Tree, classes: list[str]) -> str | None:
             parents[folder.split("/")[1]].add(top(folder))
     if len(parents) < 2:  # as in Tiny ImageNet, where each class keeps its images in a folder "images"
         return None
-    if len(classes) == 1:
+    if len(classes) == 1 and not tree.get(classes[0]):
         return f"the only one, {classes[0]!r}, holds the folders {some(list(parents))}"
     for name in sorted(parents):
         if len(parents[name]) > 1:

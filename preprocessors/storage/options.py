@@ -70,9 +70,14 @@ class PackOptions:
     decoding: Decoding = field(init=False, repr=False)
 
     @classmethod
+    def keywords(cls) -> list[str]:
+        """Those that users may pass."""
+        return [option.name for option in fields(cls) if option.init and option.name != "read_as"]
+
+    @classmethod
     def of(cls, options: Mapping[str, Any]) -> "PackOptions":
         """From the keywords given to `pack`."""
-        known = [option.name for option in fields(cls) if option.init and option.name != "read_as"]
+        known = cls.keywords()
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {', '.join(known)}.")
         return cls(**options)

@@ -1,6 +1,5 @@
 """docs/reference.md against the code. Where a signature has changed, the failure shows the text to put there."""
 
-import dataclasses
 import inspect
 import pkgutil
 import re
@@ -22,7 +21,7 @@ def find(name):
 
 def arguments(function):
     if function is preprocessors.pack:  # it hands its options on, twice
-        options = [field.name for field in dataclasses.fields(storage.PackOptions) if field.init]
+        options = storage.PackOptions.keywords()
         return arguments(storage.pack).replace("**options", ", ".join(options))
     bare = [
         each.replace(default=each.empty, annotation=each.empty)
