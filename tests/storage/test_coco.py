@@ -274,6 +274,8 @@ def test_a_neighbouring_dataset_or_a_link_is_no_rival(tmp_path):
     for name in ("cats", "dogs"):
         coco_images(tmp_path / name / "train")
         coco_file(tmp_path / name / "train.json")
+    (tmp_path / "birds/train").mkdir(parents=True)
+    (tmp_path / "birds/train/a.jpg").write_bytes(b"one name in common")
     (tmp_path / "cats/images").symlink_to(tmp_path / "cats/train")
     assert len(storage.open_source(pack(tmp_path / "cats/train.json", tmp_path / "out"))) == 3
 

@@ -26,7 +26,10 @@ def find_folder(path: str | os.PathLike[str], names: Sequence[str]) -> str:
         holding = _holding(places, spelled)
         if inner := [split for split in splits if join(here, split) in holding]:
             # annotations/train may hold the label maps of the photos in photos/train.
-            holding = _holding([*holding, *(join(other, inner[0]) for other in _neighbours(here, file))], spelled)
+            gone = set(absent([join(join(here, inner[0]), name) for name in spelled]))
+            beside = (join(other, inner[0]) for other in _neighbours(here, file))
+            rivals = [place for place in beside if gone.issuperset(absent([join(place, name) for name in spelled]))]
+            holding = _holding([*holding, *rivals], spelled)
         if len(holding) > 1:
             raise ValueError(
                 f"The images of {files.shown(path)} could be those in {' or '.join(map(files.shown, holding))}, "
