@@ -1,5 +1,6 @@
 """Errors about the data, as opposed to mistakes in the program."""
 
+import socket
 from dataclasses import dataclass
 
 SKIP_HINT = "Or pass on_error='skip' to drop such rows."
@@ -11,6 +12,18 @@ class BadImage(ValueError):
 
 class BadRowError(ValueError):
     """A row cannot be used. The message names the row or its file, the cause and the remedy."""
+
+
+def all_rows_skipped(example: str) -> BadRowError:
+    """For a job or a pass that would otherwise succeed with nothing."""
+    return BadRowError(
+        f"Every row was skipped, which points to something that they share. On {socket.gethostname()}: {example} "
+        "Check that each node can read the files, and that the transform fits them."
+    )
+
+
+class Unreachable(OSError):
+    """A folder or a store cannot be reached from this machine. That is no row's fault, so none is skipped for it."""
 
 
 @dataclass(frozen=True)
