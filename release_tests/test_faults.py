@@ -6,11 +6,11 @@ import pytest
 
 from preprocessors import Loader
 from tests.loader.support import ids
-from tests.storage.conftest import s3, s3_endpoint  # noqa: F401
+from tests.storage.conftest import s3, s3_endpoint, store, uri  # noqa: F401
 from tests.storage.drawn import pack
 from tests.storage.kills import kill_writers
 from tests.storage.test_fuzz import run_fuzzer
-from tests.storage.test_store_faults import ROWS, SMALL, store, uri  # noqa: F401
+from tests.storage.test_store_faults import ROWS, SMALL
 
 
 def test_a_million_mutated_shards():

@@ -43,6 +43,9 @@ class Listing:
     names: pa.LargeStringArray | None = None  # the paths as a manifest lists them
     others: dict[str, pa.Array] = field(default_factory=dict)  # a manifest's other columns
 
+    def __post_init__(self) -> None:
+        files.expect_folder(self.root)
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -50,9 +53,9 @@ class Listing:
         """Each image's path within the folder, which stays the same when the folder moves."""
         if self.names is not None:
             return self.names.to_pylist()
-        skip = len(files.locate(self.root)[1].rstrip("/")) + 1
+        root = files.locate(self.root)[1]
         paths = (files.locate(path)[1] if files.is_uri(path) else path for path in self.paths.to_pylist())
-        return [printable(path[skip:]) for path in paths]
+        return [printable(path.removeprefix(root).lstrip("/")) for path in paths]
 
 
 def list_folder(path: str | os.PathLike[str], classes: Sequence[str] | None = None) -> Listing:
@@ -180,7 +183,7 @@ def _identity(path: str | Path) -> tuple[int, int]:
 def _walk_remote(system: fs.FileSystem, root: str) -> Tree:
     tree: Tree = defaultdict(list, {"": []})
     for info in system.get_file_info(fs.FileSelector(root, recursive=True)):
-        relative = info.path[len(root) + 1 :]
+        relative = info.path.removeprefix(root).lstrip("/")
         folder, _, name = relative.rpartition("/") if info.is_file else (relative, "", "")
         tree[folder] += [name] if name else []
     return {folder: found for folder, found in tree.items() if not any(map(_is_junk_folder, folder.split("/")))}

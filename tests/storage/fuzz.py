@@ -106,7 +106,9 @@ class Subject:
     def __init__(self, folder, memory):
         self.folder, self.memory = folder, memory
         self.whole = np.fromfile(next(folder.glob("*.arrow")), np.uint8)
-        self.manifest = (folder / "tvprep.json").read_bytes()
+        fields = json.loads((folder / "tvprep.json").read_bytes())
+        del fields["checksum"]  # as a forger would
+        self.manifest = json.dumps(fields, indent=1).encode()
         memory.put(self.whole, False)
         self.source = storage.open_source(folder)
         self.unmapped = self.source._mapper.current

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from preprocessors import codecs, storage
+from preprocessors import Boxes, codecs, storage
 from preprocessors.storage import DatasetError
 from preprocessors.storage.format import native, shards
 from preprocessors.storage.format.columns import IMAGE, Column, Kind
@@ -123,6 +123,28 @@ def test_a_manifest_is_not_trusted(tmp_path, edit, message):
     path.write_text(json.dumps(manifest))
     with pytest.raises(DatasetError, match=message):
         storage.open_source(path.parent)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: m["classes"].reverse(),
+        lambda m: m["columns"][1]["declaration"].update(format="XYWH"),
+        lambda m: m["packing"].update(exif=False),
+        lambda m: m["shards"].reverse(),
+    ],
+)
+def test_a_manifest_that_was_changed_is_noticed(tmp_path, edit):
+    rows = [{"image": drawn.picture(i), "boxes": [[1, 2, 3, 4]], "label": i} for i in range(2)]
+    path = pack(rows, tmp_path, targets={"boxes": Boxes("XYXY")}, classes=["é", "b"], shard_bytes=1) / "tvprep.json"
+    manifest = json.loads(path.read_text())
+    path.write_text(json.dumps(manifest | {"note": "other keys and spacing are free"}, sort_keys=True))
+    assert storage.verify(tmp_path, progress=False) == []
+    edit(manifest)
+    path.write_text(json.dumps(manifest))
+    assert "checksum is wrong" in storage.verify(tmp_path, progress=False)[0]
+    with pytest.raises(DatasetError, match="checksum is wrong"):
+        storage.open_source(tmp_path)
 
 
 def test_a_shard_in_the_place_of_another_is_refused(tmp_path):

@@ -2,77 +2,21 @@
 
 import itertools
 import resource
-import threading
+import shutil
 
 import numpy as np
 import pytest
-from moto.server import DomainDispatcherApplication, create_backend_app
 from pyarrow import fs
-from werkzeug.serving import make_server
 
 from preprocessors import Loader, files, storage
 from preprocessors.storage.format.directory import Directory
 from tests.loader.support import ids
 from tests.storage.drawn import contents, encoded, pack, picture
 from tests.storage.kills import what_opens
+from tests.storage.stores import busy, denied
 
 ROWS = [(encoded(picture(i)), i) for i in range(9)]
 SMALL = {"shard_bytes": 2500, "threads": 1}
-
-
-class Store:
-    """moto's S3, with `fault(method, path, respond)` before each request. That may answer in its place."""
-
-    def __init__(self):
-        self.app, self.released = DomainDispatcherApplication(create_backend_app), threading.Event()
-        self.mend()
-
-    def mend(self):
-        self.fault = lambda *_: None
-
-    def __call__(self, environ, respond):
-        return self.fault(environ["REQUEST_METHOD"], environ["PATH_INFO"], respond) or self.app(environ, respond)
-
-    def spoil(self, methods, name, how, times=None):
-        count = itertools.count()
-
-        def fault(method, path, respond):
-            if method in methods and name in path and (times is None or next(count) < times):
-                return how(respond)
-
-        self.fault = fault
-
-    def stall(self, respond):
-        self.released.wait(100)
-        return busy(respond)
-
-
-def refusal(status, code):
-    def answer(respond):
-        respond(status, [("Content-Type", "application/xml"), ("Connection", "close")])
-        return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
-
-    return answer
-
-
-busy, denied = refusal("503 Slow Down", "SlowDown"), refusal("403 Forbidden", "AccessDenied")
-
-
-@pytest.fixture
-def store():
-    server = make_server("127.0.0.1", 0, store := Store(), threaded=True)
-    store.endpoint = f"127.0.0.1:{server.port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield store
-    store.released.set()
-    server.shutdown()
-    server.server_close()
-
-
-@pytest.fixture
-def uri(s3, s3_endpoint, store):
-    """moto's servers in one process share their buckets."""
-    return s3("packed").replace(s3_endpoint, store.endpoint)
 
 
 def remote_contents(uri):
@@ -154,40 +98,56 @@ def test_the_later_of_two_writers_takes_over(s3, tmp_path):
     assert contents(pack(ROWS[::-1], tmp_path, **SMALL)).items() <= remote_contents(s3("x")).items()
 
 
+def test_a_stalled_manifest_does_not_replace_a_later_writers(store, uri):
+    def meanwhile(respond):
+        store.mend()
+        pack(ROWS[:2], uri)
+
+    store.spoil(("PUT", "POST"), "/tvprep.json", meanwhile)
+    with pytest.raises(FileExistsError, match="Another process"):
+        pack(ROWS, uri, **SMALL)
+    assert storage.describe(uri)["rows"] == 2 and len(remote_contents(uri)) == 2
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_second_writer_runs_before_each_request_of_the_first(tmp_path, monkeypatch, overwrite):
-    """On a folder that passes for an object store, since so many runs would take moto minutes."""
-    first, second, locate = ROWS[:4], ROWS[4:8], files.locate
+    """On a folder that passes for an object store, since so many runs would take moto minutes.
+
+    With `overwrite`, the second restores the dataset that the first replaces, and so needs the shards that it removes.
+    """
+    first, second = ROWS[:4], ROWS[4:8]
     system = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
-    monkeypatch.setattr(files, "locate", lambda p: (system, p[8:]) if str(p).startswith("store://") else locate(p))
     names = {
         storage.describe(pack(rows, tmp_path / name, **SMALL))["fingerprint"]: name
         for name, rows in (("first", first), ("second", second))
     }
 
+    (tmp_path / "empty").mkdir()
+
     def write(name, rows):
         try:
-            pack(rows, f"store://{moment}", overwrite=overwrite, **SMALL)
+            pack(rows, str(moment), filesystem=system, overwrite=overwrite, **SMALL)
             finished.append(name)
         except (FileExistsError, storage.DatasetError):  # the second if it is replaced while it describes its result
             pass
 
     def counted(request):
-        def counting(*arguments):
+        def counting(*arguments, **options):
             if next(requests) == moment:
                 write("second", second)
-            return request(*arguments)
+            return request(*arguments, **options)
 
         return counting
 
-    for request in ("sizes", "has", "_upload", "delete"):
+    for request in ("sizes", "has", "_upload", "copy", "delete"):
         monkeypatch.setattr(Directory, request, counted(getattr(Directory, request)))
     for moment in itertools.count():
-        (tmp_path / str(moment)).mkdir()
+        shutil.copytree(tmp_path / ("second" if overwrite else "empty"), tmp_path / str(moment))
         requests, finished = itertools.count(), []
         write("first", first)
         if next(requests) <= moment:
             break
-        assert what_opens(tmp_path / str(moment), names) in names.values()
+        opened = what_opens(tmp_path / str(moment), names)
+        assert opened in finished and (opened == "second" or moment < 5 or "second" not in finished)
         assert finished and (overwrite or len(finished) == 1)
     assert moment > 20

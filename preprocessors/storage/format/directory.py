@@ -18,10 +18,11 @@ MOST_MANIFEST_BYTES = 256 << 20  # over a million shards
 class Directory:
     """Files by name. It holds only a path, so it survives pickling and forking."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], filesystem: files.FileSystem = None) -> None:
+        path = files.mount(path, filesystem)
         system, self.inner = files.locate(path)
         self.remote = not isinstance(system, fs.LocalFileSystem)
-        self.path = os.fspath(path) if self.remote else self.inner
+        self.path = path if self.remote else self.inner
 
     def __str__(self) -> str:
         return files.shown(self.path)
@@ -67,18 +68,18 @@ class Directory:
         try:
             return self._upload(name, fill) if self.remote else self._write_local(name, fill)
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Cannot write {name} in {self} ({error}). Make room or restore access, "
-                "then pack again: finished shards are kept.",
-            ) from error
+            raise self._cannot_write(name, error) from error
 
     def _upload(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
         # An object appears when its stream is closed, even by an exception. So there is only one write.
         memory = pa.BufferOutputStream()
         fill(memory)
-        with self.system.open_output_stream(f"{self.inner}/{name}", compression=None) as stream:
-            return stream.write(memory.getvalue())
+        first = name if files.is_object_store(self.system) else f"{TEMPORARY}{uuid.uuid4().hex}"
+        with self.system.open_output_stream(f"{self.inner}/{first}", compression=None) as stream:
+            size = stream.write(memory.getvalue())
+        if first != name:
+            self.system.move(f"{self.inner}/{first}", f"{self.inner}/{name}")
+        return size
 
     def _write_local(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
         temporary = f"{self.inner}/{TEMPORARY}{uuid.uuid4().hex}"
@@ -97,6 +98,19 @@ class Directory:
             os.fsync(folder)
         os.close(folder)
         return size
+
+    def copy(self, name: str, target: str, keep: bool = True) -> None:
+        """It fails if `name` is gone by the time that the store gets to it. Without `keep`, it is one step."""
+        system = self.system
+        try:
+            transfer = system.copy_file if keep or files.is_object_store(system) else system.move
+            transfer(f"{self.inner}/{name}", f"{self.inner}/{target}")
+        except OSError as error:
+            raise self._cannot_write(target, error) from error
+
+    def _cannot_write(self, name: str, error: OSError) -> OSError:
+        remedy = "Make room or restore access, then pack again: finished shards are kept."
+        return OSError(error.errno, f"Cannot write {name} in {self} ({error}). {remedy}")
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from preprocessors import files
 from preprocessors.storage.format.columns import (
     ARRAY,
     DECLARATIONS,
@@ -34,6 +35,10 @@ RESTORE = "Copy the dataset again, or pack it again with overwrite=True."
 
 class DatasetError(ValueError):
     """A packed dataset, or a whole shard of it, cannot be used. The message names it, the cause and the remedy."""
+
+
+class ManifestChanged(DatasetError):
+    """It can be parsed, but is not what was written."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ class Manifest:
             "packing": self.packing,
             "shards": [asdict(shard) for shard in self.shards],
         }
-        return json.dumps(fields, indent=1).encode() + b"\n"
+        fields = json.loads(json.dumps(fields))  # as a reader will have them
+        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
     @classmethod
     def from_json(cls, text: bytes, where: str) -> "Manifest":
@@ -113,7 +119,10 @@ def read_manifest(directory: Directory) -> Manifest:
 
 def open_dataset(directory: Directory) -> Manifest:
     """The manifest of a dataset whose shards are all there, in full."""
-    manifest, sizes = read_manifest(directory), directory.sizes()
+    manifest = read_manifest(directory)
+    if files.is_web(directory.path):  # Nothing can be listed there. A shard's size is checked as it is fetched.
+        return manifest
+    sizes = directory.sizes()
     for shard in manifest.shards:
         check_size(directory, shard, sizes.get(shard.file))
     return manifest
@@ -127,7 +136,9 @@ def check_size(directory: Directory, shard: ShardInfo, size: int | None) -> None
 
 def refuse_unfinished(directory: Directory) -> None:
     """For a folder without a manifest."""
-    if not directory.is_file and any(SHARD_NAME.fullmatch(name) for name in directory.sizes()):
+    if files.is_web(directory.path) or directory.is_file:
+        return
+    if any(SHARD_NAME.fullmatch(name) for name in directory.sizes()):
         raise DatasetError(
             f"{directory} has shards but no {MANIFEST}: packing or copying it did not finish. "
             "Run that again; packing resumes where it stopped."
@@ -169,7 +180,16 @@ def _parse(fields: dict[str, Any], where: str) -> Manifest:
     manifest = Manifest(columns, shards, classes, dict(fields["packing"]))
     _expect(manifest.rows == fields["rows"], "number of rows")
     Schema(manifest.targets, schema.names)  # The columns that they name are there.
+    if "checksum" in fields and fields["checksum"] != _checksum(fields):
+        raise ManifestChanged(f"The manifest {where} is damaged or was edited: its checksum is wrong. {RESTORE}")
     return manifest
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of what the shards themselves cannot confirm."""
+    covered = [fields[key] for key in ("columns", "schema", "classes", "packing")]
+    covered.append([shard["digest"] for shard in fields["shards"]])
+    return xxhash.xxh3_64_hexdigest(json.dumps(covered, sort_keys=True, separators=(",", ":")).encode())
 
 
 def _parse_column(entry: dict[str, Any], field: pa.Field, where: str) -> Column:

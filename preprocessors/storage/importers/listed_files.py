@@ -37,9 +37,9 @@ def tidy(name: str) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    """A name that is an absolute path or a URI stays as it is."""
+    """A name that is an absolute path or a URI leads there, within the caller's file system if that can hold it."""
     if name.startswith("/") or files.is_uri(name):
-        return name
+        return files.beside(folder, name)
     if not files.is_uri(folder):
         return f"{folder.rstrip('/')}/{name}"
     name = posixpath.normpath(name)  # Object stores know no "..".
@@ -85,6 +85,8 @@ def absent(paths: Sequence[str]) -> list[int]:
     """The positions of those that are no files."""
     gone, by_folder = [], defaultdict(list)
     for i, path in enumerate(paths):
+        if files.is_web(path):  # It cannot be listed, so reading it will tell.
+            continue
         if files.is_uri(path):
             base, _, options = path.partition("?")
             by_folder[base.rpartition("/")[0], options].append(i)

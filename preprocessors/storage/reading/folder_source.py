@@ -99,7 +99,7 @@ class FolderSource(Source):
         columns: dict[str, torch.Tensor | list[Any]] = {}
         if self._listing.labels is not None:
             columns[LABEL] = torch.from_numpy(self._listing.labels[rows[kept]])
-        columns["path"] = [paths[i] for i in good]
+        columns["path"] = [files.public(paths[i]) for i in good]
         for name, values in self._listing.others.items():
             numbers = self._numbers.get(name, self._vectors.get(name))
             columns[name] = (

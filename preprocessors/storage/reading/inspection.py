@@ -3,16 +3,17 @@
 import os
 from typing import Any
 
+from preprocessors.files import FileSystem
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import Layout
-from preprocessors.storage.format.manifest import VERSION, DatasetError, open_dataset, read_manifest
+from preprocessors.storage.format.manifest import VERSION, DatasetError, ManifestChanged, open_dataset, read_manifest
 from preprocessors.storage.format.shards import Shard, damage
 from preprocessors.storage.progress import progress_bar
 
 
-def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
+def describe(path: str | os.PathLike[str], *, filesystem: FileSystem = None) -> dict[str, Any]:
     """Facts from the manifest, as plain JSON values. No row is read."""
-    directory = Directory(path)
+    directory = Directory(path, filesystem)
     manifest = open_dataset(directory)
     return {
         "path": str(directory),
@@ -28,10 +29,13 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def verify(path: str | os.PathLike[str], progress: bool = True) -> list[str]:
-    """Check every row. Returns a message for each damaged shard or row, so nothing if all is well."""
-    directory = Directory(path)
-    manifest = read_manifest(directory)
+def verify(path: str | os.PathLike[str], progress: bool = True, *, filesystem: FileSystem = None) -> list[str]:
+    """Check every row. Returns a message for a changed manifest and each damaged shard or row, or else nothing."""
+    directory = Directory(path, filesystem)
+    try:
+        manifest = read_manifest(directory)
+    except ManifestChanged as error:
+        return [str(error)]
     layout, problems = Layout(manifest.columns), []
     with progress_bar("Verifying", manifest.rows, progress) as advance:
         for info, start in zip(manifest.shards, manifest.starts, strict=False):

@@ -30,6 +30,7 @@ def open_source(
     image_folder: str | os.PathLike[str] | None = None,
     file_columns: Collection[str] = (),
     on_error: str = "raise",
+    filesystem: files.FileSystem = None,
 ) -> Source:
     """The rows at `path`, a local path or a URI.
 
@@ -42,7 +43,9 @@ def open_source(
         path_header, label_header, image_folder: For a CSV manifest; see `SourceOptions`.
         file_columns: A manifest's other columns of files, such as masks. They come as whole paths.
         on_error: With "skip", a manifest's missing files become bad rows, and do not stop it from opening.
+        filesystem: One of pyarrow's or fsspec's, which holds the paths.
     """
+    path, image_folder = files.mount(path, filesystem), image_folder and files.mount(image_folder, filesystem)
     columns = [columns] if isinstance(columns, str) else list(columns)
     reading, found = SourceOptions(classes, path_header, label_header, image_folder), format_of(path)
     reading.refuse_unused(found)

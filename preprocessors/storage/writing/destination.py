@@ -5,22 +5,25 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from preprocessors import files
 from preprocessors.errors import BadRowError
 from preprocessors.storage.format.columns import IMAGE, LABEL, NULL, Column
 from preprocessors.storage.format.directory import TEMPORARY, Directory
-from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, Manifest, check_size
+from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, Manifest, ShardInfo, check_size
 from preprocessors.storage.format.roles import with_roles
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.writer import RECEIPT, Part
 
 _LOCK = ".lock"
 _TICKET = re.compile(r"\.writer-([0-9]{9})-[0-9a-f]{32}")
-_CLOSING = ".closing"  # after a ticket, while its holder may be sending a manifest
+# After a ticket: the manifest that its holder is about to publish, and the shards that it is about to remove.
+_CLOSING, _REMOVING = ".closing", ".removing"
 _log = logging.getLogger("tvprep")
 
 
@@ -78,7 +81,10 @@ def _ticket(directory: Destination) -> Iterator[None]:
     """An object store has no lock that ends with its process, and cannot tell a dead writer from a slow one.
 
     So the latest writer takes over: it draws the highest ticket and removes the others, whose holders then stop.
+    A request of theirs may still be on its way, for any length of time. `_publish` and `_out_of_reach` see to those.
     """
+    if not files.is_object_store(system := directory.system) and not directory.sizes():
+        system.create_dir(directory.inner)
     last = max((int(match[1]) for name in directory.sizes() if (match := _TICKET.fullmatch(name))), default=0)
     ticket = f".writer-{last + 1:09}-{uuid.uuid4().hex}"
     try:
@@ -89,11 +95,18 @@ def _ticket(directory: Destination) -> Iterator[None]:
             raise _taken_over(directory)
         for name in set(tickets) - {ticket}:
             directory.delete(name)
+        for name in _earlier(directory.sizes(), _CLOSING, ticket):  # Listed only now that no more can be published.
+            directory.delete(name)
         yield
     finally:
         with contextlib.suppress(OSError):  # A ticket that stays stops nobody.
             directory.delete(ticket + _CLOSING)
             directory.delete(ticket)
+
+
+def _earlier(names: Iterable[str], suffix: str, ticket: str) -> list[str]:
+    """The notices of writers before the one with this ticket."""
+    return [name for name in names if name.endswith(suffix) and _TICKET.match(name) and name < ticket]
 
 
 def _taken_over(directory: Directory) -> FileExistsError:
@@ -125,31 +138,60 @@ def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) 
         _check_free(directory, directory.overwrite)
     for shard in shards:  # A writer on another machine may have used a folder of its own by the same name.
         check_size(directory, shard, sizes.get(shard.file))
+    listed = _out_of_reach(directory, shards, _earlier(sizes, _REMOVING, directory.ticket or ""))
     columns = _merge_columns([part for part in parts if part.shards], options)
     classes = _merge_classes(parts) if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
     packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw")}
     packing |= {"mode": options.decoding.mode} | ({"read_as": options.read_as} if options.read_as else {})
-    manifest = Manifest(columns, shards, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
+    manifest = Manifest(columns, listed, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
     text = manifest.to_json()
     directory.check_manifest_size(MANIFEST, len(text))
-    if directory.ticket:
-        directory.write(directory.ticket + _CLOSING, lambda file: file.write(b"\n"))
-    directory.write(MANIFEST, lambda file: file.write(text))
-    directory.check_claim()
-    _tidy(directory, sizes.keys() - {shard.file for shard in shards})
+    _publish(directory, text)
+    _tidy(directory, sizes.keys() - {shard.file for shard in listed})
     if skipped:
         _log.warning("Packed %d rows to %s, and skipped %d bad ones.", manifest.rows, directory, skipped)
 
 
+def _publish(directory: Destination, manifest: bytes) -> None:
+    """pyarrow has no conditional write. But a late copy fails once a later writer has removed what it copies."""
+    name = directory.ticket + _CLOSING if directory.ticket else MANIFEST
+    directory.write(name, lambda file: file.write(manifest))
+    if directory.ticket:
+        directory.check_claim()
+        try:
+            directory.copy(name, MANIFEST, keep=False)
+        finally:
+            directory.check_claim()
+
+
+def _out_of_reach(directory: Destination, shards: list[ShardInfo], notices: list[str]) -> list[ShardInfo]:
+    """These shards, under other names where an earlier writer's request to remove one may still arrive."""
+    doomed: set[str] = set()
+    for notice in notices:
+        try:
+            doomed.update(directory.read(notice).decode().split())
+        except FileNotFoundError:  # Its writer has just finished, so it is no longer known what it removed.
+            doomed.update(shard.file for shard in shards)
+    prefix = f"{uuid.uuid4().int % 10**12}-"
+    for shard in shards:
+        if shard.file in doomed:
+            directory.copy(shard.file, prefix + shard.file)
+    return [replace(shard, file=prefix + shard.file) if shard.file in doomed else shard for shard in shards]
+
+
 def _tidy(directory: Destination, unlisted: set[str]) -> None:
-    """Remove what writers have left among these files."""
-    notices = {name for name in unlisted if name.endswith(_CLOSING) and _TICKET.match(name)}
-    shards = set(filter(SHARD_NAME.fullmatch, unlisted))
-    if notices and shards:
-        _log.warning("%s keeps %d unused shards, as an earlier writer may still be finishing.", directory, len(shards))
-    for name in (notices or shards) | {name for name in unlisted if name.startswith((RECEIPT, TEMPORARY))}:
-        directory.check_claim()  # A later writer may need this file.
+    """Remove what writers have left among these files. Their notices stay, since nobody knows that they are dead."""
+    shards = sorted(filter(SHARD_NAME.fullmatch, unlisted))
+    notices = [directory.ticket + _REMOVING] if shards and directory.ticket else []
+    for notice in notices:
+        directory.write(notice, lambda file: file.write("\n".join(shards).encode()))
+    for name in [*shards, *(name for name in unlisted if name.startswith((RECEIPT, TEMPORARY)))]:
+        if directory.ticket and not directory.has(directory.ticket):  # A later writer may need this file.
+            break
         directory.delete(name)
+    for notice in notices:  # Every request has been answered.
+        directory.delete(notice)
+    directory.check_claim()
 
 
 def _merge_columns(parts: Sequence[Part], options: PackOptions) -> list[Column]:

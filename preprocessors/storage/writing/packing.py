@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from preprocessors import files
 from preprocessors.storage.machine import usable_cores
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.progress import progress_bar
@@ -24,6 +25,7 @@ def pack(
     overwrite: bool = False,
     threads: int | None = None,
     progress: bool = True,
+    filesystem: files.FileSystem = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Write `source` to `path` as a packed dataset, and return `describe(path)`.
@@ -40,9 +42,12 @@ def pack(
         overwrite: Replace a dataset that is already there.
         threads: By default, one for each core that this process may use.
         progress: Show a progress bar.
+        filesystem: One of pyarrow's or fsspec's, which holds `source`, `path` and `image_folder`.
         **options: `columns`, `max_side`, `quality`, `raw`, `on_error` and the rest of `PackOptions`.
     """
     chosen = PackOptions.of(options)
+    source = files.mount(source, filesystem) if isinstance(source, str | os.PathLike) else source
+    path, image_folder = files.mount(path, filesystem), image_folder and files.mount(image_folder, filesystem)
     if threads is None:
         threads = usable_cores()
     if threads < 1:

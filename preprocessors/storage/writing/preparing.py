@@ -13,7 +13,7 @@ import xxhash
 from PIL import Image
 
 from preprocessors import files
-from preprocessors.errors import BadImage
+from preprocessors.errors import BadImage, Unreachable
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE
 from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.format.columns import ARRAY
@@ -59,6 +59,8 @@ def fetch(rows: Input, number: int, options: PackOptions) -> Row | Exception:
         row = rows.row(number)
     except NotARow as error:
         raise TypeError(f"Row {number}{rows.place} cannot be packed: {str(error).rstrip('.')}.") from error
+    except Unreachable:
+        raise
     except Exception as error:
         return error
     if missing := [name for name in (*options.columns, *options.shapes, *_declared(options)) if name not in row]:
