@@ -20,6 +20,7 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
 from preprocessors.pipeline.tracking.annotations import Annotations, as_text, rewrapped
 from preprocessors.storage import Source
+from preprocessors.storage.reading.source import Bundles
 
 ROW_ID = "row_id"
 _TINY_BYTES = 1 << 13
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     repeats: np.ndarray | None
     epoch: int
     key: int  # seeds what user code draws from
+    bundles: Bundles | None = None
 
 
 class Batch(NamedTuple):
@@ -60,7 +62,7 @@ class BatchMaker:
     def _make(self, request: Request, plan: Plan) -> Batch:
         pipe, source = self.pipe, self.source
         with timing.stage(timing.READ):
-            read = source.read(request.rows)
+            read = source.read_bundled(request.rows, request.bundles) if request.bundles else source.read(request.rows)
         pipe.check(read.bad, lambda position: source.name(request.rows[position]))
         skipped = {row.position: row.cause for row in read.bad}
 
@@ -130,7 +132,7 @@ class BatchMaker:
         """Columns without rows that have the shapes and types of any other batch, so that a model can take them."""
         for row in np.linspace(0, len(self.source) - 1, _STAND_INS).astype(np.int64)[:, None]:
             try:
-                columns = self._make(request._replace(rows=row, repeats=None), plan).columns
+                columns = self._make(request._replace(rows=row, repeats=None, bundles=None), plan).columns
             except BadRowError:
                 continue
             if len(columns[ROW_ID]):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from preprocessors import codecs, storage
+from preprocessors import codecs, files, storage
+from preprocessors.errors import all_rows_skipped
 from preprocessors.loader import ranks, state, stored_targets
-from preprocessors.loader.batches import BatchMaker
+from preprocessors.loader.batches import ROW_ID, BatchMaker
 from preprocessors.loader.crew import Budget
 from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import Padding
@@ -36,9 +37,6 @@ logger = logging.getLogger("tvprep")
 Transform = Callable[..., Any] | None
 TransformOrViews = Transform | Mapping[str, Callable[..., Any]]
 
-_WINDOW = 16
-_RANKS_TO_A_CACHE = 8
-
 
 class Loader:
     """Batches of a packed dataset or a folder of images, through a torchvision transform that is compiled.
@@ -50,8 +48,8 @@ class Loader:
         source: A packed dataset, a folder or a CSV manifest, as a path or a URI.
         transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         batch_size: Rows in a batch, for each rank.
-        shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. True means
-            "blocks" for a remote packed dataset that is larger than the cache.
+        shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
+            packed dataset that is larger than the cache, True mixes short runs of rows from all over it.
         seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
         columns: The image columns to transform, each with draws of its own.
         targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
@@ -73,7 +71,8 @@ class Loader:
         threads: The cores to use. By default, this rank's share of those available.
         processes: Whether Python code for single rows runs in forked processes rather than on threads.
         prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
-        cache_dir, cache_bytes, index_bytes, path_header, label_header, image_folder: As for `storage.open_source`.
+        cache_dir, cache_bytes, index_bytes, path_header, label_header, image_folder, filesystem: As for
+            `storage.open_source`.
         naming: How `TorchTrainer` passes on a preprocessor's output columns, id column and pinned epoch.
         batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
             `Pipeline`.
@@ -124,6 +123,7 @@ class Loader:
         path_header: str | None = None,
         label_header: str | None = None,
         image_folder: str | os.PathLike[str] | None = None,
+        filesystem: files.FileSystem = None,
         naming: Naming = Naming(),  # noqa: B008  (immutable)
     ) -> None:
         if not isinstance(source, str | os.PathLike):
@@ -148,8 +148,10 @@ class Loader:
         options["hook"], padding = hook, Padding.of(pad_to, pad_multiple)
         pipe = Pipeline(transform, batch_transform=batch_transform, seed=seed, **options)
         self._columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+        # Kept, so that a pickled Loader takes their mounts along.
+        self._paths = files.mount(source, filesystem), image_folder and files.mount(image_folder, filesystem)
         rows = storage.open_source(
-            source,
+            self._paths[0],
             columns=self._columns,
             classes=classes,
             decoding=pipe.decoding,
@@ -158,7 +160,7 @@ class Loader:
             index_bytes=index_bytes,
             path_header=path_header,
             label_header=label_header,
-            image_folder=image_folder,
+            image_folder=self._paths[1],
             file_columns=stored_targets.rasters_among(targets),
             on_error=on_error,
         )
@@ -179,7 +181,7 @@ class Loader:
         elif class_weights is not None:
             self._selection = Weighted(rows, indices, class_weights, label_column)
         else:
-            self._selection = Fixed(rows, indices, ascending=self._shuffle == "blocks")
+            self._selection = Fixed(rows, indices, ascending=self._shuffle in ("blocks", "runs"))
         rows = ResidentSource(rows, pipe.result_device) if resident else rows
         outputs = len(naming.pairs or self._columns)
         self._maker = BatchMaker(rows, pipe, options, outputs, label_column, annotations, padding, naming)
@@ -308,14 +310,22 @@ class Loader:
             budget = Budget(self._threads or ranks.default_threads(), self._processes, self._prefetch_bytes)
             prefetcher = Prefetcher(self._maker, schedule, budget)
         step = epoch.step_at(place.position)
+        source, none_kept = self._maker.source, not place.position
         try:
+            source.check_unchanged()
             while step:
                 batch = prefetcher.take(step)
                 self._maker.pipe.note_skipped(batch.skipped, self._maker.source.name)
                 self._place, step = place._replace(position=step.stop), step.next()
+                none_kept = none_kept and not len(batch.columns[ROW_ID])
+                if none_kept and not step:
+                    raise all_rows_skipped(f"{source.name(batch.skipped[0].position)}: {batch.skipped[0].cause}")
                 self._stats.handed_over(batch)
                 yield self._shaped(batch.columns)
                 self._stats.resumed(in_a_pass=True)
+            if isinstance(source, PackedSource) and not source.remote:
+                prefetcher.settle()  # Reading a shard at the moment that it is cut would end the process.
+            source.check_unchanged()
         except BaseException as error:
             if step or not isinstance(error, GeneratorExit):
                 prefetcher.stop(wait=not isinstance(error, KeyboardInterrupt))
@@ -342,9 +352,7 @@ class Loader:
         among, source = ranks.find_ranks(*self._whom), self._maker.source
         if self._last_schedule is None or self._last_schedule.ranks != among:
             seed = self._maker.pipe.seed = self._draw_seed(among) if self._seed is None else self._seed
-            blocks = (
-                Blocks(self._window or self._fitting_window(among), among.size) if self._shuffle == "blocks" else None
-            )
+            blocks = self._blocks(among)
             order = self._selection, bool(self._shuffle), blocks, source.shard_starts
             self._last_schedule = Schedule(*order, seed, among, self._batch_size, self._drop_last)
         return self._last_schedule
@@ -355,17 +363,15 @@ class Loader:
             return seed
         return ranks.agreed_seed(seed, "/".join(self._identity())) if ranks.in_group() else 0
 
-    def _fitting_window(self, among: ranks.Ranks) -> int:
-        """The cache has to hold the present window and the next, for each rank on the machine."""
-        source = self._maker.source
-        if not source.remote:
-            return _WINDOW
-        shards = self._cache_bytes * len(source.shard_starts) // max(1, source.nbytes)
-        return max(1, min(_WINDOW, shards // (3 * min(among.size, _RANKS_TO_A_CACHE))))
+    def _blocks(self, among: ranks.Ranks) -> Blocks | None:
+        setting = self._maker.source, among.size, self._cache_bytes, self._window
+        if self._shuffle == "runs":
+            return Blocks.of_runs(*setting, len(self._selection), self._batch_size)
+        return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
 
     def _identity(self) -> tuple[str, str]:
         """What a state must share with this Loader: the dataset, and the kind of order."""
-        order = {False: "sequential", True: "random", "blocks": "blocks"}[self._shuffle]
+        order = {False: "sequential", True: "random", "blocks": "blocks", "runs": "blocks"}[self._shuffle]
         return self._maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
 
     def _shaped(self, columns: dict[str, Any]) -> Any:
@@ -386,7 +392,7 @@ def _choose_shuffle(shuffle: bool | str, source: storage.Source, cache_bytes: in
     if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
         return shuffle
     if source.remote:
-        return "blocks" if source.nbytes > cache_bytes else True
+        return "runs" if source.nbytes > cache_bytes else True
     if source.nbytes > memory_bytes():
         logger.info("The dataset is larger than memory. If its disk is slow to seek, pass shuffle='blocks'.")
     return True

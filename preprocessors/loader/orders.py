@@ -1,5 +1,7 @@
 """The order in which an epoch visits its members. Each is a function from positions to members' places."""
 
+import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -45,3 +47,36 @@ class BlockShuffled:
             laid[inside] = start + permuted(laid[inside] - start, stop - start, digest(self._key, window))
         blocks = np.searchsorted(self._laid, laid, "right") - 1
         return self._firsts[blocks] + laid - self._laid[blocks]
+
+
+class RunShuffled(BlockShuffled):
+    """For rows that are costly to fetch one by one: its blocks are short runs, of which a window mixes very many.
+
+    It also tells which runs to fetch together. It knows only where runs start, so any source that can fetch a
+    stretch of rows will do.
+    """
+
+    def __init__(self, starts: np.ndarray, size: int, key: int, window: int, lanes: int) -> None:
+        super().__init__(starts, size, key, window, lanes)
+        self._cuts = np.union1d(self._laid, self._lanes)  # A run may be split between lanes.
+        windows, bundles = [np.array([size])], [np.array([len(self._cuts) - 1])]
+        for first, end in itertools.pairwise(np.searchsorted(self._cuts, np.union1d(self._lanes, [size])).tolist()):
+            # A lane's windows are equal, since a short last one would mix poorly.
+            count, each = -((first - end) // window), math.isqrt(min(window, end - first))
+            edges = first + np.arange(count * each) * (end - first) // (count * each)
+            bundles.append(edges)
+            windows.append(self._cuts[edges[::each]])
+        self._windows, self._bundles = np.unique(np.concatenate(windows)), np.unique(np.concatenate(bundles))
+
+    def bundles_at(self, positions: np.ndarray) -> list[np.ndarray]:
+        """Those of the windows that `positions` fall in: for each, the first and the end place of its runs."""
+        offsets, lanes = np.divmod(positions, len(self._lanes))
+        bundles = []
+        for window in np.unique(np.searchsorted(self._windows, self._lanes[lanes] + offsets, "right")).tolist():
+            first, end = np.searchsorted(self._bundles, np.searchsorted(self._cuts, self._windows[window - 1 :][:2]))
+            edges = self._bundles[first : end + 1]
+            cuts = self._cuts[edges[0] : edges[-1] + 1]
+            blocks = np.searchsorted(self._laid, cuts[:-1], "right") - 1
+            firsts = self._firsts[blocks] + cuts[:-1] - self._laid[blocks]
+            bundles += np.split(np.stack([firsts, firsts + np.diff(cuts)], axis=1), edges[1:-1] - edges[0])
+        return bundles

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
 
@@ -18,7 +19,6 @@ from preprocessors.storage import Source
 logger = logging.getLogger("tvprep")
 
 _EDITS_TO_WARN = 20
-_SHARDS_AHEAD = 2  # of a remote dataset that is not read by blocks
 
 
 class Prefetcher:
@@ -68,6 +68,10 @@ class Prefetcher:
         if crew:
             crew.stop(wait)
 
+    def settle(self) -> None:
+        """Wait for the batches that are in the making."""
+        futures.wait([future for _, future in self._queue])
+
     def __del__(self) -> None:
         self.stop()
 
@@ -98,12 +102,11 @@ class Prefetcher:
         """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""
         if (following := step.next()) or self.schedule.sampled or (self._watch and self._watch.code):
             return following
-        return self.schedule.epoch(step.epoch.number + 1).step_at(0)
+        return self.schedule.epoch(step.epoch.number + 1).step_ahead(self._maker.source)
 
 
 def _request(source: Source, schedule: Schedule, step: Step) -> Request:
-    if source.remote:
-        shards = schedule.blocks.window if schedule.blocks else _SHARDS_AHEAD
-        source.will_need(step.rows_soon(shards * len(source) // len(source.shard_starts)))
     number = step.epoch.number
-    return Request(*step.rows(), number, hash((schedule.seed, number, step.start, schedule.ranks.rank)))
+    return Request(
+        *step.rows(), number, hash((schedule.seed, number, step.start, schedule.ranks.rank)), step.announce(source)
+    )

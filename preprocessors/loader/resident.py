@@ -10,6 +10,7 @@ import torch
 
 from preprocessors.images import ADDRESS, Pixels
 from preprocessors.storage import Rows, Source
+from preprocessors.storage.reading.source import Bundles
 
 _CHUNK_BYTES = 64 << 20
 
@@ -47,7 +48,12 @@ class ResidentSource(Source):
                 yield column, first + read.kept, images
 
     def read(self, rows: np.ndarray) -> Rows:
-        read = self._source.read(rows)
+        return self._resident(rows, self._source.read(rows))
+
+    def read_bundled(self, rows: np.ndarray, bundles: Bundles) -> Rows:
+        return self._resident(rows, self._source.read_bundled(rows, bundles))
+
+    def _resident(self, rows: np.ndarray, read: Rows) -> Rows:
         for column, images in read.images.items():
             assert isinstance(images, Pixels)
             views = images.views.copy()
@@ -56,6 +62,9 @@ class ResidentSource(Source):
                 raise RuntimeError("The dataset was repaired after it was copied to the GPU. Make a new Loader.")
             read.images[column] = replace(images, views=views, owner=self._memory, device=self._device)
         return read
+
+    def check_unchanged(self) -> None:
+        self._source.check_unchanged()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ResidentSource, (self._source, self._device)

@@ -4,6 +4,7 @@ An epoch is one sequence of rows for all ranks. A step covers the next stretch o
 `size`-th position. So one number says how far all ranks have come, whatever their count or batch size.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,8 +14,15 @@ from preprocessors.loader import orders
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.selection import Members, Sampled, Selection
 from preprocessors.ops.dice import digest
+from preprocessors.storage.reading.source import Bundles, Source
 
 _HINTS = 256
+_SHARDS_AHEAD = 2  # of a remote dataset that is not read by blocks
+_WINDOW = 16  # shards
+_RANKS_TO_A_CACHE = 8
+# A batch of 256 from this many runs has nine tenths of the classes that a full shuffle gives it, at the worst.
+_LEAST_RUNS, _RUNS_TO_A_ROW = 1024, 4
+_MOST_WINDOW_BYTES = 2 << 30  # The first batch waits for a whole window.
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,25 @@ class Epoch:
     members: Members
     order: orders.Order
     pace: Pace
+    blocks: "Blocks | None" = None
 
     def step_at(self, start: int) -> "Step | None":
         stop = start + self.pace.stride(self.members.size - start)
         return Step(self, start, stop) if self.pace.share(start, stop) else None
+
+    def step_ahead(self, source: Source) -> "Step | None":
+        """The first step, to make before this epoch is asked for. Where that would fetch much, only its window is."""
+        step = self.step_at(0)
+        if step is None or not (self.blocks and self.blocks.run):
+            return step
+        source.will_need_bundles(self.bundles(self.pace.share(0, step.stop)[:1]))
+        return None
+
+    def bundles(self, positions: range) -> Bundles:
+        assert isinstance(self.order, orders.RunShuffled) and self.blocks
+        bundles = self.order.bundles_at(np.arange(positions.start, positions.stop, positions.step))
+        last = np.array([0, 1])  # An end has no member, but the place before it has.
+        return Bundles([self.members.at(places - last)[0] + last for places in bundles], self.blocks.lanes)
 
     def is_over_at(self, position: int) -> bool:
         """For every rank."""
@@ -82,6 +105,21 @@ class Step(NamedTuple):
         share = self.epoch.pace.share(self.stop, self.epoch.members.size)
         return self._at(share[: count : max(1, count // _HINTS)])[0]
 
+    def announce(self, source: Source) -> Bundles | None:
+        """Tell a remote source what it will soon be asked for. Returns this step's bundles, if the order has any."""
+        blocks = self.epoch.blocks
+        if not source.remote:
+            return None
+        if blocks is None or not blocks.run:
+            shards = blocks.window if blocks else _SHARDS_AHEAD
+            source.will_need(self.rows_soon(shards * len(source) // len(source.shard_starts)))
+            return None
+        share, size = self.epoch.pace.share, self.epoch.members.size
+        now, in_a_run = share(self.start, self.stop), blocks.run * min(1, size / len(source))
+        ahead = len(now) + int(blocks.window * in_a_run)
+        source.will_need_bundles(self.epoch.bundles(share(self.start, size)[: ahead : max(1, ahead // _HINTS)]))
+        return self.epoch.bundles(now)
+
     def _at(self, positions: range) -> tuple[np.ndarray, np.ndarray | None]:
         return self.epoch.members.at(self.epoch.order(np.arange(positions.start, positions.stop, positions.step)))
 
@@ -89,8 +127,31 @@ class Step(NamedTuple):
 class Blocks(NamedTuple):
     """What a block-shuffled order depends on, besides the seed."""
 
-    window: int
+    window: int  # how many blocks are mixed at a time
     lanes: int
+    run: int = 0  # the rows in a block, or 0 for whole shards
+
+    @classmethod
+    def of_shards(cls, source: Source, ranks: int, cache_bytes: int, window: int | None) -> "Blocks":
+        fitting = _share_of(cache_bytes * len(source.shard_starts) // max(1, source.nbytes), ranks)
+        return cls(window or (max(1, min(_WINDOW, fitting)) if source.remote else _WINDOW), ranks)
+
+    @classmethod
+    def of_runs(
+        cls, source: Source, ranks: int, cache_bytes: int, window: int | None, members: int, batch_size: int
+    ) -> "Blocks":
+        """Runs as long as a good mix allows, since each takes a request or two. `window` is in shards."""
+        room = min(_share_of(cache_bytes, ranks), _MOST_WINDOW_BYTES) * len(source) // source.nbytes
+        room = max(1, window * len(source) // len(source.shard_starts) if window else room)
+        lane = max(1, members // ranks)
+        rows = lane // math.ceil(lane / room)  # in each of a lane's windows
+        run = max(1, rows // max(_LEAST_RUNS, _RUNS_TO_A_ROW * batch_size))
+        return cls(room // run, ranks, run)
+
+
+def _share_of(cache: int, ranks: int) -> int:
+    """The cache has to hold the last window, the present one and the next, for each rank on the machine."""
+    return cache // (3 * min(ranks, _RANKS_TO_A_CACHE))
 
 
 @dataclass
@@ -120,11 +181,16 @@ class Schedule:
             key = digest(self.seed, number, "rows", self.ranks.rank if self.sampled else 0)
             members = self.selection.members(number, key)
             order = self._order(members, digest(self.seed, number, "order"), blocks)
-            self._latest = (number, blocks), Epoch(number, members, order, self.pace)
+            self._latest = (number, blocks), Epoch(number, members, order, self.pace, blocks)
         return self._latest[1]
 
     def _order(self, members: Members, key: int, blocks: Blocks | None) -> orders.Order:
         if blocks is None:
             return orders.shuffled(members.size, key) if self.shuffle else orders.sequential
-        starts = self.block_starts if members.rows is None else np.searchsorted(members.rows, self.block_starts)
-        return orders.BlockShuffled(starts, members.size, key, *blocks)
+        starts = self.block_starts
+        if blocks.run:
+            end = members.size if members.rows is None else int(members.rows.max(initial=0)) + 1
+            starts = np.union1d(starts, np.arange(0, end, blocks.run))
+        starts = starts if members.rows is None else np.searchsorted(members.rows, starts)
+        kind = orders.RunShuffled if blocks.run else orders.BlockShuffled
+        return kind(starts, members.size, key, blocks.window, blocks.lanes)

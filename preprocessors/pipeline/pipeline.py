@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from preprocessors import codecs, timing
+from preprocessors import codecs, files, timing
 from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
@@ -69,6 +69,7 @@ class Pipeline:
             image whose targets could be in either frame.
         draft: Decode large JPEGs at a reduced scale. Faster, and no longer exact.
         max_pixels: A file whose header claims more is a bad row.
+        filesystem: One of pyarrow's or fsspec's, which holds the paths among the samples and their targets.
         on_error: "raise", or "skip" to leave bad rows out, log them and count them in `skipped`.
         callable_layout: What a function that opens the transform receives of an HWC array: "CHW", "HWC",
             or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
@@ -79,6 +80,7 @@ class Pipeline:
     targets: Mapping[str, Declaration] | None = None
     hook: Hook | None = None
     exif: bool | None = None
+    filesystem: str | None = None  # as `files.root_of` gives it
     _kernels = True
 
     def __init__(
@@ -98,6 +100,7 @@ class Pipeline:
         exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = codecs.Decoding.max_pixels,
+        filesystem: files.FileSystem = None,
         on_error: str = "raise",
         callable_layout: str | None = "CHW",
     ) -> None:
@@ -114,6 +117,7 @@ class Pipeline:
             raise TypeError(f"seed must be an integer or None, not {seed!r}.")
         self.transform, self.batch_transform = transform, batch_transform
         self.seed, self.device, self.layout, self.threads = seed, torch.device(device), layout, threads
+        self.filesystem = files.root_of(filesystem)
         self.on_error, self.callable_layout, self.decoder = on_error, callable_layout, decoder
         self.channels_last = memory_format == torch.channels_last
         self.decoding = codecs.Decoding(mode, True if exif is None else exif, draft, max_pixels)
@@ -348,7 +352,8 @@ class Pipeline:
             execution.report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
             execution.plan = plan.after_first_step
             return stored_layout.run_first(plan, samples, execution.name, self.callable_layout)
-        groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
+        with files.reading_from(self.filesystem):
+            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
         execution.report(unread)
         return groups
 
@@ -356,7 +361,7 @@ class Pipeline:
         """Have `execution` take `extras` along, if there are any. Returns the sources whose targets can be read."""
         if not (extras.read or extras.record or extras.replay is not None or self.hook):
             return sources
-        with timing.stage(timing.TARGETS):
+        with timing.stage(timing.TARGETS), files.reading_from(self.filesystem):
             trails, bad = along.begin(extras, sources, self.decoding, self.exif)
         along.attach(execution, trails, self.hook)
         return execution.dropping(sources, bad)

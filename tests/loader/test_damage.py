@@ -3,11 +3,10 @@
 import json
 import os
 import pickle
-import random
+import shutil
 import signal
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pyarrow as pa
@@ -22,40 +21,87 @@ from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import Manifest
 from preprocessors.storage.format.shards import Shard, write_shard
 from preprocessors.storage.reading import mapping
+from preprocessors.storage.reading.changes import ChangeWatch
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import encoded, noise, train
-from tests.storage.drawn import flip_byte_of, raw_images, shards
+from tests.storage.drawn import flip_byte_of, shards
 
 PHOTOS = [encoded(noise(120, 160, seed=i), "JPEG") for i in range(12)]
-linux = pytest.mark.skipif(sys.platform != "linux", reason="bus errors are caught only on Linux")
 
 
-@linux
-@pytest.mark.parametrize("lost", [1, 5000, 1 << 30])
-@pytest.mark.parametrize(
-    "last, options", [(v2.Identity(), {}), (torch.neg, {}), (v2.Identity(), {"device": "cuda", "on_error": "skip"})]
-)
-def test_a_shard_that_is_cut_while_mapped_is_refused_by_name(tmp_path, lost, last, options):
-    (shard,) = shards(packed(PHOTOS, tmp_path))
-    loader = Loader(tmp_path, v2.Compose([v2.CenterCrop(4), last]), batch_size=1, threads=1, **options)
-    batches = iter(loader)
-    take(batches, 2)
-    os.truncate(shard, max(0, shard.stat().st_size - lost))
-    with pytest.raises(DatasetError, match=f"{shard.name} was cut off"):
-        list(batches)
+def write_over(shard, data):
+    with open(shard, "r+b") as file:
+        file.write(data)
 
 
-@linux
-@pytest.mark.parametrize("lost", [1, 1 << 30])
-def test_a_cut_between_reading_rows_and_using_them_is_noticed(tmp_path, lost):
-    (shard,) = shards(packed(PHOTOS, tmp_path, raw=True))
-    with pytest.raises(DatasetError, match="was cut off"), mapping.confirming_reads():
-        rows = storage.open_source(tmp_path).read(np.arange(12))
-        os.truncate(shard, max(0, shard.stat().st_size - lost))
-        raw_images(rows.images["image"])
+def flip_keeping_the_time(shard, other):
+    before = shard.stat()
+    write_over(shard, shard.read_bytes().replace(np.int64(LABEL).tobytes(), bytes(8)))
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@linux
+LABEL = 0x0123456789
+CHANGES = {
+    "copied over": lambda shard, other: shutil.copyfile(other, shard),
+    "written over": lambda shard, other: write_over(shard, other.read_bytes()),
+    "renamed over": lambda shard, other: os.replace(shutil.copy(other, f"{other}.copy"), shard),
+    "one label": flip_keeping_the_time,
+    "cut by a byte": lambda shard, _: os.truncate(shard, shard.stat().st_size - 1),
+    "emptied": lambda shard, _: os.truncate(shard, 0),
+}
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """Two shards of one size."""
+    return shards(packed([(noise(40, 40, seed=i), LABEL + i) for i in range(8)], tmp_path, raw=True, shard_bytes=19000))
+
+
+@pytest.fixture
+def no_looks(monkeypatch):
+    """As in a loop too fast to look at every batch's shards."""
+    monkeypatch.setattr(ChangeWatch, "has_looks_left", lambda _: False)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("last", [None, torch.neg])
+def test_a_shard_that_changes_between_passes_is_refused_by_name(tmp_path, twins, no_looks, change, last):
+    loader, whole = Loader(tmp_path, last, batch_size=2, on_error="skip"), twins[0].read_bytes()
+    expected = pixels(loader)
+    CHANGES[change](*twins)
+    with pytest.raises(DatasetError, match=f"{twins[0].name} was cut off or written over"):
+        next(iter(loader))
+    twins[0].unlink()
+    twins[0].write_bytes(whole)
+    assert pixels(loader) == expected
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_before_or_after_a_read_is_noticed(tmp_path, twins, change):
+    source = storage.open_source(tmp_path)
+    with pytest.raises(DatasetError, match="written over"), mapping.confirming_reads():
+        source.read(np.arange(8))
+        CHANGES[change](*twins)
+    with pytest.raises(DatasetError, match="written over"):
+        source.read(np.arange(8))
+
+
+def test_another_shards_rows_are_never_given(tmp_path, twins, no_looks):
+    source = storage.open_source(tmp_path)
+    source.read(np.arange(8))
+    CHANGES["written over"](*twins)
+    with pytest.raises(DatasetError, match="written over"):
+        source.read(np.arange(8))
+
+
+def test_a_shard_that_is_only_touched_linked_or_removed_goes_on_serving(tmp_path, twins):
+    loader = Loader(tmp_path, batch_size=2)
+    expected = pixels(loader)
+    for harmless in (os.utime, lambda shard: os.link(shard, tmp_path / "backup"), os.remove):
+        harmless(twins[0])
+        assert pixels(loader) == expected
+
+
 def test_a_cut_while_verifying_is_reported(tmp_path, monkeypatch):
     (shard,), damaged = shards(packed(PHOTOS, tmp_path)), Shard.damaged
     monkeypatch.setattr(Shard, "damaged", lambda *arguments: os.truncate(shard, 0) or damaged(*arguments))
@@ -63,42 +109,25 @@ def test_a_cut_while_verifying_is_reported(tmp_path, monkeypatch):
     assert f"{shard.name} was cut off" in problem
 
 
-@linux
-@pytest.mark.parametrize("raw", [False, True])
-def test_copying_over_a_dataset_in_use_never_gives_wrong_pixels(tmp_path, raw):
-    (shard,), rng = shards(packed(PHOTOS, tmp_path, raw=raw)), random.Random(0)
-    options, whole = {"batch_size": 6, "seed": 0, "threads": 3, "on_error": "skip"}, shard.read_bytes()
-    crop = v2.CenterCrop(100)
-    expected = pixels(Loader(tmp_path, crop, **options))
-    for _ in range(15):
-        loader = Loader(tmp_path, crop, **options)
-        copier = threading.Timer(rng.uniform(0, 0.004), shard.write_bytes, [whole])
-        copier.start()
-        try:
-            while copier.is_alive():
-                assert pixels(loader) == expected
-            assert pixels(loader) == expected
-        except DatasetError as error:
-            assert shard.name in str(error)
-        finally:
-            copier.join()
-
-
-@linux
-def test_any_other_bus_error_still_ends_the_program(dataset, tmp_path):
+def test_bus_errors_are_left_to_the_program(tmp_path, twins):
     (tmp_path / "other").write_bytes(bytes(9000))
     script = f"""
 import faulthandler, os, numpy, preprocessors
-batches = iter(preprocessors.Loader({str(dataset)!r}, batch_size=1))
-next(batches)
+loader = preprocessors.Loader({str(tmp_path)!r}, batch_size=1)
+list(loader)
 faulthandler.enable()
-list(batches)
-other = numpy.memmap("{tmp_path}/other")
-os.truncate("{tmp_path}/other", 0)
+os.truncate({str(twins[0])!r}, 0)
+try:
+    list(loader)
+except preprocessors.storage.DatasetError:
+    print("refused", flush=True)
+other = numpy.memmap("other")
+os.truncate("other", 0)
 other.sum()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100, cwd=tmp_path)
     assert run.returncode == -signal.SIGBUS and "Fatal Python error: Bus error" in run.stderr
+    assert run.stdout == "refused\n"
 
 
 def test_a_damaged_seek_index_is_a_bad_row(tmp_path):

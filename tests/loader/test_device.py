@@ -1,5 +1,6 @@
 """Without a GPU these run under Triton's interpreter, on CPU tensors."""
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -37,9 +38,9 @@ def test_batches_are_on_the_device_and_match_the_cpus(storage, last, options, re
 def test_resident_pixels_are_a_copy(tmp_path):
     path = packed([(noise(6, 6, seed=i), i) for i in range(2)], tmp_path, raw=True)
     loader = Loader(path, batch_size=2, device="cuda", resident=True)
-    with next(path.glob("*.arrow")).open("r+b") as shard:
-        shard.seek(shard.read().index(noise(6, 6).tobytes()))
-        shard.write(bytes(108))
+    source = loader._maker.source
+    copied, mapped = (each.read(np.arange(2)).images["image"].views[:, 0] for each in (source, source._source))
+    assert set(copied).isdisjoint(mapped)
     assert (images(loader)[0].cpu().permute(1, 2, 0).numpy() == noise(6, 6)).all()
 
 

@@ -132,12 +132,12 @@ def test_a_sampler_is_told_the_epoch_unless_the_caller_tells_it(dataset):
 
 
 @pytest.mark.parametrize("last", [None, torch.clone])
-def test_a_remote_dataset_larger_than_the_cache_is_read_by_blocks(s3, folder, dataset, tmp_path, last):  # noqa: F811
+def test_a_remote_dataset_is_read_by_blocks_that_fit_the_cache(s3, folder, dataset, tmp_path, last):  # noqa: F811
     uri = packed(folder, s3("packed"), shard_bytes=6000)
     room = storage.describe(uri)["bytes"] // 2
-    options = {"batch_size": 4, "seed": 0, "threads": 2}
-    remote = Loader(uri, last, shuffle=True, cache_dir=tmp_path, cache_bytes=room, **options)
-    assert pixels(remote) == pixels(Loader(dataset, last, shuffle="blocks", window=1, **options))
+    options = {"batch_size": 4, "seed": 0, "threads": 2, "shuffle": "blocks"}
+    remote = Loader(uri, last, cache_dir=tmp_path, cache_bytes=room, **options)
+    assert pixels(remote) == pixels(Loader(dataset, last, window=1, **options))
 
 
 def test_threads_follow_the_quota_and_the_local_ranks(tmp_path, monkeypatch):

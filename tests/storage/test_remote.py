@@ -92,6 +92,16 @@ def test_a_damaged_copy_is_fetched_again(remote, tmp_path):
     check(storage.open_source(remote, cache_dir=tmp_path), [0])
 
 
+@pytest.mark.parametrize("size", [0, 100, None])
+def test_a_copy_that_changes_in_the_cache_is_fetched_again(remote, tmp_path, size):
+    source = storage.open_source(remote, cache_dir=tmp_path)
+    check(source, [0])
+    (copy,) = tmp_path.glob("*.shard")
+    for reader in (source, storage.open_source(remote, cache_dir=tmp_path)):
+        copy.write_bytes(bytes(copy.stat().st_size if size is None else size))
+        check(reader, [0])
+
+
 def test_a_cut_remote_shard_is_refused_by_name(remote, tmp_path):
     source = storage.open_source(remote, cache_dir=tmp_path / "cache")
     shard = shards(pack(ROWS, tmp_path / "local", shard_bytes=2500))[0]

@@ -14,8 +14,8 @@ from preprocessors.storage.format.native import call_hash, copy, load_int32, loa
 PARENT, SCALE, BITS, IS_OFFSETS = range(4)
 # Columns of a shard's table, which has a line per step. Offsets may not exceed LIMIT.
 ADDRESS, ITEMS, LIMIT = range(3)
-# Its extra, last line.
-CHECKSUMS, VERIFIED, LAST_BYTE = range(3)
+# Its extra, last line. MARK is the address of two numbers: where the shard has part of its digest, and that part.
+CHECKSUMS, VERIFIED, MARK = range(3)
 # What `gather` says of a row.
 GOOD, NO_SUCH_ROW, NOT_MAPPED, DAMAGED, NO_IMAGE, TOO_LARGE = range(6)
 TEXT = -1  # in place of a count of items
@@ -91,11 +91,13 @@ def checksums(steps: np.ndarray, tables: np.ndarray, rows: np.ndarray, hasher: i
 
 
 @brief_kernel
-def first_cut(tables: np.ndarray, last_line: int) -> int:
-    """The first of these shards that no longer ends as an Arrow file does, or -1. A table may be 0, for no shard."""
+def first_replaced(tables: np.ndarray, last_line: int) -> int:
+    """The first of these shards that has lost its digest, or -1. A table may be 0, for no shard."""
     for i in range(len(tables)):
-        if tables[i] and not load_uint8(_entry(tables[i], last_line, LAST_BYTE)):
-            return i
+        if tables[i]:
+            mark = _entry(tables[i], last_line, MARK)
+            if load_int64(load_int64(mark)) != load_int64(mark + 8):
+                return i
     return -1
 
 

@@ -4,7 +4,9 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,12 +14,15 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.manifest import ShardInfo, check_size
-from preprocessors.storage.format.shards import fetch_failed, open_file
+from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.manifest import DatasetError, ShardInfo, check_size
+from preprocessors.storage.format.shards import Shard, fetching, open_file, read_whole
 
 _COPY = "[0-9a-f]" * 32 + ".shard"
 _DOWNLOAD = "[0-9a-f]" * 2 + ".download"
 _REQUEST_BYTES = 32 << 20
+
+Write = Callable[[pa.NativeFile], object]
 
 
 class ShardCache:
@@ -28,24 +33,90 @@ class ShardCache:
         default = Path(os.environ.get("TVPREP_CACHE_DIR") or f"{home}/tvprep", "shards")
         self._folder = Path(folder or default).expanduser().absolute()
         self._directory, self._capacity = directory, capacity
+        self._source = str(directory)  # without its mount's name, which differs among ranks
         self._coming: set[ShardInfo] = set()
 
-    def open(self, shard: ShardInfo) -> pa.NativeFile:
-        """The shard, mapped. The map stays valid if the copy is evicted."""
-        path = self._path(shard)
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def open(self, shard: ShardInfo, layout: Layout, write: Write | None = None) -> Shard:
+        """The shard, mapped. The map stays valid if the copy is evicted.
+
+        `write` makes a shard that the store does not have as one file. Its `bytes` are then an estimate.
+        """
+        for is_last_try in (False, True):  # The damage may be in the copy alone.
+            data, stamp = self._map(shard, write)
+            try:
+                info = replace(shard, bytes=max(data.size, 8 * shard.rows + 1)) if write else shard
+                opened = Shard(data, self._directory, info, layout)
+                break
+            except DatasetError:
+                self.discard(shard)
+                if is_last_try:
+                    raise
+        opened.stamp = stamp
+        return opened
+
+    def use(self, shard: Shard) -> bool:
+        """Mark its copy as just used, and say whether the map can still be trusted. If not, open it again."""
+        now = self._touch(shard.info)
+        if now and shard.stamp and now[0] == shard.stamp[0] and now != shard.stamp:
+            self.discard(shard.info)
+            return False
+        return True
+
+    def holds(self, shard: ShardInfo) -> bool:
+        return os.path.exists(self._path(shard))
+
+    def discard(self, shard: ShardInfo) -> None:
+        Path(self._path(shard)).unlink(missing_ok=True)
+
+    def prefetch(
+        self, shards: Sequence[ShardInfo], fetch: Callable[[ShardInfo], object] | None = None, at_once: int = 1
+    ) -> None:
+        """Download, in the background, as many of these as leave a quarter of the cache to other shards."""
+        room, wanted = self._capacity * 3 // 4, []
+        for shard in shards:
+            room -= shard.bytes
+            if room >= 0 and shard not in self._coming and not self._touch(shard):
+                wanted.append(shard)
+        self._coming.update(wanted)
+        for first in range(min(at_once, len(wanted))):
+            arguments = wanted[first::at_once], fetch or self._map
+            threading.Thread(target=self._fetch, args=arguments, name="tvprep-fetch").start()
+
+    def _fetch(self, shards: list[ShardInfo], fetch: Callable[[ShardInfo], object]) -> None:
+        # The read that needs a shard tries again, and reports the failure.
+        with contextlib.suppress(Exception):
+            for shard in shards:
+                if threading.main_thread().is_alive():
+                    fetch(shard)
+        self._coming.difference_update(shards)
+
+    def _path(self, shard: ShardInfo) -> str:
+        return f"{self._folder}/{xxhash.xxh3_128_hexdigest(f'{self._source}/{shard.file}'.encode())}.shard"
+
+    def _touch(self, shard: ShardInfo) -> tuple[int, ...] | None:
+        """The copy's stamp, if there is one. Use shows in its time of access, so that writing shows in the other."""
+        try:
+            status = os.stat(path := self._path(shard))
+            with contextlib.suppress(PermissionError):  # It is another user's.
+                os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _map(self, shard: ShardInfo, write: Write | None = None) -> tuple[pa.Buffer, tuple[int, ...] | None]:
+        path = Path(self._path(shard))
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # The store may keep the data from other users.
         # 256 locks serve all shards, because a lock file cannot safely be removed.
         download = self._folder / f"{path.name[:2]}.download"
         with FileLock(download.with_suffix(".lock")):
             with contextlib.suppress(FileNotFoundError):
-                if path.stat().st_size == shard.bytes:
-                    return pa.memory_map(str(path))
+                return read_whole(pa.memory_map(str(path))), self._touch(shard)
             try:
-                self._download(shard, download)
-                file = pa.memory_map(str(download))
+                self._download(shard, download, write)
+                data = read_whole(pa.memory_map(str(download)))
                 with FileLock(self._folder / "room.lock"):
                     download.replace(path)
-                return file
+                return data, self._touch(shard)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     remedy = "Make room, lower cache_bytes, or set cache_dir."
@@ -54,56 +125,30 @@ class ShardCache:
             finally:
                 download.unlink(missing_ok=True)
 
-    def touch(self, shard: ShardInfo) -> bool:
-        """Mark the copy as just used, and say whether there is one."""
-        try:
-            os.utime(self._path(shard))
-        except FileNotFoundError:
-            return False
-        return True
-
-    def holds(self, shard: ShardInfo) -> bool:
-        return self._path(shard).exists()
-
-    def discard(self, shard: ShardInfo) -> None:
-        self._path(shard).unlink(missing_ok=True)
-
-    def prefetch(self, shards: Sequence[ShardInfo]) -> None:
-        """Download, in the background, as many of these as leave half of the cache to shards in use."""
-        room, wanted = self._capacity // 2, []
-        for shard in shards:
-            room -= shard.bytes
-            if room >= 0 and shard not in self._coming and not self.touch(shard):
-                wanted.append(shard)
-        if wanted:
-            self._coming.update(wanted)
-            threading.Thread(target=self._fetch, args=(wanted,), name="tvprep-fetch").start()
-
-    def _fetch(self, shards: list[ShardInfo]) -> None:
-        # The read that needs a shard tries again, and reports the failure.
-        with contextlib.suppress(Exception):
-            for shard in shards:
-                if threading.main_thread().is_alive():
-                    self.open(shard).close()
-        self._coming.difference_update(shards)
-
-    def _path(self, shard: ShardInfo) -> Path:
-        return self._folder / f"{xxhash.xxh3_128_hexdigest(f'{self._directory.path}/{shard.file}'.encode())}.shard"
-
-    def _download(self, shard: ShardInfo, target: Path) -> None:
-        with open_file(self._directory, shard) as remote, open(target, "wb") as file:
-            check_size(self._directory, shard, remote.size())
+    def _download(self, shard: ShardInfo, target: Path, write: Write | None) -> None:
+        with pa.OSFile(str(target), "w") as file:
             with FileLock(self._folder / "room.lock"):
-                file.truncate(shard.bytes)  # so that others count it from now on
+                os.truncate(target, shard.bytes)  # so that others count it from now on
                 self._evict()
-            while data := self._next_piece(remote, shard):
-                file.write(data)
+            if write is None:
+                self._copy(shard, file)
+            else:
+                write(file)
+            os.truncate(target, size := file.tell())
+        if size > shard.bytes:
+            with FileLock(self._folder / "room.lock"):
+                self._evict()
 
-    def _next_piece(self, remote: pa.NativeFile, shard: ShardInfo) -> pa.Buffer:
-        try:
-            return remote.read_buffer(_REQUEST_BYTES)
-        except OSError as error:
-            raise fetch_failed(self._directory, shard, error) from error
+    def _copy(self, shard: ShardInfo, file: pa.NativeFile) -> None:
+        with open_file(self._directory, shard) as remote:
+            with fetching(self._directory, shard):
+                check_size(self._directory, shard, remote.size())
+            while True:
+                with fetching(self._directory, shard):
+                    data = remote.read_buffer(_REQUEST_BYTES)
+                if not data:
+                    return
+                file.write(data)
 
     def _evict(self) -> None:
         total, copies = 0, []
@@ -117,7 +162,7 @@ class ShardCache:
         for path in self._folder.glob(_COPY):
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
-                copies.append((status.st_mtime_ns, status.st_size, path))
+                copies.append((status.st_atime_ns, status.st_size, path))
                 total += status.st_size
         for _, size, path in sorted(copies):
             if total <= self._capacity:

@@ -14,11 +14,11 @@ import pyarrow as pa
 from preprocessors.storage.format import kernels
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import Layout
-from preprocessors.storage.format.manifest import DatasetError, Manifest
-from preprocessors.storage.format.shards import Shard, cut_while_open, open_file, read_whole
+from preprocessors.storage.format.manifest import Manifest
+from preprocessors.storage.format.shards import Shard, changed_while_open, open_file, read_whole
 from preprocessors.storage.machine import memory_bytes
-from preprocessors.storage.reading import bus_errors
 from preprocessors.storage.reading.cache import ShardCache
+from preprocessors.storage.reading.changes import ChangeWatch
 
 _MOST_MAPS = 16384  # a quarter of what Linux allows a process by default
 _checks: ContextVar[list[Callable[[], None]]] = ContextVar("checks")
@@ -26,7 +26,7 @@ _checks: ContextVar[list[Callable[[], None]]] = ContextVar("checks")
 
 @contextlib.contextmanager
 def confirming_reads() -> Iterator[None]:
-    """Images are views of mapped files. Read and use them within this, which raises if a file was cut meanwhile."""
+    """Images are views of mapped files. Read and use them within this, which raises if a file changed meanwhile."""
     checks: list[Callable[[], None]] = []
     token = _checks.set(checks)
     try:
@@ -42,44 +42,72 @@ class Mapped(NamedTuple):
 
     shards: dict[int, Shard]
     tables: np.ndarray  # for each shard of the dataset, its `address` or 0
+    starts: np.ndarray  # the first row of each, and then the number of rows
 
 
 class Mapper:
     def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache | None) -> None:
         self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
-        self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64))
+        self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64), manifest.starts)
         self._fits_in_memory = manifest.nbytes < memory_bytes() // 2
+        self._watch = None if cache else ChangeWatch(directory, manifest.shards, layout)
+
+    def for_reading(self, rows: np.ndarray) -> Mapped:
+        """Local shards are mapped only once `gather` has missed them. Looks for changes now, and after use."""
+        if self._watch is None:
+            return self.including(self.shards_of(rows))
+        if self._watch.has_looks_left():
+            numbers = self.shards_of(rows)
+            self._watch.spend(2 * len(numbers))
+            self.check_unchanged(numbers)
+            _checks.get([]).append(partial(self.check_unchanged, numbers))
+        return self.current
+
+    def check_unchanged(self, numbers: Iterable[int]) -> None:
+        if self._watch and (renewed := self._watch.renewed(numbers)):
+            self._replace(renewed, {})  # Another file may have taken the name.
+
+    def shards_of(self, rows: np.ndarray) -> list[int]:
+        """In the order of their first use."""
+        starts = self.current.starts
+        numbers = dict.fromkeys((starts.searchsorted(rows, "right") - 1).tolist())
+        if -1 in numbers or len(self._infos) in numbers:
+            raise IndexError(f"Rows {min(rows)} to {max(rows)} are not all among the {starts[-1]} of the dataset.")
+        return list(numbers)
 
     def including(self, numbers: Iterable[int]) -> Mapped:
-        known = self.current.shards
-        needed = {number: known.get(number) or self._open(number) for number in numbers}
-        if self._cache:
-            for number in needed:
-                self._cache.touch(self._infos[number])
+        known, needed = self.current.shards, {}
+        for number in numbers:
+            shard = known.get(number)
+            needed[number] = shard if shard and (not self._cache or self._cache.use(shard)) else self._open(number)
         current = self.current  # Other threads may have added some meanwhile.
         if all(current.shards.get(number) is shard for number, shard in needed.items()):
             return current
+        return self._replace(self._surplus(list(current.shards), len(needed)), needed)
+
+    def _replace(self, dropped: list[int], added: dict[int, Shard]) -> Mapped:
+        current = self.current
         shards, tables = current.shards.copy(), current.tables.copy()
-        for number in self._surplus(list(shards), len(needed)):
-            del shards[number]
+        for number in dropped:
+            shards.pop(number, None)
             tables[number] = 0
-        for number, shard in needed.items():
+        for number, shard in added.items():
             shards[number], tables[number] = shard, shard.address
-        self.current = mapped = Mapped(shards, tables)
+        self.current = mapped = Mapped(shards, tables, current.starts)
         return mapped
 
     def confirm(self, mapped: Mapped, places: np.ndarray) -> None:
-        """Raise if the shard of any row in `gather`'s `places` is cut: now, and again after `confirming_reads`."""
-        self._refuse_cut(mapped, places)
-        _checks.get([]).append(partial(self._refuse_cut, mapped, places))
+        """Raise if another shard was written over that of any row in `gather`'s `places`: now, and after use.
 
-    def _refuse_cut(self, mapped: Mapped, places: np.ndarray) -> None:
+        Unlike a look at the file, this is quick enough for every row.
+        """
+        self._refuse_replaced(mapped, places)
+        _checks.get([]).append(partial(self._refuse_replaced, mapped, places))
+
+    def _refuse_replaced(self, mapped: Mapped, places: np.ndarray) -> None:
         """`mapped` keeps alive the tables that `places` points to."""
-        if (row := kernels.first_cut(places[3], len(self._layout.steps))) >= 0:
-            info = self._infos[places[1, row]]
-            if self._cache:
-                self._cache.discard(info)
-            raise cut_while_open(self._directory, info)
+        if (row := kernels.first_replaced(places[3], len(self._layout.steps))) >= 0:
+            raise changed_while_open(self._directory, mapped.shards[places[1, row]].info)
 
     def _surplus(self, mapped: list[int], coming: int) -> list[int]:
         if self._cache:  # An evicted copy takes up disk space until it is unmapped.
@@ -88,16 +116,12 @@ class Mapper:
 
     def _open(self, number: int) -> Shard:
         info = self._infos[number]
-        data = read_whole(self._cache.open(info) if self._cache else open_file(self._directory, info))
-        bus_errors.guard(data)
+        if self._cache:
+            return self._cache.open(info, self._layout)
+        data = read_whole(open_file(self._directory, info))
         if self._fits_in_memory:
             _prefer_huge_pages(data)
-        try:
-            return Shard(data, self._directory, info, self._layout)
-        except DatasetError:
-            if self._cache:
-                self._cache.discard(info)
-            raise
+        return Shard(data, self._directory, info, self._layout)
 
 
 def _prefer_huge_pages(data: pa.Buffer) -> None:

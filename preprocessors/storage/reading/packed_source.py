@@ -24,9 +24,10 @@ from preprocessors.storage.format.layout import Layout
 from preprocessors.storage.format.manifest import RESTORE, DatasetError, open_dataset
 from preprocessors.storage.format.native import HASH
 from preprocessors.storage.format.shards import check_inside, damage, numbers_in, read_numbers
+from preprocessors.storage.reading.bundles import BundleMapper
 from preprocessors.storage.reading.cache import ShardCache
 from preprocessors.storage.reading.mapping import Mapped, Mapper
-from preprocessors.storage.reading.source import Rows, Source
+from preprocessors.storage.reading.source import Bundles, Rows, Source
 
 
 class PackedSource(Source):
@@ -59,6 +60,7 @@ class PackedSource(Source):
             raise DatasetError(f"The manifest of {directory} is damaged ({error}). {RESTORE}") from error
         self._cache = ShardCache(directory, cache_dir, cache_bytes) if directory.remote else None
         self._mapper = Mapper(directory, manifest, self._layout, self._cache)
+        self._bundles = self._cache and BundleMapper(directory, manifest, self._layout, self._cache)
         self._columns = {column.name: column for column in manifest.columns}
 
         packed_images = [column.name for column in manifest.columns if column.role == IMAGE]
@@ -135,6 +137,7 @@ class PackedSource(Source):
 
     def _numbers_by_row(self, number: int, name: str) -> np.ndarray:
         """Where a shard has no good checksum for the column, those of its rows decide. That reads its images too."""
+        self._mapper.check_unchanged([number])
         shard, info = self._mapper.including([number]).shards[number], self._manifest.shards[number]
         stored = shard.arrays[name]
         values = np.zeros(0) if stored.null_count else numbers_in(self._columns[name], stored)
@@ -147,34 +150,43 @@ class PackedSource(Source):
         place = str(self._directory)
         if "path" in self._columns:
             with contextlib.suppress(DatasetError, OSError):
-                mapped = self._mapper.including(self._shards_of(np.array([row])))
-                number = int(np.searchsorted(self._starts, row, "right")) - 1
-                shard, inner = mapped.shards[number], int(row - self._starts[number])
-                if not len(shard.damaged(inner, inner + 1)) and isinstance(
-                    path := shard.arrays["path"][inner].as_py(), str
-                ):
+                if isinstance(path := self._path_of(row), str):
                     place = f"{files.shown(path)} in {place}"
         return f"Row {row} ({place})"
 
+    def _path_of(self, row: int) -> Any:
+        (number,) = self._mapper.shards_of(np.array([row]))
+        inner = int(row - self._starts[number])
+        if self._bundles and number not in self._mapper.current.shards:
+            shard, _ = self._bundles.ranges(number).rows(inner, inner + 1)
+        else:
+            self._mapper.check_unchanged([number])
+            shard = self._mapper.including([number]).shards[number]
+        return None if len(shard.damaged(inner, inner + 1)) else shard.arrays["path"][inner].as_py()
+
+    def check_unchanged(self) -> None:
+        self._mapper.check_unchanged(range(len(self._manifest.shards)))
+
     def will_need(self, rows: np.ndarray) -> None:
         if self._cache:
-            self._cache.prefetch([self._manifest.shards[number] for number in self._shards_of(rows)])
+            self._cache.prefetch([self._manifest.shards[number] for number in self._mapper.shards_of(rows)])
 
-    def _shards_of(self, rows: np.ndarray) -> list[int]:
-        """In the order of their first use."""
-        if len(rows) and not 0 <= np.min(rows) <= np.max(rows) < len(self):
-            raise IndexError(f"Rows {np.min(rows)} to {np.max(rows)} are not all among the {len(self)} of the dataset.")
-        numbers, first = np.unique(np.searchsorted(self._starts, rows, "right") - 1, return_index=True)
-        return numbers[np.argsort(first)].tolist()
+    def will_need_bundles(self, bundles: Bundles) -> None:
+        if self._bundles:
+            self._bundles.prefetch(bundles)
 
     def read(self, rows: np.ndarray) -> Rows:
         rows = np.array(rows, np.int64)  # contiguous and writable, so that the kernel is compiled only once
-        return self._read(rows, self._mapper.including(self._shards_of(rows)) if self.remote else self._mapper.current)
+        return self._read(rows, rows, self._mapper.for_reading(rows))
 
-    def _read(self, rows: np.ndarray, mapped: Mapped) -> Rows:
+    def read_bundled(self, rows: np.ndarray, bundles: Bundles) -> Rows:
+        return self._read(rows, *self._bundles.including(rows, bundles)) if self._bundles else self.read(rows)
+
+    def _read(self, rows: np.ndarray, numbers: np.ndarray, mapped: Mapped) -> Rows:
+        """`numbers` are those that the rows have in `mapped`."""
         failed, places, spans, views, copied, bounds = kernels.gather(
-            rows,
-            self._starts,
+            numbers,
+            mapped.starts,
             mapped.tables,
             self._layout.steps,
             self._image_table,
@@ -184,7 +196,7 @@ class PackedSource(Source):
         )
         self._mapper.confirm(mapped, places)
         if failed:
-            return self._read_again(rows, mapped, places, views)
+            return self._read_again(rows, numbers, mapped, places, views)
 
         images: dict[str, Encoded | Pixels] = {}
         for k, (column, (data, _, channels)) in enumerate(self._images):
@@ -208,30 +220,36 @@ class PackedSource(Source):
             if column.is_flat:
                 columns[column.name] = self._entries(column, mapped, places, spans)
             elif place is None:
-                columns[column.name] = self._one_by_one(column, mapped, places)
+                columns[column.name] = self._one_by_one(column, rows, mapped, places)
             elif dtype is None:
                 texts = str(copied[edges[place][0] : edges[place][1]].data, "utf-8", "replace").split("\0")[:-1]
                 # There are more if a text holds the separator itself.
-                columns[column.name] = texts if len(texts) == len(rows) else self._one_by_one(column, mapped, places)
+                is_split = len(texts) == len(rows)
+                columns[column.name] = texts if is_split else self._one_by_one(column, rows, mapped, places)
             else:
                 values = np.ndarray((len(rows), *column.kind.shape), dtype, copied, edges[place][0])  # type: ignore[arg-type]
                 columns[column.name] = torch.from_numpy(self._renumbered(values) if column.name == LABEL else values)
         return Rows(images, columns, np.arange(len(rows)), [])
 
-    def _read_again(self, rows: np.ndarray, mapped: Mapped, places: np.ndarray, views: np.ndarray) -> Rows:
+    def _read_again(
+        self, rows: np.ndarray, numbers: np.ndarray, mapped: Mapped, places: np.ndarray, views: np.ndarray
+    ) -> Rows:
         """Map the missing shards, or else leave out the bad rows."""
         status = places[0]
         if np.isin(status, (kernels.NOT_MAPPED, kernels.NO_SUCH_ROW)).any():
-            return self._read(rows, self._mapper.including(self._shards_of(rows)))
+            return self._read(rows, numbers, self._mapper.including(self._mapper.shards_of(rows)))
+        damaged = status == kernels.DAMAGED
+        self._mapper.check_unchanged(self._mapper.shards_of(rows[damaged]))
+        if self._cache:  # The damage may be in the copy alone.
+            for number in set(places[1, damaged].tolist()):
+                self._cache.discard(mapped.shards[number].info)
         kept = np.flatnonzero(status == kernels.GOOD)
-        result = self._read(rows[kept], mapped)
+        result = self._read(rows[kept], numbers[kept], mapped)
         result.kept = kept[result.kept]
-        result.bad = [
-            BadRow(i, self._cause(status[i], places[1, i], views[:, i])) for i in np.flatnonzero(status).tolist()
-        ]
+        result.bad = [BadRow(i, self._cause(status[i], rows[i], views[:, i])) for i in np.flatnonzero(status).tolist()]
         return result
 
-    def _cause(self, status: int, shard: int, views: np.ndarray) -> str:
+    def _cause(self, status: int, row: int, views: np.ndarray) -> str:
         if status == kernels.NO_IMAGE:
             name = self._images[int(np.argmin(views[:, HEIGHT]))][0].name
             return f"The image in column {name!r} is null. Pack the dataset without this row."
@@ -241,9 +259,10 @@ class PackedSource(Source):
                     self._decoding.check_size(view[HEIGHT], view[WIDTH])
             except BadImage as error:
                 return str(error)
-        if self._cache:  # The damage may be in the copy alone.
-            self._cache.discard(self._manifest.shards[shard])
-        return damage(self._manifest.shards[shard])
+        return self._damage(row)
+
+    def _damage(self, row: int) -> str:
+        return damage(self._manifest.shards[self._mapper.shards_of(np.array([row]))[0]])
 
     def _entries(self, column: Column, mapped: Mapped, places: np.ndarray, spans: np.ndarray) -> list[Any]:
         step = self._layout.step[column.name, "data", "item", "values"]
@@ -252,15 +271,15 @@ class PackedSource(Source):
         except ValueError as error:
             raise DatasetError(f"The column {column.name!r} of {self._directory} is damaged. {RESTORE}") from error
 
-    def _one_by_one(self, column: Column, mapped: Mapped, places: np.ndarray) -> list[Any]:
+    def _one_by_one(self, column: Column, rows: np.ndarray, mapped: Mapped, places: np.ndarray) -> list[Any]:
         values = []
-        for number, row in zip(*places[1:3].tolist(), strict=True):
+        for row, number, inner in zip(rows, *places[1:3].tolist(), strict=True):
             stored = mapped.shards[number].arrays[column.name]
             try:
-                values.append(_value(column, stored, row))
+                values.append(_value(column, stored, inner))
             except (ValueError, TypeError, OverflowError) as error:  # under a checksum that was made to fit
-                where = f"Row {self._starts[number] + row} ({self._directory}), column {column.name!r}"
-                raise DatasetError(f"{where}: {error}. {damage(self._manifest.shards[number])}") from error
+                where = f"Row {row} ({self._directory}), column {column.name!r}"
+                raise DatasetError(f"{where}: {error}. {self._damage(row)}") from error
         if column.has_entries:
             is_array = column.kind.encoding == ARRAY
             values = [(torch.from_numpy(no_entries(column)) if is_array else []) if v is None else v for v in values]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ class Rows:
     columns: dict[str, torch.Tensor | list[Any]]  # copies, which belong to the caller
     kept: np.ndarray  # int64: for each row in `images` and `columns`, its position among those asked for
     bad: list[BadRow]
+
+
+class Bundles(NamedTuple):
+    """Rows that an order uses at about the same time, for a source that had better fetch many at once."""
+
+    runs: list[np.ndarray]  # for each bundle, the first and the end row of its runs, as int64. No run spans shards.
+    readers: int  # how many ranks share the epoch
 
 
 class Source(ABC):
@@ -62,6 +69,16 @@ class Source(ABC):
 
     def will_need(self, rows: np.ndarray) -> None:  # noqa: B027
         """A hint that these rows will be read soon, the first ones first."""
+
+    def read_bundled(self, rows: np.ndarray, bundles: Bundles) -> Rows:
+        """As `read`, for rows that lie in `bundles`. The other rows of those will be read soon, or just were."""
+        return self.read(rows)
+
+    def will_need_bundles(self, bundles: Bundles) -> None:  # noqa: B027
+        """As `will_need`, ahead of `read_bundled`."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
 
     def share_memory(self, processes: int) -> None:  # noqa: B027
         """Called in each of several forked processes, which together keep to this source's bound on memory."""
