@@ -10,6 +10,7 @@ from ray._private import ray_constants, state
 from ray.data import DataContext, DataIterator, Dataset
 from ray.data._internal.datasource.binary_datasource import BinaryDatasource
 from ray.data._internal.datasource.image_datasource import ImageDatasource
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.task_context import TaskContext
 from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import SerializablePreprocessorBase
@@ -72,6 +73,25 @@ def post_number(key: str, number: int | None) -> None:
 
 def posted_number(key: str) -> int:
     return int(internal_kv._internal_kv_get(key) or 0)
+
+
+class ExecutionWatcher(ExecutionCallback):
+    """Ray makes one for each execution. An exception from `ended` fails it, unlike one from Ray's own last hook."""
+
+    began: ClassVar[Callable[..., None]]  # with the context that the tasks will get
+    ended: ClassVar[Callable[..., None]]
+
+    def before_execution_starts(self, executor: Any) -> None:
+        self.began(executor._data_context)
+
+    def on_execution_step(self, executor: Any) -> None:
+        if all(operator.has_completed() for operator in executor._topology):
+            self.ended()
+
+
+def watch_executions(dataset: Dataset, watcher: type[ExecutionWatcher]) -> None:
+    if watcher not in (watchers := dataset.context.custom_execution_callback_classes):
+        watchers.append(watcher)
 
 
 def is_split(config: Any, name: str) -> bool:

@@ -17,7 +17,8 @@ from ray.data.block import Block, BlockAccessor, BlockMetadata
 from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 
 from preprocessors.errors import SKIP_HINT, BadRowError
-from preprocessors.ray_data import internals
+from preprocessors.files import FileSystem, mount
+from preprocessors.ray_data import internals, skips
 from preprocessors.ray_data.packed_mode import MODE_KEY, packed_mode
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
@@ -39,7 +40,9 @@ TARGETS_KEY = b"tvprep.targets"
 _log = logging.getLogger("tvprep")
 
 
-def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read_options: Any) -> ray.data.Dataset:
+def read_packed(
+    path: str | os.PathLike[str], *, filesystem: FileSystem = None, on_error: str = "raise", **read_options: Any
+) -> ray.data.Dataset:
     """A Dataset of the packed columns and "row_id". Images are encoded bytes, or HWC uint8 tensors if packed raw.
 
     Every row's checksum is verified; `on_error="skip"` logs and drops the rows that fail.
@@ -47,13 +50,15 @@ def read_packed(path: str | os.PathLike[str], *, on_error: str = "raise", **read
     """
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
-    source = PackedDatasource(Directory(path), on_error)
+    source = PackedDatasource(Directory(path, filesystem), on_error)
     if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
         # Ray would make 200 of any size, and a shuffle costs the square of their number.
         blocks = in_waves(source.manifest.nbytes / _BLOCK_BYTES)
         read_options["override_num_blocks"] = max(min(blocks, source.manifest.rows), 1)
     dataset = ray.data.read_datasource(source, **read_options)
     dataset.context.set_config(MODE_KEY, source.read_as)
+    if on_error == "skip":
+        skips.start(dataset)
     return dataset
 
 
@@ -107,15 +112,18 @@ class _Reader:
         """Rows `start` to `stop` of a shard whose own first row is `first` in the dataset."""
         shard = Shard.open(self.directory, info, Layout(self.columns))
         damaged = shard.damaged(start, stop).tolist()
-        for row in damaged:
-            message = f"Row {first + row} ({self.directory}): {damage(info)}"
+        messages = [f"Row {first + row} ({self.directory}): {damage(info)}" for row in damaged]
+        for message in messages:
             if self.on_error == "raise":
                 raise BadRowError(f"{message} {SKIP_HINT}")
             _log.warning("Skipped %s", message)
+        if self.on_error == "skip":
+            skips.note(str(self.directory), stop - start - len(damaged), next(iter(messages), None))
         for before, end in itertools.pairwise([start - 1, *damaged, stop]):
             if end > before + 1:
                 arrays = [_to_ray(column, shard.arrays[column.name][before + 1 : end]) for column in self.columns]
                 yield pa.table([*arrays, np.arange(first + before + 1, first + end)], schema=self.schema)
+        shard.check_unchanged()  # The blocks are views of it.
 
 
 def _ray_type(column: Column) -> pa.DataType:
@@ -155,6 +163,7 @@ def pack_dataset(
     overwrite: bool = False,
     threads: int | None = None,
     progress: bool = True,
+    filesystem: FileSystem = None,
     **options: Any,
 ) -> dict[str, Any]:
     """As `storage.pack`, with each block written by a Ray task that has `threads` CPUs, by default one."""
@@ -165,6 +174,7 @@ def pack_dataset(
         raise ValueError(f"threads must be at least 1, not {threads}.")
     if chosen.mode is None and (mode := packed_mode(dataset)) and (mode == "L" or chosen.quality is None):
         chosen = dataclasses.replace(chosen, read_as=mode)
+    path, checkpoints = mount(path, filesystem), context.checkpoint_config
     settings = context.execution_options.preserve_order, context.enable_progress_bars
     with claim(path, overwrite) as directory:
         sink = PackedDatasink(directory, chosen, classes, threads or 1)
@@ -174,9 +184,12 @@ def pack_dataset(
             # Otherwise rows would be numbered in the order in which tasks happen to finish.
             context.execution_options.preserve_order = True
             context.enable_progress_bars = progress and context.enable_progress_bars
+            # Ray would leave out the rows of a failed run's finished tasks, which no manifest lists. Receipts resume.
+            context.checkpoint_config = None
             dataset.write_datasink(sink, ray_remote_args={"num_cpus": threads} if threads else None)
         finally:
             context.execution_options.preserve_order, context.enable_progress_bars = settings
+            context.checkpoint_config = checkpoints
         commit(directory, sink.parts, chosen)
     return describe(path)
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessors.errors import BadImage
-from preprocessors.files import is_uri, read_file
+from preprocessors.files import beside, is_uri, read_file
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.results import Result
-from preprocessors.ray_data import batches
+from preprocessors.ray_data import batches, skips
 from preprocessors.ray_data.batches import Cells
 from preprocessors.ray_data.views import Applied, Views
 from tensor_extension import is_ragged_type
@@ -33,7 +33,7 @@ def in_pieces(
     among_colour = tuple(name for name in views.columns if _has_colour_rows(block[name]))
     start, rows = 0, batch_size or _FIRST_ROWS
     while start < len(block):
-        cells = _read(block.slice(start, rows), views.columns, exactly=batch_size is not None)
+        cells = _read(block.slice(start, rows), views, exactly=batch_size is not None)
         count = len(cells[views.columns[0]])
         piece = views.apply(block.slice(start, count), cells, among_colour, run)
         start += count
@@ -53,10 +53,12 @@ def _has_colour_rows(column: pa.ChunkedArray) -> bool:
     return any(row is not None and row.ndim == 3 and min(row.shape[0], row.shape[2]) in (3, 4) for row in rows)
 
 
-def _read(rows: pa.Table, columns: list[str], exactly: bool) -> dict[str, Cells]:
+def _read(rows: pa.Table, views: Views, exactly: bool) -> dict[str, Cells]:
     """The cells of the first rows, with each path replaced by its file, once for all views of it."""
-    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(columns)}
+    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(views.columns)}
     lists = [column for column in cells.values() if isinstance(column, list)]
+    for column in lists if (root := views.pipeline.filesystem) else ():
+        column[:] = [beside(root, cell) if isinstance(cell, str) else cell for cell in column]
     remote = any(isinstance(cell, str) and is_uri(cell) for column in lists for cell in column)
     step, size = _DOWNLOADS if remote else 1, 0
     with ThreadPoolExecutor(_DOWNLOADS) as threads:  # it starts none until it is used
@@ -74,6 +76,7 @@ def _opened(cell: Any) -> Any:
     try:
         return read_file(cell) if isinstance(cell, str) else cell
     except BadImage:  # the pipeline meets it again, and names the row
+        skips.check_node_sees(cell)
         return cell
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
+from preprocessors import files
 from preprocessors.codecs import Decoding
 from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
@@ -54,6 +55,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         device: "cuda" decodes in CPU tasks and finishes on a pool of GPU actors.
         num_gpus: Each actor's share of a GPU; by default 1.
         compute: The pool, such as `ActorPoolStrategy(size=4)`. By default GPU actors grow from one as needed.
+        filesystem: Holds the paths in the columns. It goes to a Dataset's tasks, and into no pickle or checkpoint.
 
     `hook`, `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
     """
@@ -83,6 +85,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         exif: bool | None = None,
         draft: bool = False,
         max_pixels: int = Decoding.max_pixels,
+        filesystem: files.FileSystem = None,
         on_error: str = "raise",
         device: str | torch.device = "cpu",
         decoder: str = "cpu",
@@ -106,6 +109,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         if not isinstance(epoch, int | np.integer | None):
             raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
         annotations = Annotations({} if targets is None else targets, params_column, replay_column)
+        root = files.root_of(filesystem)
         make_pipeline = functools.partial(
             Pipeline,
             None if batched else transform,
@@ -118,6 +122,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             exif=exif,
             draft=draft,
             max_pixels=max_pixels,
+            filesystem=root and str(root),  # as plain text, so that no pickle of this holds its credentials
             on_error=on_error,
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )

@@ -1,37 +1,100 @@
-"""Count, for the driver, the rows that tasks skip."""
+"""Count, for the driver, the rows that tasks skip, and fail a job that skips what it should not."""
 
 import contextlib
+import os
+import socket
+import uuid
 from collections import Counter
 from typing import Any
 
 import ray
+from ray.data import DataContext, Dataset
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from preprocessors import files
+from preprocessors.errors import Unreachable, all_rows_skipped
+from preprocessors.ray_data import internals
 
 _NAME = "tvprep-skipped-rows"
+_EXECUTION = "tvprep.skips.execution"
 _handles: dict[str, Any] = {}  # an actor lives as long as the handle that its creator got
+_kept: set[tuple[str, str]] = set()  # the executions and stages for which this process has reported a good row
 
 
 class _Tally:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
+        # For each stage of each running execution: None once it has kept a row, and until then an error for it.
+        self._verdicts: dict[str, dict[str, Exception | None]] = {}
 
     def add(self, token: str, count: int) -> int:
         self._counts[token] += count
         return self._counts[token]
 
+    def begin(self, execution: str) -> None:
+        """After a restart it knows of none, and so judges none by a part of its rows."""
+        self._verdicts[execution] = {}
 
-def start() -> None:
-    """One actor serves the whole job."""
+    def note(self, execution: str, stage: str, error: Exception | None) -> None:
+        verdicts = self._verdicts.get(execution, {})
+        verdicts[stage] = error and verdicts.get(stage, error)
+
+    def end(self, execution: str) -> Exception | None:
+        return next(filter(None, self._verdicts.pop(execution, {}).values()), None)
+
+    def sees(self, path: str) -> bool:
+        return os.path.exists(path)
+
+
+class _RefuseAllSkipped(internals.ExecutionWatcher):
+    def began(self, context: DataContext) -> None:
+        self._execution = uuid.uuid4().hex
+        context.set_config(_EXECUTION, self._execution)
+        _ask("begin", self._execution)
+
+    def ended(self) -> None:
+        if error := _ask("end", self._execution):
+            raise error
+
+
+def start(dataset: Dataset) -> None:
+    """For a Dataset with a stage that skips rows. One actor, on the driver's node, serves the whole job."""
+    internals.watch_executions(dataset, _RefuseAllSkipped)
     try:
         ray.get_actor(_NAME)
     except ValueError:
         tally: Any = ray.remote(_Tally)
-        _handles[_NAME] = tally.options(name=_NAME, get_if_exists=True, num_cpus=0, max_restarts=-1).remote()
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        options = {"get_if_exists": True, "num_cpus": 0, "max_restarts": -1, "scheduling_strategy": here}
+        _handles[_NAME] = tally.options(name=_NAME, **options).remote()
 
 
 def add(token: str, count: int) -> int:
-    """Returns the total so far. Rows are logged too, so a lost tally must not fail the job."""
+    """Returns the total so far."""
+    return _ask("add", token, count) or 0
+
+
+def note(stage: str, kept: int, skipped: str | None) -> None:
+    """In a task, before it hands on any of these rows. `skipped` names one that it did not keep, and the cause."""
+    execution = DataContext.get_current().get_config(_EXECUTION)
+    if execution and (kept or skipped) and (execution, stage) not in _kept:
+        _ask("note", execution, stage, None if kept else all_rows_skipped(skipped or ""))
+        if kept:
+            _kept.add((execution, stage))
+
+
+def check_node_sees(path: str) -> None:
+    """For a file that a task cannot read. If only the driver's node has it, the row is not to blame."""
+    if not files.is_uri(path) and not os.path.exists(path) and _ask("sees", path):
+        raise Unreachable(
+            f"The worker on {socket.gethostname()} cannot see {path}, which the driver's node has. "
+            "Put the files on a shared file system or in an object store, or copy them to that path on every node."
+        )
+
+
+def _ask(method: str, *arguments: Any) -> Any:
+    """Rows are logged too, so a lost tally must not fail the job."""
     with contextlib.suppress(ValueError, ray.exceptions.RayActorError):
         if ray.is_initialized():
-            total: Any = ray.get(ray.get_actor(_NAME).add.remote(token, count))
-            return total
-    return 0
+            return ray.get(getattr(ray.get_actor(_NAME), method).remote(*arguments))
+    return None

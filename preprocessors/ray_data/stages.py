@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
 from preprocessors.pipeline import Pipeline
-from preprocessors.ray_data import batches, internals, parcels, skips, target_columns
+from preprocessors.ray_data import batches, internals, parcels, reach, skips, target_columns
 from preprocessors.ray_data.pieces import in_pieces
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.views import Applied, Views
@@ -64,8 +64,9 @@ class Stages:
     def start(self, dataset: Dataset, cpus: int = 1) -> Views:
         """Check what can be checked on the driver, and give the views for tasks of `cpus` CPUs."""
         self._check(dataset)
+        reach.send(dataset, self.views.pipeline.filesystem)
         if self.views.pipeline.on_error == "skip":
-            skips.start()
+            skips.start(dataset)
         return replace(
             self.views,
             pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU),

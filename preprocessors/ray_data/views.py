@@ -103,6 +103,9 @@ class Views:
         kept = np.setdiff1d(first.kept, list(bad)) if bad else first.kept
         if bad and internals.in_worker():
             skips.add(self.token, len(bad))
+        if self.pipeline.on_error == "skip" and internals.in_worker():
+            causes = (f"{name(row.position)}: {row.cause}" for result, name in results.values() for row in result.bad)
+            skips.note(f"{self.token} {self.pipeline.device}", len(kept), next(causes, None))
         each = {output: result for output, (result, _) in results.items()}
         columns = named_results(each, kept, self.label_column) | self._annotated(batch, each, kept)
         return Applied(batches.take(batch, kept) if bad else batch, columns, lambda row: name(int(kept[row])))

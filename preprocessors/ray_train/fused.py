@@ -23,7 +23,7 @@ LOADER_OPTIONS = (
     *("shuffle", "window", "threads", "processes", "prefetch_bytes"),
     *("cache_dir", "cache_bytes", "index_bytes", "resident"),
 )
-_NOT_PASSED_ON = ("seed", "callable_layout")  # the Pipeline's options that a Loader does not take as they are
+_NOT_PASSED_ON = ("seed", "callable_layout", "filesystem")  # the Pipeline's options that are not the Loader's
 
 
 @dataclass(frozen=True)

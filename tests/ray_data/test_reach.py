@@ -1,0 +1,125 @@
+"""Secrets and file systems on their way to the tasks, and jobs that cannot reach their files."""
+
+import os
+import socket
+
+import numpy as np
+import pytest
+import ray
+import torch
+from pyarrow import fs
+from ray.data.checkpoint import CheckpointConfig
+from ray.data.preprocessors import Chain
+
+from preprocessors import (
+    Loader,
+    Pipeline,
+    TorchVisionPreprocessor,
+    files,
+    pack,
+    predict,
+    read_image_folder,
+    read_packed,
+)
+from preprocessors.errors import Unreachable
+from preprocessors.ray_data import skips
+from tests.loader.support import ids, images
+from tests.pictures import class_folder, evaluation, noise
+from tests.ray_data.support import column
+from tests.storage.conftest import s3, s3_endpoint, store, uri  # noqa: F401
+from tests.storage.drawn import contents, flip_byte_of
+from tests.storage.stores import upload
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+NODE = socket.gethostname()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return class_folder(tmp_path / "photos", 6)
+
+
+def assert_same_images(dataset, folder):
+    np.testing.assert_array_equal(np.stack(column(dataset)), images(Loader(folder, evaluation(), batch_size=8)))
+
+
+def test_a_secret_reaches_the_tasks_and_no_column(uri, folder, tmp_path):  # noqa: F811
+    uri = upload(folder, uri).replace(":secret@", ":hunter2@")
+    listed, preprocessor = read_image_folder(uri).materialize(), TorchVisionPreprocessor(["image"], evaluation())
+    assert_same_images(preprocessor.transform(listed), folder)
+    pipe = Pipeline(evaluation())
+    assert_same_images(listed.map_batches(lambda rows: rows | {"image": pipe(list(rows["image"])).numpy()}), folder)
+    predictions = predict(listed, torch.nn.Flatten(), preprocessor=preprocessor).take_all()
+    pack(listed, tmp_path / "packed", progress=False)
+    assert len(predictions) == 6 and predictions[0]["path"].startswith("s3://")
+    assert "hunter2" not in repr([listed.take_all(), predictions, contents(tmp_path / "packed"), listed.context])
+
+
+def test_every_reader_takes_a_filesystem(uri, folder):  # noqa: F811
+    system, path = files.locate(upload(folder, uri).replace(":secret@", ":hunter2@"))
+    listed, plain = read_image_folder(path, filesystem=system), TorchVisionPreprocessor(["image"], evaluation())
+    pack(listed, f"{path}-packed", filesystem=system, progress=False)
+    assert_same_images(plain.transform(read_packed(f"s3://{path}-packed", filesystem=system)), folder)
+
+    paths = column(listed, "path")
+    assert paths[0] == f"{path}/class0/0000.jpg"
+    rows = [{"image": cell, "row_id": i} for i, cell in enumerate(paths)]
+    own = TorchVisionPreprocessor(["image"], evaluation(), filesystem=system)
+    assert_same_images(own.transform(ray.data.from_items(rows)), folder)
+    assert own.transform_batch({"image": np.array(paths)})["image"].shape == (6, 3, 16, 16)
+    assert b"hunter2" not in own.serialize() + Chain(own).serialize()
+
+
+def test_a_union_of_two_filesystems_with_one_path(tmp_path):
+    systems = [fs.SubTreeFileSystem(str(class_folder(tmp_path / str(n), n)), fs.LocalFileSystem()) for n in (3, 6)]
+    first, second = (read_image_folder("class1", filesystem=system) for system in systems)
+    assert TorchVisionPreprocessor(["image"], evaluation()).transform(first.union(second)).count() == 3
+
+
+def test_a_folder_that_tasks_cannot_see_fails_the_job(folder, tmp_path):
+    both = read_image_folder(class_folder(tmp_path / "other")).union(read_image_folder(folder))
+    folder.rename(tmp_path / "elsewhere")
+    preprocessor = TorchVisionPreprocessor(["image"], evaluation(), on_error="skip")
+    with pytest.raises(Exception, match=f"{folder} is missing, empty or closed on {NODE}"):
+        predict(both, torch.nn.Flatten(), preprocessor=preprocessor).take_all()
+    with pytest.raises(Exception, match=f"{folder} is missing"):
+        pack(both, tmp_path / "packed", on_error="skip", progress=False)
+
+
+def test_a_file_that_only_the_drivers_node_has_is_no_bad_row(tmp_path, monkeypatch):
+    skips.start(ray.data.range(1))
+    skips.check_node_sees(str(tmp_path / "gone.jpg"))
+    monkeypatch.setattr(os.path, "exists", lambda path: False)  # here, and not in the actor
+    with pytest.raises(Unreachable, match=f"{NODE} cannot see {tmp_path}"):
+        skips.check_node_sees(str(tmp_path))
+
+
+def test_a_job_in_which_every_row_is_skipped_fails(folder, tmp_path):
+    preprocessor = TorchVisionPreprocessor(["image"], evaluation(), on_error="skip")
+    paths = [folder / "class0/0000.jpg", *(f"/no/such/{i}.jpg" for i in range(3))]
+    listed = ray.data.from_items([{"image": str(path)} for path in paths], override_num_blocks=4)
+    results = preprocessor.transform(listed)
+    assert len(results.take_all()) == 1 and results.filter(lambda row: False).take_all() == []
+    paths[0].unlink()
+    for job in (results.take_all, lambda: results.write_parquet(tmp_path / "out")):
+        with pytest.raises(Exception, match=f"Every row was skipped.*{NODE}.*does not exist"):
+            job()
+
+    pack([noise(9, 9)], tmp_path / "packed", raw=True, progress=False)
+    flip_byte_of(tmp_path / "packed", noise(9, 9).tobytes())
+    with pytest.raises(Exception, match=r"Every row was skipped.*damaged"):
+        read_packed(tmp_path / "packed", on_error="skip").take_all()
+
+
+def test_a_rerun_under_rays_checkpoints_packs_every_row(tmp_path, monkeypatch):
+    paths = sorted(class_folder(tmp_path / "photos", 16).glob("*/*"))
+    config = CheckpointConfig(id_column="row_id", checkpoint_path=str(tmp_path / "checkpoints"))
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "checkpoint_config", config)
+    whole = paths[-1].read_bytes()
+    paths[-1].write_bytes(b"")
+    with pytest.raises(Exception, match=paths[-1].name):
+        pack(read_image_folder(tmp_path / "photos", override_num_blocks=4), tmp_path / "packed", progress=False)
+    paths[-1].write_bytes(whole)
+    dataset = read_image_folder(tmp_path / "photos", override_num_blocks=4)
+    pack(dataset, tmp_path / "packed", progress=False)
+    assert ids(Loader(tmp_path / "packed", batch_size=8)) == list(range(16)) and dataset.context.checkpoint_config
