@@ -2,7 +2,8 @@
 
 import functools
 import gc
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -18,6 +19,7 @@ intrinsic: Any = extending.intrinsic  # its annotations count the typing context
 _njit: Any = numba.njit
 _config: Any = numba.config
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_kernels: dict[tuple[str, str], Any] = {}  # by module and name
 
 
 def kernel(function: Callable[..., Any], releases_gil: bool = True) -> Any:
@@ -26,7 +28,19 @@ def kernel(function: Callable[..., Any], releases_gil: bool = True) -> Any:
     if not _config.DISABLE_JIT:
         dispatcher._cache = KernelCache(function, dispatcher.targetctx.codegen)
         dispatcher.compile = functools.partial(_compile_in_turn, dispatcher.compile, dispatcher._cache)
+    _kernels[function.__module__, function.__qualname__] = dispatcher
     return dispatcher
+
+
+def loaded() -> set[tuple[str, str, Any]]:
+    """The kernels that this process has used, with their types, for another to `load`."""
+    return {(*name, signature) for name, each in _kernels.items() for signature in getattr(each, "overloads", ())}
+
+
+def load(kernels: Iterable[tuple[str, str, Any]]) -> None:
+    for module, name, signature in kernels:
+        importlib.import_module(module)
+        _kernels[module, name].compile(signature)
 
 
 def brief_kernel(function: Callable[..., Any]) -> Any:

@@ -34,12 +34,12 @@ running: ContextVar[Stopwatch | None] = ContextVar("running", default=None)
 
 
 @contextlib.contextmanager
-def timed() -> Iterator[dict[str, float]]:
-    """The seconds in each stage, complete once the block ends."""
-    token = running.set(watch := Stopwatch())
+def timed(watch: Stopwatch | None = None) -> Iterator[Stopwatch]:
+    """Counts the seconds in each stage, on `watch` or a new one."""
+    token = running.set(watch := watch or Stopwatch())
     try:
         with stage(OTHER):
-            yield watch.seconds
+            yield watch
     finally:
         running.reset(token)
 

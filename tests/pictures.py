@@ -42,6 +42,11 @@ def evaluation(size=16):
     return v2.Compose([v2.ToImage(), v2.Resize(size + 4), v2.CenterCrop(size), *finish()])
 
 
+def on_tensor(step):
+    """Python code gets a file as a PIL image otherwise."""
+    return v2.Compose([v2.ToImage(), step])
+
+
 def class_folder(root, count=12, classes=3):
     """Row i is `noise(24 + i % 5, 32, seed=i)` as a JPEG, in ImageFolder's order."""
     for i in range(count):

@@ -11,7 +11,7 @@ from preprocessors.cli import output, sheets
 from preprocessors.cli.baseline import Baseline
 from preprocessors.loader import Loader, ranks
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.rows.user_code import seed_generators
+from preprocessors.pipeline.rows.generators import seed_generators
 from preprocessors.storage.options import SourceOptions
 
 _ROUNDS, _COMPARED = 3, 64

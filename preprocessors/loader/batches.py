@@ -18,9 +18,11 @@ from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
+from preprocessors.pipeline.rows.collation import map_tensors, take
 from preprocessors.pipeline.tracking.annotations import Annotations, as_text, rewrapped
-from preprocessors.storage import Source
+from preprocessors.storage import Rows, Source
 from preprocessors.storage.reading.source import Bundles
+from preprocessors.targets.undeclared import RASTERS
 
 ROW_ID = "row_id"
 _TINY_BYTES = 1 << 13
@@ -53,27 +55,40 @@ class BatchMaker:
     padding: Padding | None
     naming: Naming
 
-    def make(self, request: Request, plan: Plan) -> Batch:
-        with timing.timed() as seconds:
-            batch = self._make(request, plan)
-            columns = batch.columns if len(batch.columns[ROW_ID]) else self._empty(request, plan) or batch.columns
-        return batch._replace(columns=columns, seconds=seconds)
+    def begin(self, request: Request, plan: Plan) -> Callable[[], Batch]:
+        """Read the rows and run the steps on single ones. The result does the rest."""
+        with timing.timed() as watch:
+            rest = self._begin(request, plan)
 
-    def _make(self, request: Request, plan: Plan) -> Batch:
+        def finish() -> Batch:
+            with timing.timed(watch):
+                batch = rest()
+                columns = batch.columns if len(batch.columns[ROW_ID]) else self._empty(request, plan) or batch.columns
+            return batch._replace(columns=columns, seconds=watch.seconds)
+
+        return finish
+
+    def _begin(self, request: Request, plan: Plan) -> Callable[[], Batch]:
         pipe, source = self.pipe, self.source
         with timing.stage(timing.READ):
             read = source.read_bundled(request.rows, request.bundles) if request.bundles else source.read(request.rows)
         pipe.check(read.bad, lambda position: source.name(request.rows[position]))
-        skipped = {row.position: row.cause for row in read.bad}
 
         ids, repeats = request.rows[read.kept], None if request.repeats is None else request.repeats[read.kept]
-        labels, results = self._labels(read.columns, plan), {}
+        labels, rests = self._labels(read.columns, plan), {}
         schema = self.annotations.schema(read.columns, plan)
         cells = cells_of(source, schema, read.columns)
+        stale = left_out(schema, source.targets, read.columns)
+        undeclared = [name for name in self.annotations.undeclared(read.columns, schema) if name not in stale]
+        others = {name: read.columns[name] for name in undeclared if _may_hold_rasters(read.columns[name])}
         for column, output in self.naming.pairs or zip(read.images, read.images, strict=True):
             keys = pipe.keys(self.naming.ids(ids, read.columns), self.naming.epoch_or(request.epoch), output, repeats)
-            images, extras = read.images[column], self.annotations.extras(schema, cells, column, None)
-            results[output] = pipe.run(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
+            images, extras = read.images[column], self.annotations.extras(schema, cells, column, None, others)
+            rests[output] = pipe.begin(images, keys, lambda i: source.name(ids[i]), plan, labels=labels, extras=extras)
+        return lambda: self._finish(request, plan, read, schema, {output: rest() for output, rest in rests.items()})
+
+    def _finish(self, request: Request, plan: Plan, read: Rows, schema: Any, results: dict[str, Result]) -> Batch:
+        source, ids, skipped = self.source, request.rows[read.kept], {row.position: row.cause for row in read.bad}
         kept = None
         if bad := [row for result in results.values() for row in result.bad]:
             skipped |= {int(read.kept[row.position]): row.cause for row in bad}
@@ -132,11 +147,11 @@ class BatchMaker:
         """Columns without rows that have the shapes and types of any other batch, so that a model can take them."""
         for row in np.linspace(0, len(self.source) - 1, _STAND_INS).astype(np.int64)[:, None]:
             try:
-                columns = self._make(request._replace(rows=row, repeats=None, bundles=None), plan).columns
+                columns = self._begin(request._replace(rows=row, repeats=None, bundles=None), plan)().columns
             except BadRowError:
                 continue
             if len(columns[ROW_ID]):
-                return {column: rewrapped(values[:0], values) for column, values in columns.items()}
+                return {column: rewrapped(take(values, []), values) for column, values in columns.items()}
         return None
 
     def with_options(self, pool: BufferPool, **changes: Any) -> "BatchMaker":
@@ -150,7 +165,13 @@ class BatchMaker:
         device = self.pipe.result_device
         if device.type == "cpu":
             return batch
-        return batch._replace(columns={column: _moved(values, device) for column, values in batch.columns.items()})
+        return batch._replace(columns=map_tensors(batch.columns, lambda tensor: tensor.to(device, non_blocking=True)))
+
+
+def _may_hold_rasters(values: Any) -> bool:
+    if isinstance(values, torch.Tensor):
+        return values.ndim > 2
+    return any(isinstance(value, RASTERS) for value in values[:2])
 
 
 def _are_tiny_files(images: Any) -> bool:
@@ -160,20 +181,5 @@ def _are_tiny_files(images: Any) -> bool:
     return len(images.files[0]) < _TINY_BYTES and bytes(images.files[0][:2]) != b"\xff\xd8"
 
 
-def size_of(value: Any) -> int:
-    """The bytes of the tensors in a batch."""
-    if isinstance(value, dict | list | tuple):
-        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, torch.Tensor) else 0
-
-
 def _only(values: Any, kept: np.ndarray | None) -> Any:
-    if kept is None:
-        return values
-    return [values[i] for i in kept] if isinstance(values, list) else values[kept]
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_moved(member, device) for member in value)
-    return value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+    return values if kept is None else take(values, kept)

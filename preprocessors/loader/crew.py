@@ -6,29 +6,37 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from preprocessors import jit
 from preprocessors.loader.batches import Batch, BatchMaker, Request
-from preprocessors.loader.edits import Watch
-from preprocessors.loader.generators import reseed
 from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.transport import Slots, inherit
 from preprocessors.loader.workers import Workers
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.pipeline.rows.user_code import seed_generators
+from preprocessors.pipeline.rows.generators import held_by, seed_generators
 from preprocessors.pipeline.streams import on_side_stream
-from preprocessors.storage.reading.mapping import confirming_reads
 
 _NAME = "tvprep-loader"
 _WORTH_FORKING = 2000  # rows of tiny files
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
+
+Receive = Callable[[], Batch]  # hands a batch over, on the thread that will use it
 
 
 class Budget(NamedTuple):
     threads: int
     processes: bool
     prefetch_bytes: int
+
+
+class Sizes(NamedTuple):
+    """What the first batch has shown."""
+
+    batch_bytes: int
+    read_bytes: int
+    tiny_files: bool
 
 
 def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> bool:
@@ -42,36 +50,41 @@ def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: b
 
 
 class Crew:
-    """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches."""
+    """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches.
 
-    def __init__(
-        self, maker: BatchMaker, watch: Watch, budget: Budget, batch_bytes: int, read_bytes: int, tiny_files: bool
-    ) -> None:
-        plan, fit = watch.plan, budget.prefetch_bytes // max(1, batch_bytes + read_bytes)
-        forks = needs_processes(maker, plan, budget, tiny_files)
-        lanes = budget.threads if forks else max(1, min(budget.threads, fit - 1))
-        if plan.calls and all(step.batched for step in plan.calls) and not forks:
-            lanes = 1  # such a step then sees the batches in order, and need not be thread-safe
+    Without `sizes` it has one lane, for the first batch.
+    """
+
+    def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
+        fit = budget.prefetch_bytes // max(1, sizes.batch_bytes + sizes.read_bytes) if sizes else 1
+        forks = needs_processes(maker, plan, budget, bool(sizes and sizes.tiny_files))
+        lanes = budget.threads if forks and sizes else max(1, min(budget.threads, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
-        self._pid, self._workers = os.getpid(), None
-        make: Callable[[Request], Batch]
+        self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
+        self._kernels: set[Any] = set()  # those that workers have loaded
         if forks:
             inherit(maker.annotations.targets.values())
-            slots = Slots(self.depth + _HELD, 2 * batch_bytes)  # pages take memory only once they are written
-            make = self._workers = Workers(lanes, partial(_start_worker, maker, watch, lanes), slots)
+            # Pages take memory only once they are written.
+            slots = Slots(self.depth + _HELD, 2 * sizes.batch_bytes) if sizes else Slots(0, 0)
+            self._workers = Workers(lanes, partial(_start_worker, maker, plan, lanes), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * maker.image_columns + lanes)
-            make = partial(maker.with_options(pool, threads=budget.threads - lanes + 1).make, plan=plan)
-        self._prepare = partial(prepare, maker, make)
+            self._maker = maker.with_options(pool, threads=budget.threads - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
-    def submit(self, request: Callable[[], Request]) -> Future[Callable[[], Batch]]:
-        return self._threads.submit(self._prepare, request)
+    def submit(self, request: Callable[[], Request]) -> Future[Receive]:
+        if self._workers:
+            return self._threads.submit(_in_worker, self._workers, self._maker, self._kernels, request)
+        return self._threads.submit(_on_thread, self._maker, self._plan, request)
 
     @property
     def is_inherited(self) -> bool:
         """From before a fork, so that its threads and workers are another process's."""
         return self._pid != os.getpid()
+
+    def load_kernels(self) -> None:
+        """Those that its workers used, so that later ones are forked with them."""
+        jit.load(tuple(self._kernels))
 
     def stop(self, wait: bool = True) -> None:
         if self.is_inherited:
@@ -86,20 +99,31 @@ class Crew:
                 self._workers.close()
 
 
-def prepare(maker: BatchMaker, make: Callable[[Request], Batch], request: Callable[[], Request]) -> Callable[[], Batch]:
-    """Make a batch now. The result hands it over, on the thread that will use it."""
-    with confirming_reads():
-        return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(make(request())))
+def _on_thread(maker: BatchMaker, plan: Plan, request: Callable[[], Request]) -> Receive:
+    """Python code on whole batches waits for the loop's thread, with its generators, grad mode and autocast."""
+    device = maker.pipe.result_device
+    if not any(step.batched for step in plan.calls):
+        return on_side_stream(device, lambda: maker.on_device(maker.begin(request(), plan)()))
+    finish = on_side_stream(device, lambda: maker.begin(request(), plan))
+    return lambda: on_side_stream(device, lambda: maker.on_device(finish()()))()
 
 
-def _start_worker(maker: BatchMaker, watch: Watch, workers: int) -> Callable[[Request], Batch]:
-    maker, generators = maker.with_options(BufferPool(keep=4), threads=1, device="cpu"), watch.generators()
+def _in_worker(workers: Workers, maker: BatchMaker, kernels: set[Any], request: Callable[[], Request]) -> Receive:
+    batch, learned, loaded = workers(request())
+    maker.source.learn(learned)
+    kernels.update(loaded)
+    return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(batch))
+
+
+def _start_worker(maker: BatchMaker, plan: Plan, workers: int) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
+    maker = maker.with_options(BufferPool(keep=4), threads=1, device="cpu")
+    generators, told = held_by(step for _, step in maker.pipe.user_code(plan)), jit.loaded()
     maker.source.share_memory(workers)
 
-    def make(request: Request) -> Batch:
-        seed_generators(request.key)
-        reseed(generators, request.key)
-        with confirming_reads():
-            return maker.make(request, watch.plan)
+    def make(request: Request) -> tuple[Batch, Any, set[Any]]:
+        seed_generators(request.key, generators)
+        batch, loaded = maker.begin(request, plan)(), jit.loaded() - told
+        told.update(loaded)
+        return batch, maker.source.learned(), loaded
 
     return make

@@ -2,7 +2,8 @@
 
 import logging
 import os
-import secrets
+import signal
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -19,18 +20,21 @@ from preprocessors.loader.naming import Naming
 from preprocessors.loader.padding import Padding
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
+from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.schedule import Blocks, Epoch, Schedule
-from preprocessors.loader.selection import Fixed, Sampled, Selection, Weighted
+from preprocessors.loader.seeds import Seed
+from preprocessors.loader.selection import Fixed, Weighted
 from preprocessors.loader.state import Place
 from preprocessors.loader.stats import Stats
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.arguments import check_choice, check_count
-from preprocessors.pipeline.tracking.annotations import Annotations
+from preprocessors.pipeline.rows.collation import unwrapped
+from preprocessors.pipeline.tracking.annotations import Annotations, prefix_of
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.reading.packed_source import PackedSource
-from preprocessors.targets import Declaration
+from preprocessors.targets import Declaration, undeclared
 
 logger = logging.getLogger("tvprep")
 
@@ -50,7 +54,7 @@ class Loader:
         batch_size: Rows in a batch, for each rank.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
             packed dataset that is larger than the cache, True mixes short runs of rows from all over it.
-        seed: Fixes the order and every native draw. By default one is drawn, and kept in the state.
+        seed: Fixes the order and every native draw. By default one is drawn from torch's generator.
         columns: The image columns to transform, each with draws of its own.
         targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
             with; a list of names picks some of them. The rest of those are left out of the batches.
@@ -58,7 +62,8 @@ class Loader:
         pad_to: Stack images of different sizes by padding them: to the batch's "largest", or to a (height, width).
         pad_multiple: Round that size up to a multiple of this.
         label_column: For `class_weights` and `as_tuple`. MixUp and CutMix replace it with class probabilities.
-        as_tuple: True for batches of the images and the label, or the names of the columns to give as a tuple.
+        as_tuple: True for batches of the images and the label, or the targets where there is no label. Or the
+            names of the columns to give as a tuple.
         indices: The rows to use.
         class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
             drawn with replacement, each with the weight of its class.
@@ -165,8 +170,9 @@ class Loader:
             on_error=on_error,
         )
         stored = rows.targets
-        options["targets"] = followed = stored_targets.chosen(targets, stored)
-        annotations = Annotations(followed, params_column, upright=bool(followed.keys() & stored.keys()))
+        options["targets"] = followed = stored_targets.chosen(undeclared.moving(targets), stored)
+        upright = bool(followed.keys() & stored.keys())
+        annotations = Annotations(followed, params_column, upright=upright, staying=undeclared.staying(targets))
         annotations.check(self._columns, list(pipe.plan().views))
         annotations.check_needs(pipe.plan())
         stored_targets.check_frame(annotations.upright and rows.targets_upright, exif)
@@ -177,7 +183,7 @@ class Loader:
         self._shuffle = _choose_shuffle(shuffle or class_weights is not None, rows, cache_bytes)
         self._selection: Selection
         if sampler is not None:
-            self._selection = Sampled(rows, sampler, batch_size)
+            self._selection = Sampled(len(rows), sampler, batch_size)
         elif class_weights is not None:
             self._selection = Weighted(rows, indices, class_weights, label_column)
         else:
@@ -191,12 +197,14 @@ class Loader:
         self._window, self._cache_bytes, self._sampler = window, cache_bytes, sampler
         self._threads, self._processes, self._prefetch_bytes = threads, processes, prefetch_bytes
 
-        self._seed = None if seed is None else int(seed)  # None until it is given or restored
+        self._seed = Seed(None if seed is None else int(seed), "/".join(self._identity()))
+        self._keyed = seed is not None  # whether a sampler is to draw from the seed
         self._last_schedule: Schedule | None = None
         self._spare: Prefetcher | None = None  # left by a finished pass, with the next one's first batches
         self._place = self._start = Place(0)  # of the latest batch, and of the next pass
         self._epoch_was_set, self._stats = False, Stats()
-        self._schedule()
+        if seed is None and sampler is None:
+            self._seed.draw(ranks.find_ranks(*self._whom))
 
     @property
     def transform(self) -> TransformOrViews:
@@ -271,7 +279,7 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._schedule().pace.steps(len(self._selection))
+        return self._schedule_for(ranks.find_ranks(*self._whom), seed=0).pace.steps(len(self._selection))
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._epoch()
@@ -287,22 +295,35 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
-        return state.save(self._place, self.seed, *self._identity())
+        saved = state.save(self._place, self.seed, *self._identity())
+        if isinstance(self._selection, Sampled) and not self._selection.keyed:
+            saved["generators"] = self._selection.start
+        return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
-        place, self._seed = state.restore(saved, *self._identity())
-        self._place = self._start = place
-        self._last_schedule, self._spare, self._epoch_was_set = None, None, False
+        place, seed = state.restore(saved, *self._identity())
+        missed = range(0)
         if isinstance(self._selection, Sampled):
-            for number in self._selection.missed(place.epoch):
-                self._schedule().epoch(number)
+            is_own = not place.sampled or place.sampled[0] == ranks.find_ranks(*self._whom).rank
+            missed = self._selection.restore(place.epoch, bool(place.position), saved.get("generators", {}), is_own)
+            self._keyed = self._selection.keyed = "generators" not in saved
+        self._place = self._start = place
+        self._seed.given, self._last_schedule, self._spare, self._epoch_was_set = seed, None, None, False
+        for number in missed:
+            self._schedule().epoch(number)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spare": None}
 
     def _epoch(self) -> Iterator[Any]:
         self._stats.resumed(in_a_pass=False)
+        if isinstance(self._selection, Sampled) and not self._selection.has_more:
+            among = ranks.find_ranks(*self._whom)
+            # A seed cannot say whether ranks are to draw alike. Their generators do.
+            self._selection.keyed = self._keyed and (among.size == 1 or bool(self._start.position))
+            if not self._selection.keyed:
+                self._seed.draw(among)  # in every pass, so that the sampler finds what it would under a DataLoader
         schedule = self._schedule()
         epoch, place = self._begin(schedule)
         prefetcher, self._spare = self._spare, None
@@ -328,7 +349,7 @@ class Loader:
             source.check_unchanged()
         except BaseException as error:
             if step or not isinstance(error, GeneratorExit):
-                prefetcher.stop(wait=not isinstance(error, KeyboardInterrupt))
+                _stop(prefetcher, error)
                 raise
         else:
             self._place = self._start
@@ -349,19 +370,15 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         """For the ranks as they are now."""
-        among, source = ranks.find_ranks(*self._whom), self._maker.source
+        among = ranks.find_ranks(*self._whom)
         if self._last_schedule is None or self._last_schedule.ranks != among:
-            seed = self._maker.pipe.seed = self._draw_seed(among) if self._seed is None else self._seed
-            blocks = self._blocks(among)
-            order = self._selection, bool(self._shuffle), blocks, source.shard_starts
-            self._last_schedule = Schedule(*order, seed, among, self._batch_size, self._drop_last)
+            seed = self._maker.pipe.seed = self._seed.value(among)
+            self._last_schedule = self._schedule_for(among, seed)
         return self._last_schedule
 
-    def _draw_seed(self, among: ranks.Ranks) -> int:
-        seed = secrets.randbits(53)  # JSON's integers are exact up to here
-        if among.size == 1:
-            return seed
-        return ranks.agreed_seed(seed, "/".join(self._identity())) if ranks.in_group() else 0
+    def _schedule_for(self, among: ranks.Ranks, seed: int) -> Schedule:
+        order = self._selection, bool(self._shuffle), self._blocks(among), self._maker.source.shard_starts
+        return Schedule(*order, seed, among, self._batch_size, self._drop_last)
 
     def _blocks(self, among: ranks.Ranks) -> Blocks | None:
         setting = self._maker.source, among.size, self._cache_bytes, self._window
@@ -376,15 +393,42 @@ class Loader:
 
     def _shaped(self, columns: dict[str, Any]) -> Any:
         names = self._as_tuple
+        if self._maker.naming.unwraps:
+            columns = {name: unwrapped(values) for name, values in columns.items()}
         if not names:
             return columns
         if names is True:
-            names = [*(self.transform if isinstance(self.transform, Mapping) else self._columns)]
-            if (label := self._maker.label_column) in columns or label != LABEL:  # only the default may be absent
-                names.append(label)
+            views = [*(self.transform if isinstance(self.transform, Mapping) else self._columns)]
+            label = self._maker.label_column
+            if self._maker.annotations.targets and label == LABEL and label not in columns:
+                return *(columns[view] for view in views), *(self._targets_of(columns, view) for view in views)
+            names = [*views, label] if label in columns or label != LABEL else views  # only the default may be absent
         if missing := [name for name in names if name not in columns]:
             raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
         return tuple(columns[name] for name in names)
+
+    def _targets_of(self, columns: dict[str, Any], view: str) -> Any:
+        """As torchvision's models take them: a batch of class masks, or else a dict for each row."""
+        annotations = self._maker.annotations
+        views = list(self.transform) if isinstance(self.transform, Mapping) else []
+        prefix = prefix_of(view, self._columns[0], not views)
+        others = (*views, *self._columns, annotations.params_column)
+        own = {name.removeprefix(prefix): rows for name, rows in columns.items() if name.startswith(prefix)}
+        (first, *rest) = annotations.targets
+        if not rest and annotations.is_dense(first, own[first]):
+            return own[first]
+        own = {name: rows for name, rows in own.items() if name not in others}
+        return [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)]
+
+
+def _stop(prefetcher: Prefetcher, cause: BaseException) -> None:
+    try:
+        prefetcher.stop(wait=not isinstance(cause, KeyboardInterrupt))
+    except KeyboardInterrupt:
+        if not isinstance(cause, GeneratorExit):
+            raise
+        # A `break` closes the pass in a finalizer, which would swallow it.
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
 
 
 def _choose_shuffle(shuffle: bool | str, source: storage.Source, cache_bytes: int) -> bool | str:

@@ -14,6 +14,7 @@ class Naming:
     pairs: tuple[tuple[str, str], ...] = ()  # a column, and where its result goes; by default to the same name
     id_column: str | None = None
     epoch: int | None = None
+    unwraps: bool = True  # whether nested results are to come as users get them
 
     def ids(self, rows: np.ndarray, columns: Mapping[str, Any]) -> Any:
         return rows if self.id_column in (None, "row_id") else columns[self.id_column]

@@ -40,13 +40,6 @@ def in_group() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def agreed_seed(proposal: int, topic: str) -> int:
-    """The first proposal that any rank makes for its n-th Loader on `topic`. No rank waits for another."""
-    store = dist.distributed_c10d._get_default_store()
-    turn = store.add(f"tvprep/{topic}/turn/{dist.get_rank()}", 1)
-    return int(store.compare_set(f"tvprep/{topic}/seed/{turn}", "", str(proposal)))
-
-
 def default_threads() -> int:
     """This rank's share of the machine."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))

@@ -12,7 +12,8 @@ import numpy as np
 
 from preprocessors.loader import orders
 from preprocessors.loader.ranks import Ranks
-from preprocessors.loader.selection import Members, Sampled, Selection
+from preprocessors.loader.samplers import Sampled, Selection
+from preprocessors.loader.selection import Members
 from preprocessors.ops.dice import digest
 from preprocessors.storage.reading.source import Bundles, Source
 

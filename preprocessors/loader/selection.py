@@ -1,17 +1,13 @@
-"""Which rows an epoch holds: all of them, some, a weighted draw, or what a sampler gives."""
+"""Which rows an epoch holds: all of them, some, or a weighted draw."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from preprocessors.loader.generators import seeded
 from preprocessors.storage import Source
 from preprocessors.storage.format.columns import LABEL
-
-_LEAST_STRETCH = 1 << 16
 
 
 class Members(NamedTuple):
@@ -44,7 +40,7 @@ class Fixed:
     def __init__(self, source: Source, indices: Any, ascending: bool) -> None:
         self._members = Members(len(source))
         if indices is not None:
-            rows = _checked_rows(indices, len(source), "indices")
+            rows = checked_rows(indices, len(source), "indices")
             self._members = Members.of(np.sort(rows) if ascending else rows)
         self.fingerprint = self._members.fingerprint
 
@@ -63,7 +59,7 @@ class Weighted:
         names = source.classes if label_column == LABEL else None
         if labels.dtype.kind not in "iub":
             raise ValueError(f"class_weights needs integer labels, and these are {labels.dtype}. Use a sampler.")
-        rows = np.arange(len(source)) if indices is None else np.sort(_checked_rows(indices, len(source), "indices"))
+        rows = np.arange(len(source)) if indices is None else np.sort(checked_rows(indices, len(source), "indices"))
         classes, places, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
         weights = _class_weights(class_weights, classes.astype(np.int64).tolist(), counts, names)
         self._rows, self._places = _compact(rows), _compact(places)
@@ -80,57 +76,7 @@ class Weighted:
         return Members.of(self._rows[np.sort(draws)])
 
 
-class Sampled:
-    """Whatever a torch `Sampler`, or any iterable of row numbers, gives on each pass.
-
-    One without a length may never end, so it is read in stretches, each of which counts as an epoch.
-    """
-
-    fingerprint = "sampler"
-
-    def __init__(self, source: Source, sampler: Any, batch_size: int) -> None:
-        if not hasattr(sampler, "__iter__") or hasattr(sampler, "__next__"):
-            raise TypeError(f"sampler must give row numbers on every pass, as a Sampler or a list does: {sampler!r}.")
-        self._sampler, self._limit = sampler, len(source)
-        batches = max(len(source), _LEAST_STRETCH) // batch_size + 1
-        self._stretch = None if isinstance(sampler, Sized) else batches * batch_size
-        self._rest: Iterator[Any] | None = None
-        self._epochs = self._epoch_told = 0
-
-    def __len__(self) -> int:
-        if self._stretch:
-            raise TypeError("The sampler has no length, so the Loader has none.")
-        return len(self._sampler)
-
-    @property
-    def has_more(self) -> bool:
-        """Whether the pass goes on after the latest stretch."""
-        return self._rest is not None
-
-    def members(self, epoch: int, key: int) -> Members:
-        with seeded(key):  # so that a sampler which uses the global generators can be resumed
-            values = self._start(epoch) if self._rest is None else self._rest
-            rows = _checked_rows(itertools.islice(values, self._stretch), self._limit, "The sampler's values")
-        self._epochs, self._rest = self._epochs + 1, values if len(rows) == self._stretch else None
-        return Members.of(rows)
-
-    def missed(self, epoch: int) -> range:
-        """The epochs to run through before resuming at `epoch`, since a sampler may have a generator of its own."""
-        return range(0) if hasattr(self._sampler, "set_epoch") and not self._stretch else range(self._epochs, epoch)
-
-    def _start(self, epoch: int) -> Iterator[Any]:
-        sampler = self._sampler
-        if hasattr(sampler, "set_epoch"):
-            if getattr(sampler, "epoch", self._epoch_told) == self._epoch_told:  # or else the caller is setting it
-                sampler.set_epoch(epoch)
-            self._epoch_told = getattr(sampler, "epoch", epoch)
-        return iter(sampler)
-
-
-Selection = Fixed | Weighted | Sampled
-
-
-def _checked_rows(values: Any, limit: int, what: str) -> np.ndarray:
+def checked_rows(values: Any, limit: int, what: str) -> np.ndarray:
     try:
         rows = np.asarray(values if hasattr(values, "__array__") else list(values))
     except ValueError:  # lists of several lengths, as from a BatchSampler

@@ -58,6 +58,7 @@ def _is_sound(state: Mapping[str, Any]) -> bool:
         and within(epoch, 0)
         and (not str(state.get("order")).endswith(":sampler") or within(epoch, 0, _MOST_SAMPLED_EPOCHS))
         and is_absent_or(state.get("sampled"), int, int, str)
+        and isinstance(state.get("generators", {}), Mapping)
         and (is_absent_or(blocks, int, int) or is_absent_or(blocks, int, int, int))
         and (blocks is None or (within(blocks[0], 1) and within(blocks[1], 1, _MOST_LANES) and within(blocks[-1], 0)))
         and (blocks is None or str(state.get("order")).startswith("blocks:"))

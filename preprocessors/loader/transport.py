@@ -3,9 +3,9 @@
 import io
 import mmap
 import pickle
+import threading
 import traceback
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,17 +23,17 @@ class Slots:
 
     def __init__(self, count: int, size: int) -> None:
         self._maps = [mmap.mmap(-1, max(size, 1)) for _ in range(count)]
-        self._free = deque(range(count))
+        self._loans: dict[int, weakref.ref[np.ndarray]] = {}
+        self._lock = threading.Lock()
 
     def lend(self) -> tuple[int | None, np.ndarray]:
         """A slot, which is free again when the last view of it is gone. It is empty if the caller holds them all."""
-        try:
-            number = self._free.pop()
-        except IndexError:
-            return None, self.memory(None)
-        memory = self.memory(number)
-        weakref.finalize(memory, self._free.append, number)
-        return number, memory
+        with self._lock:
+            for number in range(len(self._maps)):
+                if number not in self._loans or self._loans[number]() is None:
+                    self._loans[number] = weakref.ref(memory := self.memory(number))
+                    return number, memory
+        return None, self.memory(None)
 
     def memory(self, number: int | None) -> np.ndarray:
         return np.empty(0, np.uint8) if number is None else np.frombuffer(self._maps[number], np.uint8)

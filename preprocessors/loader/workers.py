@@ -10,6 +10,7 @@ import os
 import queue
 import signal
 import sys
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from preprocessors.loader import transport
 
 Work = Callable[[Any], Any]
+_parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()  # of every Loader's workers
 
 
 class Workers:
@@ -30,14 +32,16 @@ class Workers:
         self._idle: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
         try:
             for _ in range(count):
-                ours, theirs = Pipe()
                 _flush()
-                with global_compiler_lock:  # or another thread could hold it for ever in the child
-                    pid = os.fork()
+                # Another thread could hold numba's lock for ever in the child. It also keeps other Loaders from
+                # forking while `theirs` is open here, whose workers would then hide this one's end.
+                with global_compiler_lock:
+                    ours, theirs = Pipe()
+                    _parent_ends.add(ours)
+                    if pid := os.fork():
+                        theirs.close()
                 if not pid:
-                    ours.close()
                     _serve(theirs, start, slots)
-                theirs.close()
                 self._pids.append(pid)
                 self._idle.put((pid, ours))
         except BaseException:
@@ -80,6 +84,8 @@ class Workers:
 def _serve(connection: Connection, start: Callable[[], Work], slots: transport.Slots) -> NoReturn:
     """Ends when the parent does, which closes the connection."""
     try:
+        for end in _parent_ends:
+            end.close()
         gc.freeze()  # the parent's garbage may hold CUDA memory, which a child must not free
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -19,6 +19,7 @@ class Kind(Enum):
     """The Python type that an image would have if torchvision ran the transform."""
 
     FILE = bytes  # only until the plan has decided what it would have been decoded to
+    PACKED = memoryview  # likewise, for a picture that was packed as pixels
     PIL = PIL.Image.Image
     ARRAY = np.ndarray
     TENSOR = torch.Tensor

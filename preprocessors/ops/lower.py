@@ -77,7 +77,7 @@ def _leaves(transform: Any) -> Iterator[Any]:
         raise TypeError(f"{transform.__name__} is a class. Make a transform from it: {transform.__name__}(...).")
     if not getattr(transform, "__dict__", {}).get("is_active", getattr(type(transform), "is_active", True)):
         return
-    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential) and not _is_patched(transform):
+    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential) and not is_patched(transform):
         for member in transform if type(transform) is torch.nn.Sequential else transform.transforms:
             yield from _leaves(member)
     else:
@@ -95,13 +95,13 @@ def _step(transform: Any, batched: bool) -> Step:
             reason = "a subclass may override anything"
         return Call(name, reason, batched, transform)
     try:
-        if _is_patched(transform):
+        if is_patched(transform):
             raise NotNative("it has hooks or replaced methods")
         return Native(vars(transform).get("__name__", name), lowering(transform), transform, batched)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
 
 
-def _is_patched(transform: Any) -> bool:
+def is_patched(transform: Any) -> bool:
     state = transform.__dict__
     return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))

@@ -94,8 +94,11 @@ class Registered(PixelOp):
     """Parameters: the values of the user's draw. It runs on the CPU, whatever the pipeline's device."""
 
     kernel: ClassVar[str] = "registered"
-    random: ClassVar[bool] = True
     operation: Operation
+
+    @property
+    def random(self) -> bool:  # type: ignore[override]
+        return self.operation.draw is not None
 
     @property
     def moves(self) -> bool:

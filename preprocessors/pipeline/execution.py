@@ -13,7 +13,7 @@ from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.dice import Dice
-from preprocessors.ops.lower import Call
+from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.pipeline.backends.buffers import Images
@@ -22,7 +22,7 @@ from preprocessors.pipeline.planning import wide
 from preprocessors.pipeline.planning.fuse import Chain, Node, Program, Run, needs_host
 from preprocessors.pipeline.planning.job import Draw, Job, choices
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.pipeline.rows import clips, user_code
+from preprocessors.pipeline.rows import clips, generators, user_code
 from preprocessors.pipeline.rows.groups import Group, coalesce, compact, in_order, merge
 from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels, regroup, stack_tuples
@@ -30,7 +30,7 @@ from preprocessors.pipeline.tracking.following import Following, needs_text
 
 _CHUNK_PIXELS = 1 << 24  # of sources at a time, where they are held whole between steps
 _COPY = Run((), copies=True)
-_STORED = (Kind.FILE, Kind.ARRAY)
+_STORED = (Kind.FILE, Kind.PACKED, Kind.ARRAY)
 
 T = TypeVar("T")
 
@@ -57,10 +57,11 @@ class Execution:
     following: Following | None = None  # where there are targets, a hook, or parameters to record or replay
     given: Draw | None = None  # looks parameters up by position in the batch, where they are not to be drawn here
 
-    def __call__(self, sources: list[Group]) -> tuple[np.ndarray, Any]:
-        """The rows that were kept, and their results."""
+    def begin(self, sources: list[Group]) -> Callable[[], tuple[np.ndarray, Any]]:
+        """`start` now. The result does the rest, and gives the rows that were kept and their results."""
         with self.naming_the_largest(sources):
-            return self.finish(self.start(sources))
+            groups = self.start(sources)
+        return self.naming_the_largest(sources)(lambda: self.finish(groups))
 
     def start(self, sources: list[Group]) -> list[Group]:
         """Everything before the first step that needs a whole batch."""
@@ -93,7 +94,7 @@ class Execution:
         """`source`, in the form in which torchvision would have had it."""
         assert source.form is not None
         form = self.plan.opening_form(source.form)
-        if in_a_sample and not self.plan.conversion and source.form.kind in _STORED:
+        if in_a_sample and not self.plan.conversion and source.form.kind in _STORED and form.kind is not Kind.PIL:
             form = replace(form, kind=Kind.IMAGE)  # so that a fill or dtype that is keyed by Image finds it
         return Group(source.rows, source.images, form)
 
@@ -157,7 +158,8 @@ class Execution:
             if not groups:
                 break
             if isinstance(part, Call):
-                groups = self._call_following(part, groups) if self.following else [self._call(part, groups)]
+                with self._replayable(part):
+                    groups = self._call_following(part, groups) if self.following else [self._call(part, groups)]
             elif isinstance(part, Node) and isinstance(part.op, Mix):
                 groups = self._mix(part, groups)
             elif isinstance(part, Node) and isinstance(part.op, Choose):
@@ -165,6 +167,21 @@ class Execution:
             else:
                 groups = self._run(Run((part,)) if isinstance(part, Node) else part, groups, on_device)
         return groups
+
+    @contextlib.contextmanager
+    def _replayable(self, step: Call | Native) -> Iterator[None]:
+        """Around a step that runs as written. Its own draws were not recorded, so a replay must see none."""
+        if not (self.following and self.following.replays):
+            yield
+            return
+        held = generators.held_by([step.transform])
+        before = generators.snapshot(held)
+        yield
+        if generators.snapshot(held) != before:
+            raise ValueError(
+                f"The step {step.name} runs as written and makes draws of its own, so it cannot be replayed. "
+                "Register it as an operation with draw=."
+            )
 
     def _call(self, step: Call, groups: list[Group]) -> Group:
         if not step.batched:
@@ -291,7 +308,8 @@ class Execution:
             for row, value in zip(group.rows.tolist(), values, strict=True):
                 if value is None:
                     raise TypeError(f"{self.name(row)}: {step.name} received None. Make the step before it return.")
-            values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
+            with self._replayable(step):
+                values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
             if self.following:
                 self.following.note_call(step.name, group.rows)
         return [Group(group.rows, values, None)]

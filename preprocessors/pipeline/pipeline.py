@@ -1,7 +1,6 @@
 """The compiled form of a transform."""
 
 import logging
-import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -33,15 +32,17 @@ from preprocessors.pipeline.explain import explain
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows import stored_layout
+from preprocessors.pipeline.rows.collation import collate, unwrapped
 from preprocessors.pipeline.rows.groups import Group
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE, gather
+from preprocessors.pipeline.seeds import RowCounter, draw_seed
 from preprocessors.pipeline.tracking import along
 from preprocessors.pipeline.tracking.along import Along
 from preprocessors.pipeline.tracking.following import Trail
 from preprocessors.pipeline.tracking.hooks import CANVASED, Hook
 from preprocessors.pipeline.tracking.inverse import as_results, restore
-from preprocessors.pipeline.views import run_views, split
-from preprocessors.targets import Declaration, Schema
+from preprocessors.pipeline.views import split, start_views
+from preprocessors.targets import Declaration, Schema, undeclared
 from preprocessors.targets.nesting import is_sample
 
 logger = logging.getLogger("tvprep")
@@ -58,7 +59,8 @@ class Pipeline:
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
         targets: Says which keys of dict samples are `Boxes`, a `Mask` and so on. tv_tensors need no declaration.
         hook: `hook(step, targets)` is called for each row after each step, and may change the targets.
-        seed: With one, a draw depends only on the seed, epoch, row id and step. Without, every call is fresh.
+        seed: With one, a draw depends only on the seed, epoch, row id and step. Without, each call takes one
+            from torch's generator.
         device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
         decoder: "gpu" decodes plain JPEGs with nvJPEG, whose pixels differ a little from libjpeg-turbo's.
         mode: What encoded images are converted to: "RGB", "L" or "RGBA".
@@ -76,10 +78,6 @@ class Pipeline:
     """
 
     _planned: tuple[Any, Plan]  # with the steps that it was made from
-    # For a pickle from before these options.
-    targets: Mapping[str, Declaration] | None = None
-    hook: Hook | None = None
-    exif: bool | None = None
     filesystem: str | None = None  # as `files.root_of` gives it
     _kernels = True
 
@@ -121,11 +119,12 @@ class Pipeline:
         self.on_error, self.callable_layout, self.decoder = on_error, callable_layout, decoder
         self.channels_last = memory_format == torch.channels_last
         self.decoding = codecs.Decoding(mode, True if exif is None else exif, draft, max_pixels)
-        self.targets, self.hook, self.exif = targets, hook, exif
+        self.targets, self.hook, self.exif = undeclared.moving(targets), hook, exif
+        self.staying = undeclared.staying(targets)
         if hook is not None:
             check_signature(hook, "step", "targets")
         self.skipped = 0
-        self._rows_seen = 0
+        self.rows = RowCounter()
         self._start()
 
     def __call__(
@@ -158,12 +157,16 @@ class Pipeline:
         def name(row: int) -> str:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
 
-        keys = self.keys(self.count_rows(len(samples)) if ids is None else ids, epoch)
-        result = self.run(
-            samples, keys, name, plan, labels=labels, extras=Along(read, return_params, params, whole=True)
-        )
+        seed = self.seed
+        if seed is None:  # forked workers may have generators that are alike
+            seed = draw_seed() ^ self.rows.start() if plan.draws else 0
+        keys = row_keys(seed, epoch, "image", self.rows.take(len(samples)) if ids is None else ids)
+        others = along.undeclared_in(read, self.staying) if read and self.staying is not None else None
+        extras = Along(read, return_params, params, whole=True, undeclared=others)
+        result = self.run(samples, keys, name, plan, labels=labels, extras=extras)
         self.note_skipped(result.bad, name)
-        results = result.images if labels is None else (result.images, result.labels)
+        images = {name: unwrapped(view) for name, view in result.images.items()} if plan.views else result.images
+        results = unwrapped(images) if labels is None else (unwrapped(images), result.labels)
         return (results, result.params) if return_params else results
 
     def inverse(
@@ -240,16 +243,19 @@ class Pipeline:
         """Take batch memory from `pool`, for a caller that holds more than two batches at a time."""
         self._cpu.pool = pool
 
-    def count_rows(self, count: int) -> np.ndarray:
-        """Ids for rows that have none."""
-        with self._lock:
-            self._rows_seen += count
-            return np.arange(self._rows_seen - count, self._rows_seen)
-
     def keys(self, ids: Any, epoch: int, column: str = "image", repeats: np.ndarray | None = None) -> np.ndarray:
-        return row_keys(secrets.randbits(64) if self.seed is None else self.seed, epoch, column, ids, repeats)
+        return row_keys(draw_seed() if self.seed is None else self.seed, epoch, column, ids, repeats)
 
-    def run(
+    def user_code(self, plan: Plan, batched: bool = True) -> list[tuple[str, Any]]:
+        """The steps that run as written, and the hook, by name. Without `batched`, only those for single rows."""
+        calls = [(step.name, step.transform) for step in plan.calls if batched or not step.batched]
+        return calls if self.hook is None else [*calls, ("hook", self.hook)]
+
+    def run(self, *arguments: Any, **options: Any) -> Result:
+        """The call that other interfaces make."""
+        return self.begin(*arguments, **options)()
+
+    def begin(
         self,
         samples: Any,
         keys: np.ndarray,
@@ -258,11 +264,11 @@ class Pipeline:
         among_colour: bool = False,
         labels: Any = None,
         extras: Along = _NO_EXTRAS,
-    ) -> Result:
-        """The call that other interfaces make. `name` describes a position in the batch for an error."""
+    ) -> Callable[[], Result]:
+        """Run up to the first step on whole batches, and return the rest. `name` describes a position for an error."""
         execution, bad = self._execution(Execution, plan or self.plan(), keys, name)
         views, sources = self._begin(execution, samples, among_colour, extras)
-        return self._result(execution, views, sources, bad, labels, extras.whole)
+        return self._started(execution, views, sources, bad, labels, extras.whole)
 
     def prepare(self, samples: Any, keys: np.ndarray, name: Callable[[int], str]) -> halves.Prepared:
         """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
@@ -307,7 +313,7 @@ class Pipeline:
         views = split(execution)
         for number, own in enumerate((views.values() or [execution]) if trails is not None else ()):
             along.attach(own, {row: each[number] for row, each in enumerate(trails or ())}, self.hook)
-        return self._result(execution, views, halves.reassemble(crops, table), bad, labels)
+        return self._started(execution, views, halves.reassemble(crops, table), bad, labels)()
 
     def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
         """Raise for the first bad row, unless they are to be skipped."""
@@ -339,6 +345,8 @@ class Pipeline:
     ) -> tuple[dict[str, Execution], list[Group]]:
         """The execution of each view, if there are several, and the sources."""
         sources = self._sources(execution, samples, among_colour, extras)
+        if extras.undeclared and execution.plan.moves:
+            along.check_undeclared(extras, sources, self.decoding)
         views = split(execution)
         for view, own in (views or {"": execution}).items():
             sources = self._follow(own, sources, extras.in_view(view) if views else extras)
@@ -369,7 +377,7 @@ class Pipeline:
     def _kinds(self) -> list[type]:
         return list(Schema(self.targets, None).kinds.values()) if self.targets else []
 
-    def _result(
+    def _started(
         self,
         execution: Execution,
         views: dict[str, Execution],
@@ -377,16 +385,32 @@ class Pipeline:
         bad: list[BadRow],
         labels: Any,
         whole: bool = False,
-    ) -> Result:
+    ) -> Callable[[], Result]:
         mixes = execution.plan.mixes
         if labels is not None:
             labels = as_labels(labels, len(execution.keys))
             execution.labels = mixes.probabilities(labels) if mixes else labels  # also where a choice skips it
         elif mixes:
             raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
-        kept, images = run_views(execution, views, sources) if views else execution(sources)
+        rest = start_views(execution, views, sources) if views else execution.begin(sources)
+        return lambda: self._result(execution, views, rest(), bad, whole)
+
+    def _result(
+        self,
+        execution: Execution,
+        views: dict[str, Execution],
+        made: tuple[np.ndarray, Any],
+        bad: list[BadRow],
+        whole: bool,
+    ) -> Result:
+        kept, images = made
         result = Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
-        return along.completed(result, views or execution, whole)
+        result = along.completed(result, views or execution, whole)
+        if whole and any(own.following and own.following.has_samples for own in (execution, *views.values())):
+            return result
+        device, images = self.result_device, result.images
+        collated = {name: collate(images[name], device) for name in views} if views else collate(images, device)
+        return result._replace(images=collated)
 
     def _start(self) -> None:
         """Make what cannot be pickled, or need not be."""
@@ -403,5 +427,5 @@ class Pipeline:
         return {key: value for key, value in vars(self).items() if key not in ("_lock", "_planned", "_cpu", "_backend")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"rows": RowCounter(), "staying": undeclared.staying(state["targets"])} | state)
         self._start()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from preprocessors.errors import BadRow
-from preprocessors.pipeline.rows.groups import pick
+from preprocessors.pipeline.rows.collation import pick
 
 
 class Result(NamedTuple):

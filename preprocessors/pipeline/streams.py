@@ -1,10 +1,12 @@
 """Do GPU work beside the model's, and hand the result over without blocking the host."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+
+from preprocessors.pipeline.rows.collation import tensors_in
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ def on_side_stream(device: torch.device, make: Callable[[], T]) -> Callable[[], 
     def receive() -> T:
         current = torch.cuda.current_stream(side.device)
         current.wait_event(ready)
-        for tensor in _tensors(made):
+        for tensor in tensors_in(made):
             if tensor.is_cuda:
                 tensor.record_stream(current)  # or the side stream could reuse its memory while `current` reads it
         return made
@@ -39,11 +41,3 @@ def on_side_stream(device: torch.device, make: Callable[[], T]) -> Callable[[], 
 def _side_stream(index: int) -> torch.cuda.Stream:
     """One for all threads, because torch's allocator keeps a separate pool for each stream."""
     return torch.cuda.Stream(index, priority=-1)
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for member in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(member)

@@ -1,6 +1,7 @@
 """Several views of each image, each with its own transform, from one decode."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from preprocessors.images import Encoded
 from preprocessors.ops.dice import digest
 from preprocessors.pipeline.execution import Execution
-from preprocessors.pipeline.rows.groups import Group, pick
+from preprocessors.pipeline.rows.collation import pick
+from preprocessors.pipeline.rows.groups import Group
 
 
 def split(shared: Execution) -> dict[str, Execution]:
@@ -20,10 +22,10 @@ def split(shared: Execution) -> dict[str, Execution]:
     return {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
 
 
-def run_views(
+def start_views(
     shared: Execution, views: dict[str, Execution], sources: list[Group]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """A row that any view refuses is left out of all."""
+) -> Callable[[], tuple[np.ndarray, dict[str, Any]]]:
+    """As `Execution.begin`. A row that any view refuses is left out of all."""
     started: dict[str, list[Group]] = {name: [] for name in views}
     with shared.naming_the_largest(sources):
         for source in sources:
@@ -32,6 +34,11 @@ def run_views(
             ):
                 for name, view in views.items():
                     started[name] += view.start(part)
+
+    @shared.naming_the_largest(sources)
+    def finish() -> tuple[np.ndarray, dict[str, Any]]:
         results = {name: view.finish(started[name]) for name, view in views.items()}
-    kept = functools.reduce(np.intersect1d, [rows for rows, _ in results.values()])
-    return kept, {name: pick(images, rows, kept) for name, (rows, images) in results.items()}
+        kept = functools.reduce(np.intersect1d, [rows for rows, _ in results.values()])
+        return kept, {name: pick(images, rows, kept) for name, (rows, images) in results.items()}
+
+    return finish

@@ -11,7 +11,9 @@ import torch
 from ray.data.block import BlockAccessor
 from ray.data.extensions import TensorArray
 
+from preprocessors.pipeline.rows.collation import Nested
 from preprocessors.pipeline.rows.user_code import describe
+from preprocessors.targets.undeclared import RASTERS
 from tensor_extension import is_tensor_type, to_arrow, to_numpy
 
 Batch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]
@@ -79,6 +81,24 @@ def holds_images(kind: Any) -> bool:
     return not isinstance(kind, pa.DataType) or not pa.types.is_primitive(kind) or pa.types.is_null(kind)
 
 
+def holds_arrays(kind: Any) -> bool:
+    """Or files, which may hold them. False only for Arrow types that certainly do not."""
+    texts = (pa.string(), pa.large_string(), pa.null())
+    return holds_images(kind) and kind not in texts
+
+
+def first_rasters(column: Any, count: int) -> Cells | None:
+    """The first cells, if they may be pictures."""
+    kind = getattr(column, "type", None)
+    if isinstance(kind, pa.DataType) and not holds_arrays(kind):
+        return None
+    try:
+        cells = cells_of(column.iloc[:count] if isinstance(column, pd.Series) else column[:count])
+    except (AttributeError, NotImplementedError, TypeError, ValueError):  # lists of something else than pixels
+        return None
+    return cells if any(isinstance(cell, RASTERS) for cell in cells) else None
+
+
 def labels_of(column: Any) -> Any:
     """Class numbers, or a row of probabilities each."""
     is_arrow = isinstance(column, pa.Array | pa.ChunkedArray)
@@ -101,12 +121,21 @@ def take(batch: Batch, rows: np.ndarray) -> Batch:
     }
 
 
+def without(batch: Any, name: str) -> Any:
+    if isinstance(batch, Mapping):
+        return {other: values for other, values in batch.items() if other != name}
+    others = [other for other in column_names(batch) if other != name]
+    return batch.select(others) if isinstance(batch, pa.Table) else batch[others]
+
+
 def as_table(batch: Batch) -> pa.Table:
     return BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
 
 
 def with_results(batch: Batch, results: dict[str, Any]) -> Batch:
     """A new batch of the same kind, with what a `Pipeline` gave as columns."""
+    for name, nested in [(name, values) for name, values in results.items() if isinstance(values, Nested)]:
+        batch, results = without(batch, name), {**without(results, name), **nested.columns(name)}
     if isinstance(batch, pa.Table):
         return with_columns(batch, {name: _as_arrow(values) for name, values in results.items()})
     arrays = {name: _as_numpy(values) for name, values in results.items()}

@@ -13,6 +13,7 @@ from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
 from ray.data.preprocessor import PreprocessorNotFittedException
 from ray.data.preprocessors import Chain
 
+from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.ray_data import batches, internals, inversion, models, predictions
 from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
@@ -115,7 +116,7 @@ class _Predictor:
     def __call__(self, applied: Applied, device: torch.device) -> pa.Table:
         rows, results = self._through_later_members(self.back.with_annotations(applied, self.images, self.inputs))
         batches.require(self.inputs, [*rows.column_names, *results])
-        inputs = [results[name] if name in results else _tensors(rows[name], device) for name in self.inputs]
+        inputs = [unwrapped(results[name]) if name in results else _tensors(rows[name], device) for name in self.inputs]
         model = models.load(self.model, device).eval()
         try:
             with torch.inference_mode():
@@ -157,6 +158,7 @@ def _describe(argument: Any) -> str:
 
 def _too_large(applied: Applied, device: torch.device) -> str:
     images = next(iter(applied.results.values()))
+    images = images.leaves[0] if isinstance(images, Nested) else images
     row = max(range(len(images)), key=lambda row: images[row].numel())
     return (
         f"The model does not fit in the memory of {device} with a batch of {len(images)} images. The largest is "

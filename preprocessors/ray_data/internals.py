@@ -1,25 +1,33 @@
 """Every use of an interface that Ray keeps private. A test in tests/ray_data fails when one changes."""
 
+import copy
 import functools
+import inspect
 import json
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import ray
 from ray._private import ray_constants, state
-from ray.data import DataContext, DataIterator, Dataset
+from ray.data import ActorPoolStrategy, DataContext, DataIterator, Dataset
 from ray.data._internal.datasource.binary_datasource import BinaryDatasource
 from ray.data._internal.datasource.image_datasource import ImageDatasource
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.task_context import TaskContext
+from ray.data._internal.logical import operators
+from ray.data.expressions import AliasExpr, ColumnExpr, StarExpr
 from ray.data.iterator import _IterableFromIterator
-from ray.data.preprocessor import SerializablePreprocessorBase
+from ray.data.preprocessor import Preprocessor, SerializablePreprocessorBase
 from ray.data.preprocessors.version_support import SerializablePreprocessor
 from ray.experimental import internal_kv
 
 RayBatches = _IterableFromIterator  # by which Ray's prepare_trainer for Transformers knows ready batches
 
 _FILE_COLUMNS = {ImageDatasource: "image", BinaryDatasource: "bytes"}
+_ROW_OPERATIONS = (
+    *(operators.Filter, operators.Limit, operators.RandomShuffle, operators.RandomizeBlocks),
+    *(operators.Repartition, operators.StreamingRepartition, operators.Sort),
+)
 
 
 class Task(NamedTuple):
@@ -28,9 +36,16 @@ class Task(NamedTuple):
 
 
 def current_task() -> Task | None:
-    """None on the driver, and in an actor's UDF."""
+    """None on the driver, and in an actor unless its pool is `on_task_threads`."""
     context = TaskContext.get_current()
     return None if context is None else Task(context.task_idx, vars(context).setdefault("tvprep_notes", {}))
+
+
+def on_task_threads(pool: ActorPoolStrategy) -> ActorPoolStrategy:
+    """A pool that calls its UDF on the task's own thread. The UDF must then take turns by itself."""
+    pool = copy.copy(pool)
+    pool._enable_true_multi_threading = True
+    return pool
 
 
 def in_worker() -> bool:
@@ -61,6 +76,81 @@ def unchanged_datasource(dataset: Dataset) -> Any:
 def datasources(dataset: Dataset) -> list[Any]:
     """All that it reads."""
     return [step.datasource for step in dataset._logical_plan.dag.post_order_iter() if hasattr(step, "datasource")]
+
+
+class OurStage:
+    """Marks a UDF of ours, which leaves no target behind."""
+
+
+class Read(NamedTuple):
+    schema: Any  # None if Ray does not know it
+    datasource: Any  # None for data in memory
+
+
+class Traced(NamedTuple):
+    columns: dict[str, tuple[Read, str]]  # those whose cells are still as they were read, with their names then
+    obscured: list[Read]  # whose rows have been through user code
+    repeats: bool  # whether a row may come more than once
+
+
+def trace(dataset: Dataset) -> Traced:
+    return _trace(dataset._logical_plan.dag)
+
+
+def _trace(step: Any) -> Traced:
+    if not step.input_dependencies or isinstance(step, operators.ReadFiles):
+        try:
+            read = Read(step.infer_schema(), getattr(step, "datasource", None))
+        except TypeError:  # its blocks disagree, which whoever reads them reports by row
+            return Traced({}, [], True)
+        return Traced({name: (read, name) for name in getattr(read.schema, "names", ())}, [], read.datasource is None)
+    inputs = [_trace(each) for each in step.input_dependencies]
+    columns, obscured = inputs[0].columns, [read for each in inputs for read in each.obscured]
+    function = getattr(step, "fn", None)
+    if isinstance(step, operators.Union) and all(_is_alike(each.columns, columns) for each in inputs):
+        return Traced(columns, obscured, True)
+    if isinstance(step, operators.Zip):  # Ray renames the second's columns where they clash
+        return Traced({name: at for each in inputs[::-1] for name, at in each.columns.items()}, obscured, True)
+    if isinstance(function, OurStage) or OurStage in getattr(function, "__mro__", ()):
+        return Traced({}, [], inputs[0].repeats)
+    if (kept := _kept_by(step, function, list(columns)) if len(inputs) == 1 else None) is None:
+        return Traced({}, obscured + [read for each in inputs for read, _ in each.columns.values()], True)
+    return Traced(
+        {now: columns[before] for now, before in kept.items() if before in columns}, obscured, inputs[0].repeats
+    )
+
+
+def _kept_by(step: Any, function: Any, names: list[str]) -> dict[str, str] | None:
+    """The columns that `step` hands on unchanged, each with its name before. None if that is not known."""
+    kept, owner = dict(zip(names, names, strict=True)), getattr(function, "__self__", None)
+    if isinstance(step, operators.Project):
+        kept = kept if any(isinstance(each, StarExpr) for each in step.exprs) else {}
+        for each in cast(list[Any], step.exprs):
+            inner: Any = each.expr if isinstance(each, AliasExpr) else each
+            kept.pop(inner.name if getattr(each, "_is_rename", False) else each.name, None)
+            kept |= {each.name: inner.name} if isinstance(inner, ColumnExpr) else {}
+        return kept
+    if inspect.isfunction(function) and function.__module__ == Dataset.__module__:  # add_column, drop_columns
+        given = inspect.getclosurevars(function).nonlocals
+        changed = given.get("cols", [given.get("col")])
+    elif isinstance(owner, Preprocessor) and owner.get_input_columns() and owner.get_output_columns():
+        changed = owner.get_output_columns()
+    else:
+        return kept if isinstance(step, _ROW_OPERATIONS) else None
+    return {name: name for name in names if name not in changed}
+
+
+def _is_alike(one: dict[str, tuple[Read, str]], other: dict[str, tuple[Read, str]]) -> bool:
+    def facts(columns: dict[str, tuple[Read, str]]) -> Any:
+        return {name: (getattr(read.schema, "metadata", None), before) for name, (read, before) in columns.items()}
+
+    return facts(one) == facts(other)
+
+
+def claim(key: str, claimant: str) -> bool:
+    """Whether `claimant` was the first in the cluster to ask for `key`."""
+    internal_kv._internal_kv_put(key, claimant, overwrite=False)
+    return internal_kv._internal_kv_get(key) == claimant.encode()
 
 
 def post_number(key: str, number: int | None) -> None:
@@ -121,8 +211,8 @@ def intercept_train_calls(
             return shard(dataset_info.dataset_name, functools.partial(super().get_dataset_shard, dataset_info))
 
         def report(self, metrics: Any, checkpoint: Any = None, *rest: Any, **options: Any) -> None:
+            add_to, upload = stamp(), options.get("checkpoint_upload_fn")
             if checkpoint is not None:
-                add_to, upload = stamp(), options.get("checkpoint_upload_fn")
 
                 def upload_and_add(*arguments: Any) -> Any:
                     assert upload is not None

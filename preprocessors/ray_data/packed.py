@@ -20,10 +20,11 @@ from preprocessors.errors import SKIP_HINT, BadRowError
 from preprocessors.files import FileSystem, mount
 from preprocessors.ray_data import internals, skips
 from preprocessors.ray_data.packed_mode import MODE_KEY, packed_mode
+from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY, check_none_is_lost, packed_targets
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
 from preprocessors.storage.format.cells import array_rows
-from preprocessors.storage.format.columns import ARRAY, DECLARATIONS, ENCODED, Column
+from preprocessors.storage.format.columns import ARRAY, ENCODED, Column
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.entries import no_entries
 from preprocessors.storage.format.layout import Layout
@@ -36,7 +37,6 @@ from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 CLASSES_KEY = b"tvprep.classes"
 _BLOCK_BYTES = 64 << 20
-TARGETS_KEY = b"tvprep.targets"
 _log = logging.getLogger("tvprep")
 
 
@@ -59,6 +59,7 @@ def read_packed(
     dataset.context.set_config(MODE_KEY, source.read_as)
     if on_error == "skip":
         skips.start(dataset)
+    dataset.context.set_config(PACKED_SCHEMA, source.reader.schema)
     return dataset
 
 
@@ -69,6 +70,7 @@ class PackedDatasource(Datasource):
         super().__init__()
         self.directory, self.manifest, self.on_error = directory, open_dataset(directory), on_error
         self.classes = self.manifest.classes
+        self.reader = _Reader(directory, self.manifest.columns, self.classes, on_error)
 
     @property
     def read_as(self) -> str | None:
@@ -81,7 +83,7 @@ class PackedDatasource(Datasource):
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
         manifest, tasks = self.manifest, []
-        reader = _Reader(self.directory, manifest.columns, manifest.classes, self.on_error)
+        reader = self.reader
         for info, first in zip(manifest.shards, manifest.starts.tolist(), strict=False):
             # Every task would download the whole of a remote shard.
             pieces = 1 if self.directory.remote else min(info.rows, math.ceil(parallelism * info.rows / manifest.rows))
@@ -145,16 +147,6 @@ def _to_ray(column: Column, stored: pa.Array) -> pa.Array:
     return stored.flatten()[0] if column.kind.encoding == ENCODED else stored.cast(column.kind.type)
 
 
-def packed_targets(dataset: ray.data.Dataset) -> dict[str, Any]:
-    """The targets that `read_packed` gave it, which are upright. Nothing is run to find them."""
-    try:
-        schema = getattr(dataset.schema(fetch_if_missing=False), "base_schema", None)
-    except pa.ArrowTypeError:  # its blocks disagree, which whoever reads them reports by row
-        return {}
-    stored = json.loads((getattr(schema, "metadata", None) or {}).get(TARGETS_KEY, "{}"))
-    return {name: DECLARATIONS[role](**fields) for name, (role, fields) in stored.items()}
-
-
 def pack_dataset(
     dataset: ray.data.Dataset,
     path: str | os.PathLike[str],
@@ -167,8 +159,10 @@ def pack_dataset(
     **options: Any,
 ) -> dict[str, Any]:
     """As `storage.pack`, with each block written by a Ray task that has `threads` CPUs, by default one."""
-    if options.get("targets") is None and (targets := packed_targets(dataset)):
-        options |= {"targets": targets, "exif": True}
+    if options.get("targets") is None:
+        check_none_is_lost(dataset)
+        if targets := packed_targets(dataset):
+            options |= {"targets": targets, "exif": True}
     chosen, context = PackOptions.of(options), dataset.context
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")

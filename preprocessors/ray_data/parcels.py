@@ -70,6 +70,8 @@ def receive(views: Views, batch: pa.Table, decoder: str) -> Applied:
             finish = functools.partial(_run_whole, extras=extras[number])
         else:
             finish = functools.partial(Pipeline.finish, trails=list(map(pickle.loads, trails)) if trails[0] else None)
+        if views.executions:
+            views.seed_user_code(facts[0][0])
         result = finish(views.pipeline, values, np.array(facts), names.__getitem__, labels=views.labels_of(batch))
         results[output] = result, names.__getitem__
     return views.align(batch, results)

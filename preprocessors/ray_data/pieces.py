@@ -11,6 +11,7 @@ from preprocessors.errors import BadImage
 from preprocessors.files import beside, is_uri, read_file
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.results import Result
+from preprocessors.pipeline.rows.collation import Nested
 from preprocessors.ray_data import batches, skips
 from preprocessors.ray_data.batches import Cells
 from preprocessors.ray_data.views import Applied, Views
@@ -28,7 +29,6 @@ def in_pieces(
 ) -> Iterator[Applied]:
     """Pieces of `batch_size` rows, less any that are skipped, or else of about `PIECE_BYTES`. None is empty."""
     views.check_columns(block.column_names)
-    views.seed_user_code()
     views.pipeline.use_pool(POOL)
     among_colour = tuple(name for name in views.columns if _has_colour_rows(block[name]))
     start, rows = 0, batch_size or _FIRST_ROWS
@@ -38,13 +38,14 @@ def in_pieces(
         piece = views.apply(block.slice(start, count), cells, among_colour, run)
         start += count
         if len(piece.rows):
-            fitting = PIECE_BYTES * len(piece.rows) // max(_nbytes(list(piece.results.values())), 1)
+            fitting = PIECE_BYTES * len(piece.rows) // max(sum(map(_nbytes, piece.results.values())), 1)
             rows = batch_size or min(max(fitting, 1), _GROWTH * count, _MOST_ROWS)
             yield piece
         del piece, cells
 
 
 def _nbytes(value: Any) -> int:
+    value = value.leaves if isinstance(value, Nested) else value
     return sum(map(_nbytes, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 

@@ -19,17 +19,19 @@ from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.lower import Call, Step
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
-from preprocessors.ray_data.packed import PackedDatasource, packed_targets
+from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
+from preprocessors.ray_data.packed import PackedDatasource
 from preprocessors.ray_data.packed_mode import packed_mode
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.restoring import Restorer, WayBack, own_targets
 from preprocessors.ray_data.stages import Stages, map_blocks
 from preprocessors.ray_data.views import Views
-from preprocessors.targets import Declaration
+from preprocessors.targets import Declaration, undeclared
 
 
 class TorchVisionPreprocessor(StatelessPreprocessor):
@@ -108,7 +110,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             raise ValueError("batched=True already calls transform on batches. Drop it, or drop batch_transform.")
         if not isinstance(epoch, int | np.integer | None):
             raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
-        annotations = Annotations({} if targets is None else targets, params_column, replay_column)
+        staying, targets = undeclared.staying(targets), undeclared.moving(targets)
+        annotations = Annotations({} if targets is None else targets, params_column, replay_column, staying=staying)
         root = files.root_of(filesystem)
         make_pipeline = functools.partial(
             Pipeline,
@@ -218,9 +221,11 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             other._takes_packed_mode = False
             return other.with_annotations(self._views.annotations).for_dataset(dataset, inherit)
         views, stored = self._views, packed_targets(dataset)
+        given = views.pipeline.targets
+        if given is None and inherit and views.pipeline.plan().moves:
+            check_none_is_lost(dataset)
         if not stored:
             return self
-        given = views.pipeline.targets
         targets = stored_targets.chosen({} if given is None and not inherit else given, stored)
         annotations = replace(views.annotations, targets=targets, upright=not stored.keys().isdisjoint(targets))
         annotations.check(views.columns, views.image_outputs)
@@ -233,14 +238,28 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
 
     def without_stale_targets(self, dataset: Dataset) -> Dataset:
         """Packed targets that are not followed would not fit the image that replaces theirs."""
-        stored, columns = packed_targets(dataset), list(internals.known_columns(dataset))
+        stored, columns = (
+            packed_targets(dataset),
+            list(internals.known_columns(dataset) or internals.trace(dataset).columns),
+        )
         if not stored or set(self.columns).isdisjoint(self.output_columns):
             return dataset
-        self._views.check_columns(columns)
-        stale = stored_targets.left_out(self._views.schema(columns), stored, columns)
-        return (
-            dataset.select_columns([name for name in columns if name not in stale]) if stale & {*columns} else dataset
-        )
+        stale = stored_targets.left_out(self._views.schema(columns), stored, columns).intersection(columns)
+        return dataset.drop_columns(sorted(stale)) if stale else dataset
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for preprocessors that give the same results."""
+        options = self.stages.make_pipeline.keywords | {"batch_transform": None}
+        return self.columns, self.output_columns, self._views.pipeline.plan().steps, options
+
+    def with_a_seed(self) -> "TorchVisionPreprocessor":
+        """One whose draws do not depend on the process that runs it."""
+        if self._views.pipeline.seed is not None:
+            return self
+        other, make_pipeline = copy.copy(self), functools.partial(self.stages.make_pipeline, seed=draw_seed())
+        views = replace(self._views, pipeline=make_pipeline(), epoch=None)
+        other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
+        return other
 
     def way_back(self, view: str | None = None) -> WayBack:
         """Raises for a transform that no row could be taken back through."""

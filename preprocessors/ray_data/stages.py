@@ -1,6 +1,8 @@
 """Add the stages that run a preprocessor to a Dataset: CPU tasks, and for CUDA a pool of GPU actors after them."""
 
 import functools
+import itertools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +13,14 @@ from ray import cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
 from preprocessors.pipeline import Pipeline
-from preprocessors.ray_data import batches, internals, parcels, reach, skips, target_columns
+from preprocessors.pipeline.seeds import draw_seed
+from preprocessors.ray_data import batches, internals, parcels, skips, target_columns
+from preprocessors.ray_data.executions import Executions
+from preprocessors.ray_data.packed import PackedDatasource
 from preprocessors.ray_data.pieces import in_pieces
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.views import Applied, Views
+from preprocessors.storage.format.columns import ARRAY, IMAGE
 
 GPU_BATCH_SIZE = 256
 _THREADS_PER_CPU = 2  # fills a core that Ray leaves idle, as it does in the first second of an execution
@@ -67,11 +73,19 @@ class Stages:
         reach.send(dataset, self.views.pipeline.filesystem)
         if self.views.pipeline.on_error == "skip":
             skips.start(dataset)
-        return replace(
-            self.views,
-            pipeline=self.views.pipeline.with_threads(cpus * _THREADS_PER_CPU),
+        views, traced = self.views, internals.trace(dataset)
+        pictures = [name for name in views.columns if name in traced.columns and _is_picture(*traced.columns[name])]
+        views = replace(
+            views,
+            pipeline=views.pipeline.with_threads(cpus * _THREADS_PER_CPU),
             known=internals.known_columns(dataset),
+            executions=Executions(dataset, views.token),
+            pictures=pictures,
         )
+        if views.pipeline.seed is None:  # fixed here, so that a task which is run again makes the same blocks
+            views.pipeline.seed, views.epoch = draw_seed(), None
+            views.counts_rows = traced.repeats or not traced.columns.get(views.id_column or "row_id")
+        return views
 
     def _check(self, dataset: Dataset) -> None:
         columns = internals.known_columns(dataset)
@@ -105,7 +119,6 @@ class _SecondHalf:
     emit: Callable[[Applied, torch.device], pa.Table]
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
-        self._on_gpu.seed_user_code()
         applied = parcels.receive(self._on_gpu, batch, self.decoder)
         if len(applied.rows):
             yield self.emit(applied, self._on_gpu.pipeline.result_device)
@@ -115,18 +128,33 @@ class _SecondHalf:
         return replace(self.views, pipeline=self.make_pipeline(device="cuda", decoder=self.decoder))
 
 
+def _is_picture(read: internals.Read, name: str) -> bool:
+    columns = read.datasource.manifest.columns if isinstance(read.datasource, PackedDatasource) else ()
+    return any(each.name == name and each.role == IMAGE and each.kind.encoding == ARRAY for each in columns)
+
+
 def map_blocks(dataset: Dataset, name: str, work: Work, **options: Any) -> Dataset:
     """Ray runs a class in actors and any other callable in tasks, and names the stage after the class."""
     stage = type(name, (_Stage,), {})
     options |= {"batch_format": "pyarrow", "zero_copy_batch": True}
     if isinstance(options.get("compute"), ActorPoolStrategy):
+        options["compute"] = internals.on_task_threads(options["compute"])
         return dataset.map_batches(stage, fn_constructor_args=(work,), **options)
     return dataset.map_batches(stage(work), **options)
 
 
+_turns = threading.RLock()  # an actor may have several calls at once, and user code need not be thread-safe
+
+
 @dataclass
-class _Stage:
+class _Stage(internals.OurStage):
     work: Work
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from self.work(block)
+        blocks = self.work(block)
+        while True:
+            with _turns:
+                made = [*itertools.islice(blocks, 1)]
+            if not made:
+                return
+            yield made.pop()

@@ -2,30 +2,28 @@
 
 import functools
 import os
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 
-from preprocessors.ops.dice import digest
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result, named_results
-from preprocessors.pipeline.rows.user_code import seed_generators
+from preprocessors.pipeline.rows.generators import held_by, seed_generators
 from preprocessors.pipeline.tracking.along import Along
 from preprocessors.pipeline.tracking.annotations import Annotations, as_text, notes_of, prefix_of
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Batch, Cells
+from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.target_columns import PerRow
 from preprocessors.targets import Schema
 
 Namer = Callable[[int], str]  # describes a position in a batch, for an error
-
-_PROCESS_OFFSET = secrets.randbits(62)
 
 
 class Applied(NamedTuple):
@@ -53,6 +51,9 @@ class Views:
     token: str  # under which skipped rows are counted
     annotations: Annotations = Annotations()  # noqa: RUF009  (immutable)
     known: dict[str, Any] | None = None  # the types of a Dataset's columns, where Ray has them
+    executions: Executions | None = None  # in a Dataset's stage
+    counts_rows: bool = False  # whether draws go by a row's place in its task, since ids may repeat
+    pictures: Collection[str] = ()  # the columns of pictures that were packed as pixels
 
     def apply(
         self,
@@ -67,12 +68,16 @@ class Views:
         cells = cells or {column: batches.cells_of(batch[column]) for column in self.columns}
         id_column = self.id_column or ("row_id" if "row_id" in present else None)
         given = None if id_column is None else batches.values_of(batch[id_column])
-        ids = self._count_rows(len(cells[self.columns[0]])) if given is None else given
+        ids = self._count_rows(len(cells[self.columns[0]])) if given is None or self.counts_rows else given
+        if plan.shows_source and self.pipeline.callable_layout != "HWC":
+            cells = cells | {name: list(map(_as_picture, cells[name])) for name in self.pictures}
         results: dict[str, tuple[Result, Namer]] = {}
         run, labels = run or self.pipeline.run, self.labels_of(batch, plan)
         for column, output, extras in zip(self.columns, self.outputs, self.extras_of(batch), strict=True):
             name = functools.partial(_name, batch, column, given)
             keys = self.pipeline.keys(ids, self._epoch(), column if plan.views else output)
+            if self.executions and len(keys):
+                self.seed_user_code(int(keys[0]))
             result = run(
                 cells[column], keys, name, plan, among_colour=column in among_colour, labels=labels, extras=extras
             )
@@ -91,7 +96,17 @@ class Views:
         if schema:
             schema.noted = annotations.notes
         several = len(self.outputs) > 1
-        return [annotations.extras(schema, cells, self.columns[0], name if several else None) for name in self.outputs]
+        undeclared = annotations.undeclared(batches.column_names(batch), schema)
+        found = {
+            name: batches.first_rasters(batch[name], 2)
+            for name in undeclared
+            if name not in (*self.columns, *self.image_outputs)
+        }
+        others = {name: cells for name, cells in found.items() if cells is not None}
+        return [
+            annotations.extras(schema, cells, self.columns[0], name if several else None, others)
+            for name in self.outputs
+        ]
 
     def align(self, batch: Batch, results: dict[str, tuple[Result, Namer]]) -> Applied:
         """Drop, log and count each row that is bad in any view."""
@@ -163,28 +178,28 @@ class Views:
                 "targets= too, or pass targets={} if it belongs to another image."
             )
 
-    def seed_user_code(self) -> None:
-        """Once in each task, since a worker's generators may be in the same state as another's."""
-        task = internals.current_task()
-        if (self.pipeline.plan().calls or self.pipeline.hook) and not (task and task.notes.get("seeded")):
-            seed = self.pipeline.seed
-            seed_generators(
-                secrets.randbits(63) if seed is None or not task else digest(seed, self._epoch(), task.number)
-            )
-            if task:
-                task.notes["seeded"] = True
+    def seed_user_code(self, key: int) -> None:
+        """From a row's key, so that a task draws apart from all others, and the same when it is run again."""
+        if code := self.pipeline.user_code(self.pipeline.plan()):
+            seed_generators(key, held_by(step for _, step in code))
 
     def _epoch(self) -> int:
         if self.epoch is not None:
             return self.epoch
+        if self.executions:
+            return self.executions.number
         return internals.execution_number() if internals.in_worker() else 0
 
     def _count_rows(self, count: int) -> np.ndarray:
         task = internals.current_task()
-        if task is None:  # the actors of a pool must not all count from 0
-            return self.pipeline.count_rows(count) + (_PROCESS_OFFSET if internals.in_worker() else 0)
+        if task is None:
+            return self.pipeline.rows.take(count)
         seen = task.notes[self.token] = task.notes.get(self.token, 0) + count
         return (task.number << 33) + np.arange(seen - count, seen)
+
+
+def _as_picture(cell: np.ndarray) -> PIL.Image.Image:
+    return PIL.Image.fromarray(cell[..., 0] if cell.shape[-1] == 1 else cell)
 
 
 def _name(batch: Batch, column: str, ids: Any, row: int) -> str:

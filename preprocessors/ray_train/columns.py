@@ -1,6 +1,6 @@
 """A worker's batch, which is a dict of tensors and lists as from a Loader, to and from Ray's kinds of batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import torch
 from ray.data import Preprocessor
 
+from preprocessors.pipeline.rows.collation import Nested, map_tensors
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.chains import declared_columns, may_use
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
@@ -58,16 +59,6 @@ def to_table(columns: Columns) -> pa.Table:
     return batches.with_results(table, arrays)
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(member, change) for key, member in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(member, change) for member in value)
-    return value
-
-
 def through_members(columns: Columns, members: Sequence[Preprocessor], images: Sequence[str], epoch: int) -> Columns:
     """Apply the other members of a Chain. `images` leave their device only for one that may use them."""
     for member in members:
@@ -98,4 +89,6 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _holds_tensors(values: Any) -> bool:
-    return isinstance(values, torch.Tensor) or any(isinstance(value, torch.Tensor | np.ndarray) for value in values)
+    return isinstance(values, torch.Tensor | Nested) or any(
+        isinstance(value, torch.Tensor | np.ndarray) for value in values
+    )

@@ -136,10 +136,12 @@ def _options_of(preprocessor: TorchVisionPreprocessor) -> dict[str, Any]:
     views, make_pipeline = preprocessor.stages.views, preprocessor.stages.make_pipeline
     options = {name: value for name, value in make_pipeline.keywords.items() if name not in _NOT_PASSED_ON}
     pairs = () if views.pipeline.plan().views else tuple(zip(views.columns, views.outputs, strict=True))
+    if staying := views.annotations.staying:
+        options["targets"] = options["targets"] | dict.fromkeys(staying)
     return options | {
         "transform": views.pipeline.transform,
         "columns": views.columns,
         "label_column": views.label_column,
         "params_column": views.annotations.params_column,
-        "naming": Naming(pairs, views.id_column, views.epoch),
+        "naming": Naming(pairs, views.id_column, None if views.pipeline.seed is None else views.epoch, False),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ray.data import Dataset
 from ray.train import DataConfig
 
-from preprocessors.ops.lower import Call, is_bare_function
+from preprocessors.ops.lower import Call
 from preprocessors.ray_data import internals
 from preprocessors.ray_train.origins import Origin
 from preprocessors.ray_train.recipe import Recipe
@@ -58,8 +58,6 @@ def _obstacle(origin: Origin, recipe: Recipe, config: DataConfig) -> str | None:
         return "the preprocessor replays its draws from a column"
     if origin.skips and pipeline.on_error != "skip":
         return "read_packed skips damaged rows, and the preprocessor is not to skip any"
-    if origin.has_pixels and isinstance(first, Call):
-        layout = pipeline.callable_layout or ("HWC" if is_bare_function(first.transform) else "CHW")
-        if layout == "HWC":
-            return f"{first.name} opens the transform and receives stored pixels as HWC, unless callable_layout='CHW'"
+    if origin.has_pixels and isinstance(first, Call) and pipeline.callable_layout == "HWC":
+        return f"{first.name} opens the transform and is to receive stored pixels as an HWC tensor"
     return None

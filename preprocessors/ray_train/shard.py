@@ -15,8 +15,9 @@ from ray.data.block import BlockAccessor
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 
 from preprocessors.pipeline.arguments import check_choice, check_count
+from preprocessors.pipeline.rows.collation import map_tensors, take, unwrapped
 from preprocessors.ray_data.internals import RayBatches
-from preprocessors.ray_train.columns import Columns, map_tensors, to_table
+from preprocessors.ray_train.columns import Columns, to_table
 
 _CPU = torch.device("cpu")
 _WHOLE_BLOCK = 256  # rows for batch_size=None. Ray gives a block at a time, and so ranks unequal numbers of steps.
@@ -90,7 +91,7 @@ class Shard(ABC):
 
         def shape(columns: Columns) -> Any:
             if collate_fn is None:
-                return map_tensors(_cast(columns, dtypes), deliver)
+                return {name: map_tensors(unwrapped(own), deliver) for name, own in _cast(columns, dtypes).items()}
             return map_tensors(collate_fn(_formatted(columns, _format_for(collate_fn))), deliver)
 
         shuffle = local_shuffle_buffer_size, local_shuffle_seed
@@ -161,7 +162,7 @@ def _alike_when_empty(batches: Iterator[Columns]) -> Iterator[Columns]:
     for batch in batches:
         has_rows = len(next(iter(batch.values())))
         if has_rows and empty is None:
-            empty = {name: [] if isinstance(values, list) else values[:0].clone() for name, values in batch.items()}
+            empty = {name: take(values, []) for name, values in batch.items()}
         yield batch if has_rows or empty is None else empty
 
 

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ray.data import DataIterator, Dataset
+from ray.data import DataIterator, Dataset, RandomSeedConfig
 from ray.train import DataConfig
 
 from preprocessors.ray_data import internals
@@ -13,7 +13,7 @@ from preprocessors.ray_data.packed import PackedDatasource
 _LEAST_ROWS = 128
 
 
-def shuffled(dataset: Dataset) -> Dataset:
+def shuffled(dataset: Dataset, seed: int) -> Dataset:
     """Afresh in each execution. That costs the square of the number of blocks, and Ray's readers make 200 or more."""
     sources = internals.datasources(dataset)
     if not sources or not all(isinstance(source, ImageFolder | PackedDatasource) for source in sources):
@@ -23,7 +23,7 @@ def shuffled(dataset: Dataset) -> Dataset:
 
         # With resources of its own, it is not fused into the shuffle, which would undo the gathering.
         dataset = dataset.map_batches(gather_small_blocks, batch_size=_LEAST_ROWS, batch_format=None, memory=1)
-    return dataset.random_shuffle()
+    return dataset.random_shuffle(seed=RandomSeedConfig(seed % 2**32, reseed_after_execution=True))
 
 
 class ExactSplits(DataConfig):

@@ -1,6 +1,5 @@
 """The trainer, on the driver."""
 
-import secrets
 import signal
 import threading
 import uuid
@@ -13,9 +12,11 @@ from ray import cloudpickle
 from ray.data import Dataset, Preprocessor
 from ray.train import Checkpoint, DataConfig, Result
 
+from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.ray_data import checkpoints, internals
 from preprocessors.ray_data.chains import needs_fitting
-from preprocessors.ray_data.randomness import random_step
+from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+from preprocessors.ray_data.randomness import suspect_in
 from preprocessors.ray_train import origins, recipe, routes
 from preprocessors.ray_train.cpus import leaving_cpus
 from preprocessors.ray_train.fused import LOADER_OPTIONS, FusedFeed
@@ -109,11 +110,11 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             if needs_fitting(preprocessor):
                 recipe.fit(preprocessor, datasets[TRAIN])
         feeds: dict[str, FusedFeed | StreamedFeed] = {}
-        streamed, seed = {}, secrets.randbits(53)  # JSON's integers are exact up to here
+        streamed = {}
         for name, dataset in datasets.items():
             steps = Recipe.of(self._by_name.get(name))
             if steps.images is not None:
-                steps = Recipe(steps.before, steps.images.for_dataset(dataset), steps.after)
+                steps = Recipe(steps.before, steps.images.for_dataset(dataset), list(map(_seeded, steps.after)))
             route = routes.choose(dataset, steps, self.data_config)
             route.announce(name)
             if steps.images is not None and name in self.data_config.dataset_checkpoint_configs:
@@ -125,12 +126,12 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 assert steps.images is not None
                 steps.images.stages.start(dataset)
                 split = internals.is_split(self.data_config, name)
-                feeds[name] = FusedFeed(name, route.origin, steps, seed, split, self._loader_options)
+                feeds[name] = FusedFeed(name, route.origin, steps, draw_seed(), split, self._loader_options)
                 continue
             if steps.images is not None and not steps.before:
                 dataset = steps.images.without_stale_targets(dataset)
             if name == TRAIN and self._shuffle_dataset:
-                dataset = shuffled(dataset)
+                dataset = shuffled(dataset, draw_seed())
             for member in steps.before:
                 dataset = member.transform(dataset)
             if steps.images is not None:
@@ -139,6 +140,10 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 dataset = feed.first_half(dataset)
             streamed[name] = dataset
         return feeds, streamed
+
+
+def _seeded(member: Preprocessor) -> Preprocessor:
+    return member.with_a_seed() if isinstance(member, TorchVisionPreprocessor) else member
 
 
 def _by_name(preprocessor: Any, names: list[str]) -> dict[str, Preprocessor]:
@@ -156,10 +161,10 @@ def _by_name(preprocessor: Any, names: list[str]) -> dict[str, Preprocessor]:
         if needs_fitting(value) and TRAIN not in names:
             raise ValueError(f"The preprocessor for {name!r} is fitted on 'train', and there is none. Fit it first.")
     others = [name for name in names if name != TRAIN]
-    if others and not isinstance(preprocessor, Mapping) and (step := random_step(preprocessor)):
+    if others and not isinstance(preprocessor, Mapping) and (suspect := suspect_in(preprocessor)):
         form = ", ".join(f"{name!r}: {'augmenting' if name == TRAIN else 'plain'}" for name in names)
         raise ValueError(
-            f"{step} is random, so this preprocessor would augment {others[0]!r} too. "
+            f"{suspect}, so this preprocessor could augment {others[0]!r} too. "
             f"Give each dataset its own: preprocessor={{{form}}}."
         )
     return by_name

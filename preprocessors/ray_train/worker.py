@@ -34,6 +34,7 @@ class _Worker:
         context, checkpoint = ray.train.get_context(), ray.train.get_checkpoint()
         self._job, self._ranks = job, Ranks(context.get_world_rank(), context.get_world_size())
         self._restored = {} if checkpoint is None else checkpoints.positions_in(checkpoint)
+        self._reports = 0 if checkpoint is None else checkpoints.reports_before(checkpoint)
         self._shards: dict[str, Shard] = {}
 
     def start(self) -> None:
@@ -57,5 +58,6 @@ class _Worker:
     def _stamp(self) -> Callable[[Checkpoint], None]:
         """With the positions as they are now, though an upload may end many steps later."""
         positions = self._restored | {name: shard.position() for name, shard in self._shards.items()}
-        pickled, rank = self._job.pickled_preprocessors, self._ranks.rank
-        return lambda checkpoint: checkpoints.add_to(checkpoint, pickled, positions, rank)
+        self._reports += 1
+        pickled, report, rank = self._job.pickled_preprocessors, self._reports, self._ranks.rank
+        return lambda checkpoint: checkpoints.add_to(checkpoint, pickled, positions, report, rank)

@@ -32,6 +32,6 @@ whole = Loader(dataset, batch_size=4, distributed=False)
 report = {"epochs": epochs, "seeds": [early.seed, late.seed], "steps": [len(late), len(whole)]}
 Path(out, f"{rank}.json").write_text(json.dumps(report))
 
-late.transform = lambda image: image if rank == 0 or image.shape[1] != 28 else 1 / 0
+late.transform = lambda image: image if rank == 0 or image.height != 28 else 1 / 0
 for _ in late:
     dist.barrier()

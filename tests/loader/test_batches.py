@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, Pipeline
 from tests.loader.support import cut_in_half, ids, images, packed, pixels, take
-from tests.pictures import chw, class_folder, decoded, distinct, encoded, noise, train
+from tests.pictures import chw, class_folder, decoded, distinct, encoded, noise, on_tensor, train
 
 
 @pytest.mark.parametrize("storage", ["folder", "dataset", "raw"])
@@ -37,7 +37,7 @@ def test_pixels_are_the_pipelines_in_every_epoch(storage, files, request):
         {"draft": True},
     ],
 )
-@pytest.mark.parametrize("last", [v2.Identity(), torch.bitwise_not])
+@pytest.mark.parametrize("last", [v2.Identity(), on_tensor(torch.bitwise_not)])
 def test_pipeline_options_pass_through(dataset, files, options, last):
     transform = v2.Compose([v2.Resize((6, 6)), last])
     batches = list(Loader(dataset, transform, batch_size=16, seed=0, threads=2, **options))
@@ -107,7 +107,7 @@ def test_tuples(dataset):
         next(iter(Loader(dataset, batch_size=1, as_tuple=["labels"])))
 
 
-@pytest.mark.parametrize("last", [v2.Identity(), torch.clone])
+@pytest.mark.parametrize("last", [v2.Identity(), on_tensor(torch.clone)])
 def test_several_image_columns_among_others(tmp_path, last):
     rows = [{"a": noise(9, 9), "b": noise(9, 9), "text": str(i), "boxes": np.ones((i, 4))} for i in range(6)]
     rows[4]["b"] = noise(2, 9)
@@ -116,7 +116,7 @@ def test_several_image_columns_among_others(tmp_path, last):
     first, second = Loader(path, transform, batch_size=3, columns=("a", "b"), seed=0, on_error="skip")
     assert not torch.equal(first["a"], first["b"]) and [len(boxes) for boxes in first["boxes"]] == [0, 1, 2]
     assert second["text"] == ["3", "5"] and second["boxes"][1].shape == (5, 4) and ids([second]) == [3, 5]
-    (alone,) = Loader(path, transform, batch_size=2, columns="a", seed=0, indices=[3, 5])
+    (alone,) = Loader(path, transform, batch_size=2, columns="a", targets={}, seed=0, indices=[3, 5])
     assert torch.equal(second["a"], alone["a"])
 
 
@@ -220,7 +220,7 @@ def test_a_pickled_loader_goes_on_alike(dataset):
 def test_it_loads_no_ray_and_lets_the_program_end(dataset):
     script = f"""
 import sys, torch, preprocessors
-passes = [iter(preprocessors.Loader({str(dataset)!r}, step, batch_size=2)) for step in (None, torch.clone)]
+passes = [iter(preprocessors.Loader({str(dataset)!r}, step, batch_size=2)) for step in (None, lambda image: image)]
 print([next(batches)["row_id"].tolist() for batches in passes * 2], "ray" in sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)

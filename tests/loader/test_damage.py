@@ -23,7 +23,7 @@ from preprocessors.storage.format.shards import Shard, write_shard
 from preprocessors.storage.reading import mapping
 from preprocessors.storage.reading.changes import ChangeWatch
 from tests.loader.support import ids, packed, pixels, saved, take
-from tests.pictures import encoded, noise, train
+from tests.pictures import encoded, noise, on_tensor, train
 from tests.storage.drawn import flip_byte_of, shards
 
 PHOTOS = [encoded(noise(120, 160, seed=i), "JPEG") for i in range(12)]

@@ -9,7 +9,7 @@ from preprocessors import Loader, Pipeline
 from preprocessors.loader import resident
 from tests.gpu.support import needs_cuda
 from tests.loader.support import ids, images, packed
-from tests.pictures import noise, train
+from tests.pictures import noise, on_tensor, train
 
 OPTIONS = {"batch_size": 2, "indices": [40, 7, 0, 22, 13], "shuffle": True, "seed": 0}
 
@@ -18,8 +18,8 @@ OPTIONS = {"batch_size": 2, "indices": [40, 7, 0, 22, 13], "shuffle": True, "see
     "storage, last, options",
     [
         ("dataset", v2.Identity(), {}),
-        ("dataset", torch.neg, {}),
-        ("dataset", torch.neg, {"batch_transform": torch.neg}),
+        ("dataset", on_tensor(torch.neg), {}),
+        ("dataset", on_tensor(torch.neg), {"batch_transform": torch.neg}),
         ("raw", v2.Identity(), {"resident": True}),
     ],
 )

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 from preprocessors import Loader, Pipeline
 from tests.loader.support import ids, images, take
+from tests.pictures import on_tensor
 
 OFFSET = 0
 
@@ -51,13 +52,13 @@ def check_edit(dataset, files, transform, edit, place="transform", **options):
         lambda loader: setattr(loader, "transform", v2.CenterCrop(5)),
         lambda loader: setattr(loader, "batch_transform", v2.RandomVerticalFlip(1)),
         lambda loader: loader.transform.transforms.insert(1, v2.Pad(1)),
-        lambda loader: loader.transform.transforms.append(torch.bitwise_not),
+        lambda loader: loader.transform.transforms.append(on_tensor(torch.bitwise_not)),
         lambda loader: setattr(loader.transform.transforms[0], "size", (6, 6)),
         lambda loader: setattr(loader.transform.transforms[1], "p", 0),
         lambda loader: setattr(loader.transform.transforms[1], "is_active", False),
     ],
 )
-@pytest.mark.parametrize("more", [[], [torch.clone]])
+@pytest.mark.parametrize("more", [[], [on_tensor(torch.clone)]])
 def test_edits_to_native_steps(dataset, files, edit, more):
     check_edit(dataset, files, v2.Compose([v2.RandomCrop(8), v2.RandomHorizontalFlip(), *more]), edit)
 
@@ -77,7 +78,9 @@ def test_edits_to_native_steps(dataset, files, edit, more):
 def test_edits_to_python_steps(dataset, files, edit, where, monkeypatch):
     step = Add()
     transform, place = (
-        (step, "batch_transform") if where == "batch" else (v2.Compose([v2.CenterCrop(8), step]), "transform")
+        (step, "batch_transform")
+        if where == "batch"
+        else (v2.Compose([v2.CenterCrop(8), on_tensor(step)]), "transform")
     )
     check_edit(dataset, files, transform, lambda _: edit(step, monkeypatch), place, processes=where == "processes")
 
@@ -90,7 +93,7 @@ def test_edits_to_a_closure(dataset, files, wrap):
         nonlocal amount
         amount = 3
 
-    check_edit(dataset, files, v2.Compose([v2.CenterCrop(8), wrap(lambda image: image + amount)]), edit)
+    check_edit(dataset, files, v2.Compose([v2.CenterCrop(8), on_tensor(wrap(lambda image: image + amount))]), edit)
 
 
 def test_an_edit_between_epochs_reaches_the_prefetched_batches(dataset):
@@ -104,10 +107,10 @@ def test_an_edit_between_epochs_reaches_the_prefetched_batches(dataset):
 def test_an_edit_before_every_batch(dataset, processes, caplog):
     step = Add()
     step.scale = 0
-    for batch in Loader(dataset, step, batch_size=1, processes=processes):
+    for batch in Loader(dataset, on_tensor(step), batch_size=1, processes=processes):
         assert batch["image"].unique().tolist() == [step.amount]
         step.amount += 1
-    assert "cannot prefetch while Add.amount changes" in caplog.text
+    assert "cannot prefetch while Add changes" in caplog.text
 
 
 def test_a_step_that_counts_its_calls_costs_no_prefetched_work(dataset):

@@ -54,7 +54,7 @@ def test_kept_batches_and_views_never_change(load):
 
 @pytest.mark.parametrize("row", [0, 3])
 def test_a_transforms_own_exception_reaches_the_caller(load, row):
-    batches = iter(load(lambda image: 1 / 0 if image.shape[1] == 24 + row else image, batch_size=1, threads=1))
+    batches = iter(load(lambda image: 1 / 0 if image.height == 24 + row else image, batch_size=1, threads=1))
     assert ids(take(batches, row)) == list(range(row))
     with pytest.raises(ZeroDivisionError):
         next(batches)
@@ -142,7 +142,7 @@ def test_ctrl_c_at_the_terminal_ends_the_program_and_its_workers(dataset):
     script = f"""
 import itertools, signal, torch, preprocessors
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
-loaders = [preprocessors.Loader({str(dataset)!r}, step, batch_size=2, threads=2) for step in (None, torch.clone)]
+loaders = [preprocessors.Loader({str(dataset)!r}, step, batch_size=2, threads=2) for step in (None, lambda x: x)]
 for epoch in itertools.count():
     list(zip(*loaders))
     if epoch == 1:

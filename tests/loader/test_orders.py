@@ -15,7 +15,7 @@ from preprocessors.loader.schedule import Epoch, Pace
 from preprocessors.loader.selection import Members
 from preprocessors.storage.machine import usable_cores
 from tests.loader.support import cut_in_half, ids, packed, pixels
-from tests.pictures import class_folder, noise, train
+from tests.pictures import class_folder, noise, on_tensor, train
 from tests.storage.conftest import s3, s3_endpoint  # noqa: F401
 
 
@@ -131,7 +131,7 @@ def test_a_sampler_is_told_the_epoch_unless_the_caller_tells_it(dataset):
         assert ids(loader) == list(twin)
 
 
-@pytest.mark.parametrize("last", [None, torch.clone])
+@pytest.mark.parametrize("last", [None, on_tensor(torch.clone)])
 def test_a_remote_dataset_is_read_by_blocks_that_fit_the_cache(s3, folder, dataset, tmp_path, last):  # noqa: F811
     uri = packed(folder, s3("packed"), shard_bytes=6000)
     room = storage.describe(uri)["bytes"] // 2

@@ -15,7 +15,7 @@ ORDERS = {
     "random": lambda: {"shuffle": True},
     "blocks": lambda: {"shuffle": "blocks", "window": 2},
     "weights": lambda: {"class_weights": [1, 2, 3]},
-    "sampler": lambda: {"sampler": data.RandomSampler(range(41))},
+    "sampler": lambda: {"sampler": data.RandomSampler(range(41)), "seed": 3},
     "own generator": lambda: {"sampler": data.RandomSampler(range(41), generator=torch.Generator().manual_seed(0))},
     "told the epoch": lambda: {"sampler": data.DistributedSampler(range(41), 1, 0)},
 }
@@ -107,7 +107,7 @@ def test_an_endless_sampler(dataset, monkeypatch):
         def __iter__(self):
             return itertools.cycle(range(7))
 
-    monkeypatch.setattr("preprocessors.loader.selection._LEAST_STRETCH", 0)
+    monkeypatch.setattr("preprocessors.loader.samplers._LEAST_STRETCH", 0)
     loader = Loader(dataset, train(), batch_size=10, sampler=Endless())
     batches = iter(loader)
     assert ids(take(batches, 12)) == [i % 7 for i in range(120)]

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 from preprocessors import Loader, timing
 from preprocessors.loader import stats
+from tests.pictures import on_tensor
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_waiting_is_told_from_the_callers_own_time(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("steps", [[], [abs]])
+@pytest.mark.parametrize("steps", [[], [on_tensor(abs)]])
 def test_each_stage_that_runs_is_counted(folder, steps, device):
     loader = Loader(folder, v2.Compose([v2.Resize(8), *steps]), batch_size=2, on_error="skip", device=device)
     next(batches := iter(loader))
@@ -47,6 +48,6 @@ def test_each_stage_that_runs_is_counted(folder, steps, device):
 
 def test_a_stage_does_not_count_those_inside_it(monkeypatch):
     monkeypatch.setattr(timing, "perf_counter", iter(range(99)).__next__)
-    with timing.timed() as seconds, timing.stage("targets"), timing.stage("kernels"), timing.stage(None):
+    with timing.timed() as watch, timing.stage("targets"), timing.stage("kernels"), timing.stage(None):
         pass
-    assert {stage: spent for stage, spent in seconds.items() if spent} == {"other": 2, "targets": 2, "kernels": 2}
+    assert {stage: spent for stage, spent in watch.seconds.items() if spent} == {"other": 2, "targets": 2, "kernels": 2}

@@ -197,13 +197,13 @@ def test_a_hook_runs_like_other_python_code(undeclared, processes):
 
     def hook(step, targets):
         if step.name == "RandomHorizontalFlip":
-            targets["labels"] = torch.full_like(targets["labels"], os.getpid() + settings["shift"])
+            targets["labels"] = torch.full_like(targets["labels"], os.getpid() * 10 + settings["shift"])
 
     batches = iter(load(undeclared, v2.RandomHorizontalFlip(), hook=hook, processes=processes))
-    _, second = take(batches, 2)
-    assert (second["labels"][1].item() != os.getpid() + 1) == processes
-    settings["shift"] = 2
-    assert next(batches)["labels"][1].item() == os.getpid() + 2
+    for shift in 1, 1, 2:
+        settings["shift"] = shift
+        pid, seen = divmod(torch.cat(next(batches)["labels"])[0].item(), 10)
+        assert (pid != os.getpid()) == processes and seen == shift
 
 
 def test_local_operations_rules_and_classes_reach_workers(tmp_path):
@@ -297,7 +297,9 @@ def test_a_mask_that_was_packed_as_an_image(tmp_path):
         [{"image": each["image"], "mask": each["classes"]} for each in ROWS[:2]], tmp_path, columns=["image", "mask"]
     )
     flip = v2.RandomHorizontalFlip(1)
-    (as_stored,), (followed,) = load(source, flip, targets=None), load(source, flip, targets={"mask": Mask()})
+    with pytest.raises(ValueError, match=r"'mask' has the size of the image.*targets="):
+        list(load(source, flip, targets=None))
+    (as_stored,), (followed,) = load(source, flip, targets={}), load(source, flip, targets={"mask": Mask()})
     assert as_stored["mask"] == [each["classes"] for each in ROWS[:2]]
     np.testing.assert_array_equal(followed["mask"][1], np.fliplr(PIL.Image.open(io.BytesIO(ROWS[1]["classes"]))))
 
@@ -311,3 +313,13 @@ def test_a_manifest_lists_masks_and_boxes(tmp_path):
     (batch,) = load(tmp_path / "list.csv", v2.RandomHorizontalFlip(1), targets={"mask": Mask(), "boxes": Boxes("XYXY")})
     np.testing.assert_array_equal(batch["mask"][1], np.fliplr(PIL.Image.open(tmp_path / "mask.png")))
     assert [each.tolist() for each in (*batch["boxes"], *batch["labels"])] == [[[29, 2, 31, 4]], [], [7], []]
+
+
+def test_as_tuple_gives_targets_as_torchvisions_models_take_them(undeclared):
+    [(images, targets)] = Loader(undeclared, batch_size=len(ROWS), targets=TARGETS, as_tuple=True)
+    [batch] = Loader(undeclared, batch_size=len(ROWS), targets=TARGETS)
+    assert len(images) == len(targets) == len(ROWS)
+    assert all(torch.equal(own[name], batch[name][row]) for row, own in enumerate(targets) for name in TARGETS)
+    crop, only = v2.CenterCrop(8), dict.fromkeys(TARGETS) | {"classes": Mask()}
+    [(_, masks)] = Loader(undeclared, crop, batch_size=len(ROWS), targets=only, as_tuple=True)
+    assert masks.shape == (len(ROWS), 8, 8)

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 from preprocessors import Loader
 from tests.loader.support import ids, images, take
-from tests.pictures import train
+from tests.pictures import on_tensor, train
 
 both_ways = pytest.mark.parametrize("processes", [True, False])
 
@@ -34,9 +34,10 @@ def resources():
     return {*children, *threads, *os.listdir("/proc/self/fd")}
 
 
-def test_python_steps_run_in_the_same_processes_in_every_epoch(dataset):
-    loader = Loader(dataset, pid, batch_size=2, threads=3)
-    assert len({*images(loader).tolist(), *images(loader).tolist()} - {os.getpid()}) == 3
+def test_python_steps_run_in_new_processes_in_every_pass_and_never_in_the_parent(dataset):
+    before, loader = resources(), Loader(dataset, pid, batch_size=2, threads=3)
+    first, second = ({*images(loader).tolist()} for _ in range(2))
+    assert len(second) == 3 and not first & second and os.getpid() not in first and resources() <= before
     assert set(images(Loader(dataset, pid, batch_size=2, processes=False)).tolist()) == {os.getpid()}
 
 
@@ -63,7 +64,7 @@ def test_a_lambda_and_an_unpicklable_closure_run_once_a_row_in_place(dataset, tm
             file.write(f"{tuple(image.shape)}\n")
         return image
 
-    transform = v2.Compose([v2.CenterCrop(9), lambda image: image[:, :7], v2.Pad(1), note, v2.CenterCrop(4)])
+    transform = v2.Compose([v2.CenterCrop(9), on_tensor(lambda image: image[:, :7]), v2.Pad(1), note, v2.CenterCrop(4)])
     assert images(Loader(dataset, transform, batch_size=4, processes=processes)).shape == (41, 3, 4, 4)
     assert log.read_text() == "(3, 9, 11)\n" * 41
 
@@ -77,7 +78,7 @@ def test_the_original_exception_comes_with_its_batch(dataset, processes, height)
             self.height = height
 
     def refuse(image):
-        if image.shape[1] == height:
+        if image.height == height:
             raise Refusal(height, why="too tall")
         return image
 
@@ -95,8 +96,8 @@ def test_a_worker_that_dies_is_reported(dataset):
 
 
 def test_ctrl_c_ends_a_pass_whose_workers_hang(dataset):
-    parent, before = os.getpid(), resources()
-    batches = iter(Loader(dataset, lambda image: image if os.getpid() == parent else signal.pause(), batch_size=4))
+    before = resources()
+    batches = iter(Loader(dataset, lambda image: image if image.height < 28 else signal.pause(), batch_size=4))
     next(batches)
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
@@ -118,16 +119,16 @@ def test_breaking_out_leaves_nothing_behind(dataset, last, times):
     assert resources() <= before and used[-1] - used[times // 4] < 30e6  # a batch is 1.5 MB
 
 
-@pytest.mark.parametrize("step", [None, torch.clone])
+@pytest.mark.parametrize("step", [None, on_tensor(torch.clone)])
 def test_a_dropped_loader_leaves_nothing_behind(dataset, step):
-    before, loader = resources(), Loader(dataset, step, batch_size=8)
-    list(loader)
+    before, loader = resources(), iter(Loader(dataset, step, batch_size=8))
+    take(loader, 2)
     assert resources() - before
     del loader
     assert resources() <= before
 
 
-@pytest.mark.parametrize("step", [None, torch.clone])
+@pytest.mark.parametrize("step", [None, on_tensor(torch.clone)])
 def test_a_used_loader_works_in_a_daemonic_child_and_then_in_its_parent(dataset, step):
     loader, context = Loader(dataset, step, batch_size=8, shuffle=True), multiprocessing.get_context("fork")
     list(loader)
@@ -140,11 +141,11 @@ def test_a_used_loader_works_in_a_daemonic_child_and_then_in_its_parent(dataset,
 
 def test_results_of_any_size_and_type_cross_from_workers(dataset):
     def grow(image):
-        return torch.full((4 ** (len(image[0]) - 19),), 0.5, dtype=torch.bfloat16), "text"
+        return torch.full((4 ** (image.height - 19),), 0.5, dtype=torch.bfloat16), "text"
 
-    results = [batch["image"][0] for batch in Loader(dataset, grow, batch_size=1, indices=range(5))]
+    results = [batch["image"] for batch in Loader(dataset, grow, batch_size=1, indices=range(5))]
     assert [(tensor.double().sum().item(), text) for tensor, text in results] == [
-        (4**n / 2, "text") for n in range(5, 10)
+        (4**n / 2, ["text"]) for n in range(5, 10)
     ]
 
 

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Pipeline, codecs
 from preprocessors.errors import BadImage
 from preprocessors.pipeline import execution
-from tests.pictures import chw, decoded, encoded, evaluation, noise, train
+from tests.pictures import chw, decoded, encoded, evaluation, noise, on_tensor, train
 
 ARRAY = noise(20, 30)
 
@@ -186,7 +186,7 @@ assert not {"ray", "preprocessors.gpu"} & set(sys.modules) and not torch.cuda.is
         v2.FiveCrop(8),
         v2.Compose([v2.JPEG(50), v2.CenterCrop(8)]),
         v2.Compose([v2.RandomApply([v2.Grayscale()]), v2.CenterCrop(8)]),
-        lambda image: image[:, :8, :8],
+        on_tensor(lambda image: image[:, :8, :8]),
     ],
     ids=["five crops", "library call", "branches that differ", "view"],
 )
@@ -196,7 +196,7 @@ def test_small_results_never_need_all_sources_at_once(transform, monkeypatch):
     pipe(files, ids=range(40))
     tracemalloc.start()
     try:
-        assert len(pipe(files, ids=range(40))) == 40
+        assert len(pipe(files, ids=range(40), labels=range(40))[1]) == 40
         assert tracemalloc.get_traced_memory()[1] < 10 * 300 * 300 * 3
     finally:
         tracemalloc.stop()

@@ -33,7 +33,8 @@ class Spy:
         ("file", v2.ToImage(), PIL.Image.Image),
         ("pil", v2.ToImage(), PIL.Image.Image),
         ("array", v2.ToImage(), torch.Tensor),
-        *[(source, v2.Identity(), torch.Tensor) for source in SOURCES],
+        *[(source, v2.Identity(), PIL.Image.Image) for source in ("file", "pil")],
+        *[(source, v2.Identity(), torch.Tensor) for source in ("array", "tensor")],
         ("array", v1.Compose([v1.ToPILImage(), v1.ToTensor()]), torch.Tensor),
     ],
 )
@@ -87,8 +88,8 @@ def test_nothing_writes_into_the_input(dtype):
 def test_results_that_are_not_images():
     five = v1.Compose([v1.FiveCrop(8), lambda crops: torch.stack(crops), v1.ConvertImageDtype(torch.float32)])
     torch.testing.assert_close(Pipeline(five)([chw(ARRAY)])[0], five(chw(ARRAY)))
-    crops = Pipeline(v2.Compose([v2.ToImage(), v2.FiveCrop(8), v2.ToDtype(torch.float32)]))([ARRAY])[0]
-    assert [crop.dtype for crop in crops] == [torch.float32] * 5
+    crops = Pipeline(v2.Compose([v2.ToImage(), v2.FiveCrop(8), v2.ToDtype(torch.float32)]))([ARRAY] * 2)
+    assert [(crop.dtype, len(crop)) for crop in crops] == [(torch.float32, 2)] * 5
     assert Pipeline(torch.flatten)([ARRAY] * 2).shape == (2, 1800)
 
 

@@ -34,7 +34,7 @@ def test_user_code_in_each_view_receives_what_it_would_alone():
         seen.append(type(image))
         return image
 
-    Pipeline({"pil": v1.Compose([spy, v1.ToTensor()]), "tensor": spy})(FILES[:1])
+    Pipeline({"pil": v1.Compose([spy, v1.ToTensor()]), "tensor": v1.Compose([v1.PILToTensor(), spy])})(FILES[:1])
     assert seen == [PIL.Image.Image, torch.Tensor]
 
 

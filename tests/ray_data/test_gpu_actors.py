@@ -47,7 +47,7 @@ def in_two_halves(table, transform, decoder="cpu", **options):
         (to_arrow(np.stack([noise(9, 8)] * 3).astype(np.float32)), v2.RandomCrop(6), {}),
         (FILES, v2.Compose([v2.ToImage(), lambda x: x / 255 if x.shape[1] % 2 else x, evaluation()]), {}),
         (FILES, v2.Compose([train(), lambda image: image.bfloat16(), v2.ToDtype(torch.float16)]), {}),
-        (FILES, v2.Compose([v2.FiveCrop(8), torch.stack]), {}),
+        (FILES, v2.Compose([v2.ToImage(), v2.FiveCrop(8), torch.stack]), {}),
         (FILES, train(), {"batch_transform": lambda batch: batch.flip(1)}),
     ],
 )

@@ -1,27 +1,27 @@
 import dataclasses
-import functools
 import json
-import random
+import shutil
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ray import cloudpickle
-from ray.data.preprocessors import Chain
+from ray.data import Preprocessor
+from ray.data.preprocessors import Chain, StandardScaler
 from ray.data.preprocessors import TorchVisionPreprocessor as RaysPreprocessor
 from ray.train import Checkpoint
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors import TorchTrainer, TorchVisionPreprocessor, read_packed
+from preprocessors import TorchTrainer, TorchVisionPreprocessor, operation, read_packed
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data import checkpoints
-from preprocessors.ray_data.randomness import random_step
+from preprocessors.ray_data.randomness import suspect_in
 from preprocessors.ray_train.fused import FusedShard
 from tests.pictures import evaluation, train
-from tests.ray_train.support import assert_same_rows, batches, by_row, feed
+from tests.ray_train.support import assert_same_rows, batches, by_row, feed, trainer
 from tests.ray_train.support import shard as shard_of
 
 
@@ -126,7 +126,7 @@ def test_ranks_keep_in_step_without_a_shuffle(sent, ranks, size):
 
 def checkpoint_of(path, **preprocessors):
     checkpoint = Checkpoint.from_directory(path)
-    checkpoints.add_to(checkpoint, cloudpickle.dumps(preprocessors), {"train": {"epoch": 2}}, rank=1)
+    checkpoints.add_to(checkpoint, cloudpickle.dumps(preprocessors), {"train": {"epoch": 2}}, report=1, rank=1)
     return checkpoint
 
 
@@ -139,8 +139,14 @@ def test_inference_takes_the_preprocessor_without_random_steps(tmp_path):
     small, large, augmenting = ours(evaluation()), Chain(ours(evaluation(32))), ours(train())
     assert choice(train=small) == choice(train=large, valid=small, test=ours(evaluation())) == repr(small)
     assert choice(train=augmenting, valid=large) == repr(large)
-    with pytest.raises(ValueError, match="random step: RandomResizedCrop for 'train'"):
+    with pytest.raises(ValueError, match="for 'train', RandomResizedCrop is random"):
         choice(train=augmenting)
+    own = ours(v2.Compose([evaluation(), torch.nn.Dropout()]))
+    assert choice(train=augmenting, valid=own) == repr(own)
+    with pytest.raises(ValueError, match=r"Dropout is your own code.*preprocessors_in"):
+        choice(train=own, valid=own)
+    with pytest.raises(ValueError, match="different preprocessors"):
+        choice(valid=small, test=TorchVisionPreprocessor(["image"], evaluation(), mode="L"))
     with pytest.raises(ValueError, match=r"different preprocessors for \['valid', 'test'\]"):
         choice(valid=small, test=large)
 
@@ -152,65 +158,54 @@ def test_the_users_metadata_is_left_alone(tmp_path):
     assert checkpoints.positions_in(checkpoint) == {"train": {"epoch": 2}}
 
 
-class Jitter(v2.ColorJitter):
-    pass
+def test_a_restored_folder_that_is_reported_again_gives_the_newest_position(tmp_path):
+    """Each rank restores into a folder of its own, and Ray copies those into one, in any order."""
+    shutil.copytree(Path(__file__).parents[1] / "released/0.2.0/checkpoint", restored := tmp_path / "restored")
+    for epoch in 4, 7:
+        report = checkpoints.reports_before(Checkpoint.from_directory(restored)) + 1
+        for rank in 0, 1:
+            own = Checkpoint.from_directory(shutil.copytree(restored, tmp_path / f"{epoch}-{rank}"))
+            checkpoints.add_to(own, b"", {"train": {"epoch": epoch}}, report, rank)
+        for rank in 0, 1:
+            restored = shutil.copytree(tmp_path / f"{epoch}-{rank}", tmp_path / f"{epoch}", dirs_exist_ok=True)
+        assert checkpoints.positions_in(Checkpoint.from_directory(restored)) == {"train": {"epoch": epoch}}
 
 
-class Shrink(v2.Resize):
-    pass
+class Shuffler(Preprocessor):
+    _is_fittable = False
 
-
-class Holder(torch.nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, image):
-        return self.inner(image)
-
-
-def noisy(image, scale=1):
-    return image + scale * torch.randn_like(image)
-
-
-FLIP, GENERATOR = v1.RandomHorizontalFlip(), np.random.default_rng(0)
+    def _transform_numpy(self, batch):
+        return batch
 
 
 @pytest.mark.parametrize(
-    "step",
+    "preprocessor",
     [
-        v2.RandAugment(),
-        v2.RandomApply([v2.Grayscale()]),
-        Jitter(0.1),
-        Holder(FLIP),
-        v2.Lambda(noisy),
-        functools.partial(noisy, scale=2),
-        lambda image: FLIP(image),
-        lambda image: image * random.gauss(1, 0.1),
-        lambda image: image + GENERATOR.integers(3),
+        ours(v2.RandAugment()),
+        ours(v2.RandomApply([v2.Grayscale()])),
+        ours(v2.ElasticTransform()),
+        ours(torch.nn.Dropout()),
+        ours(lambda image: v2.ColorJitter(0.5)(image)),
+        ours(v2.RandomResizedCrop(8, interpolation=v2.InterpolationMode.HAMMING)),
+        TorchVisionPreprocessor(["image"], v2.ToImage(), hook=lambda step, targets: None),
+        RaysPreprocessor(["image"], v2.RandomCrop(3)),
+        Chain(ours(evaluation()), Shuffler()),
     ],
 )
-def test_random_steps_are_found(step):
-    assert random_step(Chain(ours(v2.Compose([v2.ToImage(), step]))))
+def test_what_may_augment_needs_the_dict_form(ray_cluster, packed, preprocessor):
+    with pytest.raises(ValueError, match=r"could augment 'valid' too.*preprocessor=\{"):
+        trainer(preprocessor, train=packed, valid=packed)
 
 
 @pytest.mark.parametrize(
-    "step",
+    "preprocessor",
     [
-        evaluation(),
-        v2.FiveCrop(3),
-        v2.Grayscale(),
-        Shrink(8),
-        Holder(v1.Normalize([0.5], [0.5])),
-        lambda image: v2.functional.normalize(image.permute(2, 0, 1), [0.5], [0.5]),
+        ours(evaluation()),
+        ours(v2.Compose([v2.FiveCrop(3), v2.Grayscale()])),
+        ours(v1.Compose([v1.ToPILImage(), v1.Resize(8, v1.InterpolationMode.LANCZOS)])),
+        ours(operation(layout="CHW", moves_pixels=False)(lambda image: image)),
+        Chain(RaysPreprocessor(["image"], v2.CenterCrop(3)), StandardScaler(["label"])),
     ],
 )
-def test_plain_steps_are_not_taken_for_random(step):
-    assert random_step(ours(step)) is None
-
-
-def test_rays_own_class_and_a_hook_can_be_random_too():
-    assert random_step(RaysPreprocessor(["image"], v2.RandomCrop(3))) == "RandomCrop"
-    assert random_step(RaysPreprocessor(["image"], v2.CenterCrop(3))) is None
-    for hook, found in (lambda step, targets: random.random(), "hook"), (lambda step, targets: None, None):
-        assert random_step(TorchVisionPreprocessor(["image"], v2.ToImage(), hook=hook)) == found
+def test_plain_steps_are_not_taken_for_random(preprocessor):
+    assert suspect_in(preprocessor) is None

@@ -112,7 +112,7 @@ def test_only_bytes_travel_on_the_ray_data_route(packed):
 
 
 def test_any_dataset_is_shuffled_afresh_in_few_blocks():
-    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]))
+    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]), 0)
     first, second = ([block["n"].tolist() for block in rows.iter_batches(batch_size=None)] for _ in range(2))
     assert len(first) == 2 and sorted(first[0] + first[1]) == list(range(256))
     assert set(first[0]) not in map(set, second)
@@ -136,7 +136,7 @@ def test_the_log_says_which_route_and_why(folder, packed, tmp_path, caplog):
         (Chain(ours(None, ["image"], ["a"]), ours(None, ["image"], ["b"])), packed, "reads the stored images too"),
         (ours(None, ["path"]), folder, "'path' is not stored as an image column"),
         (ours(), read_packed(packed, on_error="skip"), "read_packed skips damaged rows"),
-        (ours(lambda image: image.permute(2, 0, 1)), tmp_path / "raw", "receives stored pixels as HWC"),
+        (ours(lambda image: image.permute(2, 0, 1), callable_layout="HWC"), tmp_path / "raw", "as an HWC tensor"),
         (encoder, packed, "has no TorchVisionPreprocessor"),
     ]
     for preprocessor, dataset, line in cases:
@@ -166,7 +166,7 @@ def test_members_are_fitted_once_on_train_without_decoding(folder, packed, tmp_p
     encoder = Counted(["label"])
     chain = Chain(ours(v2.Compose([evaluation(), on_the_driver_only])), encoder)
     few = read_image_folder(folder, override_num_blocks=1).limit(3)  # all of one class
-    made = trainer(chain, train=read_packed(packed, override_num_blocks=1), valid=few)
+    made = trainer({"train": chain, "valid": chain}, train=read_packed(packed, override_num_blocks=1), valid=few)
     made._loader_options = {"processes": False}
     made._plan()
     batch = next(iter(batches(FusedShard(made._plan()[0]["train"], Ranks(), {}), 41)))

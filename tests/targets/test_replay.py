@@ -241,3 +241,22 @@ def test_the_pipelines_own_plain_results_come_back():
     )
     [result], records = pipe([{"image": torch.zeros(3, 40, 60), "b": [[4.0, 10, 14, 30]]}], return_params=True)
     assert pipe.inverse([{"b": result["b"]}], records)[0]["b"].tolist() == [[9, 20, 10, 20]]
+
+
+class OwnJitter(v2.Transform):
+    def make_params(self, inputs):
+        return {"amount": int(torch.randint(50, ()))}
+
+    def transform(self, image, params):
+        return image + params["amount"]
+
+
+GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("step", [OwnJitter(), lambda image: image + GENERATOR.integers(50)])
+def test_replay_refuses_a_step_whose_draws_were_not_recorded(step):
+    images = torch.zeros(2, 3, 4, 4)
+    _, params = (pipe := Pipeline(v2.RandomApply([step], p=1)))(images, return_params=True)
+    with pytest.raises(ValueError, match=r"draws of its own.*Register it"):
+        pipe(images, params=params)

@@ -1,6 +1,8 @@
 """Batch memory: where each image goes, and a pool that saves the page faults of fresh memory."""
 
+import weakref
 from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ class BufferPool:
     """Lends out memory, which comes back when the last array or tensor that views it is gone."""
 
     def __init__(self, keep: int = 2) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=keep)
+        self._free: deque[_Return] = deque(maxlen=keep)
 
     def take(self, size: int) -> np.ndarray:
         """`size` aligned bytes."""
@@ -31,26 +33,29 @@ class BufferPool:
         # No lock: a lease may end in any thread at any moment, and each deque call is atomic.
         for _ in range(len(self._free)):
             try:
-                memory = self._free.pop()
+                returned = self._free.pop()
             except IndexError:
                 break
-            if size <= len(memory) - _ALIGNMENT <= 2 * size:
-                return memory
-            self._free.appendleft(memory)
+            if size <= len(returned.memory) - _ALIGNMENT <= 2 * size:
+                return returned.memory
+            self._free.appendleft(returned)
         return None
+
+
+class _Return(weakref.ref[Any]):
+    """Carries a lease's memory back. A finalizer in Python would swallow a Ctrl-C that arrived while it ran."""
+
+    memory: np.ndarray
 
 
 class _Lease:
     """The base of every view of a lent buffer."""
 
-    def __init__(self, memory: np.ndarray, size: int, free: deque[np.ndarray] | None) -> None:
-        self._memory, self._free = memory, free
+    def __init__(self, memory: np.ndarray, size: int, free: deque[_Return] | None) -> None:
+        self._return = _Return(self, None if free is None else free.append)
+        self._return.memory = memory
         address = -(-memory.__array_interface__["data"][0] // _ALIGNMENT) * _ALIGNMENT
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-
-    def __del__(self) -> None:
-        if self._free is not None:
-            self._free.append(self._memory)
 
 
 def dense_views(sizes: np.ndarray, channels: int, itemsize: int, channels_last: bool) -> tuple[np.ndarray, int]:

@@ -1,12 +1,9 @@
 """A transform's steps, arranged into native runs and the user code between them."""
 
 import functools
-import inspect
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from types import CodeType
 from typing import Any
 
 import torch
@@ -15,10 +12,11 @@ from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
-from preprocessors.ops.convert import Become
+from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor
 from preprocessors.ops.dice import digest
-from preprocessors.ops.lower import Call, Native, Step
+from preprocessors.ops.lower import Call, Step
 from preprocessors.ops.presets import PRESETS
+from preprocessors.ops.registered import Registered
 from preprocessors.pipeline.planning.fuse import Chain, Node, Run, nodes_in
 from preprocessors.pipeline.planning.wide import Opening
 
@@ -26,8 +24,7 @@ _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
 _FROM_ANY = (v2.ToImage, *PRESETS)
 TO_PIL = (v1.ToPILImage, v2.ToPILImage)
-_CROPS = (v1.FiveCrop, v1.TenCrop, v2.FiveCrop, v2.TenCrop)
-_AS_TENSOR = Node(Become(Kind.TENSOR, (Kind.PIL,)), 0, Native("", (), lambda image: image))
+_CONVERTING = (Become, Cast, CastByType, Normalize, ToUnitTensor)
 
 
 class Plan:
@@ -35,6 +32,7 @@ class Plan:
 
     `front` ends with the last user code on single rows, and runs on the CPU. `middle` is the native run that
     follows, if any. `back` starts with the first user code on a whole batch.
+    `shows_source` says that user code gets the image before any step has converted it.
     """
 
     def __init__(self, steps: tuple[Step, ...]) -> None:
@@ -44,10 +42,10 @@ class Plan:
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
         self.calls, self.nodes = list(_calls(chain)), list(nodes_in(chain))
+        first = next(_converters_and_user_code(chain), None)
+        self.shows_source = isinstance(first, Call) and not first.batched and not isinstance(first.transform, TO_PIL)
         self.mixes = next((part.mixes for part in chain if isinstance(part, Node) and part.mixes), None)
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
-        if self.calls and not isinstance(self.conversion, _FROM_PIL + _FROM_ANY):
-            opening += (_AS_TENSOR,)
         self.opening = Opening(opening)
         chain = (self.opening, *chain)
         middle = max((i + 1 for i, part in enumerate(chain) if any(not c.batched for c in _calls([part]))), default=0)
@@ -64,10 +62,28 @@ class Plan:
         plan.steps = tuple(step for own in steps.values() for step in own)
         plan.calls = [call for view in plan.views.values() for call in view.calls]
         plan.nodes = [node for view in plan.views.values() for node in view.nodes]
+        plan.shows_source = any(view.shows_source for view in plan.views.values())
         plan.conversion = _first_conversion(step.transform for step in plan.steps)
         if any(view.mixes for view in plan.views.values()):
             raise ValueError("MixUp and CutMix would mix the labels once for each view. Use them with one view.")
         return plan
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether any native step is random."""
+        return any(node.op.random for node in self.nodes)
+
+    @functools.cached_property
+    def registered(self) -> bool:
+        """Whether a function of the user's runs among the kernels."""
+        return any(isinstance(node.op, Registered) for node in self.nodes)
+
+    @functools.cached_property
+    def moves(self) -> bool:
+        """Whether pixels may change places. Nobody can tell what user code does."""
+        return any(node.op.moves for node in self.nodes) or any(
+            not isinstance(call.transform, TO_PIL) for call in self.calls
+        )
 
     @functools.cached_property
     def sanitizers(self) -> list[Sanitize]:
@@ -78,9 +94,16 @@ class Plan:
         return Plan(self.steps[1:])
 
     def opening_form(self, form: Form) -> Form:
-        """The form in which torchvision would have had this source. The conversion that follows tells."""
+        """The form in which torchvision would have had this source.
+
+        User code gets a picture as a PIL image. Native steps take the type that the conversion after them expects.
+        """
         if self.views:
             return form
+        if form.kind in (Kind.FILE, Kind.PACKED) and self.shows_source:
+            return replace(form, kind=Kind.PIL)
+        if form.kind is Kind.PACKED:
+            form = replace(form, kind=Kind.ARRAY)
         expects_pil = self.from_pil if form.kind is Kind.ARRAY else isinstance(self.conversion, _FROM_PIL_V1)
         if form.kind is Kind.FILE:
             form, expects_pil = replace(form, kind=Kind.TENSOR), isinstance(self.conversion, _FROM_PIL + _FROM_ANY)
@@ -127,24 +150,20 @@ def _calls(parts: Iterable[Run | Call | Node]) -> Iterator[Call]:
                 yield from _calls(chain)
 
 
+def _converters_and_user_code(chain: Chain) -> Iterator[Node | Call]:
+    for part in chain:
+        for step in part.nodes if isinstance(part, Run) else [part]:
+            if isinstance(step, Call) or isinstance(step.op, _CONVERTING):
+                yield step
+            else:  # a branch may not be taken, so its conversions do not count
+                yield from _calls([step])
+
+
 def _first_conversion(transforms: Iterable[Any]) -> Any:
-    for before, transform in itertools.pairwise([None, *transforms]):
+    for transform in transforms:
         if isinstance(transform, _FROM_PIL + _FROM_ANY + TO_PIL):
             return transform
-        # torchvision's manual follows these with Lambda(lambda crops: stack([PILToTensor()(c) for c in crops])).
-        if isinstance(before, _CROPS) and _converts_from_pil(getattr(transform, "lambd", transform)):
-            return v2.PILToTensor()
         members = getattr(transform, "transforms", None)
         if isinstance(members, list | tuple | torch.nn.ModuleList) and (found := _first_conversion(members)):
             return found
     return None
-
-
-def _converts_from_pil(function: Any) -> bool:
-    names = names_in(function.__code__) if inspect.isfunction(function) else set()
-    converts = not names.isdisjoint({"ToTensor", "PILToTensor", "to_tensor", "pil_to_tensor"})
-    return converts and names.isdisjoint({"ToPILImage", "to_pil_image", "numpy"})
-
-
-def names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -27,7 +27,7 @@ class Group:
     def of(cls, images: Encoded | Pixels, rows: np.ndarray, decoding: codecs.Decoding) -> "Group":
         if isinstance(images, Encoded):
             return cls(rows, images, Form(Kind.FILE, torch.uint8, decoding.channels))
-        return cls(rows, images, Form(Kind.ARRAY, images.dtype, images.channels))
+        return cls(rows, images, Form(Kind.PACKED, images.dtype, images.channels))
 
     @property
     def axes(self) -> int:
@@ -106,26 +106,21 @@ def merge(groups: list[Group], device: torch.device, channels_last: bool) -> tup
         rows, batch = groups[0].rows, plain(groups[0].images)
     else:
         rows, values = in_order(groups, lambda image, _: image)
-        values = [plain(value) for value in values]
-        if not all(isinstance(value, torch.Tensor) for value in values):
-            return rows, values
-        if len({(value.shape, value.dtype) for value in values}) != 1:
-            return rows, [value.to(device) for value in values]
-        batch = torch.stack([value.to(values[0].device) for value in values])
+        batch = stack_if_alike([plain(value) for value in values], device)
+        if isinstance(batch, list):
+            return rows, batch
     interleaved = channels_last and batch.ndim == 4
     return rows, batch.to(device).contiguous(
         memory_format=torch.channels_last if interleaved else torch.contiguous_format
     )
 
 
-def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:
-    """From the results for `rows`, or a dict of them, those for the `wanted` ones."""
-    if len(wanted) == len(rows):
-        return images
-    if isinstance(images, dict):
-        return {name: pick(view, rows, wanted) for name, view in images.items()}
-    picked = np.searchsorted(rows, wanted)
-    return [images[i] for i in picked] if isinstance(images, list) else images[picked]
+def stack_if_alike(values: list[Any], device: torch.device) -> Any:
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return values
+    if len({(value.shape, value.dtype) for value in values}) != 1:
+        return [value.to(device) for value in values]
+    return torch.stack([value.to(values[0].device) for value in values]).to(device)
 
 
 def plain(value: Any) -> Any:

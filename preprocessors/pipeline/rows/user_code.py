@@ -1,12 +1,12 @@
 """Call the steps that run as written, with what each expects."""
 
-import random
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
+from torch.utils._pytree import tree_leaves
 
 from preprocessors import timing
 from preprocessors.ops.base import Kind
@@ -28,6 +28,8 @@ def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callab
             return function(value)
     except Exception as error:
         error.add_note(f"{name_row(row)}: raised in the step {name}, which received {describe(value)}.")
+        if any(isinstance(leaf, PIL.Image.Image) for leaf in tree_leaves(value)):
+            error.add_note(f"If {name} expects a tensor, put v2.ToImage() before it.")
         raise
 
 
@@ -70,10 +72,3 @@ def describe(value: Any) -> str:
     if type(value) is tuple and value:
         return f"a tuple that starts with {describe(value[0])}"
     return "a PIL image" if isinstance(value, PIL.Image.Image) else f"a {type(value).__name__}"
-
-
-def seed_generators(seed: int) -> None:
-    """For a worker process of ours or Ray's, whose generators may be copies of another's."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed % 2**63)

@@ -1,7 +1,7 @@
 """What goes along with the images of a batch: their targets, and parameters to record or replay."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,9 +27,12 @@ from preprocessors.targets import Sample, Schema, nesting
 from preprocessors.targets.boxes import foresee
 from preprocessors.targets.rules import is_custom, obstacle
 from preprocessors.targets.schema import implied
+from preprocessors.targets.undeclared import check_none_is_tied
 from preprocessors.targets.upright import stand_upright
 
 Read = Callable[[int, tuple[int, int], codecs.Decoding], Sample]  # from a position in the batch and its image's size
+Undeclared = Callable[[int, tuple[int, int], codecs.Decoding], Mapping[str, Any]]  # likewise
+_ROWS_TO_CHECK = 2
 
 
 class Along(NamedTuple):
@@ -38,6 +41,7 @@ class Along(NamedTuple):
     replay: Sequence[Any] | None = None  # a record for each row
     upright: bool = False  # whether the targets are known to be in the upright frame
     whole: bool = False  # whether each image is to come back in the structure of its sample
+    undeclared: Undeclared | None = None  # where a row's other values may hold a raster
 
     def in_view(self, name: str) -> "Along":
         if self.replay is None:
@@ -81,6 +85,29 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, p
         )
 
     return [named[image] for named, image in found], read
+
+
+def check_undeclared(along: Along, sources: list[Group], decoding: codecs.Decoding) -> None:
+    """The first rows stand for all."""
+    for source in sources:
+        if along.undeclared and source.form:
+            first = source.take(np.arange(min(len(source.rows), _ROWS_TO_CHECK)))
+            for row, (height, width) in zip(first.rows.tolist(), first.sizes(decoding).tolist(), strict=True):
+                check_none_is_tied(along.undeclared(row, (height, width), decoding), (height, width), decoding)
+
+
+def undeclared_in(read: Read, staying: Collection[str]) -> Undeclared:
+    """Of nested samples."""
+
+    def undeclared(row: int, size: tuple[int, int], decoding: codecs.Decoding) -> dict[str, Any]:
+        try:
+            sample = read(row, size, decoding)
+        except BadImage:  # reported when the targets are read
+            return {}
+        plain = sample.targets.keys() - sample.followers.keys() - {*staying}
+        return {name: sample.targets[name].value(size) for name in sorted(plain)}
+
+    return undeclared
 
 
 def check_targets(plan: Plan, kinds: Iterable[type]) -> None:

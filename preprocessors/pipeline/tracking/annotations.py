@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from preprocessors.pipeline.backends.buffers import stacked
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
-from preprocessors.pipeline.rows.groups import pick
+from preprocessors.pipeline.rows.collation import pick
 from preprocessors.pipeline.tracking import along, records
 from preprocessors.pipeline.tracking.along import Along
 from preprocessors.pipeline.tracking.following import needs_text
@@ -40,6 +40,7 @@ class Annotations:
     replay_column: str | None = None
     upright: bool = False  # whether the targets are known to be in the upright frame
     optional: bool = False  # whether the data may have no targets at all
+    staying: frozenset[str] | None = None  # the columns that are declared not to follow; None stands for all
 
     def __post_init__(self) -> None:
         for option in ("params_column", "replay_column"):
@@ -80,13 +81,26 @@ class Annotations:
         absent = self.optional and self.targets.keys().isdisjoint(columns)
         return Schema(self.targets, columns, plan.sanitizers if plan else ()) if self.targets and not absent else None
 
-    def extras(self, schema: Schema | None, cells: Mapping[str, Any], image: str, output: str | None) -> Along:
-        """`cells` has the schema's columns and `replay_column`. `output` is None where it is the only one."""
+    def undeclared(self, columns: Iterable[str], schema: Schema | None) -> list[str]:
+        """Those of `columns` of which nothing has been said."""
+        said = {*(self.staying or ()), *(schema.columns if schema else ())}
+        return [] if self.staying is None or self.optional else [name for name in columns if name not in said]
+
+    def extras(
+        self, schema: Schema | None, cells: Mapping[str, Any], image: str, output: str | None, others: Mapping[str, Any]
+    ) -> Along:
+        """`cells` has the schema's columns and `replay_column`, and `others` the undeclared ones that may be rasters.
+
+        `output` is None where it is the only one.
+        """
         replay = None if self.replay_column is None else cells[self.replay_column]
         if replay is not None and output is not None:
             replay = [dict(records.loaded(record) or {}).get(output) for record in replay]
         read = along.reading_columns(schema, cells, image) if schema else None
-        return Along(read, self.params_column is not None, replay, self.upright)
+        undeclared = (
+            (lambda row, *_: {name: own[row] for name, own in others.items() if row < len(own)}) if others else None
+        )
+        return Along(read, self.params_column is not None, replay, self.upright, undeclared=undeclared)
 
     def views(self, results: Mapping[str, Result], kept: np.ndarray | None, source: str) -> Iterator[View]:
         """At the positions `kept` in the batch, or all. `source` is the image column that the targets came with."""

@@ -65,6 +65,7 @@ class Following:
         self._keys, self._hook, self._decoding, self._name = keys, hook, decoding, name
         self._bad: dict[int, str] = {}
         self._reported = 0
+        self.replays = any(trail.replay is not None for trail in trails.values())
         self.watches = hook is not None  # whether any user code wants to see steps
 
     def drawn(self, salt: int, rows: np.ndarray) -> np.ndarray:

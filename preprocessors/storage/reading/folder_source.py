@@ -34,6 +34,7 @@ class FolderSource(Source):
         self._index_bytes = self._room = index_bytes
         self._known: dict[int, tuple[int, codecs.Header, bytes | None]] = {}
         self._room_lock = threading.Lock()
+        self._news: list[int] | None = None  # in a forked process, the rows that its parent does not know
         self.classes = listing.classes
         self.shard_starts = np.arange(0, len(listing), _BLOCK_ROWS)
         self.remote = files.is_uri(listing.root) or files.is_uri(listing.paths[0].as_py())
@@ -81,7 +82,15 @@ class FolderSource(Source):
         return f"Row {row} ({files.shown(self._listing.paths[int(row)].as_py())})"
 
     def share_memory(self, processes: int) -> None:
-        self._room //= processes
+        self._room, self._news = self._room // processes, []
+
+    def learned(self) -> list[Any]:
+        news, self._news = self._news or [], []
+        return [(row, *self._known[row]) for row in news]
+
+    def learn(self, facts: Any) -> None:
+        for fact in facts:
+            self._remember(*fact)
 
     def read(self, rows: np.ndarray) -> Rows:
         rows = np.asarray(rows, np.int64)
@@ -135,5 +144,7 @@ class FolderSource(Source):
             self._room -= _ENTRY_BYTES + len(index or b"")
             if self._room >= 0:
                 self._known[row] = stamp, header, index
+                if self._news is not None:
+                    self._news.append(row)
         finally:
             self._room_lock.release()

@@ -79,6 +79,12 @@ class Source(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
+    def learned(self) -> Any:
+        """In a forked process: what it has found out since the last call, for its parent to `learn`."""
+        return None
+
+    def learn(self, facts: Any) -> None:  # noqa: B027
+        """So that the processes of the next pass are forked with them."""
 
     def share_memory(self, processes: int) -> None:  # noqa: B027
         """Called in each of several forked processes, which together keep to this source's bound on memory."""

@@ -1,0 +1,88 @@
+"""Rows that are structures, such as a list of views, become a structure of batches, as under a DataLoader."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.data import default_collate
+
+from preprocessors.pipeline.rows.groups import plain, stack_if_alike
+
+
+@dataclass(frozen=True)
+class Nested:
+    """A batch for each leaf of the rows. Until a host unwraps it, it is measured and indexed by row."""
+
+    structure: Any  # with the place in `leaves` for each leaf
+    leaves: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.leaves[0])
+
+    def map(self, change: Callable[[Any], Any]) -> "Nested":
+        return Nested(self.structure, [change(leaf) for leaf in self.leaves])
+
+    def columns(self, name: str) -> dict[str, Any]:
+        """For a table: "image_0" or "image_key" for each leaf."""
+        paths = (path for path, _ in pytree.tree_leaves_with_path(self.structure))
+        names = ("_".join([name, *(str(*astuple(key)) for key in path)]) for path in paths)
+        return dict(zip(names, self.leaves, strict=True))
+
+
+def collate(rows: Any, device: torch.device) -> Any:
+    """Rows that differ in structure stay a list, and so do leaves that differ in size."""
+    if not isinstance(rows, list) or not rows:
+        return rows
+    if all(isinstance(row, Number) for row in rows):
+        return default_collate(rows).to(device)
+    leaves, specs = zip(*(pytree.tree_flatten(_builtin(row)) for row in rows), strict=True)
+    if specs[0].is_leaf() or not leaves[0] or any(spec != specs[0] for spec in specs):
+        return rows
+    batches = [collate(stack_if_alike(list(map(plain, leaf)), device), device) for leaf in zip(*leaves, strict=True)]
+    return Nested(pytree.tree_unflatten(range(len(batches)), specs[0]), batches)
+
+
+def unwrapped(batch: Any) -> Any:
+    """As users get it."""
+    return pytree.tree_map(batch.leaves.__getitem__, batch.structure) if isinstance(batch, Nested) else batch
+
+
+def take(batch: Any, rows: Any) -> Any:
+    """Of any kind of batch, the rows with these numbers."""
+    if isinstance(batch, Nested):
+        return batch.map(lambda leaf: take(leaf, rows))
+    return [batch[row] for row in rows] if isinstance(batch, list) else batch[rows]
+
+
+def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:
+    """From the results for `rows`, or a dict of them, those for the `wanted` ones."""
+    if len(wanted) == len(rows):
+        return images
+    if isinstance(images, dict):
+        return {name: pick(view, rows, wanted) for name, view in images.items()}
+    return take(images, np.searchsorted(rows, wanted))
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return pytree.tree_map_only(torch.Tensor, change, value)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _builtin(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return {key: _builtin(value) for key, value in row.items()}
+    if isinstance(row, tuple) and hasattr(row, "_fields"):
+        return type(row)(*map(_builtin, row))
+    return list(map(_builtin, row)) if isinstance(row, list | tuple) else row
+
+
+pytree.register_pytree_node(
+    Nested, lambda batch: (batch.leaves, batch.structure), lambda leaves, structure: Nested(structure, list(leaves))
+)
