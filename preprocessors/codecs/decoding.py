@@ -7,12 +7,13 @@ import simplejpeg
 
 from preprocessors.codecs import jpeg, pillow, png
 from preprocessors.codecs.jpeg import segments
+from preprocessors.codecs.memory import Scratch, reserve
 from preprocessors.codecs.options import Box, Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, STEPS, aligned_shrink, turn, turn_box
-from preprocessors.codecs.scratch import Scratch
 from preprocessors.errors import BadImage
 
 _pixels = Scratch()
+_PIXEL_BYTES = 9  # at the peak of a whole decode: coefficients or filtered lines, the pixels, and a turned copy
 
 
 def read_header(data: Bytes, options: Decoding) -> Header:
@@ -91,6 +92,7 @@ def _decode(
         if pixels is None:
             shrink = shrink if max(height, width) >= 16 else 1  # below that, two factors can give one size
             box = 0, 0, -(-height // shrink), -(-width // shrink)
+            reserve(height * width * _PIXEL_BYTES)
             pixels = _libjpeg(file, options, box[2:] if shrink > 1 else (0, 0))
         if pixels is not None:
             if orientation != 1:
@@ -99,6 +101,7 @@ def _decode(
             return pixels, box[0], box[1], shrink
     elif file.data[:8] == png.SIGNATURE and (pixels := _plain_png(file, options, box)) is not None:
         return pixels, 0, 0, 1
+    reserve(height * width * _PIXEL_BYTES)
     # CMYK is left to Pillow's conversion, but libjpeg-turbo is quicker to show that it is whole.
     is_doubtful = file.data[:2] == b"\xff\xd8" and not (components == 4 and _libjpeg(file, options, (1, 1)) is not None)
     if is_doubtful:
@@ -127,6 +130,7 @@ def _plain_png(file: np.ndarray, options: Decoding, box: Box | None) -> np.ndarr
     orientation, ends = orientation if options.exif else 1, (height, width)
     if box and orientation == 1:
         ends = sum(_reduce(box[0], box[2], height, 1)), sum(_reduce(box[1], box[3], width, 1))
+    reserve(height * width * _PIXEL_BYTES)
     pixels = png.decode_corner(file.data, height, width, *ends)
     return None if pixels is None else turn(pillow.in_mode(pixels, options), orientation)
 

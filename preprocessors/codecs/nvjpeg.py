@@ -8,7 +8,9 @@ import torch
 
 from preprocessors.codecs.jpeg import as_array
 from preprocessors.codecs.jpeg.header import APP14, SOF0, SOF2, SOS
+from preprocessors.codecs.jpeg.segments import check_scans
 from preprocessors.codecs.options import Bytes, Decoding
+from preprocessors.errors import BadImage
 
 logger = logging.getLogger("tvprep")
 
@@ -56,16 +58,24 @@ def _is_plain(file: Bytes, mode: str) -> bool:
     data = as_array(file).data
     if mode == "RGBA" or data[:2] != b"\xff\xd8" or data[-2:] != b"\xff\xd9":
         return False
-    at, plain = 2, False
+    at, plain, progressive = 2, False, False
     while at + 4 <= len(data) and data[at] == 0xFF:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
         body = data[at + 4 : end]
         if marker == SOS:
-            return plain and end < len(data) - 2
+            return plain and end < len(data) - 2 and not (progressive and _lacks_scans(data))
         if marker == APP14 and body[:5] == b"Adobe" and body[11:12] != b"\x01":
             return False
         if marker in (SOF0, SOF2) and body[:1] == b"\x08":
-            ids, samplings = bytes(body[6::3]), bytes(body[7::3])
+            ids, samplings, progressive = bytes(body[6::3]), bytes(body[7::3]), marker == SOF2
             plain = samplings == b"\x11" or (mode == "RGB" and ids == b"\x01\x02\x03" and samplings in _YCBCR_SAMPLINGS)
         at = end
+    return False
+
+
+def _lacks_scans(data: memoryview) -> bool:
+    try:
+        check_scans(data)
+    except BadImage:
+        return True
     return False

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from preprocessors.codecs import formats, png, tiff
+from preprocessors.codecs.memory import reserve
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import INVERSE, turn
 from preprocessors.errors import BadImage
@@ -20,6 +21,7 @@ from preprocessors.errors import BadImage
 REPLACE = "Fetch the file again, or remove it."
 CUT_OFF = f"The image data ends early: the file is cut off or damaged. {REPLACE}"
 
+_PIXEL_BYTES = 16  # at the peak: Pillow's image, its conversion, their bytes and the array
 _PNG_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp")  # of text chunks
 # The start of a JPEG frame header that Pillow refuses without saying why.
 _RARE_JPEGS = {
@@ -44,6 +46,7 @@ def load(image: Any, header: Header, to_array: Callable[[Image.Image], np.ndarra
     """Decode what `opened` gave, within its block. The pixels are as the file stores them."""
     file = image.fp
     file.ran_out = False
+    reserve(header.height * header.width * _PIXEL_BYTES)
     image.load()
     # JPEG 2000's reader stops at the file's length whether or not the data is complete.
     cut_off = not file.getvalue().endswith(b"\xff\xd9") if image.format == "JPEG2000" else file.ran_out

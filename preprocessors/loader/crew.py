@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from preprocessors import jit
+from preprocessors.codecs.memory import MemoryLimit
 from preprocessors.loader.batches import Batch, BatchMaker, Request
 from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.transport import Slots, inherit
@@ -62,13 +63,14 @@ class Crew:
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
         self._kernels: set[Any] = set()  # those that workers have loaded
+        limit = MemoryLimit(budget.prefetch_bytes, budget.threads, forks)
         if forks:
             inherit(maker.annotations.targets.values())
             # Pages take memory only once they are written.
             slots = Slots(self.depth + _HELD, 2 * sizes.batch_bytes) if sizes else Slots(0, 0)
-            self._workers = Workers(lanes, partial(_start_worker, maker, plan, lanes), slots)
+            self._workers = Workers(lanes, partial(_start_worker, maker, plan, lanes, limit), slots)
         else:
-            pool = BufferPool(keep=(self.depth + _HELD) * maker.image_columns + lanes)
+            pool = BufferPool(keep=(self.depth + _HELD) * maker.image_columns + lanes, limit=limit)
             self._maker = maker.with_options(pool, threads=budget.threads - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
@@ -115,8 +117,8 @@ def _in_worker(workers: Workers, maker: BatchMaker, kernels: set[Any], request: 
     return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(batch))
 
 
-def _start_worker(maker: BatchMaker, plan: Plan, workers: int) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
-    maker = maker.with_options(BufferPool(keep=4), threads=1, device="cpu")
+def _start_worker(maker: BatchMaker, plan: Plan, workers: int, limit: MemoryLimit) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
+    maker = maker.with_options(BufferPool(4, limit), threads=1, device="cpu")
     generators, told = held_by(step for _, step in maker.pipe.user_code(plan)), jit.loaded()
     maker.source.share_memory(workers)
 

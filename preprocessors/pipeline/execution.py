@@ -46,7 +46,7 @@ class Backend(Protocol):
 class Execution:
     plan: Plan
     keys: np.ndarray
-    cpu: Backend
+    cpu: OnCpu
     backend: Backend
     decoding: codecs.Decoding
     channels_last: bool
@@ -65,8 +65,9 @@ class Execution:
 
     def start(self, sources: list[Group]) -> list[Group]:
         """Everything before the first step that needs a whole batch."""
-        chunks = self._fronts(sources)
-        return [compact(done) for chunk in chunks for done in self._chain(self.plan.middle, chunk, True)]
+        with self.cpu.holding_whole_images():
+            chunks = self._fronts(sources)
+            return [compact(done) for chunk in chunks for done in self._chain(self.plan.middle, chunk, True)]
 
     def finish(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
         groups = self._chain(self.plan.back, groups, True)
@@ -138,7 +139,6 @@ class Execution:
         if others:
             yield others
         for part in self.chunks(wide_files) if wide_files else ():
-            assert isinstance(self.cpu, OnCpu)
             yield from wide.decoded(part, opening, self.cpu, self.report)
 
     def _is_one_job(self, source: Group) -> bool:

@@ -75,7 +75,6 @@ class FirstHalf(Execution):
             except BadImage:
                 return self._run_group(middle, group, False)  # which reports the rows
             if start and isinstance(start, list) and isinstance(start[0], Pass):
-                assert isinstance(self.cpu, OnCpu)
                 form, group = group.form, self._followed(middle, start, rest, group)
                 if self.following:
                     self.following.hold(group.rows)

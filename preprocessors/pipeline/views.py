@@ -27,7 +27,7 @@ def start_views(
 ) -> Callable[[], tuple[np.ndarray, dict[str, Any]]]:
     """As `Execution.begin`. A row that any view refuses is left out of all."""
     started: dict[str, list[Group]] = {name: [] for name in views}
-    with shared.naming_the_largest(sources):
+    with shared.naming_the_largest(sources), shared.cpu.holding_whole_images():
         for source in sources:
             for part in (
                 map(shared.decoded, shared.chunks(source)) if isinstance(source.images, Encoded) else [[source]]

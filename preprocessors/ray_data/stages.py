@@ -14,7 +14,7 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.seeds import draw_seed
-from preprocessors.ray_data import batches, internals, parcels, skips, target_columns
+from preprocessors.ray_data import batches, internals, parcels, reach, skips, target_columns
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.packed import PackedDatasource
 from preprocessors.ray_data.pieces import in_pieces

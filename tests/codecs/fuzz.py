@@ -19,7 +19,7 @@ import simplejpeg
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.codecs import Decoding, Runs, build_index, decode_region, png, read_header, scratch
+from preprocessors.codecs import Decoding, Runs, build_index, decode_region, memory, png, read_header
 from preprocessors.errors import BadImage
 from preprocessors.images import Encoded
 from tests.codecs.fenced import Fenced
@@ -164,7 +164,7 @@ def damaged(rng, files, fences):
 def main(count, seed=0):
     warnings.simplefilter("ignore")
     spaces = collections.defaultdict(Fenced)
-    scratch.Scratch.take = lambda self, size: spaces[self].take(size, self.buffer.dtype)
+    memory.Scratch.take = lambda self, size: spaces[self].take(size, self.buffer.dtype)
     files = [(data, build_index(data, share=0.1)) for data in originals()]
     fences = [(Fenced(), Fenced()) for _ in range(MOST_FILES)]
     # The pipeline's kernels follow raw addresses, so bounds checks would add nothing but their compile time.

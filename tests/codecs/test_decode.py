@@ -243,6 +243,16 @@ def test_a_jpeg_is_refused_wherever_its_data_is_cut(mode, progressive, untidy, a
             decode_region(data, RGB, (0, 0, 8, 8))
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_progressive_jpeg_that_is_cut_between_scans_is_refused(mode):
+    whole = save(draw(40, 50).convert(mode), progressive=True)
+    scans = [found.start() for found in re.finditer(rb"\xff[\xc4\xda]", whole)]
+    assert len(scans) > 6
+    for end in scans:
+        with pytest.raises(BadImage, match="cut off"):
+            decode(whole[:end] + b"\xff\xd9", RGB)
+
+
 def test_a_jpeg_that_lacks_the_scan_of_a_component_is_refused():
     grey = save(draw(24, 24).convert("L"))
     frame = grey.index(b"\xff\xc0")

@@ -64,7 +64,7 @@ def no_looks(monkeypatch):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("last", [None, torch.neg])
+@pytest.mark.parametrize("last", [None, on_tensor(torch.neg)])
 def test_a_shard_that_changes_between_passes_is_refused_by_name(tmp_path, twins, no_looks, change, last):
     loader, whole = Loader(tmp_path, last, batch_size=2, on_error="skip"), twins[0].read_bytes()
     expected = pixels(loader)

@@ -23,7 +23,7 @@ from preprocessors import BadRowError, Loader, Mask, Pipeline, files, storage
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.files import stores, web
 from tests.loader.support import ids, pixels
-from tests.pictures import class_folder, encoded, noise
+from tests.pictures import class_folder, encoded, noise, on_tensor
 from tests.storage.drawn import contents, pack
 from tests.storage.stores import upload
 
@@ -62,7 +62,7 @@ def test_a_secret_opens_the_store_and_shows_nowhere(store, uri, folder, tmp_path
     caplog.set_level(logging.DEBUG, "tvprep")
     seen = []
     for number, source in enumerate((uri, manifest)):
-        loader = Loader(source, torch.clone if number else None, batch_size=8, on_error="skip")
+        loader = Loader(source, on_tensor(torch.clone) if number else None, batch_size=8, on_error="skip")
         (batch,) = loader
         assert batch["path"][0] == files.join_uri(uri, "class0/0000.jpg").replace(f"dummy:{secret}@", "")
         seen += [batch, loader.state_dict(), contents(pack(source, tmp_path / str(number), on_error="skip"))]
@@ -95,7 +95,7 @@ def place(request, folder):
 def test_every_local_reader_takes_a_filesystem(place, folder, tmp_path):
     (system, path), expected = place, pixels(Loader(folder, batch_size=4))
     options = {"batch_size": 4, "filesystem": system, "cache_dir": tmp_path / "cache"}
-    loader = Loader(path, torch.clone, **options)
+    loader = Loader(path, on_tensor(torch.clone), **options)
     assert pixels(loader) == expected and loader.classes == ["class0", "class1", "class2"]
 
     paths = next(iter(loader))["path"]
@@ -137,7 +137,7 @@ def test_pickles_for_other_processes_take_the_mount_along(uri, folder, monkeypat
         Loader(folder, batch_size=1, filesystem="s3")
 
 
-@pytest.mark.parametrize("last", [None, torch.clone])
+@pytest.mark.parametrize("last", [None, on_tensor(torch.clone)])
 @pytest.mark.parametrize("leaves_a_mount_point", [False, True])
 def test_a_folder_that_goes_away_is_no_bad_row(folder, tmp_path, last, leaves_a_mount_point):
     loader = Loader(folder, last, batch_size=2, on_error="skip")

@@ -11,8 +11,8 @@ from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
 from preprocessors.codecs.jpeg.scan import ALL_PAIRS_SIZE, SLACK, TABLES_SIZE
 from preprocessors.codecs.jpeg.shrink import reduce
 from preprocessors.codecs.jpeg.walk import MAX_FILE_BYTES
+from preprocessors.codecs.memory import Scratch, reserve
 from preprocessors.codecs.options import Box, Bytes
-from preprocessors.codecs.scratch import Scratch
 
 _NO_INDEX = np.frombuffer(b"", np.uint8)
 _tables, _pairs, _stream, _planes = Scratch(np.uint16), Scratch(np.int64), Scratch(), Scratch()
@@ -56,7 +56,9 @@ def decode_box(
     if not is_served(len(file), *size):
         return None
     y, x, height, width = box
-    planes = planes_space(planes_bytes(height * shrink, width * shrink))
+    room = planes_bytes(height * shrink, width * shrink)
+    reserve(len(file) + room + height * width * channels)
+    planes = planes_space(room)
     entries = _NO_INDEX if index is None else as_array(index)
     top, left, plane, stride, rows, columns, across, down = read_planes(
         file, entries, y * shrink, x * shrink, height * shrink, width * shrink, *work_space(len(file)), planes

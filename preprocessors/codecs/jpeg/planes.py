@@ -1,5 +1,7 @@
 """Decode just the MCUs that a box needs, into planes of Y, Cb and Cr."""
 
+from typing import Any
+
 import numpy as np
 
 from preprocessors.codecs.jpeg.colour import RUN
@@ -9,7 +11,7 @@ from preprocessors.codecs.jpeg.walk import LOST, POSITION_SHIFT, START, walk
 from preprocessors.jit import helper, kernel
 
 
-def planes_bytes(height: int, width: int) -> int:
+def planes_bytes(height: Any, width: Any) -> Any:
     """Room for the planes of any box of this size. It grows by up to 16 pixels on each side, and by spare bytes."""
     return (3 * (height + 32) + 2) * (width + 32 + 2 * RUN)
 

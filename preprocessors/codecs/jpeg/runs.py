@@ -1,5 +1,6 @@
 """Decode the boxes of several files in one compiled call, so that Python holds the GIL once for all of them."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +10,8 @@ from preprocessors.codecs.jpeg.colour import RUN, paint
 from preprocessors.codecs.jpeg.files import is_served, planes_space, work_space
 from preprocessors.codecs.jpeg.header import parse_header
 from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
+from preprocessors.codecs.memory import Scratch
 from preprocessors.codecs.options import Bytes, Decoding
-from preprocessors.codecs.scratch import Scratch
 from preprocessors.jit import bytes_at, helper, kernel
 
 _RUN_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
@@ -20,10 +21,18 @@ _is_served = helper(is_served)
 
 
 class Runs:
-    """`boxes` (N, 4) are as for `decode_region`. It does only what that would do without turning or shrinking."""
+    """`boxes` (N, 4) are as for `decode_region`. It does only what that would do without turning or shrinking.
+
+    It leaves out the rows that need more than `most_bytes` of work space.
+    """
 
     def __init__(
-        self, files: Sequence[Bytes], indexes: Sequence[Bytes | None], boxes: np.ndarray, options: Decoding
+        self,
+        files: Sequence[Bytes],
+        indexes: Sequence[Bytes | None],
+        boxes: np.ndarray,
+        options: Decoding,
+        most_bytes: int = sys.maxsize,
     ) -> None:
         self._buffers = [
             pa.py_buffer(b"" if data is None else data) for pair in zip(files, indexes, strict=True) for data in pair
@@ -31,9 +40,13 @@ class Runs:
         spans = np.array([(buffer.address, buffer.size) for buffer in self._buffers], np.int64).reshape(-1, 4)
         self._requests = np.concatenate([spans, boxes], axis=1)
         self._settings = options.channels, options.exif, options.max_pixels
-        self._longest_file = int(spans[:, _FILE + 1].max())
-        self._planes = max(map(planes_bytes, *boxes[:, 2:].T.tolist()))
-        self._room = max(int((boxes[:, 2] * boxes[:, 3]).max() + RUN) * options.channels, _RUN_BYTES)
+        lengths, heights, widths = self._requests[:, _FILE + 1], boxes[:, 2], boxes[:, 3]
+        needs = np.array([lengths, planes_bytes(heights, widths), (heights * widths + RUN) * options.channels])
+        largest = needs.max(axis=1).tolist()
+        if sum(largest) > most_bytes:
+            needs *= needs.sum(axis=0) <= most_bytes
+            lengths[:], largest = needs[0], needs.max(axis=1).tolist()  # the kernel declines an empty file
+        self._longest_file, self._planes, self._room = *largest[:2], max(largest[2], _RUN_BYTES)
 
     def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
         """Decode rows from `start` on, and return the first that is not done, which may be `start` itself.

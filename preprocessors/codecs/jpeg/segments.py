@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from preprocessors.codecs.jpeg.header import DHT, EOI, RST0, SOF0, SOS
+from preprocessors.codecs.jpeg.header import DHT, EOI, RST0, SOF0, SOF2, SOS
 from preprocessors.codecs.pillow import CUT_OFF
 from preprocessors.errors import BadImage
 
@@ -16,6 +16,7 @@ _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FILL = re.compile(rb"\xff\xff+")  # any marker may be preceded by more 0xFF
 _ARITHMETIC = 0xC9  # frames from this marker on have no Huffman codes, and their data may end early by design
 _NOT_FRAMES = DHT, 0xC8, 0xCC
+_ALL = (1 << 64) - 1
 _NOISE = hashlib.sha256().digest()  # 32 bytes, none of them 0xFF
 
 
@@ -26,16 +27,21 @@ class _Segment(NamedTuple):
 
 
 def check_scans(data: memoryview) -> None:
-    """Refuse a file with too many scans, or with a component that is in none."""
-    scans, missing = 0, set()
+    """Refuse a file with too many scans, or whose scans leave out a component or any bit of its coefficients."""
+    scans, progressive = 0, False
+    missing: dict[int, int] = {}  # for each component, a bit for each coefficient
     for marker, body, end in _segments(data):
         if _is_frame(marker):
-            missing = set(data[body + 6 : end : 3])
-        elif marker == SOS:
-            scans, missing = scans + 1, missing - set(data[body + 1 : end - 3 : 2])
+            missing, progressive = dict.fromkeys(data[body + 6 : end : 3], _ALL), marker & 3 == SOF2 & 3
+        elif marker == SOS and body < end - 3 <= len(data) - 3:
+            first, last, dropped_bits = data[end - 3], data[end - 2], data[end - 1] & 15
+            finished = _ALL if not progressive else 0 if dropped_bits else (2 << last) - (1 << first)
+            for component in missing.keys() & data[body + 1 : end - 3 : 2]:
+                missing[component] &= ~finished
+            scans += 1
         if scans > MAX_SCANS:
             raise BadImage(f"This JPEG has over {MAX_SCANS} scans, which no encoder writes. Convert it, or remove it.")
-    if missing:
+    if any(missing.values()):
         raise BadImage(CUT_OFF)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from preprocessors.codecs.memory import MemoryLimit, is_reserved
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
 
 _ALIGNMENT = 64
@@ -16,14 +17,18 @@ Images = torch.Tensor | list[torch.Tensor]
 
 
 class BufferPool:
-    """Lends out memory, which comes back when the last array or tensor that views it is gone."""
+    """Lends out memory, which comes back when the last array or tensor that views it is gone.
 
-    def __init__(self, keep: int = 2) -> None:
+    `limit` is for the decoding that fills it.
+    """
+
+    def __init__(self, keep: int = 2, limit: MemoryLimit | None = None) -> None:
+        self.limit = limit or MemoryLimit()
         self._free: deque[_Return] = deque(maxlen=keep)
 
     def take(self, size: int) -> np.ndarray:
         """`size` aligned bytes."""
-        pooled = size >= _WORTH_POOLING
+        pooled = size >= _WORTH_POOLING and not is_reserved()
         memory = self._reuse(size) if pooled else None
         if memory is None:
             memory = np.empty(size + _ALIGNMENT, np.uint8)

@@ -31,9 +31,13 @@ def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pi
     views, origins = np.zeros((count, 6), np.int64), np.ones((count, 3), np.int64)
     decode = cpu.decoder(images, launch, np.empty_like(views), origins)
     boxes = reach(launch).tolist()
-    bad = []
+    bad, reservation = [], cpu.reservations()
 
     def work(row: int, _: int) -> None:
+        with reservation():
+            cut(row)
+
+    def cut(row: int) -> None:
         try:
             pixels = decode(row)
         except BadImage as error:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from preprocessors import codecs, timing
+from preprocessors.codecs import memory
 from preprocessors.cpu.copy import copy
 from preprocessors.cpu.resample import resample
 from preprocessors.cpu.simd import TAGS
@@ -27,6 +28,7 @@ from preprocessors.pipeline.planning.job import Job, Launch
 _BLOCK_BYTES = 1 << 18  # of each intermediate image at a time, to stay in the L2 cache
 _SHARE_BYTES = 1 << 21  # the least that is worth handing to another thread
 _MOST_FILES = 8  # for a thread to take at a time
+_COPIES = 3  # of a whole image, while it is decoded or user code has it
 _STREAM_BYTES = 1 << 23  # a larger batch leaves the cache before anyone reads it
 
 Kernel = Callable[[int, int, int], None]  # takes the scratch address, and the first and last row
@@ -43,10 +45,36 @@ class OnCpu:
             raise ValueError(f"The images are on {images.device}. Pass that as device=.")
         form = job.form
         targets, size = dense_views(job.sizes, form.channels, form.dtype.itemsize, job.channels_last)
+        if isinstance(images, Encoded):
+            self._reserve_whole(job.sizes, size * _COPIES)
         buffer = torch.from_numpy(self.pool.take(size))
         targets[:, ADDRESS] += buffer.data_ptr()
         bad = self._write(images, job, targets, size)
         return dense_images(buffer.view(form.dtype), job.sizes, form.channels, job.channels_last), bad
+
+    def holding_whole_images(self) -> memory.Reservation:
+        """A block around steps that are not one job, so that a huge image counts until the last of them is done."""
+        return self.reservations()()
+
+    def decode_whole(self, work: Callable[[int, int], None], sizes: np.ndarray, pixel_bytes: int) -> None:
+        """Call `work(row, row + 1)` for files of these sizes, whose pixels the caller goes on to hold."""
+        self._reserve_whole(sizes, int(sizes.prod(axis=1).sum()) * pixel_bytes)
+        reservation = self.reservations()
+
+        def reserved(start: int, stop: int) -> None:
+            with reservation():
+                work(start, stop)
+
+        self.threads.share(reserved, len(sizes), 1)
+
+    def _reserve_whole(self, sizes: np.ndarray, size: int) -> None:
+        """Only where one image takes most of `size`. Many alike are a batch, or a part that is small by design."""
+        areas = sizes.prod(axis=1) if size > self.pool.limit.share else None
+        memory.reserve(size if areas is not None and 2 * areas.max() >= areas.sum() else 0)
+
+    def reservations(self, extra: int = 0) -> Callable[[], memory.Reservation]:
+        """Makes the block in which any thread decodes a row and uses its pixels."""
+        return functools.partial(memory.Reservation, self.pool.limit, extra, memory.is_reserved())
 
     def _write(self, images: Encoded | Pixels, job: Job, targets: np.ndarray, size: int) -> list[BadRow]:
         count, decode = job.count, None
@@ -72,29 +100,39 @@ class OnCpu:
         bad: list[BadRow] = []
         local, watch = threading.local(), timing.running.get()
 
-        def work(start: int, stop: int) -> None:
-            if scratch.size and not hasattr(local, "memory"):
-                local.memory = torch.from_numpy(self.pool.take(scratch.size))
-            address = local.memory.data_ptr() if scratch.size else 0
-            began, decoding = perf_counter(), 0.0
-            while start < stop:
-                before = perf_counter()
-                try:
-                    end, _pixels = decode(start, stop) if decode else (stop, None)  # named, to outlive the kernels
-                except BadImage as error:
-                    bad.append(BadRow(start, str(error)))
-                    start += 1
-                    continue
-                decoding += perf_counter() - before
-                step = 1 if scratch.size else end - start
-                for turn in range(start, end, step):
-                    for kernel, bounds in kernels:
-                        if bounds[turn] < bounds[turn + step]:
-                            kernel(address, bounds[turn], bounds[turn + step])
-                start = end
+        extra = scratch.size if decode and scratch.size > self.pool.limit.share else 0
+        reservation = self.reservations(extra)
+
+        def scratch_memory() -> np.ndarray:
+            if extra:  # too large to keep
+                return self.pool.take(extra)
+            if not hasattr(local, "memory"):
+                local.memory = self.pool.take(scratch.size)
+            return local.memory
+
+        def run_some(start: int, stop: int) -> int:
+            """As many blocks as are decoded at once. Returns the first that is not done."""
+            began = perf_counter()
+            try:
+                end, _pixels = decode(start, stop) if decode else (stop, None)  # named, to outlive the kernels
+            except BadImage as error:
+                bad.append(BadRow(start, str(error)))
+                return start + 1
+            decoded, between = perf_counter(), scratch_memory() if scratch.size else None
+            address, step = (0, end - start) if between is None else (between.ctypes.data, 1)
+            for turn in range(start, end, step):
+                for kernel, bounds in kernels:
+                    if bounds[turn] < bounds[turn + step]:
+                        kernel(address, bounds[turn], bounds[turn + step])
             if watch:
-                watch.add(timing.DECODE, decoding)
-                watch.add(timing.KERNELS, perf_counter() - began - decoding)
+                watch.add(timing.DECODE, decoded - began)
+                watch.add(timing.KERNELS, perf_counter() - decoded)
+            return end
+
+        def work(start: int, stop: int) -> None:
+            while start < stop:
+                with reservation():
+                    start = run_some(start, stop)
 
         with timing.stage(None):  # each thread counts its own
             self.threads.share(work, len(edges) - 1, max(grain // block, 1))
@@ -105,12 +143,12 @@ class OnCpu:
     ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
         """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
         one, boxes, channels = self.decoder(images, launch, views, origins), reach(launch), self.decoding.channels
-        runs, addresses = codecs.Runs(images.files, images.indexes, boxes, self.decoding), views[:, ADDRESS]
+        runs = codecs.Runs(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
         views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
         views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
 
         def decode(start: int, stop: int) -> tuple[int, np.ndarray | None]:
-            end = start if self.decoding.draft else runs.decode(start, stop, addresses)
+            end = start if self.decoding.draft else runs.decode(start, stop, views[:, ADDRESS])
             return (end, None) if end > start else (start + 1, one(start))
 
         return decode

@@ -22,6 +22,7 @@ from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.planning.fuse import Chain, Fused, Node, Run, nodes_in
 from preprocessors.pipeline.rows.groups import Group
 
+_PIXEL_BYTES = 32  # at the peak of decoding a wide file to floats
 NO_DRAW = -1  # the salt of the ops that the rewrite adds, for which nobody has parameters to look up
 
 
@@ -114,7 +115,7 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
                 bad.append(BadRow(row, str(error)))
 
     with timing.stage(timing.DECODE):
-        cpu.threads.share(work, len(rows), 1)
+        cpu.decode_whole(work, group.sizes(decoding), _PIXEL_BYTES)
     report(sorted(bad, key=lambda row: row.position))
     forms = replace(group.form, dtype=torch.float32, wide=True), replace(group.form, dtype=torch.uint16)
     members = {form: [row for row in sorted(images) if images[row].dtype == form.dtype] for form in forms}
