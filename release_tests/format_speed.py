@@ -41,7 +41,7 @@ FORMATS = {
     "PNG": saved("PNG", compress_level=3),
     "WebP": saved("WEBP", quality=90, method=0),
 }
-WIDE = {"16-bit colour PNG": lambda image: codecs.encode_wide_png(np.asarray(image) * np.uint16(257))}
+HIGH_BIT_DEPTH = {"16-bit colour PNG": lambda image: codecs.encode_16_bit_png(np.asarray(image) * np.uint16(257))}
 
 
 def seconds(work: Callable[[], object], rounds: int = 3) -> float:
@@ -104,7 +104,7 @@ def main() -> None:
     pictures = [tiled(photos[0], *size) for size in ((80, 80), (1732, 1155), (5477, 3652))]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preprocessors.pipeline"])
-    for name, save in (FORMATS | WIDE).items():
+    for name, save in (FORMATS | HIGH_BIT_DEPTH).items():
         small, *files = map(save, pictures)
         with context.Pool(1, maxtasksperchild=1) as pool:
             figures = [pool.apply(growth, (small, data)) for data in files]

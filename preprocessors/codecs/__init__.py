@@ -1,12 +1,14 @@
 """Image files to pixels: headers, whole and partial decoding, and the JPEG seek index."""
 
 from preprocessors.codecs.decoding import decode, decode_region, read_header
-from preprocessors.codecs.encoding import encode_jpeg, encode_wide_png
+from preprocessors.codecs.encoding import encode_16_bit_png, encode_jpeg
+from preprocessors.codecs.high_bit_depth import decode_high_bit_depth, is_high_bit_depth
 from preprocessors.codecs.jpeg import build_index
 from preprocessors.codecs.jpeg.runs import Runs
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import upright_sizes
-from preprocessors.codecs.wide import decode_wide, is_wide
+
+is_wide, decode_wide = is_high_bit_depth, decode_high_bit_depth  # their names in release 0.2.0
 
 __all__ = [
     "Bytes",
@@ -15,10 +17,12 @@ __all__ = [
     "Runs",
     "build_index",
     "decode",
+    "decode_high_bit_depth",
     "decode_region",
     "decode_wide",
+    "encode_16_bit_png",
     "encode_jpeg",
-    "encode_wide_png",
+    "is_high_bit_depth",
     "is_wide",
     "read_header",
     "upright_sizes",

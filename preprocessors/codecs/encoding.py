@@ -16,7 +16,7 @@ def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:
     return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), int(quality), space, sampling, fastdct=False)
 
 
-def encode_wide_png(pixels: np.ndarray) -> bytes:
+def encode_16_bit_png(pixels: np.ndarray) -> bytes:
     """Encode uint16 HWC pixels of 1 to 4 channels. Pillow writes only grey ones."""
     height, width, channels = pixels.shape
     lines = pixels.astype(">u2", order="C").reshape(height, -1).view(np.uint8)

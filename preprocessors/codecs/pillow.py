@@ -171,11 +171,11 @@ def _has_late_metadata(data: bytes) -> bool:
 
 def _convert(image: Image.Image, mode: str) -> np.ndarray:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-        wide, white = np.asarray(image).astype(np.uint32), white_of(image)
+        samples, white = np.asarray(image).astype(np.uint32), white_of(image)
         transparent = image.info.get("transparency")
-        image = Image.fromarray(((wide * 255 + white // 2) // white).astype(np.uint8))
+        image = Image.fromarray(((samples * 255 + white // 2) // white).astype(np.uint8))
         if transparent is not None:
-            image.putalpha(Image.fromarray(wide != transparent))
+            image.putalpha(Image.fromarray(samples != transparent))
     if mode != "RGBA":
         image.info.pop("transparency", None)  # `convert` warns when it has to drop it
     return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)

@@ -117,7 +117,9 @@ def _in_worker(workers: Workers, maker: BatchMaker, kernels: set[Any], request: 
     return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(batch))
 
 
-def _start_worker(maker: BatchMaker, plan: Plan, workers: int, limit: MemoryLimit) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
+def _start_worker(
+    maker: BatchMaker, plan: Plan, workers: int, limit: MemoryLimit
+) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
     maker = maker.with_options(BufferPool(4, limit), threads=1, device="cpu")
     generators, told = held_by(step for _, step in maker.pipe.user_code(plan)), jit.loaded()
     maker.source.share_memory(workers)

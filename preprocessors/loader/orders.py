@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from preprocessors.loader.permutation import permuted
-from preprocessors.ops.dice import digest
+from preprocessors.ops.rng import digest
 
 Order = Callable[[np.ndarray], np.ndarray]
 

@@ -14,7 +14,7 @@ from preprocessors.loader import orders
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
-from preprocessors.ops.dice import digest
+from preprocessors.ops.rng import digest
 from preprocessors.storage.reading.source import Bundles, Source
 
 _HINTS = 256

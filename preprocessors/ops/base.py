@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors.errors import BadRow, RowsRefused
-from preprocessors.ops.dice import Dice
+from preprocessors.ops.rng import RowRng
 
 
 class Kind(Enum):
@@ -34,7 +34,7 @@ class Form:
     kind: Kind
     dtype: torch.dtype
     channels: int
-    wide: bool = False  # a file of over 8 bits as floats from 0 to 1, until the plan's first run takes it
+    high_bit_depth: bool = False  # from a file of over 8 bits, as floats from 0 to 1, until the first run takes it
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Op:
         """This op as it acts on `form` (None if it moves no pixel), and the form that it leaves."""
         return self, form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         """One row of parameters for each image."""
         return sizes[:, :0]
 

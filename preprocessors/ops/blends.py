@@ -12,8 +12,8 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Broadcast
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Value
 
 GREY_WEIGHTS = 0.2989, 0.587, 0.114
@@ -78,8 +78,8 @@ class Adjust(Blend):
         least, most = (-0.5, 0.5) if self.adjustment is Adjustment.HUE else (0, _LARGEST_FACTOR)
         need_within(self.factor, least, most, f"A {self.adjustment.name.lower()} factor")
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.factor.at(dice.uniform(1))
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.factor.at(rng.uniform(1))
 
     def turns(self, params: np.ndarray) -> np.ndarray:
         turns = np.empty((len(params), 1, 2))
@@ -114,9 +114,9 @@ class Jitter(Blend):
     random: ClassVar[bool] = True
     parts: tuple[Adjust, ...]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         count = len(self.parts)
-        rolls, turns = dice.uniform(2 * count + 1), np.empty((len(sizes), count, 2))
+        rolls, turns = rng.uniform(2 * count + 1), np.empty((len(sizes), count, 2))
         for i, part in enumerate(self.parts):
             turns[:, i, 0], turns[:, i, 1] = part.adjustment.value, part.factor.at(rolls[:, i])
         return self._arranged(turns, rolls[:, count:]).reshape(len(sizes), -1)

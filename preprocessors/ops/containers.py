@@ -8,9 +8,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Native, lower, lowers
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.rng import RowRng
 
 
 @dataclass(frozen=True)
@@ -19,25 +19,25 @@ class Maybe(Choose):
 
     p: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return (dice.uniform(1) < self.p) - 1
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return (rng.uniform(1) < self.p) - 1
 
 
 @dataclass(frozen=True)
 class OneOf(Choose):
     weights: tuple[float, ...]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         edges = np.cumsum(self.weights)
-        return np.searchsorted(edges / edges[-1], dice.uniform(1), side="right")
+        return np.searchsorted(edges / edges[-1], rng.uniform(1), side="right")
 
 
 @dataclass(frozen=True)
 class Shuffled(Choose):
     """Every branch, in any order."""
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return dice.uniform(len(self.branches)).argsort(axis=1)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return rng.uniform(len(self.branches)).argsort(axis=1)
 
 
 def branch(name: str, *ops: Op) -> tuple[Native, ...]:

@@ -10,11 +10,11 @@ from torchvision.transforms import v2
 
 from preprocessors.jit import brief_kernel
 from preprocessors.ops.base import Op, pair, refuse
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Crop
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.pad import PadToFit, margins_of, pad
 from preprocessors.ops.resize import resize, sampling
+from preprocessors.ops.rng import RowRng
 
 _TRIES = 10
 
@@ -23,7 +23,7 @@ _TRIES = 10
 class CropCenter(Crop):
     size: tuple[int, int]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         boxes = np.full((len(sizes), 4), (0, 0, *self.size))
         boxes[:, :2] = np.rint((sizes - self.size) / 2)  # halves go to the even side, as in torchvision
         return boxes
@@ -34,11 +34,11 @@ class CropAnywhere(Crop):
     random: ClassVar[bool] = True
     size: tuple[int, int]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         boxes = np.full((len(sizes), 4), (0, 0, *self.size))
         slack = sizes - boxes[:, 2:]
         refuse(slack < 0, sizes, self._too_small)
-        boxes[:, :2] = dice.uniform(2) * (slack + 1)
+        boxes[:, :2] = rng.uniform(2) * (slack + 1)
         return boxes
 
     def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -57,10 +57,10 @@ class CropArea(Crop):
     scale: tuple[float, float]
     ratio: tuple[float, float]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         boxes = np.empty((len(sizes), 4), np.int64)
         boxes[:, 2:] = sizes
-        _draw_areas(boxes, dice.uniform(2 + 2 * _TRIES), *self.scale, *self.ratio)
+        _draw_areas(boxes, rng.uniform(2 + 2 * _TRIES), *self.scale, *self.ratio)
         return boxes
 
 

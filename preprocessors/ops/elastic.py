@@ -11,12 +11,12 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.ops.base import Op, refuse
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.filters import gaussian_taps
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.matrices import identities
 from preprocessors.ops.normals import draw_keys, hashes
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.warp import Warp, warping
 
 
@@ -52,11 +52,11 @@ class Elastic(Warp):
         ]
         return torch.stack(planes, dim=-1)
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         least = max(self.radii) + 1
         remedy = f"this sigma needs at least {least}×{least}. Use a smaller one, or resize first."
         refuse(sizes < least, sizes, lambda size: f"it is {size}, and {remedy}")
-        return draw_keys(dice)
+        return draw_keys(rng)
 
     def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
         height, width = F.get_size(image)

@@ -14,10 +14,10 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.containers import maybe
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import NotNative, lowers
 from preprocessors.ops.normals import draw_keys, normals
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
 
 _TRIES = 10
@@ -55,8 +55,8 @@ class Erase(PixelOp):
             value = value.to(torch.uint8)  # which truncates and wraps
         return replace(self, value=tuple(value.float().tolist())), form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        rolls = dice.uniform(4 + 2 * _TRIES)[:, 2:]  # the first two are the key's
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        rolls = rng.uniform(4 + 2 * _TRIES)[:, 2:]  # the first two are the key's
         areas = sizes[:, :1] * sizes[:, 1:] * Between(*self.scale).at(rolls[:, 2::2])
         ratios = np.exp(Between(*map(math.log, self.ratio)).at(rolls[:, 3::2]))
         tries = np.rint(np.sqrt([areas * ratios, areas / ratios]))
@@ -64,7 +64,7 @@ class Erase(PixelOp):
         rows, first = np.arange(len(sizes)), fits.argmax(axis=1)
         sides = tries[:, rows, first].T
         boxes = np.concatenate([np.floor(rolls[:, :2] * (sizes - sides + 1)), sides], axis=1)
-        return np.concatenate([boxes * fits[rows, first, None], draw_keys(dice)], axis=1).astype(np.int64)
+        return np.concatenate([boxes * fits[rows, first, None], draw_keys(rng)], axis=1).astype(np.int64)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         top, left, height, width, *key = map(int, params)

@@ -13,9 +13,9 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import Form, Op, refuse
 from preprocessors.ops.containers import maybe
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Between, Value
 
 # The share of a filter's weight that may be left out: a 64th of a level, or float32's last bit.
@@ -31,11 +31,11 @@ class Blur(PixelOp):
     radii: tuple[int, int]
     sigma: Value
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         down, across = self.radii
         remedy = f"the blur needs at least {down + 1}×{across + 1}. Use a smaller kernel_size, or resize first."
         refuse(sizes <= self.radii, sizes, lambda size: f"it is {size}, and {remedy}")
-        return self.sigma.at(dice.uniform(1))
+        return self.sigma.at(rng.uniform(1))
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.gaussian_blur(image, [2 * radius + 1 for radius in reversed(self.radii)], params)
@@ -74,8 +74,8 @@ class Sharpness(PixelOp):
             raise BadImage(f"it has {form.channels} channels, and sharpness takes 1 or 3. Convert it to RGB or grey.")
         return self, form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.factor.at(dice.uniform(1))
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.factor.at(rng.uniform(1))
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         if self.by_pillow:

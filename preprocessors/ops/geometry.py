@@ -15,9 +15,9 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import ByType, Form, Kind, Motion, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.matrices import stretching
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.window import FIRST, TIES, Ties, Window
 
 _PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
@@ -70,8 +70,8 @@ class Flip(Geometry):
     axis: int  # 0 reverses the rows, 1 the columns
     p: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return (dice.uniform(1) < self.p).astype(np.int64)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return (rng.uniform(1) < self.p).astype(np.int64)
 
     def fold(self, window: Window, params: np.ndarray) -> None:
         window.flip(self.axis, params[:, 0])
@@ -186,8 +186,8 @@ class ResampleByAlpha(PixelOp, Resample):
     def runs_on(self, form: Form) -> bool:
         return False  # dividing by a small alpha would enlarge a kernel's one level to hundreds
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.plain.draw(sizes, dice)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.plain.draw(sizes, rng)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         if image.dtype == torch.uint8:

@@ -9,9 +9,9 @@ from torchvision.transforms import v2
 
 from preprocessors.jit import brief_kernel, helper
 from preprocessors.ops.base import Op
-from preprocessors.ops.dice import Dice, roll
 from preprocessors.ops.geometry import Crop
 from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.rng import RowRng, roll
 
 _ROUNDS = 1000  # torchvision never gives up, and hangs where no crop can do and no option is 1
 
@@ -27,13 +27,13 @@ class CropByOverlap(Crop):
     overlaps: tuple[float, ...]
     trials: int
 
-    def draw(self, sizes: np.ndarray, dice: Dice, boxes: list[np.ndarray] | None = None) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng, boxes: list[np.ndarray] | None = None) -> np.ndarray:
         """`boxes` are each row's, as XYXY."""
         crops = np.concatenate([np.zeros_like(sizes), sizes], axis=1)
         if boxes:
             ends, corners = np.cumsum([0, *map(len, boxes)]), np.concatenate(boxes, dtype=np.float64)
             settings = np.array([*self.scale, *self.ratio]), np.array(self.overlaps), self.trials
-            _draw_crops(crops, corners, ends, dice.keys, dice.salt, *settings)
+            _draw_crops(crops, corners, ends, rng.keys, rng.salt, *settings)
         return crops
 
     def acts(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Op, refuse
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
 
 
@@ -33,8 +33,8 @@ class Recompress(Op):
             raise BadImage(f"it has {form.channels} channels, and JPEG holds 1 or 3. Convert the image.")
         return self, form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.quality.at(dice.uniform(1)).astype(np.int64)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.quality.at(rng.uniform(1)).astype(np.int64)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         """torchvision's own codec is deprecated. It and these two are all libjpeg-turbo."""
@@ -58,7 +58,7 @@ class Linear(Op):
         dtype = torch.promote_types(form.dtype, self.mean.dtype)
         return replace(self, channels=form.channels), replace(form, dtype=dtype)
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         needed = len(self.matrix)
         misfits = sizes.prod(axis=1) * self.channels != needed
         refuse(

@@ -9,8 +9,8 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
+from preprocessors.ops.rng import RowRng
 
 _ROW_BY_ROW_BYTES = 1 << 16  # from here on, a second copy of the batch costs more than a loop
 
@@ -23,17 +23,17 @@ class Mix(Op):
     alpha: float
     classes: int | None
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         """A seed for `mix`."""
-        return (dice.uniform(1) * 2**53).astype(np.int64)
+        return (rng.uniform(1) * 2**53).astype(np.int64)
 
     def mix(self, batch: torch.Tensor, labels: torch.Tensor, seed: int) -> torch.Tensor:
         """Change `batch` in place, and return the mixed labels."""
-        rng = np.random.default_rng(seed)
-        kept = self._mix_images(batch, float(rng.beta(self.alpha, self.alpha)), rng)
+        generator = np.random.default_rng(seed)
+        kept = self._mix_images(batch, float(generator.beta(self.alpha, self.alpha)), generator)
         return labels.lerp(labels.roll(1, 0), 1 - kept)
 
-    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+    def _mix_images(self, batch: torch.Tensor, share: float, generator: np.random.Generator) -> float:
         """Returns the share of each row that was really kept."""
         raise NotImplementedError
 
@@ -53,7 +53,7 @@ class Mix(Op):
 
 @dataclass(frozen=True)
 class MixUp(Mix):
-    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+    def _mix_images(self, batch: torch.Tensor, share: float, generator: np.random.Generator) -> float:
         if not batch.is_floating_point():
             raise TypeError(f"it needs floats and gets {batch.dtype}. Put ToDtype(torch.float32, scale=True) first.")
         if batch.is_cpu and batch[0].nbytes >= _ROW_BY_ROW_BYTES:
@@ -67,10 +67,10 @@ class MixUp(Mix):
 
 @dataclass(frozen=True)
 class CutMix(Mix):
-    def _mix_images(self, batch: torch.Tensor, share: float, rng: np.random.Generator) -> float:
+    def _mix_images(self, batch: torch.Tensor, share: float, generator: np.random.Generator) -> float:
         spans = []
         for side in batch.shape[-2:]:
-            centre, half = int(rng.integers(side)), int(math.sqrt(1 - share) / 2 * side)
+            centre, half = int(generator.integers(side)), int(math.sqrt(1 - share) / 2 * side)
             spans.append(slice(max(centre - half, 0), min(centre + half, side)))
         patches = batch[..., spans[0], spans[1]]
         patches.copy_(patches.roll(1, 0))

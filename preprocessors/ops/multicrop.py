@@ -11,10 +11,10 @@ from torchvision.transforms import v2
 from preprocessors.ops.base import Op, pair, refuse
 from preprocessors.ops.containers import branch
 from preprocessors.ops.crop import CropCenter
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Crop, Flip
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.pixels import Fan
+from preprocessors.ops.rng import RowRng
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class CropCorner(Crop):
     size: tuple[int, int]
     corner: tuple[int, int]  # 1 for the bottom and for the right
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return np.concatenate([(sizes - self.size) * self.corner, np.full_like(sizes, self.size)], axis=1)
 
 
@@ -32,7 +32,7 @@ class Crops(Fan):
 
     size: tuple[int, int]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         refuse(
             sizes < self.size, sizes, lambda size: f"at {size} it is smaller than crops of {self.size}. Resize first."
         )

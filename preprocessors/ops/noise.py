@@ -9,10 +9,10 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.normals import draw_keys, normals
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Noise(PixelOp):
             raise ValueError(f"it is {form.dtype}, not uint8 or float. Put v2.ToDtype before it.")
         return self, form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return np.column_stack([draw_keys(dice), np.zeros(len(sizes), np.int64)])
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return np.column_stack([draw_keys(rng), np.zeros(len(sizes), np.int64)])
 
     def for_frames(self, params: np.ndarray, frames: np.ndarray) -> np.ndarray:
         return np.column_stack([params[:, :2], frames])

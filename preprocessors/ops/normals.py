@@ -10,16 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from preprocessors.ops.dice import Dice
+from preprocessors.ops.rng import RowRng
 
 STRIDE, FIRST_MIX, SECOND_MIX = 0x61C88647, 0x21F0AAAD, 0x735A2D97  # 2**32 / golden ratio squared; Wellons's mixers
 SHIFT = 14  # leaves 9 bits of mantissa: 512 quantiles for each halving of the tail
 ONE, _END = 127 << (23 - SHIFT), (127 + 31) << (23 - SHIFT)  # the leading bits of 1.0 and of 2.0**31
 
 
-def draw_keys(dice: Dice) -> np.ndarray:
+def draw_keys(rng: RowRng) -> np.ndarray:
     """int64 (N, 2), below 2**31."""
-    return (dice.uniform(2) * 2**31).astype(np.int64)
+    return (rng.uniform(2) * 2**31).astype(np.int64)
 
 
 @functools.cache

@@ -8,10 +8,10 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op, fills_of, refuse
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Crop, Pad
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.matrices import stretching
+from preprocessors.ops.rng import RowRng
 
 Margins = tuple[int, ...]  # top, left, bottom, right
 
@@ -23,7 +23,7 @@ class PadBy(Pad):
     margins: Margins
     at_least: tuple[int, int] | None = None
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         margins = np.full((len(sizes), 4), self.margins)
         if self.at_least is not None:
             margins += np.tile(np.maximum(self.at_least - self.sizes_after(sizes, margins), 0), 2)
@@ -39,7 +39,7 @@ class PadToFit(Pad):
 
     size: tuple[int, int]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         missing = np.maximum(self.size - sizes, 0)
         return np.concatenate([missing // 2, (missing + 1) // 2], axis=1)
 
@@ -62,7 +62,7 @@ class Trim(Crop):
     def clamps(self) -> bool:
         return not self.pads_too
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         left_over = sizes - self.margins[:2] - self.margins[2:]
         refuse(left_over < 1, sizes, lambda size: f"at {size}, negative padding leaves no pixels. Trim less.")
         return np.concatenate([np.full_like(sizes, self.margins[:2]), left_over], axis=1)

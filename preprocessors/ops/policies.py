@@ -18,9 +18,9 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors.ops import colour, filters, warp
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.containers import Maybe, OneOf, branch
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Native, NotNative, lowers
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf
 from preprocessors.ops.weighted_sum import WeightedSum
 
@@ -77,7 +77,7 @@ class Augment:
         for general in _augment(self):
             op, _ = general.on(Form(Kind.TENSOR, image.dtype, image.shape[-3]))
             if op is not None:
-                params = op.draw(np.array([image.shape[-2:]]), Dice(np.array([secrets.randbits(63)]), 0))
+                params = op.draw(np.array([image.shape[-2:]]), RowRng(np.array([secrets.randbits(63)]), 0))
                 image = op.reference(image, params[0].tolist())
         return image
 
@@ -122,9 +122,9 @@ class SubPolicy(Choose):
 
     turns: tuple[tuple[tuple[int, float], ...], ...]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         table = np.array(self.turns)
-        rolls = dice.uniform(1 + table.shape[1])
+        rolls = rng.uniform(1 + table.shape[1])
         chosen = table[(rolls[:, 0] * len(table)).astype(np.int64)]
         return np.where(rolls[:, 1:] < chosen[..., 1], chosen[..., 0], -1).astype(np.int64)
 

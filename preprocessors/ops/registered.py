@@ -14,9 +14,9 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops.base import Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 
 _TRIAL_SIZE = 224, 224
 
@@ -67,7 +67,7 @@ class Operation:
         if type(image) not in (torch.Tensor, tv_tensors.Image, tv_tensors.Video):
             raise TypeError(f"Outside a Pipeline, {self.__name__} takes one image, not a {type(image).__name__}.")
         op = Registered(self)
-        params = op.draw(np.array([image.shape[-2:]]), Dice(torch.randint(2**62, (1,)).numpy(), 0))
+        params = op.draw(np.array([image.shape[-2:]]), RowRng(torch.randint(2**62, (1,)).numpy(), 0))
         return op.reference(image, params[0].tolist()).as_subclass(type(image))
 
     def __repr__(self) -> str:
@@ -104,11 +104,11 @@ class Registered(PixelOp):
     def moves(self) -> bool:
         return self.operation.moves_pixels
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         names = self.operation.types
         params = np.empty((len(sizes), len(names)))
-        for row, (key, size) in enumerate(zip(dice.keys.tolist() if names else (), sizes.tolist(), strict=False)):
-            drawn = self.operation.drawn(np.random.default_rng([key % 2**64, dice.salt % 2**64]), *size)
+        for row, (key, size) in enumerate(zip(rng.keys.tolist() if names else (), sizes.tolist(), strict=False)):
+            drawn = self.operation.drawn(np.random.default_rng([key % 2**64, rng.salt % 2**64]), *size)
             if drawn.keys() != names.keys():
                 raise TypeError(f"The draw of {self.operation.__name__} must always give {[*names]}, not {[*drawn]}.")
             params[row] = [drawn[name] for name in names]

@@ -7,10 +7,10 @@ import numpy as np
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op, fills_of
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Pad, Resample
 from preprocessors.ops.lower import lowers
 from preprocessors.ops.resize import sampling, with_pixels
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Between
 
 
@@ -22,8 +22,8 @@ class ResizeAtRandom(Resample):
     least: int
     most: int
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        short = Between(self.least, self.most).at(dice.uniform(1)).astype(np.int64)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        short = Between(self.least, self.most).at(rng.uniform(1)).astype(np.int64)
         return short * sizes // sizes.min(axis=1, keepdims=True)
 
 
@@ -33,8 +33,8 @@ class ScaleShortSide(Resample):
     short: AnyOf
     longest: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        scales = self.short.at(dice.uniform(1)[:, 0]) / sizes.min(axis=1)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        scales = self.short.at(rng.uniform(1)[:, 0]) / sizes.min(axis=1)
         return _scaled(sizes, np.minimum(scales, self.longest / sizes.max(axis=1)))
 
 
@@ -46,8 +46,8 @@ class ScaleToFit(Resample):
     box: tuple[int, int]
     factor: Between
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return _scaled(sizes, (self.box / sizes).min(axis=1) * self.factor.at(dice.uniform(1)[:, 0]))
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return _scaled(sizes, (self.box / sizes).min(axis=1) * self.factor.at(rng.uniform(1)[:, 0]))
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class ZoomOut(Pad):
     factor: Between
     p: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        rolls = dice.uniform(4)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        rolls = rng.uniform(4)
         extra = ((sizes * self.factor.at(rolls[:, :1])).astype(np.int64) - sizes) * (rolls[:, 1:2] < self.p)
         before = (extra * rolls[:, 2:]).astype(np.int64)
         return np.concatenate([before, extra - before], axis=1)

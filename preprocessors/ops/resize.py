@@ -8,9 +8,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op, refuse
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter, Resample
 from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.rng import RowRng
 
 _FILTERS: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
     **{member.name.lower().replace("_", "-"): member for member in Filter},
@@ -24,7 +24,7 @@ _FILTERS: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
 class ResizeTo(Resample):
     size: tuple[int, int]
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return np.full_like(sizes, self.size)
 
 
@@ -35,7 +35,7 @@ class ResizeSides(Resample):
     short: int | None
     longest: int | None
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         short, long = np.minimum(*sizes.T), np.maximum(*sizes.T)
         if self.short is not None:
             short, long = np.full_like(short, self.short), self.short * long // short

@@ -12,11 +12,11 @@ from preprocessors.ops.base import ByType, Kind, Op, pair
 from preprocessors.ops.containers import OneOf, branch, maybe
 from preprocessors.ops.convert import Become, ToUnitTensor
 from preprocessors.ops.crop import center_crop, crop_area
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.geometry import Resample
 from preprocessors.ops.lower import NotNative, lowers
 from preprocessors.ops.resize import ResizeTo, sampling, with_pixels
+from preprocessors.ops.rng import RowRng
 
 _MODULE = "timm.data.transforms"
 
@@ -28,7 +28,7 @@ class ResizeKeepRatio(Resample):
     box: tuple[int, int]
     longest: float
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         ratios = sizes / self.box
         ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
         return with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)

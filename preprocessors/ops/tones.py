@@ -10,8 +10,8 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.blends import need_grey_or_rgb, need_within
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.pixels import PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Value
 
 
@@ -53,8 +53,8 @@ class Solarize(Tone):
     def __post_init__(self) -> None:
         need_within(self.threshold, -np.inf, 1, "A threshold, as a fraction of the range,")
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.threshold.at(dice.uniform(1))
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.threshold.at(rng.uniform(1))
 
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return params * _white(dtype)
@@ -106,8 +106,8 @@ class Posterize(Tone):
     def __post_init__(self) -> None:
         need_within(self.bits, 0, 8, "The number of bits to posterize to")
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.bits.at(dice.uniform(1)).round().astype(np.int64)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.bits.at(rng.uniform(1)).round().astype(np.int64)
 
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return 2**params
@@ -147,8 +147,8 @@ class PermuteChannels(Tone):
     def on(self, form: Form) -> tuple[Op, Form]:
         return PermuteChannels(form.channels), form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return dice.uniform(self.channels).argsort(axis=1)
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return rng.uniform(self.channels).argsort(axis=1)
 
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return params

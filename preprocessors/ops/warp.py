@@ -13,12 +13,12 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import ByType, Form, Kind, Motion, Op, fills_of, refuse
 from preprocessors.ops.containers import maybe
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter
 from preprocessors.ops.lower import NotNative, lowers
 from preprocessors.ops.matrices import corners, identities, mapped, pinned, shearing, spans, turning, unprojecting
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.resize import sampling
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between, Value
 
 FILTERS = (Filter.NEAREST, Filter.BILINEAR)
@@ -59,11 +59,11 @@ class Warp(PixelOp, Motion):
         fits = form.dtype != torch.uint8 or all(0 <= level <= 255 for level in self.fill or ())
         return fits and super().runs_on(form)
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         if sizes.max(initial=0) > _LARGEST_SQUARE:
             too_large = (sizes.max(axis=1) > _LONGEST_SIDE) | (sizes.prod(axis=1) > _LARGEST_SQUARE**2)
             refuse(too_large, sizes, lambda size: f"at {size} it is too large to warp. Resize or crop it first.")
-        return self._roll(sizes, dice)
+        return self._roll(sizes, rng)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         """(N, 3, 3), from points of the result to points of the source, as `ops.matrices` describes."""
@@ -82,7 +82,7 @@ class Warp(PixelOp, Motion):
             return F.pil_to_tensor(self._call(F.to_pil_image(image), params, **options)).to(image.device)
         return self._call(image, params, **options)
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         """`draw`, for sizes that the kernels can address."""
         raise NotImplementedError
 
@@ -99,8 +99,8 @@ class Rotate(Warp):
     expand: bool = False
     center: Point | None = None
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        angles = self.angle.at(dice.uniform(1))
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        angles = self.angle.at(rng.uniform(1))
         return np.concatenate([angles, self.expanded(sizes, angles)], axis=1) if self.expand else angles
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -147,8 +147,8 @@ class Shear(Warp):
     axis: int
     slope: Value
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        return self.slope.at(dice.uniform(1))
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.slope.at(rng.uniform(1))
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return shearing(self.axis, params[:, 0])
@@ -166,8 +166,8 @@ class Translate(Warp):
     amount: Value
     relative: bool  # whether the amount is a share of that side, or pixels
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        amounts = self.amount.at(dice.uniform(1)) * (sizes[:, self.axis, None] if self.relative else 1)
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        amounts = self.amount.at(rng.uniform(1)) * (sizes[:, self.axis, None] if self.relative else 1)
         return amounts.astype(np.float32).astype(np.int64)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -186,8 +186,8 @@ class Affine(Warp):
     ranges: tuple[Between, ...]  # of each parameter, with shifts as shares of the side
     center: Point | None
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
-        params = dice.uniform(6)
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        params = rng.uniform(6)
         for column, between in zip(params.T, self.ranges, strict=True):
             column[:] = between.at(column)
         params[:, 1:3] = np.rint(params[:, 1:3] * sizes[:, ::-1])
@@ -211,11 +211,11 @@ class Perspective(Warp):
     projective: ClassVar[bool] = True
     distortion: float
 
-    def _roll(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         refuse(sizes < 2, sizes, lambda size: f"at {size} it has no four corners to move. Resize it first.")
         sides = sizes[:, ::-1]
         choices = (self.distortion * (sides // 2)).astype(np.int64) + 1
-        offsets = (dice.uniform(8).reshape(-1, 4, 2) * choices[:, None]).astype(np.int64)
+        offsets = (rng.uniform(8).reshape(-1, 4, 2) * choices[:, None]).astype(np.int64)
         return (corners(sides - choices) + offsets).reshape(-1, 8)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ import torch
 
 from preprocessors.images import HEIGHT, WIDTH
 from preprocessors.ops.base import Form, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.pixels import Fan, PixelOp
+from preprocessors.ops.rng import RowRng
 
 _TRIES = 6  # each succeeds 95 times in 100 or more
 GAMMA_ROLLS = 1 + 3 * _TRIES
@@ -35,9 +35,9 @@ class WeightedSum(Fan, PixelOp):
             raise ValueError("there is no branch to mix it with.")
         return self, form
 
-    def draw(self, sizes: np.ndarray, dice: Dice) -> np.ndarray:
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         count = 2 + len(self.branches)
-        rolls = dice.uniform(count * GAMMA_ROLLS).reshape(len(sizes), count, GAMMA_ROLLS)
+        rolls = rng.uniform(count * GAMMA_ROLLS).reshape(len(sizes), count, GAMMA_ROLLS)
         sides, shares = dirichlet(self.alpha, rolls[:, :2]), dirichlet(self.alpha, rolls[:, 2:])
         return np.concatenate([sides[:, :1], sides[:, 1:] * shares], axis=1)
 

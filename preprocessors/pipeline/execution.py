@@ -12,13 +12,13 @@ from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
+from preprocessors.ops.rng import RowRng
 from preprocessors.pipeline.backends.buffers import Images
 from preprocessors.pipeline.backends.on_cpu import OnCpu
-from preprocessors.pipeline.planning import wide
+from preprocessors.pipeline.planning import high_bit_depth
 from preprocessors.pipeline.planning.fuse import Chain, Node, Program, Run, needs_host
 from preprocessors.pipeline.planning.job import Draw, Job, choices
 from preprocessors.pipeline.planning.plan import Plan
@@ -81,15 +81,15 @@ class Execution:
         execution = Execution(self.plan, *options, given=given)
         if not any(isinstance(group.images, Encoded) for group in groups):
             return execution._run(run, groups, on_device)
-        opening = wide.opening_of(run)
+        opening = high_bit_depth.opening_of(run)
         parts = (part for group in groups for part in self._with_all_bits(opening, group))
         return [done for part in parts for done in execution._run(opening, [part], on_device)]
 
     def decoded(self, files: Group) -> list[Group]:
-        """For views. Wide files stay as they are, since each view decides how many bits it keeps."""
-        others, wide_files = wide.split(files, self.decoding)
+        """For views. High-bit-depth files stay as they are, since each view decides how many bits it keeps."""
+        others, high_depth_files = high_bit_depth.split(files, self.decoding)
         pixels = replace(self, following=None)._run(_COPY, [others] if others else [], False)
-        return [*pixels, wide_files] if wide_files else pixels
+        return [*pixels, high_depth_files] if high_depth_files else pixels
 
     def opened(self, source: Group, in_a_sample: bool) -> Group:
         """`source`, in the form in which torchvision would have had it."""
@@ -133,13 +133,13 @@ class Execution:
                 for part in [alike] if self._is_one_job(alike) else self.chunks(alike):
                     yield self._chain(self.plan.front, [part], False)
 
-    def _with_all_bits(self, opening: wide.Opening, source: Group) -> Iterator[Group]:
-        """`source`, with its wide files decoded to floats, a few at a time, if `opening` can keep their bits."""
-        others, wide_files = opening.split(source, self.decoding)
+    def _with_all_bits(self, opening: high_bit_depth.Opening, source: Group) -> Iterator[Group]:
+        """`source`, with its files of over 8 bits decoded to floats, a few at a time, if `opening` can keep their bits."""
+        others, high_depth_files = opening.split(source, self.decoding)
         if others:
             yield others
-        for part in self.chunks(wide_files) if wide_files else ():
-            yield from wide.decoded(part, opening, self.cpu, self.report)
+        for part in self.chunks(high_depth_files) if high_depth_files else ():
+            yield from high_bit_depth.decoded(part, opening, self.cpu, self.report)
 
     def _is_one_job(self, source: Group) -> bool:
         """Whether kernels take each row from its source to its result, with no batch of images in between."""
@@ -229,14 +229,14 @@ class Execution:
         sizes = np.zeros((len(rows), 2), np.int64)
         if self.following or self.given:
             return groups, rows, self._draw(node.op, node.salt, rows, sizes)
-        return groups, rows, node.op.draw(sizes, node.dice(self.keys[rows]))
+        return groups, rows, node.op.draw(sizes, node.rng(self.keys[rows]))
 
     def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        if salt == wide.NO_DRAW:
+        if salt == high_bit_depth.NO_DRAW:
             return sizes[:, :0]
         if self.following:
             return self.following.drawn(salt, rows)
-        return self.given(op, salt, rows, sizes) if self.given else op.draw(sizes, Dice(self.keys[rows], salt))
+        return self.given(op, salt, rows, sizes) if self.given else op.draw(sizes, RowRng(self.keys[rows], salt))
 
     def _left(self, node: Node, groups: list[Group]) -> list[Group]:
         """After a node whose end only this class sees."""
@@ -291,7 +291,7 @@ class Execution:
                 raise TypeError(needs_text(run.needs))
             return group
         assert group.form is not None
-        (nodes, form), ahead = wide.as_written(run, rest, group.form), None
+        (nodes, form), ahead = high_bit_depth.as_written(run, rest, group.form), None
         if isinstance(start, Node) and start.branches:  # its branches are followed as they run
             nodes, ahead = nodes[:-1], None if isinstance(start.op, Choose) else start
         bad = self.following.walk(nodes, form, group.rows, group.sizes(self.decoding))

@@ -24,9 +24,9 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.groups import Group, plain
 from preprocessors.pipeline.rows.samples import as_chw, as_pixels, regroup
 
-# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.wide`,
+# Columns of the table: the row's key, how many steps its plan has, its place in _KINDS, `Form.high_bit_depth`,
 # `Pixels.resized`, and its row of `Pixels.frames`, which is all zero for an image that travels whole.
-KEY, STEPS, KIND, WIDE, RESIZED, FRAME = 0, 1, 2, 3, 4, slice(5, 10)
+KEY, STEPS, KIND, HIGH_BIT_DEPTH, RESIZED, FRAME = 0, 1, 2, 3, 4, slice(5, 10)
 COLUMNS = 10
 _KINDS = (None, *Kind)  # None: only batch calls are left to do, so the value travels as user code gave it
 _WHOLE = (0, 0, 0, 0, 0)
@@ -58,9 +58,12 @@ class FirstHalf(Execution):
                 part for group in chunk for part in (regroup(group) if self.plan.middle and not group.form else [group])
             ]
             for group in [pieces for part in parts for pieces in self._cut(part)]:
-                kind, wide = _KINDS.index(group.form and group.form.kind), bool(group.form and group.form.wide)
+                kind, high_depth = (
+                    _KINDS.index(group.form and group.form.kind),
+                    bool(group.form and group.form.high_bit_depth),
+                )
                 for row, (value, frame, resized) in zip(group.rows.tolist(), group.images, strict=True):
-                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, wide, resized, *frame)
+                    found[row] = value, (self.keys[row], len(self.plan.steps), kind, high_depth, resized, *frame)
         rows = sorted(found)
         table = np.array([found[row][1] for row in rows], np.int64).reshape(-1, COLUMNS)
         return np.array(rows, np.int64), ([found[row][0] for row in rows], table)
@@ -108,7 +111,7 @@ def reassemble(crops: Sequence[Any], table: np.ndarray) -> list[Group]:
             members[None, None, True, False].append((row, crop))
             continue
         image = as_chw(crop, "CHW").movedim(-1, -3)
-        form = Form(_KINDS[kind], image.dtype, image.shape[-3], bool(table[row, WIDE]))
+        form = Form(_KINDS[kind], image.dtype, image.shape[-3], bool(table[row, HIGH_BIT_DEPTH]))
         members[form, image.ndim, whole, bool(table[row, RESIZED])].append((row, image))
     groups = []
     for (form, _, whole, resized), pairs in members.items():

@@ -12,9 +12,9 @@ from preprocessors import codecs, files, timing
 from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.dice import row_keys
 from preprocessors.ops.lower import lower
 from preprocessors.ops.registered import check_signature
+from preprocessors.ops.rng import row_keys
 from preprocessors.pipeline import halves
 from preprocessors.pipeline.arguments import (
     as_labels,

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import torch
 
-from preprocessors.ops.dice import digest
+from preprocessors.ops.rng import digest
 
 
 def draw_seed() -> int:

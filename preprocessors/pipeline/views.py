@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from preprocessors.images import Encoded
-from preprocessors.ops.dice import digest
+from preprocessors.ops.rng import digest
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.rows.collation import pick
 from preprocessors.pipeline.rows.groups import Group

@@ -19,8 +19,8 @@ from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 from preprocessors.errors import SKIP_HINT, BadRowError
 from preprocessors.files import FileSystem, mount
 from preprocessors.ray_data import internals, skips
-from preprocessors.ray_data.packed_mode import MODE_KEY, packed_mode
 from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY, check_none_is_lost, packed_targets
+from preprocessors.ray_data.packed_mode import MODE_KEY, packed_mode
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.storage import PackOptions, describe
 from preprocessors.storage.format.cells import array_rows

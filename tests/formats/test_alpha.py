@@ -9,7 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
-from preprocessors.codecs import encode_wide_png
+from preprocessors.codecs import encode_16_bit_png
 from tests.pictures import chw, encoded, noise
 from tests.transforms.parity import devices
 
@@ -50,7 +50,7 @@ def test_a_file_is_a_pil_image_only_before_its_conversion():
 
 def test_transparent_colours_do_not_bleed_at_16_bits():
     pixels = np.array([[[65535, 0, 0, 0], [0, 1234, 0, 65535]]], np.uint16)
-    image = Pipeline(v1.Compose([v1.Resize((1, 1)), v1.ToTensor()]), mode="RGBA")([encode_wide_png(pixels)])
+    image = Pipeline(v1.Compose([v1.Resize((1, 1)), v1.ToTensor()]), mode="RGBA")([encode_16_bit_png(pixels)])
     torch.testing.assert_close(image.ravel() * 65535, torch.tensor([0, 1234, 0, 32767.5]))
 
 

@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, pack
-from preprocessors.codecs import encode_wide_png
+from preprocessors.codecs import encode_16_bit_png
 from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import expected_pixels, files
 from tests.formats.routes import class_each, loose, on_routes
@@ -88,7 +88,7 @@ def test_max_side_shrinks_the_upright_picture(tmp_path):
 def test_16_bits_survive_into_floats_beside_8_bit_files(route, tmp_path):
     colour = np.random.default_rng(0).integers(65536, size=(3, 5, 3), dtype=np.uint16)
     grey, narrow = LEVELS.repeat(3, axis=0), draw(3, 5)
-    datas = [save(Image.fromarray(grey), "PNG"), save(narrow, "PNG"), encode_wide_png(colour), save(narrow, "BMP")]
+    datas = [save(Image.fromarray(grey), "PNG"), save(narrow, "PNG"), encode_16_bit_png(colour), save(narrow, "BMP")]
     words = [np.dstack([grey] * 3), np.asarray(narrow) * np.uint16(257), colour, np.asarray(narrow) * np.uint16(257)]
     folder = class_each(tmp_path, datas)
     for transform in (
@@ -119,7 +119,7 @@ def bad_files():
     whole = save(draw(80, 80))
     claims = bytearray(whole)
     struct.pack_into(">HH", claims, claims.index(b"\xff\xc0") + 5, 11_000, 20_000)
-    wide = encode_wide_png(np.random.default_rng(0).integers(65536, size=(40, 40, 3), dtype=np.uint16))
+    wide = encode_16_bit_png(np.random.default_rng(0).integers(65536, size=(40, 40, 3), dtype=np.uint16))
     return {
         "cut off": whole[: len(whole) // 2],
         "is empty": b"",

@@ -10,8 +10,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.ops.dice import Dice, row_keys
 from preprocessors.ops.lower import lower
+from preprocessors.ops.rng import RowRng, row_keys
 from tests.pictures import chw, distinct, noise, train
 
 IMAGE = chw(noise(40, 56))
@@ -20,9 +20,9 @@ ROWS = 4000
 
 def drawn(transform, height, width, rows=ROWS):
     """The parameters of the transform's random op."""
-    sizes, dice = np.full((rows, 2), (height, width)), Dice(row_keys(0, 0, "image", np.arange(rows)), 0)
+    sizes, rng = np.full((rows, 2), (height, width)), RowRng(row_keys(0, 0, "image", np.arange(rows)), 0)
     for op in lower(transform)[0].ops:
-        params = op.draw(sizes, dice)
+        params = op.draw(sizes, rng)
         if op.random:
             return params
         sizes = op.sizes_after(sizes, params)

@@ -22,9 +22,9 @@ from triton.runtime import interpreter
 from preprocessors import BadRowError, Pipeline
 from preprocessors.ops import colour
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.lower import LOWERINGS, lower
 from preprocessors.ops.pixels import Work
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Between
 from tests.gpu.test_compilation import python
 from tests.pictures import chw, distinct, encoded, noise
@@ -192,7 +192,7 @@ def test_classes_mean_what_they_do_in_torchvision(version, channels, name, argum
 
 def drawn(op, rows, channels=3):
     op, _ = op.on(Form(Kind.TENSOR, torch.uint8, channels))
-    return op, op.draw(np.ones((rows, 2), np.int64), Dice(np.arange(rows), 7))
+    return op, op.draw(np.ones((rows, 2), np.int64), RowRng(np.arange(rows), 7))
 
 
 def turns_of(params):

@@ -17,11 +17,11 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
 from preprocessors.gpu import tiles
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Sharpness
 from preprocessors.ops.lower import lower, lowers
 from preprocessors.ops.normals import normals
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
 from preprocessors.ops.weighted_sum import WeightedSum
 from tests.gpu.support import examples
@@ -88,7 +88,7 @@ def holds(device, cases, levels):
 
 def drawn(transform, size=(21, 37), count=4000):
     (op,) = lower(transform)[0].ops
-    return op.draw(np.full((count, 2), size), Dice(np.arange(count), 1))
+    return op.draw(np.full((count, 2), size), RowRng(np.arange(count), 1))
 
 
 def alike(ours, theirs):

@@ -21,12 +21,12 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors import BadRowError, Pipeline
 from preprocessors.cpu import elastic, warp
 from preprocessors.ops.base import ByType, Form, Kind
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.elastic import Elastic
 from preprocessors.ops.geometry import Filter
 from preprocessors.ops.lower import Call, lower
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.policies import Augment
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf
 from preprocessors.ops.warp import Rotate, Translate, Warp
 from preprocessors.pipeline.backends.buffers import dense_views
@@ -90,8 +90,8 @@ def traced(transform, samples, **options):
     """The results, the op as it was specialised, and the parameters of each row."""
     calls, draw = [], Warp.draw
 
-    def spy(op, sizes, dice):
-        calls.append((op, draw(op, sizes, dice)))
+    def spy(op, sizes, rng):
+        calls.append((op, draw(op, sizes, rng)))
         return calls[-1][1]
 
     with mock.patch.object(Warp, "draw", spy):
@@ -223,7 +223,7 @@ def test_translations_truncate_as_in_the_policies(most, bins):
     expected = torch.stack([torch.linspace(0, most * width, bins) for width in sizes[:, 1]]).long()
     for i, amount in enumerate(np.linspace(0, most, bins)):
         op = Translate(1, AnyOf((-amount,)), True, filter=Filter.NEAREST, fills=ByType(()))
-        assert op.draw(sizes, Dice(sizes[:, 1].copy(), 0))[:, 0].tolist() == (-expected[:, i]).tolist()
+        assert op.draw(sizes, RowRng(sizes[:, 1].copy(), 0))[:, 0].tolist() == (-expected[:, i]).tolist()
 
 
 @devices
@@ -238,7 +238,7 @@ def test_expanded_sizes_are_torchvisions():
     sizes = np.random.default_rng(0).integers(1, 60, (300, 2))
     for center in (None, (3, 8.5)):
         [op] = lower(v2.RandomRotation(360, expand=True, center=center))[0].ops
-        angles = op.draw(sizes, Dice(np.arange(300), 0))[:, :1]
+        angles = op.draw(sizes, RowRng(np.arange(300), 0))[:, :1]
         angles[::3] = angles[::3] // 30 * 30
         for as_pil in (False, True):
             op = replace(op, as_pil=as_pil)
@@ -283,7 +283,7 @@ def assert_alike(ours, theirs):
 
 def draws(transform, count, size=(21, 34)):
     [op] = lower(transform)[0].ops
-    return op, op.draw(np.full((count, 2), size), Dice(np.arange(count), 1))
+    return op, op.draw(np.full((count, 2), size), RowRng(np.arange(count), 1))
 
 
 def test_draws_follow_torchvisions():

@@ -12,12 +12,12 @@ import torch
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.convert import Broadcast, Cast, Normalize
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
 from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, PixelOp
 from preprocessors.ops.registered import Registered
+from preprocessors.ops.rng import RowRng
 
 READABLE = (torch.uint8, torch.float32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -41,9 +41,9 @@ class Node:
         nested = (part.mixes for chain in self.branches for part in chain if isinstance(part, Node))
         return self.op if isinstance(self.op, Mix) else next(filter(None, nested), None)
 
-    def dice(self, keys: np.ndarray) -> Dice:
+    def rng(self, keys: np.ndarray) -> RowRng:
         """Where rows are mixed, they all get one key, which depends on each of them."""
-        return Dice(np.full_like(keys, keys.sum()) if self.mixes else keys, self.salt)
+        return RowRng(np.full_like(keys, keys.sum()) if self.mixes else keys, self.salt)
 
 
 class Run:

@@ -13,12 +13,12 @@ from torchvision.transforms import v2
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor
-from preprocessors.ops.dice import digest
 from preprocessors.ops.lower import Call, Step
 from preprocessors.ops.presets import PRESETS
 from preprocessors.ops.registered import Registered
+from preprocessors.ops.rng import digest
 from preprocessors.pipeline.planning.fuse import Chain, Node, Run, nodes_in
-from preprocessors.pipeline.planning.wide import Opening
+from preprocessors.pipeline.planning.high_bit_depth import Opening
 
 _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)

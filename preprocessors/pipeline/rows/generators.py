@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from preprocessors.ops.dice import digest
+from preprocessors.ops.rng import digest
 from preprocessors.pipeline.rows.reach import reachable
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)

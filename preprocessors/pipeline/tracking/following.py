@@ -195,15 +195,15 @@ class Following:
         return rows, params
 
     def _draw(self, node: Node, op: Op, rows: list[int], trails: list[Trail], sizes: np.ndarray) -> np.ndarray:
-        dice, replays = node.dice(self._keys[rows]), trails[0].replay is not None
+        rng, replays = node.rng(self._keys[rows]), trails[0].replay is not None
         leaders: list[Any] = [trail.sample.first(op.needs) for trail in trails] if op.needs and not replays else []
         if None in leaders:
             raise TypeError(f"{self._name(rows[leaders.index(None)])}: {needs_text(node)}")
         try:
             if isinstance(op, CropByOverlap) and leaders:
                 boxes: list[Any] = [trail.sample.targets[name] for trail, name in zip(trails, leaders, strict=True)]
-                return op.draw(sizes, dice, [each.corners() for each in boxes])
-            params = op.draw(sizes, dice)
+                return op.draw(sizes, rng, [each.corners() for each in boxes])
+            params = op.draw(sizes, rng)
         except RowsRefused as refused:
             raise RowsRefused(
                 [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]

@@ -13,9 +13,9 @@ from preprocessors.errors import BadImage
 from preprocessors.ops import undo
 from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.cleanup import ConvertBoxes
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Border, Crop
 from preprocessors.ops.pixels import Fan
+from preprocessors.ops.rng import RowRng
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.planning.fuse import Node
 from preprocessors.pipeline.planning.plan import Plan
@@ -87,7 +87,7 @@ def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
         if node is None:
             raise BadImage(f"this transform has no step {place}. Use the one that the parameters came from.")
         sizes = np.array([step["size"]], np.int64)
-        drawn = node.op.draw(sizes, Dice(np.zeros(1, np.int64), 0))[0]
+        drawn = node.op.draw(sizes, RowRng(np.zeros(1, np.int64), 0))[0]
         move = Move.of(node.op, sizes, records.restored(step, place, node.op, sizes[0], drawn)[None])
         if moves and (moves[-1][1].new_sizes != sizes).any():
             raise BadImage(f"the size before {place} is not the one that the step before it left. Use unedited ones.")

@@ -13,9 +13,9 @@ from torchvision import tv_tensors
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.ops import parameters
 from preprocessors.ops.base import ByType, Form, Kind, Op
-from preprocessors.ops.dice import Dice
 from preprocessors.ops.geometry import Filter, Pad, Resample
 from preprocessors.ops.lower import Native
+from preprocessors.ops.rng import RowRng
 from preprocessors.ops.warp import Warp
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.execution import Execution
@@ -142,7 +142,7 @@ def _render_twins(execution: Execution, items: list[Unmade], final: bool) -> lis
 
     def checked(op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         params = look_up(op, salt, rows, sizes)
-        like = op.draw(sizes, Dice(rows, 0))
+        like = op.draw(sizes, RowRng(rows, 0))
         if params.shape != like.shape or not parameters.allowed(op, sizes, params).all():
             raise ValueError(
                 f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels."

@@ -79,6 +79,7 @@ class Source(ABC):
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
+
     def learned(self) -> Any:
         """In a forked process: what it has found out since the last call, for its parent to `learn`."""
         return None

@@ -90,8 +90,8 @@ def _from_file(data: bytes, options: PackOptions, check: bool = True) -> tuple[C
     # A kept file would be turned by its tag when read, unlike its targets or the shrunk ones around it.
     must_lose_tag = (options.max_side or options.targets) and not options.decoding.exif and header.orientation != 1
     if must_lose_tag or changes_pixels(options, header.height, header.width):
-        if not options.raw and options.quality is None and codecs.is_wide(data, options.decoding):
-            return _from_wide(codecs.decode_wide(data, options.decoding), options), header
+        if not options.raw and options.quality is None and codecs.is_high_bit_depth(data, options.decoding):
+            return _from_16_bits(codecs.decode_high_bit_depth(data, options.decoding), options), header
         return _from_pixels(codecs.decode(data, options.decoding), options), header
     index = codecs.build_index(data)
     if index is None and check:
@@ -112,7 +112,7 @@ def _from_pixels(image: np.ndarray | Image.Image, options: PackOptions) -> Cell:
     return _file_cell(data, codecs.build_index(data), codecs.Header(height, width, 1))
 
 
-def _from_wide(pixels: np.ndarray, options: PackOptions) -> Cell:
+def _from_16_bits(pixels: np.ndarray, options: PackOptions) -> Cell:
     """uint16 pixels, which Pillow resizes only as planes of floats. Colours are weighed by alpha, as for 8 bits."""
     height, width = shrunk_size((pixels.shape[0], pixels.shape[1]), options)
 
@@ -125,7 +125,7 @@ def _from_wide(pixels: np.ndarray, options: PackOptions) -> Cell:
         shrunk = [*(resized(plane * np.float32(planes[3])) / np.maximum(alpha, 1e-9) for plane in planes[:3]), alpha]
     else:
         shrunk = [resized(plane) for plane in planes]
-    data = codecs.encode_wide_png(np.dstack(shrunk).round().astype(np.uint16))
+    data = codecs.encode_16_bit_png(np.dstack(shrunk).round().astype(np.uint16))
     return _file_cell(data, None, codecs.Header(height, width, 1))
 
 

@@ -14,7 +14,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import ExtraImage, Loader, Pipeline, pack
-from preprocessors.codecs import Decoding, decode, decode_wide, encode_wide_png, is_wide
+from preprocessors.codecs import Decoding, decode, decode_high_bit_depth, encode_16_bit_png, is_high_bit_depth
 from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import files
 from tests.pictures import chw, noise
@@ -43,7 +43,7 @@ def tiff(pixels, order, deflate=False, orientation=1, bits=16):
 
 
 WRITERS = {
-    "png": encode_wide_png,
+    "png": encode_16_bit_png,
     "little-endian tiff": lambda pixels: tiff(pixels, "<"),
     "big-endian tiff": lambda pixels: tiff(pixels, ">"),
     "deflated little-endian tiff": lambda pixels: tiff(pixels, "<", True),
@@ -60,34 +60,40 @@ def test_every_bit_is_decoded_in_every_mode(kind, channels):
     data = WRITERS[kind](pixels)
     colours = pixels[..., :3] if channels > 2 else pixels[..., [0, 0, 0]]
     alpha = pixels[..., -1] if channels in (2, 4) else np.full((6, 9), 65535)
-    assert is_wide(data, RGB) and is_wide(memoryview(data), RGB) and is_wide(np.frombuffer(data, np.uint8), RGB)
-    assert_array_equal(np.broadcast_to(decode_wide(data, RGB), colours.shape), colours, strict=True)
-    assert_array_equal(decode_wide(data, Decoding("RGBA")), np.dstack([colours, alpha]))
-    assert np.abs(decode_wide(data, Decoding("L"))[..., 0] - colours @ [0.299, 0.587, 0.114]).max() <= 0.501
+    assert (
+        is_high_bit_depth(data, RGB)
+        and is_high_bit_depth(memoryview(data), RGB)
+        and is_high_bit_depth(np.frombuffer(data, np.uint8), RGB)
+    )
+    assert_array_equal(np.broadcast_to(decode_high_bit_depth(data, RGB), colours.shape), colours, strict=True)
+    assert_array_equal(decode_high_bit_depth(data, Decoding("RGBA")), np.dstack([colours, alpha]))
+    assert np.abs(decode_high_bit_depth(data, Decoding("L"))[..., 0] - colours @ [0.299, 0.587, 0.114]).max() <= 0.501
     assert np.abs(decode(data, RGB) - colours / 257).max() < 1
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM", "JPEG2000", "JPEG", "BMP", "WEBP"])
-def test_8_bit_files_are_not_wide(format):
+def test_8_bit_files_are_not_high_bit_depth(format):
     data = save(draw(9, 9), format)
-    assert not any(is_wide(data[:length], RGB) for length in (0, 3, 20, len(data)))
+    assert not any(is_high_bit_depth(data[:length], RGB) for length in (0, 3, 20, len(data)))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_wide_files_are_turned_upright(orientation):
+def test_16_bit_files_are_turned_upright(orientation):
     narrow = noise(6, 9)
     expected = reference(save(Image.fromarray(narrow), "PNG", orientation)) * np.uint16(256) + 7
     wide = narrow * np.uint16(256) + 7
-    assert_array_equal(decode_wide(tiff(wide, "<", orientation=orientation), RGB), expected)
-    assert_array_equal(decode_wide(tiff(wide, "<", orientation=orientation), Decoding(exif=False)), wide)
-    assert_array_equal(decode_wide(save(Image.fromarray(wide[..., 0]), "PNG", orientation), RGB), expected[..., :1])
+    assert_array_equal(decode_high_bit_depth(tiff(wide, "<", orientation=orientation), RGB), expected)
+    assert_array_equal(decode_high_bit_depth(tiff(wide, "<", orientation=orientation), Decoding(exif=False)), wide)
+    assert_array_equal(
+        decode_high_bit_depth(save(Image.fromarray(wide[..., 0]), "PNG", orientation), RGB), expected[..., :1]
+    )
 
 
 def test_12_bits_reach_white():
     pixels = np.array([[[0], [1], [2048], [4095]]], np.uint16)
     for data in (tiff(pixels, "<", bits=12), b"P5 4 1 4095\n" + pixels.astype(">u2").tobytes()):
-        assert decode_wide(data, RGB).ravel().tolist() == [0, 16, 32776, 65535]
+        assert decode_high_bit_depth(data, RGB).ravel().tolist() == [0, 16, 32776, 65535]
         assert decode(data, Decoding("L")).ravel().tolist() == [0, 0, 128, 255]
 
 
@@ -95,7 +101,7 @@ def test_12_bits_reach_white():
 def test_pngsuite_against_libpng():
     from torchvision.io import decode_png
 
-    wide = [(name, data) for name, data in files("pngsuite") if is_wide(data, RGB)]
+    wide = [(name, data) for name, data in files("pngsuite") if is_high_bit_depth(data, RGB)]
     assert len(wide) > 20 and all(name.endswith("16.png") for name, _ in wide)
     for name, data in wide:
         expected = decode_png(torch.frombuffer(bytearray(data), dtype=torch.uint8), "RGB").float()
@@ -126,7 +132,7 @@ def test_pngsuite_against_libpng():
 def test_steps_before_the_conversion_draw_and_mean_the_same_as_for_8_bits(step, levels, device):
     narrow = noise(20, 24) // 2 + 64  # away from the ends, where uint8 clamps between a filter's two passes
     pipe = Pipeline(v2.Compose([v2.ToImage(), step, TO_FLOAT]), seed=0, device=device)
-    datas = save(Image.fromarray(narrow), "PNG"), encode_wide_png(narrow * np.uint16(257))
+    datas = save(Image.fromarray(narrow), "PNG"), encode_16_bit_png(narrow * np.uint16(257))
     for expected, image in zip(*(pipe([data] * 3, ids=range(3)) for data in datas), strict=True):
         torch.testing.assert_close(image * 255, expected * 255, atol=levels + 1e-3, rtol=0)
 
@@ -134,12 +140,12 @@ def test_steps_before_the_conversion_draw_and_mean_the_same_as_for_8_bits(step, 
 @devices
 def test_a_resize_filters_all_16_bits(device):
     pixels, resize = words(40, 50), v2.Resize(17)
-    (image,) = Pipeline(v1.Compose([resize, v1.ToTensor()]), device=device)([encode_wide_png(pixels)])
+    (image,) = Pipeline(v1.Compose([resize, v1.ToTensor()]), device=device)([encode_16_bit_png(pixels)])
     torch.testing.assert_close(image.cpu() * 65535, resize(chw(pixels).float()), atol=0.5, rtol=0)
 
 
 def test_a_bicubic_resize_stays_within_black_and_white():
-    edges = encode_wide_png(words(top=2) * np.uint16(65535))
+    edges = encode_16_bit_png(words(top=2) * np.uint16(65535))
     image = Pipeline(v1.Compose([v2.Resize(40, "bicubic"), v1.ToTensor()]))([edges])
     assert (image.min(), image.max()) == (0, 1)
 
@@ -155,7 +161,7 @@ def test_a_bicubic_resize_stays_within_black_and_white():
     ],
 )
 def test_any_conversion_keeps_the_bits_at_the_scale_of_8_bit_files(options, white):
-    datas = [encode_wide_png(words()), save(Image.new("RGB", (9, 6), "white"), "PNG")]
+    datas = [encode_16_bit_png(words()), save(Image.new("RGB", (9, 6), "white"), "PNG")]
     wide, narrow = Pipeline(**options, threads=2)(datas).double()
     assert torch.equal((wide / white * 65535).round(), chw(words()).double())
     torch.testing.assert_close(narrow, torch.full_like(narrow, white))
@@ -164,7 +170,7 @@ def test_any_conversion_keeps_the_bits_at_the_scale_of_8_bit_files(options, whit
 DEPTH = words(20, 24, 1, top=7651)
 
 
-@pytest.mark.parametrize("data", [encode_wide_png(DEPTH), tiff(DEPTH // 2, "<", bits=12)], ids=["png", "12-bit tiff"])
+@pytest.mark.parametrize("data", [encode_16_bit_png(DEPTH), tiff(DEPTH // 2, "<", bits=12)], ids=["png", "12-bit tiff"])
 @pytest.mark.parametrize(
     ("steps", "levels"),
     [
@@ -188,7 +194,7 @@ def test_unscaled_grey_is_what_torchvision_makes_of_the_opened_file(data, steps,
 
 
 def test_targets_follow_unscaled_grey():
-    sample = {"image": encode_wide_png(DEPTH), "mask": tv_tensors.Mask(chw(DEPTH)[0].int())}
+    sample = {"image": encode_16_bit_png(DEPTH), "mask": tv_tensors.Mask(chw(DEPTH)[0].int())}
     steps = [v2.ToImage(), v2.RandomResizedCrop(9, interpolation="nearest"), v2.RandomHorizontalFlip(1)]
     (result,) = Pipeline(v2.Compose(steps), seed=0, mode="L")([sample])
     assert result["image"][0].tolist() == result["mask"].tolist()
@@ -197,18 +203,18 @@ def test_targets_follow_unscaled_grey():
 def test_a_step_that_takes_only_8_bits_gets_them_scaled():
     transform, narrow = v2.Compose([v2.ToImage(), v2.JPEG(50)]), noise(20, 24, 1)
     results = Pipeline(transform)(
-        [encode_wide_png(narrow * np.uint16(257)), save(Image.fromarray(narrow[..., 0]), "PNG")]
+        [encode_16_bit_png(narrow * np.uint16(257)), save(Image.fromarray(narrow[..., 0]), "PNG")]
     )
     assert torch.equal(*results)
 
 
 def test_a_conversion_to_uint16_gives_the_files_own_numbers():
-    (image,) = Pipeline(v2.ToDtype(torch.uint16, scale=True))([encode_wide_png(words())])
+    (image,) = Pipeline(v2.ToDtype(torch.uint16, scale=True))([encode_16_bit_png(words())])
     assert torch.equal(image, chw(words()))
 
 
 def test_each_view_keeps_as_many_bits_as_its_result_holds():
-    datas = [save(draw(6, 9), "PNG"), encode_wide_png(words())]
+    datas = [save(draw(6, 9), "PNG"), encode_16_bit_png(words())]
     views = Pipeline({"floats": TO_FLOAT, "bytes": v2.ToImage()})(datas)
     assert torch.equal((views["floats"][1] * 65535).round(), chw(words()).float())
     assert torch.equal(views["bytes"], torch.stack([chw(reference(data)) for data in datas]))
@@ -230,7 +236,7 @@ def test_targets_and_records_are_those_of_an_8_bit_file(opening, device):
         "boxes": tv_tensors.BoundingBoxes([[0, 0, 1, 1], [5, 5, 15, 15]], format="XYXY", canvas_size=(20, 24)),
         "mask": tv_tensors.Mask(chw(noise(20, 24, 1))[0]),
     }
-    datas = save(Image.fromarray(narrow), "PNG"), encode_wide_png(narrow * np.uint16(257) + 50)
+    datas = save(Image.fromarray(narrow), "PNG"), encode_16_bit_png(narrow * np.uint16(257) + 50)
     (expected, records), (results, wide_records) = (
         pipe([{"image": data, **targets}] * 4, ids=range(4), return_params=True) for data in datas
     )
@@ -243,7 +249,7 @@ def test_targets_and_records_are_those_of_an_8_bit_file(opening, device):
 
 
 def test_a_further_image_keeps_its_bits():
-    sample = {"image": save(draw(6, 9), "PNG"), "second": encode_wide_png(words())}
+    sample = {"image": save(draw(6, 9), "PNG"), "second": encode_16_bit_png(words())}
     steps = [v2.RandomHorizontalFlip(1), v2.Resize((6, 9), "bicubic"), TO_FLOAT]
     (result,) = Pipeline(v2.Compose(steps), targets={"second": ExtraImage(colour=True)})([sample])
     assert torch.equal((result["second"] * 65535).round(), chw(words()[:, ::-1]).float())
@@ -251,7 +257,7 @@ def test_a_further_image_keeps_its_bits():
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_max_side_keeps_the_bits(tmp_path, channels):
-    data, mode = encode_wide_png(words(40, 50, channels)), "RGBA" if channels == 4 else "RGB"
+    data, mode = encode_16_bit_png(words(40, 50, channels)), "RGBA" if channels == 4 else "RGB"
     pack([{"image": data}], tmp_path, max_side=20, mode=mode, progress=False)
     (batch,) = Loader(tmp_path, TO_FLOAT, batch_size=1, mode=mode)
     expected = Pipeline(v1.Compose([v1.Resize((16, 20)), v1.ToTensor()]), mode=mode)([data])

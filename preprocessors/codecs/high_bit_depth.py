@@ -11,7 +11,7 @@ from preprocessors.codecs.orientation import turn
 from preprocessors.errors import BadImage
 
 _PNG_DEPTH = 24  # where a PNG states its bits, and then its colour type
-_MAY_BE_WIDE = (b"II", b"MM", b"P2", b"P5", b"P6", b"\xff\x4f", b"\0\0\0\x0cjP")  # TIFF, PPM and JPEG 2000
+_MAY_HAVE_16_BITS = (b"II", b"MM", b"P2", b"P5", b"P6", b"\xff\x4f", b"\0\0\0\x0cjP")  # TIFF, PPM and JPEG 2000
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])  # Pillow's
 
 # Pillow keeps the high byte of a 16-bit colour. Told the opposite byte order, it keeps the low one.
@@ -23,24 +23,24 @@ _LOW_BYTES = {
 } | {"LA;16B": "RGBA"}  # which gives the four bytes as they are
 
 
-def is_wide(data: Bytes, options: Decoding, grey: bool = False) -> bool:
-    """Whether `decode_wide` takes this file; with `grey`, only if Pillow too opens it with over 8 bits.
+def is_high_bit_depth(data: Bytes, options: Decoding, grey: bool = False) -> bool:
+    """Whether `decode_high_bit_depth` takes this file; with `grey`, only if Pillow too opens it with over 8 bits.
 
     It is quick for JPEG and PNG.
     """
     start = bytes(data[: _PNG_DEPTH + 2])
-    if not start.startswith(_MAY_BE_WIDE):
+    if not start.startswith(_MAY_HAVE_16_BITS):
         return start.startswith(b"\x89PNG") and start.startswith(b"\x10\0" if grey else b"\x10", _PNG_DEPTH)
     try:
         with pillow.opened(data, options) as (image, _):
             if grey or image.mode.startswith("I"):
                 return image.mode.startswith("I")
-            return _is_wide_ppm(image) or _raw_mode(image.tile[0]) in _LOW_BYTES
+            return _is_16_bit_ppm(image) or _raw_mode(image.tile[0]) in _LOW_BYTES
     except BadImage:  # any decoder will say why
         return False
 
 
-def decode_wide(data: Bytes, options: Decoding, stretch: bool = True) -> np.ndarray:
+def decode_high_bit_depth(data: Bytes, options: Decoding, stretch: bool = True) -> np.ndarray:
     """Upright uint16 HWC pixels in `options.mode`, except that a grey file has one channel for "RGB".
 
     White is 65535. Without `stretch`, a 12-bit TIFF keeps its own numbers, as in Pillow.
@@ -49,7 +49,7 @@ def decode_wide(data: Bytes, options: Decoding, stretch: bool = True) -> np.ndar
         if image.mode.startswith("I"):
             white = pillow.white_of(image) if stretch else 65535
             samples = _stretched(pillow.load(image, header, _as_array), white)
-        elif _is_wide_ppm(image):
+        elif _is_16_bit_ppm(image):
             _, _, offset, (_, white) = image.tile[0]
             samples = _stretched(np.ndarray((*header[:2], 3), ">u2", bytes(data), offset), white)
         else:
@@ -62,7 +62,7 @@ def _as_array(image: Any) -> np.ndarray:
     return np.atleast_3d(np.asarray(image, np.uint16 if image.mode.startswith("I") else np.uint8))
 
 
-def _is_wide_ppm(image: Any) -> bool:
+def _is_16_bit_ppm(image: Any) -> bool:
     codec, _, _, arguments = image.tile[0]
     return codec == "ppm" and image.mode == "RGB" and arguments[1] > 255
 

@@ -1,6 +1,6 @@
 """Take files of over 8 bits to their result without rounding them to uint8 on the way.
 
-A transform is written for uint8 files. For wide ones, its steps up to the conversion are rewritten for floats.
+A transform is written for uint8 files. For the others, its steps up to the conversion are rewritten for floats.
 A grey one that no step scales stays uint16, as it would in torchvision.
 """
 
@@ -22,7 +22,7 @@ from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.planning.fuse import Chain, Fused, Node, Run, nodes_in
 from preprocessors.pipeline.rows.groups import Group
 
-_PIXEL_BYTES = 32  # at the peak of decoding a wide file to floats
+_PIXEL_BYTES = 32  # at the peak of decoding a high-bit-depth file to floats
 NO_DRAW = -1  # the salt of the ops that the rewrite adds, for which nobody has parameters to look up
 
 
@@ -35,7 +35,7 @@ class _StandIn(Node):
 
 
 class Opening(Run):
-    """A plan's first run, which alone takes wide forms."""
+    """A plan's first run, which alone takes high-bit-depth forms."""
 
     def __init__(self, nodes: tuple[Node, ...]) -> None:
         super().__init__(nodes, copies=True)
@@ -43,7 +43,7 @@ class Opening(Run):
         self._keeps_numbers: dict[Form, bool] = {}
 
     def split(self, source: Group, decoding: codecs.Decoding) -> tuple[Group | None, Group | None]:
-        """The rows to take as they are, and the wide files whose bits this run can keep."""
+        """The rows to take as they are, and the high-bit-depth files whose bits this run can keep."""
         if isinstance(source.images, Encoded) and source.form:
             floats = self._rewritten(source.form)
             if floats or self.keeps_numbers(source.form):
@@ -51,7 +51,7 @@ class Opening(Run):
         return source, None
 
     def keeps_numbers(self, form: Form) -> bool:
-        """Whether a wide grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
+        """Whether a 16-bit grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
         if form not in self._keeps_numbers:
             step = _first_to_set_the_range(self.nodes, replace(form, dtype=torch.uint16))
             narrows = isinstance(step, Recompress) or (isinstance(step, Cast) and step.dtype == torch.uint8)
@@ -60,11 +60,13 @@ class Opening(Run):
         return self._keeps_numbers[form]
 
     def taking(self, form: Form) -> Run:
-        return (self._rewritten(replace(form, dtype=torch.uint8, wide=False)) if form.wide else None) or self
+        return (
+            self._rewritten(replace(form, dtype=torch.uint8, high_bit_depth=False)) if form.high_bit_depth else None
+        ) or self
 
     def fused(self, form: Form, kernels: bool = True) -> Fused:
-        if form.wide:
-            return self.taking(form).fused(replace(form, wide=False), kernels)
+        if form.high_bit_depth:
+            return self.taking(form).fused(replace(form, high_bit_depth=False), kernels)
         return super().fused(form, kernels)
 
     def _rewritten(self, form: Form) -> Run | None:
@@ -89,16 +91,20 @@ def as_written(run: Run, rest: Run | None, form: Form) -> tuple[tuple[Node, ...]
 
 
 def split(group: Group, decoding: codecs.Decoding, grey: bool = False) -> tuple[Group | None, Group | None]:
-    """The other files, and the wide ones."""
+    """The other files, and the high-bit-depth ones."""
     pairs = zip(group.images.files, group.images.indexes, strict=True)
-    wide = [index is None and codecs.is_wide(file, decoding, grey) for file, index in pairs]  # only JPEGs have one
-    if not any(wide):
+    high_depth = [
+        index is None and codecs.is_high_bit_depth(file, decoding, grey) for file, index in pairs
+    ]  # only JPEGs have one
+    if not any(high_depth):
         return group, None
-    return None if all(wide) else group.take(np.flatnonzero(np.logical_not(wide))), group.take(np.flatnonzero(wide))
+    return None if all(high_depth) else group.take(np.flatnonzero(np.logical_not(high_depth))), group.take(
+        np.flatnonzero(high_depth)
+    )
 
 
 def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[BadRow]], None]) -> list[Group]:
-    """Wide files as sources for `opening`."""
+    """High-bit-depth files as sources for `opening`."""
     assert group.form is not None
     images: dict[int, torch.Tensor] = {}
     bad, rows, decoding, keeps_numbers = [], group.rows.tolist(), cpu.decoding, opening.keeps_numbers(group.form)
@@ -106,10 +112,10 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
     def work(start: int, stop: int) -> None:
         for row, file in zip(rows[start:stop], group.images.files[start:stop], strict=True):
             try:
-                if keeps_numbers and codecs.is_wide(file, decoding, grey=True):
-                    pixels = np.array(codecs.decode_wide(file, decoding, stretch=False))
+                if keeps_numbers and codecs.is_high_bit_depth(file, decoding, grey=True):
+                    pixels = np.array(codecs.decode_high_bit_depth(file, decoding, stretch=False))
                 else:
-                    pixels = np.divide(codecs.decode_wide(file, decoding), 65535, dtype=np.float32)
+                    pixels = np.divide(codecs.decode_high_bit_depth(file, decoding), 65535, dtype=np.float32)
                 images[row] = torch.from_numpy(pixels).permute(2, 0, 1).expand(decoding.channels, -1, -1)
             except BadImage as error:
                 bad.append(BadRow(row, str(error)))
@@ -117,7 +123,7 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
     with timing.stage(timing.DECODE):
         cpu.decode_whole(work, group.sizes(decoding), _PIXEL_BYTES)
     report(sorted(bad, key=lambda row: row.position))
-    forms = replace(group.form, dtype=torch.float32, wide=True), replace(group.form, dtype=torch.uint16)
+    forms = replace(group.form, dtype=torch.float32, high_bit_depth=True), replace(group.form, dtype=torch.uint16)
     members = {form: [row for row in sorted(images) if images[row].dtype == form.dtype] for form in forms}
     return [Group(np.array(kept), [images[row] for row in kept], form) for form, kept in members.items() if kept]
 

@@ -10,7 +10,7 @@ import numpy as np
 from preprocessors.jit import brief_kernel, helper
 
 
-class Dice(NamedTuple):
+class RowRng(NamedTuple):
     """One step's source of randomness for a batch."""
 
     keys: np.ndarray  # int64 (N,), from `row_keys`
@@ -62,7 +62,7 @@ def _mix(state: Any, value: Any) -> Any:
 
 @helper
 def roll(key: int, salt: int, number: int) -> Any:
-    """One of `Dice.uniform`'s numbers, for a kernel that cannot tell how many it will need."""
+    """One of `RowRng.uniform`'s numbers, for a kernel that cannot tell how many it will need."""
     return np.int64(_mix(_mix(key, salt), number) >> np.uint64(11)) * 2.0**-53
 
 
