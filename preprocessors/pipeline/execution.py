@@ -134,7 +134,7 @@ class Execution:
                     yield self._chain(self.plan.front, [part], False)
 
     def _with_all_bits(self, opening: high_bit_depth.Opening, source: Group) -> Iterator[Group]:
-        """`source`, with its files of over 8 bits decoded to floats, a few at a time, if `opening` can keep their bits."""
+        """`source`, with its 16-bit files decoded to floats, a few at a time, if `opening` can keep their bits."""
         others, high_depth_files = opening.split(source, self.decoding)
         if others:
             yield others
