@@ -13,7 +13,7 @@ from preprocessors.pipeline.tracking.inverse import in_pixels
 from preprocessors.ray_data import batches, predictions
 from preprocessors.ray_data.chains import may_use
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
-from preprocessors.ray_data.restoring import WayBack
+from preprocessors.ray_data.restoring import InversePlan
 from preprocessors.ray_data.target_columns import Targets
 from preprocessors.ray_data.views import Applied, Namer
 from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
@@ -28,7 +28,7 @@ _HINT = "Say what they are, such as inverse={'boxes': Boxes('XYXY'), 'out': Extr
 class Inversion:
     """Without `ways`, predictions stay on the transformed image, and so do the targets beside them."""
 
-    ways: list[WayBack] = field(default_factory=list)  # the last preprocessor's first
+    ways: list[InversePlan] = field(default_factory=list)  # the last preprocessor's first
     declared: Targets | None = None
     points: KeyPoints = KeyPoints()  # noqa: RUF009  (immutable)
     fill: float | None = None
@@ -110,7 +110,7 @@ def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fil
             "use params_column= and the preprocessor's own inverse(view=)."
         )
     column, unknown = views[0], None
-    ways: list[WayBack] = []
+    ways: list[InversePlan] = []
     for number, member in reversed(list(enumerate(members))):
         if not isinstance(member, TorchVisionPreprocessor):
             unknown = member if may_use(member, [column]) else unknown
@@ -126,7 +126,7 @@ def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fil
         if any(way.params_column == recorded for way in ways):
             recorded = _PARAMS.format(number)
         members[number] = member.with_annotations(replace(annotations, params_column=recorded))
-        ways.append(members[number].way_back(column))
+        ways.append(members[number].inverse_plan(column))
         column = member.columns[member.output_columns.index(column) if len(member.columns) > 1 else 0]
     points = [each for each in members[last].stages.views.annotations.targets.values() if isinstance(each, KeyPoints)]
     pairs = points[0].flip_pairs if len(points) == 1 else ()

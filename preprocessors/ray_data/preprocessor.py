@@ -28,7 +28,7 @@ from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import PackedDatasource
 from preprocessors.ray_data.packed_mode import packed_mode
 from preprocessors.ray_data.resources import Resources
-from preprocessors.ray_data.restoring import Restorer, WayBack, own_targets
+from preprocessors.ray_data.restoring import InversePlan, Restorer, own_targets
 from preprocessors.ray_data.stages import Stages, map_blocks
 from preprocessors.ray_data.views import Views
 from preprocessors.targets import Declaration, undeclared
@@ -183,9 +183,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             params: Each row's parameters. With them, `data` and the result are lists, as in `Pipeline.inverse`.
             targets: The columns to take back, and what they hold. By default the preprocessor's own targets.
             view: Which of several results the predictions were made on.
-            fill: For the pixels of masks and heat maps that the model never saw. By default 0, with a warning.
+            fill: For the pixels of masks and heat maps that the model never saw, as in `Pipeline.inverse`.
         """
-        way = self.way_back(view)
+        way = self.inverse_plan(view)
         if params is not None:
             return way.restore(data, params, targets, fill)
         if way.params_column is None:
@@ -261,7 +261,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
         return other
 
-    def way_back(self, view: str | None = None) -> WayBack:
+    def inverse_plan(self, view: str | None = None) -> InversePlan:
         """Raises for a transform that no row could be taken back through."""
         views, pipeline = self._views, self._views.pipeline.with_threads(1)
         several = len(views.outputs) > 1 or bool(pipeline.plan().views)
@@ -276,7 +276,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
                     f"Nothing can be restored: the step {step.name} runs as written, and may move pixels. "
                     "Register it as an operation."
                 )
-        return WayBack(pipeline, views.annotations.params_column, view if several else None)
+        return InversePlan(pipeline, views.annotations.params_column, view if several else None)
 
     def __repr__(self) -> str:
         extra = None if self._batched else self._views.pipeline.batch_transform

@@ -20,7 +20,7 @@ _ROWS = 16  # at a time, since masks grow to the size of their sources
 
 
 @dataclass(frozen=True)
-class WayBack:
+class InversePlan:
     """From one result of a preprocessor to its source."""
 
     pipeline: Pipeline  # with only that view's transform
@@ -44,7 +44,7 @@ class WayBack:
 
 @dataclass(frozen=True)
 class Restorer:
-    way: WayBack
+    way: InversePlan
     targets: Targets
     fill: float | None
     known: Mapping[str, Any]  # the types of the Dataset's columns

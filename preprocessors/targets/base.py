@@ -38,7 +38,7 @@ class Target:
     stated_size: Size | None = None  # of the image, where the value says so
 
     @property
-    def alike(self) -> Hashable:
+    def batch_key(self) -> Hashable:
         """Equal for targets that `follow` can take together."""
         return type(self).__name__
 

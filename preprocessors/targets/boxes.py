@@ -51,7 +51,7 @@ class BoxSet(Coordinates):
         )
 
     @property
-    def alike(self) -> Hashable:
+    def batch_key(self) -> Hashable:
         return self.format, self.clamping, self.coords.dtype
 
     @property
@@ -78,7 +78,7 @@ class BoxSet(Coordinates):
         elif isinstance(op, ClampBoxes) and first.is_upright:
             owners, coords = cls.joined(targets)
             if first.clamping if op.mode == "auto" else op.mode:
-                cls.share_out(targets, _clamped(coords, first.format, move.sizes[owners]))
+                cls.split_among(targets, _clamped(coords, first.format, move.sizes[owners]))
         elif isinstance(op, ClampBoxes):
             for target, size in zip(targets, move.sizes.tolist(), strict=True):
                 target.coords = as_array(F.clamp_bounding_boxes(target.value(size), clamping_mode=op.mode))
@@ -99,7 +99,7 @@ class BoxSet(Coordinates):
         centres = (corners[:, [1, 0]] + corners[:, [3, 2]]) / 2
         inside = ((crops[:, :2] < centres) & (centres < crops[:, :2] + crops[:, 2:])).all(axis=1, keepdims=True)
         super()._move(targets, move, op)
-        cls.share_out(targets, np.where(inside, cls.joined(targets)[1], 0))
+        cls.split_among(targets, np.where(inside, cls.joined(targets)[1], 0))
 
     def moved(self, coords: np.ndarray, move: Move, matrices: np.ndarray) -> np.ndarray:
         op, format = move.op, self.format
@@ -121,7 +121,7 @@ class BoxSet(Coordinates):
         return _converted(_clamped(coords, format, move.new_sizes) if self.clamping else coords, format, self.format)
 
     @classmethod
-    def sound(cls, targets: Sequence[Self], op: SanitizeBoxes, sizes: np.ndarray) -> list[np.ndarray]:
+    def valid(cls, targets: Sequence[Self], op: SanitizeBoxes, sizes: np.ndarray) -> list[np.ndarray]:
         """Which boxes of each target are large enough and lie on the canvas."""
         if not targets[0].is_upright:
             values = map(cls.value, targets, sizes.tolist())
@@ -129,10 +129,10 @@ class BoxSet(Coordinates):
         owners, coords = cls.joined(targets)
         corners = _converted(coords, targets[0].format, Format.XYXY)
         sides = corners[:, 2:] - corners[:, :2]
-        sound = ((corners >= 0) & (corners <= sizes[owners][:, [1, 0, 1, 0]])).all(axis=1)
-        sound &= (sides >= op.min_size).all(axis=1) & (sides[:, 0] * sides[:, 1] >= op.min_area)
+        valid = ((corners >= 0) & (corners <= sizes[owners][:, [1, 0, 1, 0]])).all(axis=1)
+        valid &= (sides >= op.min_size).all(axis=1) & (sides[:, 0] * sides[:, 1] >= op.min_area)
         ends = np.cumsum([len(target.coords) for target in targets]).tolist()
-        return [sound[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        return [valid[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def transpose(self, size: Size) -> None:
         if self.is_upright:

@@ -65,7 +65,7 @@ class Coordinates(Target):
         exact = dtype in (np.float32, np.float64) or (dtype.kind == "i" and isinstance(op, Geometry))
         if matrices is not None and exact and targets[0].follows_in_bulk(op):
             owners, joined = cls.joined(targets)
-            cls.share_out(targets, targets[0].moved(joined, move.take(owners), matrices[owners]))
+            cls.split_among(targets, targets[0].moved(joined, move.take(owners), matrices[owners]))
             return
         for row, target in enumerate(targets):
             (height, width), params = move.sizes[row].tolist(), move.params[row].tolist()
@@ -93,7 +93,7 @@ class Coordinates(Target):
         return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), np.concatenate(parts)
 
     @staticmethod
-    def share_out(targets: Sequence["Coordinates"], entries: np.ndarray) -> None:
+    def split_among(targets: Sequence["Coordinates"], entries: np.ndarray) -> None:
         flat, start = entries.reshape(-1), 0
         for target in targets:
             target.coords = flat[start : start + target.coords.size].reshape(target.coords.shape)

@@ -48,14 +48,14 @@ class PointSet(Coordinates):
         return self.kind(torch.from_numpy(self.coords), canvas_size=size)
 
     @property
-    def alike(self) -> Hashable:
+    def batch_key(self) -> Hashable:
         return PointSet, self.coords.dtype
 
     @classmethod
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
         if isinstance(move.op, ClampPoints):
             owners, coords = cls.joined(targets)
-            cls.share_out(targets, coords.clip(0, move.sizes[owners, ::-1] - 1).astype(coords.dtype))
+            cls.split_among(targets, coords.clip(0, move.sizes[owners, ::-1] - 1).astype(coords.dtype))
         else:
             super().follow(targets, move)
 
@@ -85,7 +85,7 @@ class PointSet(Coordinates):
         return mapped(matrices, coords[:, None])[:, 0].astype(coords.dtype)
 
     @classmethod
-    def sound(cls, targets: Sequence[Self], op: SanitizePoints, sizes: np.ndarray) -> list[np.ndarray]:
+    def valid(cls, targets: Sequence[Self], op: SanitizePoints, sizes: np.ndarray) -> list[np.ndarray]:
         """Which groups of each target lie wholly on the canvas."""
         insides = (_inside(target.coords, size) for target, size in zip(targets, sizes, strict=True))
         return [inside.all(axis=tuple(range(1, inside.ndim))) for inside in insides]

@@ -23,22 +23,22 @@ from preprocessors.targets.rules import FullImage
 _BYTES = (bytes, bytearray, memoryview)
 
 
-class Owed(NamedTuple):
+class PendingOp(NamedTuple):
     op: Op
     size: list[int]  # before it
     params: list[Any]
 
 
 class Raster(Target):
-    owed: list[Owed]
+    pending: list[PendingOp]
 
     @classmethod
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
         for target, size, params in zip(targets, move.sizes.tolist(), move.params.tolist(), strict=True):
-            target.owed.append(Owed(move.op, size, params))
+            target.pending.append(PendingOp(move.op, size, params))
 
 
-class Unmade(NamedTuple):
+class PendingRaster(NamedTuple):
     """A raster that the kernels are to make."""
 
     row: int
@@ -48,7 +48,7 @@ class Unmade(NamedTuple):
 
     @property
     def first_size(self) -> Size:
-        return tuple(self.target.owed[0].size) if self.target.owed else self.size
+        return tuple(self.target.pending[0].size) if self.target.pending else self.size
 
 
 class Planes(Raster):
@@ -65,7 +65,7 @@ class Planes(Raster):
         self.assign(value)
 
     def assign(self, value: Any) -> None:
-        self.owed = []
+        self.pending = []
         self.dtype: torch.dtype | None = None  # what it is still to be cast to
         self._picked: np.ndarray | None = None  # the planes that are left, in order
         self._source, self._shape = self._opened(value)
@@ -124,7 +124,7 @@ class Planes(Raster):
         return isinstance(self._source, torch.Tensor) and self._picked is None
 
     def value(self, size: Size) -> Any:
-        assert not self.owed
+        assert not self.pending
         planes = self.planes(size)
         return self.kind(planes.to(self.dtype) if self.dtype else planes)
 
@@ -151,7 +151,7 @@ class Planes(Raster):
 
     def transpose(self, size: Size) -> None:
         """At once, since no kernel does it. It may owe flips, and nothing else."""
-        axes = tuple(owed.op.axis - 2 for owed in self.owed if isinstance(owed.op, Flip))
+        axes = tuple(owed.op.axis - 2 for owed in self.pending if isinstance(owed.op, Flip))
         self.assign(np.flip(self.planes(size).numpy(force=True), axes).swapaxes(-1, -2))
         self._mirror()
 
@@ -160,7 +160,7 @@ class Planes(Raster):
             self.keep(mirrored_order(self.role.flip_pairs, self.count() or 1))
 
 
-class Twin(Raster):
+class PairedImage(Raster):
     """A further image that takes every step, with the first one's draws."""
 
     kind = FullImage
@@ -169,10 +169,10 @@ class Twin(Raster):
         self.assign(value)
 
     def assign(self, value: Any) -> None:
-        self.owed, self.content = [], value
+        self.pending, self.content = [], value
 
     def value(self, size: Size) -> Any:
-        assert not self.owed
+        assert not self.pending
         return self.content
 
     def count(self) -> None:

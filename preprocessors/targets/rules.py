@@ -77,7 +77,7 @@ class FullImage:
     """The kind of a further image that takes every step itself, and so needs no rule."""
 
 
-class Custom(Plain):
+class CustomTarget(Plain):
     """A target of a kind that only the user's rules know."""
 
     def __init__(self, value: Any) -> None:

@@ -18,8 +18,8 @@ from preprocessors.targets.base import Move, Plain, Size, Target
 from preprocessors.targets.boxes import BoxSet
 from preprocessors.targets.declarations import Mask
 from preprocessors.targets.points import PointSet
-from preprocessors.targets.rasters import Planes, Raster, Twin, Unmade
-from preprocessors.targets.rules import Custom, is_custom
+from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes, Raster
+from preprocessors.targets.rules import CustomTarget, is_custom
 
 _MASK = Mask()
 
@@ -46,16 +46,16 @@ class Sample:
         """`named` are the structure's leaves. `twins` are further images, though their class does not say so."""
         targets: dict[str, Target] = {}
         for name, leaf in named.items():
-            with naming(name):
+            with in_column(name):
                 targets[name] = (
-                    Plain(None) if name == image else Twin(leaf) if name in twins else recognised(leaf, decoding)
+                    Plain(None) if name == image else PairedImage(leaf) if name in twins else recognised(leaf, decoding)
                 )
         return cls(structure, image, targets)
 
     def fit(self, size: Size) -> None:
         """The targets are those of an image of this size."""
         for name, target in self.followers.items():
-            with naming(name):
+            with in_column(name):
                 target.fit(size)
         self.check_sizes(size, self.followers)
         self.size = size
@@ -74,7 +74,7 @@ class Sample:
 
     def _take(self, values: Mapping[str, Any]) -> None:
         for name in sorted(values, key=self.followers.__contains__):  # flags come before their points
-            with naming(name):
+            with in_column(name):
                 self.targets[name].assign(values[name])
 
     def returned(self, structure: Any, decoding: codecs.Decoding) -> tuple[Any, "Sample"]:
@@ -104,8 +104,12 @@ class Sample:
         """The structure, around these values."""
         return nesting.rebuilt(self.structure, iter((values | {self.image: image} if self.image else values).values()))
 
-    def rasters(self, row: int) -> list[Unmade]:
-        return [Unmade(row, name, each, self.size) for name, each in self.followers.items() if isinstance(each, Raster)]
+    def rasters(self, row: int) -> list[PendingRaster]:
+        return [
+            PendingRaster(row, name, each, self.size)
+            for name, each in self.followers.items()
+            if isinstance(each, Raster)
+        ]
 
     def first(self, kind: type | None) -> str | None:
         return next((name for name, target in self.followers.items() if target.kind is kind), None)
@@ -135,7 +139,7 @@ class Sample:
 def recognised(leaf: Any, decoding: codecs.Decoding) -> Target:
     """The target that a value's class makes it."""
     if is_custom(type(leaf)):
-        return Custom(leaf)
+        return CustomTarget(leaf)
     if isinstance(leaf, tv_tensors.BoundingBoxes):
         return BoxSet(leaf)
     if isinstance(leaf, tv_tensors.KeyPoints):
@@ -144,20 +148,20 @@ def recognised(leaf: Any, decoding: codecs.Decoding) -> Target:
         return Planes(leaf, _MASK, decoding)
     if nesting.is_palette(leaf):
         return Planes(np.array(leaf)[None], _MASK, decoding)
-    return Twin(leaf) if isinstance(leaf, nesting.PICTURES) else Plain(leaf)
+    return PairedImage(leaf) if isinstance(leaf, nesting.PICTURES) else Plain(leaf)
 
 
 def sanitize(op: Sanitize, groups: Sequence[tuple[Sample, str, Sequence[str]]]) -> None:
     """Each group is a sample, its target to judge, and those that go with it. Groups may share all their targets."""
     verdicts: dict[frozenset[Target], np.ndarray] = {}
     for judged, alike in in_batches((group, group[0].targets[group[1]]) for group in groups):
-        found = judged[0].sound(judged, op, np.array([sample.size for sample, _, _ in alike]))
-        for (sample, leader, names), sound in zip(alike, found, strict=True):
+        found = judged[0].valid(judged, op, np.array([sample.size for sample, _, _ in alike]))
+        for (sample, leader, names), valid in zip(alike, found, strict=True):
             members = frozenset(sample.targets[name] for name in (leader, *names))
-            verdicts[members] = verdicts[members] & sound if members in verdicts else sound
-    for members, sound in verdicts.items():
-        for target in () if sound.all() else members:
-            target.keep(sound)
+            verdicts[members] = verdicts[members] & valid if members in verdicts else valid
+    for members, valid in verdicts.items():
+        for target in () if valid.all() else members:
+            target.keep(valid)
 
 
 def follow(samples: Sequence[Sample], move: Move) -> None:
@@ -172,14 +176,14 @@ def in_batches(pairs: Iterable[tuple[Any, Target]]) -> Iterable[tuple[list[Any],
     """Targets that are alike, each with the tag that it came with."""
     batches: dict[Hashable, tuple[list[Target], list[Any]]] = defaultdict(lambda: ([], []))
     for tag, target in pairs:
-        targets, tags = batches[target.alike]
+        targets, tags = batches[target.batch_key]
         targets.append(target)
         tags.append(tag)
     return batches.values()
 
 
 @contextlib.contextmanager
-def naming(column: str) -> Iterator[None]:
+def in_column(column: str) -> Iterator[None]:
     try:
         yield
     except BadImage as error:

@@ -18,9 +18,9 @@ from preprocessors.targets.boxes import BoxSet
 from preprocessors.targets.declarations import Boxes, Declaration, ExtraImage, KeyPoints, Mask
 from preprocessors.targets.nesting import PICTURES, is_nested, is_palette, leaves
 from preprocessors.targets.points import PointSet
-from preprocessors.targets.rasters import Planes, Twin
-from preprocessors.targets.rules import Custom, FullImage, is_custom
-from preprocessors.targets.sample import Sample, naming
+from preprocessors.targets.rasters import PairedImage, Planes
+from preprocessors.targets.rules import CustomTarget, FullImage, is_custom
+from preprocessors.targets.sample import Sample, in_column
 
 FORMAT, CANVAS = "{}_format", "{}_canvas_size"  # the columns that say what a plain array of coordinates cannot
 _FLAGS = "{}_visibility"  # where a third coordinate is kept apart on the way
@@ -71,7 +71,9 @@ class Schema:
         """All that a row's targets are read from, and that change with them."""
         return [*self.targets, *self.labels, *self.notes]
 
-    def read(self, cells: Mapping[str, Any], image: str | None, size: Size, decoding: codecs.Decoding) -> "Row":
+    def read(
+        self, cells: Mapping[str, Any], image: str | None, size: Size, decoding: codecs.Decoding
+    ) -> "DeclaredSample":
         """`cells` has `columns`, and may have others. `size` is the image's, upright or as stored."""
         targets: dict[str, Target] = {name: Plain(cell) for name, cell in cells.items()}
         if image:
@@ -79,14 +81,14 @@ class Schema:
         for name in self.labels:
             targets[name] = Plain(_labels(cells[name]))
         for name, declared in self.targets.items():
-            with naming(name):
+            with in_column(name):
                 targets[name] = _target(name, declared, cells, targets, size, decoding)
-        row = Row(self, image, targets, [name for name in targets if name != image and name not in cells])
+        row = DeclaredSample(self, image, targets, [name for name in targets if name != image and name not in cells])
         row.check()
         return row
 
 
-class Row(Sample):
+class DeclaredSample(Sample):
     """A sample that is a dict by column."""
 
     def __init__(self, schema: Schema, image: str | None, targets: dict[str, Target], split_flags: list[str]) -> None:
@@ -215,9 +217,9 @@ def _target(
 ) -> Target:
     cell = cells[name]
     if isinstance(declared, type):
-        return Custom(cell if isinstance(cell, declared) else declared(cell))
+        return CustomTarget(cell if isinstance(cell, declared) else declared(cell))
     if isinstance(declared, Mask | ExtraImage):
-        return Twin(cell) if getattr(declared, "colour", False) else Planes(cell, declared, decoding, size)
+        return PairedImage(cell) if getattr(declared, "colour", False) else Planes(cell, declared, decoding, size)
     target: BoxSet | PointSet
     if isinstance(declared, Boxes):
         format = box_format(declared.format)

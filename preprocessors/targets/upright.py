@@ -8,9 +8,9 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.geometry import Flip
 from preprocessors.ops.matrices import stretching
 from preprocessors.targets.base import Move, Size
-from preprocessors.targets.rasters import Twin
-from preprocessors.targets.rules import AppliedStep, Custom, find_rule
-from preprocessors.targets.sample import Sample, naming
+from preprocessors.targets.rasters import PairedImage
+from preprocessors.targets.rules import AppliedStep, CustomTarget, find_rule
+from preprocessors.targets.sample import Sample, in_column
 
 
 def stand_upright(sample: Sample, header: Header, exif: bool | None, stated: Size | None = None) -> None:
@@ -22,7 +22,7 @@ def stand_upright(sample: Sample, header: Header, exif: bool | None, stated: Siz
     upright = stored[::-1] if STEPS[orientation][2] else stored
     if stated and stated not in (stored, upright):
         raise BadImage("It is annotated as {}×{}, and the image is {}×{}. Make them agree.".format(*stated, *upright))
-    placed = [target for target in sample.followers.values() if not isinstance(target, Twin)]
+    placed = [target for target in sample.followers.values() if not isinstance(target, PairedImage)]
     if orientation != 1 and placed:
         sizes = [stated, *(target.stated_size for target in placed)]
         said = next((tuple(size) for size in sizes if size), None) if stored != upright else None
@@ -42,13 +42,13 @@ def _turn(sample: Sample, orientation: int) -> None:
     size, axes = sample.size, [axis for axis in (0, 1) if STEPS[orientation][axis]]
     sizes, flipped = np.array([size]), np.array([STEPS[orientation][:2]])
     for name, target in sample.followers.items():
-        with naming(name):
-            if isinstance(target, Custom):
+        with in_column(name):
+            if isinstance(target, CustomTarget):
                 matrix = stretching(1 - 2 * flipped, sizes * flipped)[0, [1, 0, 2]]
                 if (function := find_rule(target.kind, None, True)) is None:
                     raise BadImage("it has to be turned upright, and has no rule for a matrix. Pass exif=False.")
                 target.assign(function(target.content, AppliedStep("EXIF", None, {}, size, size[::-1], matrix)))
-            elif not isinstance(target, Twin):
+            elif not isinstance(target, PairedImage):
                 for axis in axes:
                     target.follow([target], Move.of(Flip(axis, 1.0), sizes, np.ones((1, 1), np.int64)))
                 target.transpose(size)

@@ -29,10 +29,12 @@ from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.tracking import hooks, records
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move
-from preprocessors.targets.rasters import Unmade
+from preprocessors.targets.rasters import PendingRaster
 from preprocessors.targets.sample import follow, sanitize
 
-Render = Callable[[list[Unmade], bool], list[BadRow]]  # has the kernels do what rasters owe; True for the final results
+Render = Callable[
+    [list[PendingRaster], bool], list[BadRow]
+]  # has the kernels do what rasters owe; True for the final results
 
 
 @dataclass(slots=True)
@@ -245,7 +247,7 @@ class Following:
             hooks.call_hook(self._hook, self.trails[row].sample, step, settle)
 
     def _settle_one(self, row: int, size: tuple[int, int], name: str) -> None:
-        if bad := self.render([Unmade(row, name, self.trails[row].sample.targets[name], size)], False):
+        if bad := self.render([PendingRaster(row, name, self.trails[row].sample.targets[name], size)], False):
             raise BadImage(bad[0].cause)
 
     def _alive(self, rows: list[int]) -> list[int]:

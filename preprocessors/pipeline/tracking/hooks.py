@@ -15,8 +15,8 @@ from preprocessors.ops.lower import Call
 from preprocessors.ops.registered import Operation
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move, Plain, Size
-from preprocessors.targets.rasters import Planes, Raster, Twin
-from preprocessors.targets.rules import Custom, find_rule
+from preprocessors.targets.rasters import PairedImage, Planes, Raster
+from preprocessors.targets.rules import CustomTarget, find_rule
 
 CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
 _FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
@@ -57,7 +57,7 @@ def apply_rules(sample: Sample, step: AppliedStep, settle: Settle, inverse: bool
     """After a step that moved pixels, for the targets that did not follow it themselves."""
     registered, changed = isinstance(step.transform, Operation), {}
     for name, target in sample.followers.items():
-        if isinstance(target, Custom) or (registered and (inverse or not isinstance(target, Twin))):
+        if isinstance(target, CustomTarget) or (registered and (inverse or not isinstance(target, PairedImage))):
             function = find_rule(target.kind, step.transform, step.matrix is not None, inverse)
             if function is None:
                 rule = f"@rule({target.kind.__name__}, ...{', inverse=True' * inverse})"

@@ -24,8 +24,8 @@ from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, Sample, Schema, nesting
 from preprocessors.targets.base import Move, Size, Target
 from preprocessors.targets.coordinates import UNIT, Coordinates, floats
-from preprocessors.targets.rasters import Planes, Twin, Unmade
-from preprocessors.targets.sample import naming
+from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes
+from preprocessors.targets.sample import in_column
 from preprocessors.targets.schema import implied
 
 _HEAT_MAP, _MASK = ExtraImage(interpolation="bilinear"), Mask(instances=False, fill=0)
@@ -113,14 +113,14 @@ def _read(prediction: Any, targets: Mapping[str, Any] | None, size: Size, padded
             "and heat maps in tv_tensors.Image."
         )
     for name, target in sample.followers.items():
-        if isinstance(target, Twin):
+        if isinstance(target, PairedImage):
             target = Planes(target.content, _HEAT_MAP, decoding, padded)
         elif isinstance(target, Planes) and isinstance(role := target.role, ExtraImage):
             target.role = replace(role, interpolation=role.interpolation or "bilinear")
         elif isinstance(target, Coordinates):
             target.coords = floats(target.coords)
         sample.followers[name] = sample.targets[name] = target
-        with naming(name):
+        with in_column(name):
             _put_on_image(target, size, padded)
     if _rasters(sample):
         sample.followers[_SEEN] = sample.targets[_SEEN] = Planes(torch.ones(size, dtype=torch.bool), _MASK, decoding)
@@ -203,7 +203,7 @@ def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], 
 
 
 def _settle(execution: Execution, row: int, sample: Sample, size: Size, name: str) -> None:
-    _make(execution, [Unmade(row, name, sample.targets[name], size)])
+    _make(execution, [PendingRaster(row, name, sample.targets[name], size)])
 
 
 def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
@@ -244,6 +244,6 @@ def _rasters(sample: Sample) -> list[str]:
     return [name for name, target in sample.followers.items() if isinstance(target, Planes)]
 
 
-def _make(execution: Execution, rasters: list[Unmade]) -> None:
+def _make(execution: Execution, rasters: list[PendingRaster]) -> None:
     if bad := render(execution, rasters, False):
         raise ValueError(f"{execution.name(bad[0].position)} cannot be restored: {bad[0].cause}")

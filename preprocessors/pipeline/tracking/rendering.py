@@ -24,20 +24,20 @@ from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.rows.groups import Group, in_order
 from preprocessors.pipeline.rows.samples import gather
 from preprocessors.targets import ExtraImage, Mask
-from preprocessors.targets.rasters import Planes, Raster, Twin, Unmade
-from preprocessors.targets.sample import naming
+from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes, Raster
+from preprocessors.targets.sample import in_column
 
 _NARROWABLE = (torch.int16, torch.int32, torch.int64)
 
 
-class _Carrier(NamedTuple):
+class _KernelFormat(NamedTuple):
     """How planes go through kernels, which read only uint8 and float32."""
 
     dtype: torch.dtype  # of the result
     way: str  # "byte" for values that fit one, "bytes" for each value's bytes as channels, or "float"
 
     @classmethod
-    def of(cls, planes: torch.Tensor, dtype: torch.dtype, exact: bool, fills: list[float]) -> "_Carrier":
+    def of(cls, planes: torch.Tensor, dtype: torch.dtype, exact: bool, fills: list[float]) -> "_KernelFormat":
         fits = planes.dtype == torch.uint8 or (exact and planes.dtype == torch.bool)
         if exact and planes.dtype in _NARROWABLE and planes.is_cpu and planes.numel():
             least, most = planes.aminmax()
@@ -67,23 +67,23 @@ class _Carrier(NamedTuple):
         return torch.tensor([value], dtype=torch.float64).to(self.dtype).view(torch.uint8).tolist()
 
 
-def render(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
+def render(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
     """Afterwards each raster owes nothing and is not the caller's own. With `final`, it is on the device."""
     bad = _render_planes(execution, [item for item in items if isinstance(item.target, Planes)], final)
-    twins: dict[Hashable, list[Unmade]] = defaultdict(list)
+    twins: dict[Hashable, list[PendingRaster]] = defaultdict(list)
     for item in items:
-        if isinstance(item.target, Twin):
+        if isinstance(item.target, PairedImage):
             twins[item.name, _ops(item.target)].append(item)
     return bad + [row for alike in twins.values() for row in _render_twins(execution, alike, final)]
 
 
-def _render_planes(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
+def _render_planes(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
     bad, opened = [], {}
 
     def decode(number: int, _: int) -> None:
         item = items[number]
         try:
-            with naming(item.name):
+            with in_column(item.name):
                 opened[number] = item.target.planes(item.first_size)
                 _check_size(opened[number].shape[-2:], item)
         except BadImage as error:
@@ -92,17 +92,17 @@ def _render_planes(execution: Execution, items: list[Unmade], final: bool) -> li
 
     assert isinstance(execution.cpu, OnCpu)
     execution.cpu.threads.share(decode, len(items), 1)
-    batches: dict[Any, list[tuple[Unmade, torch.Tensor]]] = defaultdict(list)
+    batches: dict[Any, list[tuple[PendingRaster, torch.Tensor]]] = defaultdict(list)
     for number, planes in sorted(opened.items()):
         item = items[number]
         target, dtype = item.target, item.target.dtype or planes.dtype
         if not planes.numel():
             target.assign(planes.new_zeros(*planes.shape[:-2], *item.size, dtype=dtype))
-        elif not target.owed:
+        elif not target.pending:
             target.assign(planes.to(dtype, copy=target.is_borrowed))
         else:
             ops = _ops(target)
-            carrier = _Carrier.of(planes, dtype, _is_exact(target.role), [_fill(op, target.role) for op in ops])
+            carrier = _KernelFormat.of(planes, dtype, _is_exact(target.role), [_fill(op, target.role) for op in ops])
             batches[item.name, ops, target.role, carrier, planes.device].append((item, planes))
     for (_, ops, role, carrier, _), members in batches.items():
         clips = [carrier.load(planes.reshape(-1, *planes.shape[-2:])) for _, planes in members]
@@ -118,7 +118,7 @@ def _render_planes(execution: Execution, items: list[Unmade], final: bool) -> li
     return bad
 
 
-def _render_twins(execution: Execution, items: list[Unmade], final: bool) -> list[BadRow]:
+def _render_twins(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
     """They have one name and owe the same ops."""
     by_row = {item.row: item for item in items}
     groups, unread = gather([item.target.content for item in items], execution.decoding, None, True)
@@ -127,16 +127,16 @@ def _render_twins(execution: Execution, items: list[Unmade], final: bool) -> lis
     ]
     sources = []
     for group in groups:
-        sound = []
+        valid = []
         for position, (number, size) in enumerate(zip(group.rows, group.sizes(execution.decoding), strict=True)):
             try:
-                with naming(items[number].name):
+                with in_column(items[number].name):
                     _check_size(size.tolist(), items[number])
-                sound.append(position)
+                valid.append(position)
             except BadImage as error:
                 bad.append(BadRow(items[number].row, str(error)))
-        if sound:
-            group = execution.opened(group.take(np.array(sound)), True)
+        if valid:
+            group = execution.opened(group.take(np.array(valid)), True)
             sources.append(Group(np.array([items[number].row for number in group.rows]), group.images, group.form))
     run, look_up = _run(_ops(items[0].target)), _looking_up(items)
 
@@ -162,13 +162,13 @@ def _render_twins(execution: Execution, items: list[Unmade], final: bool) -> lis
     ]
 
 
-def _check_size(size: Any, item: Unmade) -> None:
+def _check_size(size: Any, item: PendingRaster) -> None:
     if tuple(size) != item.first_size:
         raise BadImage("it is {}×{}, and the image is {}×{}. Make them agree.".format(*size, *item.first_size))
 
 
 def _ops(target: Raster) -> tuple[Op, ...]:
-    return tuple(owed.op for owed in target.owed)
+    return tuple(owed.op for owed in target.pending)
 
 
 @functools.lru_cache(maxsize=256)
@@ -178,8 +178,8 @@ def _run(ops: tuple[Op, ...]) -> Run:
     return Run(tuple(Node(op, number, step) for number, op in enumerate(ops)), copies=True)
 
 
-def _looking_up(items: list[Unmade]) -> Any:
-    owed = {item.row: item.target.owed for item in items}
+def _looking_up(items: list[PendingRaster]) -> Any:
+    owed = {item.row: item.target.pending for item in items}
     return lambda op, salt, rows, sizes: np.array([owed[row][salt].params for row in rows.tolist()])
 
 
@@ -196,7 +196,7 @@ def _fill(op: Op, role: Mask | ExtraImage) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _variant(op: Op, role: Mask | ExtraImage, carrier: _Carrier) -> Op:
+def _variant(op: Op, role: Mask | ExtraImage, carrier: _KernelFormat) -> Op:
     """`op`, with the filter and fill for this role."""
     if isinstance(op, Pad | Warp):
         op = replace(op, fills=ByType.of(carrier.fill(_fill(op, role))))

@@ -22,7 +22,7 @@ from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.pictures import shrunk_size, to_image_cell, to_png, unwrap
 from preprocessors.targets import Boxes, ExtraImage, KeyPoints, Mask, Sample, Schema
 from preprocessors.targets.base import Size
-from preprocessors.targets.sample import naming
+from preprocessors.targets.sample import in_column
 from preprocessors.targets.upright import stand_upright
 
 STATED_SIZE = "tvprep.size"  # in a row: the height and width that its annotations give for the image
@@ -46,7 +46,7 @@ def to_target_cells(
     stand_upright(Sample(None, None, {}), header, options.exif, stated)  # Nothing is drawn at a size that is wrong.
     given = {}
     for name in schema.columns:
-        with naming(name):
+        with in_column(name):
             given[name] = _opened(row[name], stated, decoding, _is_raster(schema.targets.get(name)))
     sample = schema.read(given, None, header[:2], decoding)
     stand_upright(sample, header, options.exif, stated)
@@ -58,7 +58,7 @@ def to_target_cells(
     cells = {}
     for name, value in sample.results().items():
         declared = schema.targets.get(name)
-        with naming(name):
+        with in_column(name):
             if isinstance(declared, Mask):
                 cells[name] = to_cell(encode_mask(_planes(value)))
             elif isinstance(declared, ExtraImage) and declared.colour:
