@@ -31,12 +31,24 @@ def staying(targets: Any) -> frozenset[str] | None:
 def check_none_is_tied(cells: Mapping[str, Any], size: Size, decoding: codecs.Decoding) -> None:
     """`cells` are the undeclared values beside an image of this size."""
     for name, cell in cells.items():
-        if {size, size[::-1]}.intersection(_sizes(cell, decoding)):  # it may be in the image's stored frame
+        sizes = [sorted(each) for each in _sizes(cell, decoding)]  # it may be in the image's stored frame
+        if sorted(size) in sizes:
             raise ValueError(
                 f"{name!r} has the size of the image, {size[0]}×{size[1]}, and would not follow it. Declare it, as in "
                 f"targets={{{name!r}: Mask()}} or ExtraImage(), or wrap it in a tv_tensor. If it is to stay as it is, "
                 f"pass targets={{}} or targets={{{name!r}: None}}."
             )
+        if any(_shrinks_to(each, sorted(size)) for each in sizes):
+            raise ValueError(
+                f"{name!r} has the proportions of the image, {size[0]}×{size[1]}, at a larger size, and would not "
+                f"follow it. If max_side shrank the image without it, pack again with targets={{{name!r}: Mask()}} or "
+                f"ExtraImage(). If it is to stay as it is, pass targets={{}} or targets={{{name!r}: None}}."
+            )
+
+
+def _shrinks_to(large: list[int], small: list[int]) -> bool:
+    """As under `max_side`, with which release 0.2.0 left undeclared masks at full size. The shorter side is first."""
+    return len(large) == 2 and large[1] > small[1] and round(large[0] * (small[1] / large[1])) == small[0]
 
 
 def _sizes(cell: Any, decoding: codecs.Decoding) -> list[Any]:

@@ -248,3 +248,11 @@ def test_a_row_without_an_image_is_a_bad_row(tmp_path):
 def test_a_sources_own_row_id_is_kept(tmp_path):
     (batch,) = Loader(pack([{"image": picture(0), "row_id": "x7", "source_row_id": 3}], tmp_path), batch_size=1)
     assert (batch["source_source_row_id"], batch["source_row_id"].item(), batch["row_id"].item()) == (["x7"], 3, 0)
+
+
+def test_a_mask_that_max_side_left_at_full_size_is_not_left_behind_by_a_flip(tmp_path):
+    packed = pack([{"image": picture(0), "mask": MASK}], tmp_path, max_side=15, targets={})  # as 0.2.0 did by default
+    with pytest.raises(ValueError, match=r"'mask' has the proportions of the image.* pack again"):
+        list(Loader(packed, v2.RandomHorizontalFlip(1), batch_size=1))
+    (batch,) = Loader(packed, v2.RandomHorizontalFlip(1), batch_size=1, targets={"mask": None})
+    np.testing.assert_array_equal(batch["mask"][0], MASK)
