@@ -1,6 +1,7 @@
 """List the images in a folder, and number its classes as torchvision's ImageFolder does."""
 
 import os
+import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -20,11 +21,14 @@ from preprocessors.storage.folder_layout import refuse_doubtful_classes, top
 from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME
 
 _PHOTOS = {"avif", "heic", "heif", "hif", "jxl", "tga"}  # which may have no decoder here
+_ONCE_ROWS = {"avif", "tga"}  # Release 0.2.0 numbered these even so. Leaving one out would renumber the later rows.
 # What usually lies beside images. Any other file that is left out gets a warning.
 _COMPANIONS = frozenset(
     "arrow cache csv db ini ipynb json jsonl log md py sh toml tsv txt xml xmp yaml yml".split()  # noqa: SIM905
 )
 _JUNK_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+# A file that begins so is a row even if the rest is damaged.
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0", re.DOTALL)
 _SHORT_SIGNATURES = {"BMP", "DIB", "PPM", "TIFF"}  # which other files begin with too
 _HEADER_BYTES = 1 << 26  # A TIFF may have its header at the end.
 _MOST_WAYS = 1000  # to one folder. With two links at each level, the ways double at each.
@@ -117,6 +121,8 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
 
 def _holds_image(file: Any, name: str) -> bool:
     start = file.read(16)
+    if _SIGNATURE.match(start):
+        return True
     found = formats.format_of(start)
     if found not in _SHORT_SIGNATURES:
         return found is not None
@@ -201,6 +207,7 @@ def _is_junk_folder(name: str) -> bool:
 def _keep_images(tree: Tree, is_image: Callable[[str], bool], root: str) -> Tree:
     """Files with an image's extension, and those with an unknown one that begin as an image does."""
     images: Tree = {}
+    hidden: list[str] = []
     unknown: list[str] = []
     unreadable: list[str] = []
     suffixes = formats.suffixes()
@@ -209,19 +216,24 @@ def _keep_images(tree: Tree, is_image: Callable[[str], bool], root: str) -> Tree
         others: list[str] = []
         for name in sorted(names):
             extension = name.rpartition(".")[2].lower()
-            if extension in suffixes and not name.startswith("._"):  # macOS keeps a file's metadata in "._name"
+            if name[0] == ".":
+                if extension in suffixes and not name.startswith("._"):  # macOS keeps a file's metadata in "._name"
+                    hidden.append(os.path.join(folder, name))
+            elif extension in suffixes:
                 kept.append(name)
-            elif extension not in _COMPANIONS and name[0] != ".":
+            elif extension not in _COMPANIONS:
                 (kept if is_image(os.path.join(folder, name)) else others).append(name)
         converted = {os.path.splitext(name)[0] for name in kept} if others else set()
         for name in others:
-            is_lost = _suffix(name) in _PHOTOS and os.path.splitext(name)[0] not in converted
+            is_converted = os.path.splitext(name)[0] in converted and _suffix(name) not in _ONCE_ROWS
+            is_lost = _suffix(name) in _PHOTOS and not is_converted
             (unreadable if is_lost else unknown).append(os.path.join(folder, name))
     if unreadable:
         raise ValueError(
-            f"{root} has pictures that cannot be decoded here: {some(unreadable)}. Convert them, or move them away. "
+            f"{root} has pictures that cannot be decoded here: {some(unreadable)}. Convert them, and move them away. "
             "For HEIC, `pip install pillow-heif` is enough."
         )
+    _warn(hidden, f"in {root} are hidden, and are left out. Rename them without the leading dot to use them")
     _warn(unknown, f"in {root} are in no known image format, and are left out. Convert any that are pictures")
     return images
 

@@ -65,9 +65,9 @@ def test_whatever_is_decoded_is_listed_and_the_reverse(tmp_path, format):
 
 
 def test_files_that_only_begin_like_images_are_not_rows(tmp_path):
-    make(make(tmp_path, "cars", data=b"BMW and other makes, in a list"), "a.jpg", "a.tga")
+    make(make(tmp_path, "cars", data=b"BMW and other makes, in a list"), "a.jpg", "a.jxl")
     Image.new("RGB", (2, 2)).save(tmp_path / "b.nef", "TIFF")
-    with pytest.warns(UserWarning, match="no known image format.*'a.tga', 'b.nef', 'cars'"):
+    with pytest.warns(UserWarning, match="no known image format.*'a.jxl', 'b.nef', 'cars'"):
         assert list_folder(tmp_path).relative_paths() == ["a.jpg"]
 
 
@@ -101,9 +101,17 @@ def test_a_picture_that_cannot_be_decoded_stops_the_listing(tmp_path):
         list_folder(tmp_path)
 
 
-def test_a_hidden_image_is_a_row_as_in_image_folder(tmp_path):
-    make(tmp_path, "a/1.jpg", "a/.2.jpg")
-    assert list_folder(tmp_path).paths.to_pylist() == [path for path, _ in ImageFolder(str(tmp_path)).samples]
+def test_a_hidden_image_is_no_row(tmp_path):
+    make(tmp_path, "a/1.jpg", "a/.2.jpg", "a/._1.jpg")
+    with pytest.warns(UserWarning, match=r"are hidden.*: 'a/\.2\.jpg'\.$"):
+        assert list_folder(tmp_path).relative_paths() == ["a/1.jpg"]
+
+
+def test_what_the_first_release_numbered_is_never_just_left_out(tmp_path):
+    make(tmp_path, "a.dat", data=b"BM" + bytes(20))
+    assert list_folder(tmp_path).relative_paths() == ["a.dat"]
+    with pytest.raises(ValueError, match=r"cannot be decoded here: 'b\.tga'"):
+        list_folder(make(tmp_path, "b.png", "b.tga"))
 
 
 @pytest.mark.parametrize(
