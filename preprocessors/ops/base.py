@@ -9,10 +9,12 @@ import numpy as np
 import PIL.Image
 import torch
 from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 from preprocessors.errors import BadRow, RowsRefused
 from preprocessors.ops.rng import RowRng
+
+LONGEST_SIDE = 2**23  # kernels hold positions in float32
+LARGEST_FACTOR = 10**6  # the CPU's colour kernel clamps as int32, which is faster
 
 
 class Kind(Enum):
@@ -43,6 +45,10 @@ class Op:
 
     random: ClassVar[bool] = False
     needs: ClassVar[type | None] = None  # a kind of target without which it makes no sense
+    # A name for each column that `draw` gives, or one name for the list of them all.
+    # Users store these and the op's class name, so neither may change.
+    param_names: ClassVar[tuple[str, ...] | str] = ()
+    param_limits: ClassVar[tuple[float, float]] = -np.inf, np.inf
 
     @property
     def moves(self) -> bool:
@@ -56,6 +62,28 @@ class Op:
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         """One row of parameters for each image."""
         return sizes[:, :0]
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        """Which rows of parameters, from outside `draw`, are safe for the kernels, which check nothing."""
+        return within(params, *self.param_limits)
+
+    def named(self, params: list[Any]) -> dict[str, Any]:
+        """One row of parameters as users see and store it."""
+        names = self.param_names
+        return {names: params} if isinstance(names, str) else dict(zip(names, params, strict=False))
+
+    def unnamed(self, values: Any, like: np.ndarray) -> np.ndarray | None:
+        """The row of parameters behind `values`, or None unless it has the length and kind of number of `like`."""
+        names = self.named(like.tolist())
+        if not isinstance(values, dict) or values.keys() != names.keys():
+            return None
+        try:
+            row = np.array([values[name] for name in names], np.float64).ravel()
+        except (TypeError, ValueError, OverflowError):
+            return None
+        if row.shape != like.shape or not (np.abs(row) <= 2**53).all() or (row.astype(like.dtype) != row).any():
+            return None
+        return row.astype(like.dtype)
 
     def for_frames(self, params: np.ndarray, frames: np.ndarray) -> np.ndarray:
         """The parameters of a clip's frames, from the clip's own, which stand once for each frame."""
@@ -114,9 +142,9 @@ class ByType:
         return entries.get(key, entries.get("others", default))
 
 
-def fills_of(transform: Any) -> ByType:
-    """v2 keeps `fill` only to show it, and works from `_fill`."""
-    return ByType.of(transform._fill if isinstance(transform, v2.Transform) else transform.fill)
+def within(values: np.ndarray, least: Any, most: Any) -> np.ndarray:
+    """The rows of `values` that lie wholly in the range."""
+    return np.all((least <= values) & (values <= most), axis=1)
 
 
 def refuse(mask: np.ndarray, sizes: np.ndarray, cause: Callable[[str], str]) -> None:
@@ -124,8 +152,3 @@ def refuse(mask: np.ndarray, sizes: np.ndarray, cause: Callable[[str], str]) -> 
     if mask.any():
         rows = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1)).tolist()
         raise RowsRefused([BadRow(row, cause("{}×{}".format(*sizes[row]))) for row in rows])
-
-
-def pair(size: Any) -> tuple[int, int]:
-    """torchvision's size argument as (height, width)."""
-    return (int(size[0]), int(size[-1])) if hasattr(size, "__len__") else (int(size), int(size))

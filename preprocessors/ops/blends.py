@@ -10,15 +10,14 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
-from preprocessors.ops.base import Form, Op
+from preprocessors.ops.base import LARGEST_FACTOR, Form, Op
 from preprocessors.ops.convert import Broadcast
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import AnyOf, Value
+from preprocessors.ops.values import Value, need_within
 
 GREY_WEIGHTS = 0.2989, 0.587, 0.114
 TO_BYTE = 255.999  # torchvision truncates this multiple of a float to get a uint8
-_LARGEST_FACTOR = 10**6  # the CPU kernel clamps as int32, which is faster
 
 
 class Adjustment(IntEnum):
@@ -39,7 +38,7 @@ _ADJUST = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_
 class Blend(PixelOp):
     """Adjustments of a grey or RGB image, one after another. Contrast comes at most once."""
 
-    kernel: ClassVar[str] = "blend"
+    kernel = "blend"
     by_pillow: bool = field(default=False, kw_only=True)  # for a PIL image with alpha, which only Pillow takes
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
@@ -68,15 +67,14 @@ class Blend(PixelOp):
 
 @dataclass(frozen=True)
 class Adjust(Blend):
-    """Parameter: the factor."""
-
-    random: ClassVar[bool] = True
+    param_names = ("factor",)
+    param_limits = 0.0, float(LARGEST_FACTOR)
+    random = True
     adjustment: ClassVar[Adjustment]
     factor: Value
 
     def __post_init__(self) -> None:
-        least, most = (-0.5, 0.5) if self.adjustment is Adjustment.HUE else (0, _LARGEST_FACTOR)
-        need_within(self.factor, least, most, f"A {self.adjustment.name.lower()} factor")
+        need_within(self.factor, *self.param_limits, f"A {self.adjustment.name.lower()} factor")
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return self.factor.at(rng.uniform(1))
@@ -105,13 +103,15 @@ class Saturation(Adjust):
 @dataclass(frozen=True)
 class Hue(Adjust):
     adjustment = Adjustment.HUE
+    param_limits = -0.5, 0.5
 
 
 @dataclass(frozen=True)
 class Jitter(Blend):
     """Every part, in any order. Parameters: for each turn, the `Adjustment` and its factor."""
 
-    random: ClassVar[bool] = True
+    random = True
+    param_names = "turns"
     parts: tuple[Adjust, ...]
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
@@ -120,6 +120,14 @@ class Jitter(Blend):
         for i, part in enumerate(self.parts):
             turns[:, i, 0], turns[:, i, 1] = part.adjustment.value, part.factor.at(rolls[:, i])
         return self._arranged(turns, rolls[:, count:]).reshape(len(sizes), -1)
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        adjustments, factors = np.moveaxis(self.turns(params), 2, 0)
+        valid = adjustments == Adjustment.NOTHING
+        for part in (Brightness, Contrast, Saturation, Hue):
+            least, most = part.param_limits
+            valid |= (adjustments == part.adjustment) & (least <= factors) & (factors <= most)
+        return valid.all(axis=1) & ((adjustments == Adjustment.CONTRAST).sum(axis=1) <= 1)
 
     def _arranged(self, turns: np.ndarray, rolls: np.ndarray) -> np.ndarray:
         """There is a roll for each part, and one more."""
@@ -160,12 +168,6 @@ class Grey(Blend):
 def need_grey_or_rgb(form: Form) -> None:
     if form.channels not in (1, 3):
         raise BadImage(f"it has {form.channels} channels, not 1 or 3. Convert the image, or set mode= or layout=.")
-
-
-def need_within(value: Value, least: float, most: float, name: str) -> None:
-    for end in value.values if isinstance(value, AnyOf) else (value.low, value.high):
-        if not (least <= end <= most and abs(end) < np.inf):
-            raise ValueError(f"{name} must be finite and from {least} to {most}, not {end}.")
 
 
 def _picked(turns: np.ndarray, order: np.ndarray) -> np.ndarray:

@@ -1,14 +1,12 @@
-"""Transforms that change targets and no pixel."""
+"""Ops that change targets and no pixel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Op
-from preprocessors.ops.lower import lowers
 
 
 @dataclass(frozen=True)
@@ -62,33 +60,3 @@ def box_format(name: Any) -> tv_tensors.BoundingBoxFormat:
     if (key := str(getattr(name, "name", name)).upper()) not in formats:
         raise ValueError(f"There is no box format {name!r}. Choose from {', '.join(formats)}.")
     return formats[key]
-
-
-@lowers(v2.SanitizeBoundingBoxes)
-def _sanitize_boxes(transform: Any) -> tuple[Op, ...]:
-    return (SanitizeBoxes(transform._labels_getter, transform.min_size, transform.min_area),)
-
-
-@lowers(v2.SanitizeKeyPoints)
-def _sanitize_points(transform: Any) -> tuple[Op, ...]:
-    return (SanitizePoints(transform._labels_getter),)
-
-
-@lowers(v2.ClampBoundingBoxes)
-def _clamp_boxes(transform: Any) -> tuple[Op, ...]:
-    return (ClampBoxes(transform.clamping_mode),)
-
-
-@lowers(v2.ClampKeyPoints)
-def _clamp_points(transform: Any) -> tuple[Op, ...]:
-    return (ClampPoints(),)
-
-
-@lowers(v2.SetClampingMode)
-def _set_clamping(transform: Any) -> tuple[Op, ...]:
-    return (SetClamping(transform.clamping_mode),)
-
-
-@lowers(v2.ConvertBoundingBoxFormat)
-def _convert_boxes(transform: Any) -> tuple[Op, ...]:
-    return (ConvertBoxes(box_format(transform.format)),)

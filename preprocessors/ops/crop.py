@@ -1,19 +1,13 @@
-"""CenterCrop, RandomCrop and RandomResizedCrop."""
+"""The ways to choose a box from an image's size."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 from preprocessors.jit import brief_kernel
-from preprocessors.ops.base import Op, pair, refuse
+from preprocessors.ops.base import refuse
 from preprocessors.ops.geometry import Crop
-from preprocessors.ops.lower import lowers
-from preprocessors.ops.pad import PadToFit, margins_of, pad
-from preprocessors.ops.resize import resize, sampling
 from preprocessors.ops.rng import RowRng
 
 _TRIES = 10
@@ -31,7 +25,7 @@ class CropCenter(Crop):
 
 @dataclass(frozen=True)
 class CropAnywhere(Crop):
-    random: ClassVar[bool] = True
+    random = True
     size: tuple[int, int]
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
@@ -53,7 +47,7 @@ class CropAnywhere(Crop):
 class CropArea(Crop):
     """A box of random area and aspect ratio."""
 
-    random: ClassVar[bool] = True
+    random = True
     scale: tuple[float, float]
     ratio: tuple[float, float]
 
@@ -84,44 +78,3 @@ def _draw_areas(boxes: np.ndarray, rolls: np.ndarray, least: float, most: float,
                 w = max(round(height * max(narrow, wide)), 1)
             top, left = (height - h) // 2, (width - w) // 2
         boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3] = top, left, h, w
-
-
-def crop_area(transform: Any) -> CropArea:
-    (least, most), (narrow, wide) = map(float, transform.scale), map(float, transform.ratio)
-    if not (min(least, most) >= 0 and min(narrow, wide) > 0 and math.isfinite(least + most + narrow + wide)):
-        raise ValueError(f"A random crop needs a positive scale and ratio: {transform!r}.")
-    return CropArea((least, most), (narrow, wide))
-
-
-def center_crop(size: Any) -> tuple[PadToFit, CropCenter]:
-    return PadToFit(_crop_size(size)), CropCenter(_crop_size(size))
-
-
-def _crop_size(size: Any) -> tuple[int, int]:
-    sides = pair(size)
-    if min(sides) < 1:
-        raise ValueError(f"A crop needs a positive size, not {size}.")
-    return sides
-
-
-@lowers(v1.CenterCrop, v2.CenterCrop)
-def _center_crop(transform: Any) -> tuple[Op, ...]:
-    return center_crop(transform.size)
-
-
-@lowers(v1.RandomCrop, v2.RandomCrop)
-def _random_crop(transform: Any) -> tuple[Op, ...]:
-    size = _crop_size(transform.size)
-    padding: Any = transform.padding or 0
-    at_least = size if transform.pad_if_needed else None
-    if type(transform) is v2.RandomCrop and hasattr(padding, "__len__") and len(padding) == 4:
-        padding = [padding[i] for i in (0, 2, 1, 3)]  # v2 keeps left, right, top, bottom
-    if type(transform) is v1.RandomCrop and transform.padding_mode in ("reflect", "symmetric"):
-        # v1 pads twice, so its second mirror sees the first.
-        return *pad(transform, margins_of(padding)), *pad(transform, margins_of(0), at_least), CropAnywhere(size)
-    return *pad(transform, margins_of(padding), at_least), CropAnywhere(size)
-
-
-@lowers(v1.RandomResizedCrop, v2.RandomResizedCrop)
-def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
-    return crop_area(transform), resize(pair(transform.size), None, filters_masks=False, **sampling(transform))

@@ -1,34 +1,32 @@
 """ElasticTransform."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
-from preprocessors.ops.base import Op, refuse
+from preprocessors.ops.base import refuse, within
 from preprocessors.ops.filters import gaussian_taps
-from preprocessors.ops.lower import lowers
 from preprocessors.ops.matrices import identities
-from preprocessors.ops.normals import draw_keys, hashes
+from preprocessors.ops.normals import KEY_LIMITS, KEY_NAMES, draw_keys, hashes
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.warp import Warp, warping
+from preprocessors.ops.warp import Warp
 
 
 @dataclass(frozen=True)
 class Elastic(Warp):
-    """Move each pixel by smoothed noise. Parameters: the key of the noise (two numbers).
+    """Move each pixel by smoothed noise.
 
     The noise is `hashes` as int32 over 2**31: a plane for x, then one for y.
     """
 
-    kernel: ClassVar[str] = "elastic"
-    in_pil: ClassVar[bool] = False
+    kernel = "elastic"
+    in_pil = False
+    param_names = KEY_NAMES
     alpha: tuple[float, ...]  # for x and y
     sigma: tuple[float, ...]
 
@@ -36,6 +34,9 @@ class Elastic(Warp):
     def radii(self) -> list[int]:
         """Of the square filter for each plane. Both sigmas shape both filters."""
         return [int(8 * sigma + 1) // 2 if sigma > 0 else 0 for sigma in self.sigma]
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return within(params, *KEY_LIMITS)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return identities(len(sizes))
@@ -74,11 +75,3 @@ def field_planes(work: Work) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         sigmas = np.array([op.sigma[::-1] if radius else [1]])
         taps[:, plane, :, : radius + 2] = gaussian_taps(sigmas, (radius, radius), torch.float32)
     return views, gains.ravel(), taps.reshape(len(views), 2, -1)
-
-
-@lowers(v1.ElasticTransform, v2.ElasticTransform)
-def _elastic(transform: Any) -> tuple[Op, ...]:
-    alpha, sigma = (tuple(map(float, setting)) for setting in (transform.alpha, transform.sigma))
-    if min(sigma) <= 0 < max(sigma):
-        raise ValueError(f"ElasticTransform smooths along both axes or neither, so sigma cannot be {sigma}.")
-    return (Elastic(alpha, sigma, **warping(transform)._asdict()),)

@@ -3,19 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.containers import maybe
-from preprocessors.ops.lower import NotNative, lowers
-from preprocessors.ops.normals import draw_keys, normals
+from preprocessors.ops.base import Form, Kind, Op, within
+from preprocessors.ops.normals import KEY_NAMES, draw_keys, normals
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
@@ -33,12 +29,13 @@ class Paint(IntEnum):
 class Erase(PixelOp):
     """Paint over a box with a share `scale` of the area, and a height over width in `ratio`.
 
-    Parameters: top, left, height, width (all 0 where no box fitted), and the key of its noise (two numbers).
+    Where no such box fits, the box is all 0.
     """
 
-    kernel: ClassVar[str] = "erase"
-    in_place: ClassVar[bool] = True
-    random: ClassVar[bool] = True
+    kernel = "erase"
+    in_place = True
+    random = True
+    param_names = "top", "left", "height", "width", *KEY_NAMES
     scale: tuple[float, float]
     ratio: tuple[float, float]
     paint: Paint = Paint.VALUE
@@ -66,6 +63,10 @@ class Erase(PixelOp):
         boxes = np.concatenate([np.floor(rolls[:, :2] * (sizes - sides + 1)), sides], axis=1)
         return np.concatenate([boxes * fits[rows, first, None], draw_keys(rng)], axis=1).astype(np.int64)
 
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        corners, sides = params[:, :2], params[:, 2:4]
+        return within(sides, 0, sizes) & within(corners, 0, sizes - sides)
+
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         top, left, height, width, *key = map(int, params)
         if self.paint is Paint.VALUE:
@@ -73,14 +74,3 @@ class Erase(PixelOp):
         else:
             paint = normals(key, (image.shape[-3], *((height, width) if self.paint is Paint.PIXEL_NOISE else (1, 1))))
         return F.erase(image, top, left, height, width, paint.to(image.device))
-
-
-@lowers(v1.RandomErasing, v2.RandomErasing)
-def _random_erasing(transform: Any) -> tuple[Op, ...]:
-    scale, ratio = ((float(ends[0]), float(ends[1])) for ends in (transform.scale, transform.ratio))
-    if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1] < math.inf):
-        raise NotNative("its scale or ratio is not a range of positive numbers")
-    erase = Erase(scale, ratio, takes_pil=type(transform) is v2.RandomErasing)
-    if transform.value is None or isinstance(transform.value, str):
-        return maybe(transform.p, replace(erase, paint=Paint.PIXEL_NOISE))
-    return maybe(transform.p, replace(erase, value=tuple(map(float, np.ravel(transform.value)))))

@@ -1,22 +1,19 @@
 """GaussianBlur and RandomAdjustSharpness."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
-from preprocessors.ops.base import Form, Op, refuse
-from preprocessors.ops.containers import maybe
-from preprocessors.ops.lower import lowers
+from preprocessors.ops.base import LARGEST_FACTOR, Form, Op, refuse
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import AnyOf, Between, Value
+from preprocessors.ops.values import Value
 
 # The share of a filter's weight that may be left out: a 64th of a level, or float32's last bit.
 _NEGLIGIBLE = {torch.uint8: 2.0**-14, torch.float32: 2.0**-24}
@@ -24,10 +21,12 @@ _NEGLIGIBLE = {torch.uint8: 2.0**-14, torch.float32: 2.0**-24}
 
 @dataclass(frozen=True)
 class Blur(PixelOp):
-    """A Gaussian that reaches `radii` pixels down and across, with mirrored edges. Parameter: sigma."""
+    """A Gaussian that reaches `radii` pixels down and across, with mirrored edges."""
 
-    kernel: ClassVar[str] = "blur"
-    random: ClassVar[bool] = True
+    param_names = ("sigma",)
+    param_limits = math.ulp(0), math.inf
+    kernel = "blur"
+    random = True
     radii: tuple[int, int]
     sigma: Value
 
@@ -57,15 +56,17 @@ def gaussian_taps(sigmas: np.ndarray, radii: tuple[int, int], dtype: torch.dtype
 
 @dataclass(frozen=True)
 class Sharpness(PixelOp):
-    """Move away from a 3×3 smoothing by `factor`, which is the parameter: 0 smooths and 1 changes nothing."""
+    """Move away from a 3×3 smoothing by `factor`: 0 smooths and 1 changes nothing."""
 
-    kernel: ClassVar[str] = "sharpen"
-    random: ClassVar[bool] = True
+    param_names = ("factor",)
+    param_limits = 0, LARGEST_FACTOR
+    kernel = "sharpen"
+    random = True
     factor: Value
     by_pillow: bool = False  # for a PIL image with alpha, which only Pillow takes
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
-        least = min(self.factor.values if isinstance(self.factor, AnyOf) else (self.factor.low, self.factor.high))
+        least = min(self.factor.extremes)
         if not least >= 0:
             raise ValueError(f"the sharpness factor must be at least 0, not {least}.")
         if has_alpha(form):
@@ -84,16 +85,3 @@ class Sharpness(PixelOp):
 
     def runs_on(self, form: Form) -> bool:
         return not self.by_pillow and super().runs_on(form)
-
-
-@lowers(v1.GaussianBlur, v2.GaussianBlur)
-def _gaussian_blur(transform: Any) -> tuple[Op, ...]:
-    (width, height), (low, high) = transform.kernel_size, transform.sigma
-    if min(width, height) < 1 or not width % 2 == height % 2 == 1 or not 0 < low <= high:
-        raise ValueError(f"GaussianBlur needs an odd, positive kernel_size and a positive sigma: {transform}")
-    return (Blur((int(height) // 2, int(width) // 2), Between(float(low), float(high))),)
-
-
-@lowers(v1.RandomAdjustSharpness, v2.RandomAdjustSharpness)
-def _adjust_sharpness(transform: Any) -> tuple[Op, ...]:
-    return maybe(transform.p, Sharpness(AnyOf((float(transform.sharpness_factor),))))

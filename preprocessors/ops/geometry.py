@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.alpha import has_alpha, in_pillow
-from preprocessors.ops.base import ByType, Form, Kind, Motion, Op
+from preprocessors.ops.base import LONGEST_SIDE, ByType, Form, Kind, Motion, Op, within
 from preprocessors.ops.matrices import stretching
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
@@ -32,6 +32,14 @@ class Filter(IntEnum):
     BICUBIC = 3
 
 
+FILTERS_BY_MODE: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
+    **{member.name.lower().replace("_", "-"): member for member in Filter},
+    0: Filter.NEAREST,
+    2: Filter.BILINEAR,
+    3: Filter.BICUBIC,
+}
+
+
 class Border(IntEnum):
     CONSTANT = 0
     EDGE = 1
@@ -47,7 +55,13 @@ class Geometry(Motion):
 
 @dataclass(frozen=True)
 class Crop(Geometry):
-    """Parameters: top, left, height and width of a box inside the image."""
+    """Keep a box that lies inside the image."""
+
+    param_names = "top", "left", "height", "width"
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        corners, sides = params[:, :2], params[:, 2:]
+        return within(sides, 1, sizes) & within(corners, 0, sizes - sides)
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return params[:, 2:]
@@ -64,9 +78,9 @@ class Crop(Geometry):
 
 @dataclass(frozen=True)
 class Flip(Geometry):
-    """Parameter: 1 where the image is flipped."""
-
-    random: ClassVar[bool] = True
+    param_names = ("flipped",)
+    param_limits = 0, 1
+    random = True
     axis: int  # 0 reverses the rows, 1 the columns
     p: float
 
@@ -91,25 +105,31 @@ class Flip(Geometry):
 
 @dataclass(frozen=True, kw_only=True)
 class Pad(Geometry):
-    """Parameters: the pixels added at the top, left, bottom and right."""
-
+    param_names = "pad_top", "pad_left", "pad_bottom", "pad_right"
+    param_limits = 0, LONGEST_SIDE
     border: Border = Border.CONSTANT
     fills: ByType = ByType(())  # noqa: RUF009  (immutable)
     fill: tuple[float, ...] = ()  # for each channel, once the form is known
     repeats: bool = False  # whether a mirrored border may be wider than the image, as in PIL
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        fill = np.atleast_1d(np.asarray(self.fills.get(form.kind) or 0, np.float64))
-        if len(fill) not in (1, form.channels):
-            raise BadImage(f"it has {form.channels} channels and the fill has {len(fill)}. Make them agree.")
+        fill = fill_for(form, self.fills.get(form.kind) or 0)
         if not form.dtype.is_floating_point:
             fill = np.trunc(fill)
         if form.dtype == torch.uint8 and self.border is Border.CONSTANT and not 0 <= fill.min() <= fill.max() <= 255:
             if form.kind is not Kind.PIL:
                 raise ValueError(f"the fill {fill.tolist()} does not fit uint8. Use 0 to 255, or convert first.")
             fill = fill.clip(0, 255)
-        fill = np.broadcast_to(fill, form.channels)
         return replace(self, fill=tuple(fill.tolist()), repeats=form.kind is Kind.PIL), form
+
+    @property
+    def mirrors_once(self) -> bool:
+        return self.border >= Border.REFLECT and not self.repeats
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        if self.mirrors_once:
+            return within(params, 0, np.tile(sizes - (self.border is Border.REFLECT), 2))
+        return super().allows(sizes, params)
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return sizes + params[:, :2] + params[:, 2:]
@@ -131,8 +151,8 @@ class Pad(Geometry):
 
 @dataclass(frozen=True, kw_only=True)
 class Resample(Geometry):
-    """Parameters: the new height and width."""
-
+    param_names = "new_height", "new_width"
+    param_limits = 1, LONGEST_SIDE
     filter: Filter
     antialias: bool
     filters_masks: bool = True  # whether torchvision passes nearest-exact on to masks
@@ -194,6 +214,14 @@ class ResampleByAlpha(PixelOp, Resample):
             return in_pillow(self.plain.reference, image, params)
         weighed = self.plain.reference(torch.cat([image[:-1] * image[-1:], image[-1:]]), params)
         return torch.cat([(weighed[:-1] / weighed[-1:]).where(weighed[-1:] > 0, 0), weighed[-1:]])
+
+
+def fill_for(form: Form, setting: Any) -> np.ndarray:
+    """A fill for each channel, from one or several."""
+    fill = np.atleast_1d(np.asarray(setting, np.float64))
+    if len(fill) not in (1, form.channels):
+        raise BadImage(f"it has {form.channels} channels and the fill has {len(fill)}. Make them agree.")
+    return np.broadcast_to(fill, form.channels)
 
 
 def _pillow_starts_vertically(sizes: np.ndarray, new_sizes: np.ndarray) -> np.ndarray:

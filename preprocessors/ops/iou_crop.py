@@ -1,16 +1,12 @@
 """RandomIoUCrop, the one draw that looks at the boxes."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 from preprocessors.jit import brief_kernel, helper
-from preprocessors.ops.base import Op
 from preprocessors.ops.geometry import Crop
-from preprocessors.ops.lower import NotNative, lowers
 from preprocessors.ops.rng import RowRng, roll
 
 _ROUNDS = 1000  # torchvision never gives up, and hangs where no crop can do and no option is 1
@@ -20,7 +16,7 @@ _ROUNDS = 1000  # torchvision never gives up, and hangs where no crop can do and
 class CropByOverlap(Crop):
     """A box that holds a box's centre and overlaps it enough, or else the whole image."""
 
-    random: ClassVar[bool] = True
+    random = True
     needs = tv_tensors.BoundingBoxes
     scale: tuple[float, float]
     ratio: tuple[float, float]
@@ -80,12 +76,3 @@ def _best_overlap(boxes: np.ndarray, left: int, top: int, right: int, bottom: in
             shared = (min(x1, right) - max(x0, left)) * (min(y1, bottom) - max(y0, top))
             best = max(best, shared / ((x1 - x0) * (y1 - y0) + (right - left) * (bottom - top) - shared))
     return best
-
-
-@lowers(v2.RandomIoUCrop)
-def _random_iou_crop(transform: Any) -> tuple[Op, ...]:
-    scale = float(transform.min_scale), float(transform.max_scale)
-    if not (min(scale) >= 0 and max(scale) <= 1 and len(transform.options)):
-        raise NotNative("its crops may reach past the image")
-    ratio = float(transform.min_aspect_ratio), float(transform.max_aspect_ratio)
-    return (CropByOverlap(scale, ratio, tuple(map(float, transform.options)), int(transform.trials)),)

@@ -2,28 +2,27 @@
 
 import io
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import simplejpeg
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Op, refuse
-from preprocessors.ops.lower import lowers
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
 
 
 @dataclass(frozen=True)
 class Recompress(Op):
-    """Parameter: the JPEG quality."""
+    """Through JPEG and back."""
 
-    random: ClassVar[bool] = True
+    param_names = ("quality",)
+    param_limits = 1, 100
+    random = True
     quality: Between
 
     def on(self, form: Form) -> tuple[Op, Form]:
@@ -82,21 +81,3 @@ class Subsample(Op):
         if image.ndim < 4:
             raise ValueError(f"UniformTemporalSubsample needs clips of T×C×H×W, and got {tuple(image.shape)}.")
         return F.uniform_temporal_subsample(image, self.frames)
-
-
-@lowers(v2.JPEG)
-def _jpeg(transform: Any) -> tuple[Op, ...]:
-    qualities = np.ravel(transform.quality).tolist()
-    return (Recompress(Between(qualities[0], qualities[-1] + 1)),)
-
-
-@lowers(v1.LinearTransformation, v2.LinearTransformation)
-def _linear(transform: Any) -> tuple[Op, ...]:
-    tensors = transform.transformation_matrix, transform.mean_vector
-    versions = (0 if tensor.is_inference() else tensor._version for tensor in tensors)
-    return (Linear((*map(id, tensors), *versions), *tensors),)
-
-
-@lowers(v2.UniformTemporalSubsample)
-def _subsample(transform: Any) -> tuple[Op, ...]:
-    return (Subsample(transform.num_samples),)

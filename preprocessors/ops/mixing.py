@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
-from preprocessors.ops.lower import lowers
 from preprocessors.ops.rng import RowRng
 
 _ROW_BY_ROW_BYTES = 1 << 16  # from here on, a second copy of the batch costs more than a loop
@@ -20,11 +17,12 @@ class Mix(Op):
     """Takes the batch as a whole, through `mix`. So does any choice that holds it."""
 
     random = True
+    param_names = ("seed",)
+    param_limits = 0, 2**53
     alpha: float
     classes: int | None
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        """A seed for `mix`."""
         return (rng.uniform(1) * 2**53).astype(np.int64)
 
     def mix(self, batch: torch.Tensor, labels: torch.Tensor, seed: int) -> torch.Tensor:
@@ -75,8 +73,3 @@ class CutMix(Mix):
         patches = batch[..., spans[0], spans[1]]
         patches.copy_(patches.roll(1, 0))
         return 1 - math.prod(patches.shape[-2:]) / math.prod(batch.shape[-2:])
-
-
-@lowers(v2.MixUp, v2.CutMix)
-def _mix(transform: Any) -> tuple[Op, ...]:
-    return ((MixUp if type(transform) is v2.MixUp else CutMix)(transform.alpha, transform.num_classes),)

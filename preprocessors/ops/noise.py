@@ -2,25 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from torchvision.transforms import v2
 
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.lower import lowers
-from preprocessors.ops.normals import draw_keys, normals
+from preprocessors.ops.normals import KEY_LIMITS, KEY_NAMES, draw_keys, normals
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 
 
 @dataclass(frozen=True)
 class Noise(PixelOp):
-    """Add noise to every value, on a scale of 0 to 1. Parameters: its key (two numbers), and the frame's number."""
+    """Add noise to every value, on a scale of 0 to 1."""
 
-    kernel: ClassVar[str] = "noise"
-    random: ClassVar[bool] = True
+    param_names = *KEY_NAMES, "frame"
+    param_limits = KEY_LIMITS
+    kernel = "noise"
+    random = True
     mean: float
     sigma: float
     clip: bool
@@ -54,8 +54,3 @@ class Noise(PixelOp):
         else:
             noisy = image + (noise * sigma + mean).int()
         return (noisy.clamp(int(low), int(high)) if self.clip else noisy).to(image.dtype)
-
-
-@lowers(v2.GaussianNoise)
-def _gaussian_noise(transform: Any) -> tuple[Op, ...]:
-    return (Noise(float(transform.mean), float(transform.sigma), bool(transform.clip)),)

@@ -15,6 +15,7 @@ from preprocessors.ops.rng import RowRng
 STRIDE, FIRST_MIX, SECOND_MIX = 0x61C88647, 0x21F0AAAD, 0x735A2D97  # 2**32 / golden ratio squared; Wellons's mixers
 SHIFT = 14  # leaves 9 bits of mantissa: 512 quantiles for each halving of the tail
 ONE, _END = 127 << (23 - SHIFT), (127 + 31) << (23 - SHIFT)  # the leading bits of 1.0 and of 2.0**31
+KEY_NAMES, KEY_LIMITS = ("key_low", "key_high"), (0, 2**31 - 1)
 
 
 def draw_keys(rng: RowRng) -> np.ndarray:

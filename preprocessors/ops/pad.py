@@ -1,17 +1,14 @@
-"""Pad, and the padding that crops ask for."""
+"""The ways to choose margins."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
-from preprocessors.ops.base import Op, fills_of, refuse
-from preprocessors.ops.geometry import Border, Crop, Pad
-from preprocessors.ops.lower import lowers
+from preprocessors.ops.base import refuse
+from preprocessors.ops.geometry import Crop, Pad
 from preprocessors.ops.matrices import stretching
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.values import Between
 
 Margins = tuple[int, ...]  # top, left, bottom, right
 
@@ -27,8 +24,8 @@ class PadBy(Pad):
         margins = np.full((len(sizes), 4), self.margins)
         if self.at_least is not None:
             margins += np.tile(np.maximum(self.at_least - self.sizes_after(sizes, margins), 0), 2)
-        if self.border >= Border.REFLECT and not self.repeats:
-            too_wide = margins > np.tile(sizes - (self.border is Border.REFLECT), 2)
+        if self.mirrors_once:
+            too_wide = ~self.allows(sizes, margins)
             refuse(too_wide, sizes, lambda size: f"at {size} it is too small to mirror that far. Pad by less.")
         return margins
 
@@ -68,25 +65,16 @@ class Trim(Crop):
         return np.concatenate([np.full_like(sizes, self.margins[:2]), left_over], axis=1)
 
 
-def margins_of(padding: Any) -> Margins:
-    """From torchvision's one, two or four values, which start at the left."""
-    values = [int(value) for value in (padding if hasattr(padding, "__len__") else [padding])]
-    if len(values) not in (1, 2, 4):
-        raise ValueError(f"Padding takes 1, 2 or 4 values, not {padding}.")
-    left, top, right, bottom = values * (4 // len(values))
-    return top, left, bottom, right
+@dataclass(frozen=True)
+class ZoomOut(Pad):
+    """With probability `p`, put the image anywhere on a canvas that is `factor` times as large."""
 
+    random = True
+    factor: Between
+    p: float
 
-def pad(transform: Any, margins: Margins, at_least: tuple[int, int] | None = None) -> tuple[Op, ...]:
-    ops: list[Op] = []
-    if min(margins) < 0:
-        ops.append(Trim(tuple(max(-margin, 0) for margin in margins), max(margins) > 0))
-    if max(margins) > 0 or at_least:
-        border, fills = Border[transform.padding_mode.upper()], fills_of(transform)
-        ops.append(PadBy(tuple(max(margin, 0) for margin in margins), at_least, border=border, fills=fills))
-    return tuple(ops)
-
-
-@lowers(v1.Pad, v2.Pad)
-def _pad(transform: Any) -> tuple[Op, ...]:
-    return pad(transform, margins_of(transform.padding))
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        rolls = rng.uniform(4)
+        extra = ((sizes * self.factor.at(rolls[:, :1])).astype(np.int64) - sizes) * (rolls[:, 1:2] < self.p)
+        before = (extra * rolls[:, 2:]).astype(np.int64)
+        return np.concatenate([before, extra - before], axis=1)

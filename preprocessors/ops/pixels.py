@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from preprocessors.ops.base import Form, Op
-from preprocessors.ops.lower import Step
+from preprocessors.ops.base import Form, Op, within
+from preprocessors.ops.steps import Step
 
 Branches = tuple[tuple[Step, ...], ...]
 
@@ -46,8 +46,14 @@ class Work(NamedTuple):
 class Choose(Op):
     """Run some of `branches` on each row. Parameters: the branch for each turn, or -1 for none."""
 
-    random: ClassVar[bool] = True
+    random = True
+    param_names = "branches"
     branches: Branches
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        ordered = np.sort(params, axis=1)
+        repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+        return within(params, -1, len(self.branches) - 1) & ~repeats.any(axis=1)
 
 
 @dataclass(frozen=True)

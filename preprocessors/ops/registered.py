@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -13,8 +13,6 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.ops.base import Op
-from preprocessors.ops.lower import lowers
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 
@@ -93,7 +91,7 @@ class Operation:
 class Registered(PixelOp):
     """Parameters: the values of the user's draw. It runs on the CPU, whatever the pipeline's device."""
 
-    kernel: ClassVar[str] = "registered"
+    kernel = "registered"
     operation: Operation
 
     @property
@@ -158,8 +156,3 @@ def check_signature(function: Function, *positional: str, **named: Any) -> None:
     except TypeError as error:
         name = getattr(function, "__name__", "The function")
         raise TypeError(f"{name}{signature} must take ({', '.join([*positional, *named])}): {error}.") from None
-
-
-@lowers(Operation)
-def _operation(transform: Operation) -> tuple[Op, ...]:
-    return (Registered(transform),)

@@ -1,23 +1,13 @@
-"""Resize."""
+"""The ways to choose a new size."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
-from preprocessors.ops.base import Op, refuse
-from preprocessors.ops.geometry import Filter, Resample
-from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.base import refuse
+from preprocessors.ops.geometry import Resample
 from preprocessors.ops.rng import RowRng
-
-_FILTERS: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
-    **{member.name.lower().replace("_", "-"): member for member in Filter},
-    0: Filter.NEAREST,
-    2: Filter.BILINEAR,
-    3: Filter.BICUBIC,
-}
+from preprocessors.ops.values import AnyOf, Between
 
 
 @dataclass(frozen=True)
@@ -48,34 +38,60 @@ class ResizeSides(Resample):
         return np.where(tall, sides[:, ::-1], sides)
 
 
-def with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True)
+class ResizeKeepRatio(Resample):
+    """Cover `box` where `longest` is 0, and fit inside it where it is 1."""
+
+    box: tuple[int, int]
+    longest: float
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        ratios = sizes / self.box
+        ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
+        return _with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
+
+
+@dataclass(frozen=True)
+class ResizeAtRandom(Resample):
+    """The short side becomes a whole number from `least` up to, but not including, `most`."""
+
+    random = True
+    least: int
+    most: int
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        short = Between(self.least, self.most).at(rng.uniform(1)).astype(np.int64)
+        return short * sizes // sizes.min(axis=1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ScaleShortSide(Resample):
+    random = True
+    short: AnyOf
+    longest: float
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        scales = self.short.at(rng.uniform(1)[:, 0]) / sizes.min(axis=1)
+        return _scaled(sizes, np.minimum(scales, self.longest / sizes.max(axis=1)))
+
+
+@dataclass(frozen=True)
+class ScaleToFit(Resample):
+    """Fit inside `box`, times a random factor."""
+
+    random = True
+    box: tuple[int, int]
+    factor: Between
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return _scaled(sizes, (self.box / sizes).min(axis=1) * self.factor.at(rng.uniform(1)[:, 0]))
+
+
+def _scaled(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return _with_pixels((sizes * scales[:, None]).astype(np.int64), sizes)
+
+
+def _with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`resized`, once the rows that it leaves no pixels are refused."""
     refuse(resized < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
     return resized
-
-
-def sampling(transform: Any) -> dict[str, Any]:
-    """The settings of a `Resample`, from any transform that resizes."""
-    mode = getattr(transform.interpolation, "value", transform.interpolation)
-    if mode not in _FILTERS:
-        raise NotNative(f"no kernel has the interpolation {mode!r}")
-    filter, antialias = _FILTERS[mode], bool(getattr(transform, "antialias", False))
-    # Bilinear cannot overshoot, so there v1's floats stay within a level of v2's bytes.
-    in_floats = filter is Filter.BICUBIC and not isinstance(transform, v2.Transform)
-    return {"filter": filter, "antialias": antialias, "in_floats": in_floats}
-
-
-def resize(size: Any, max_size: int | None, **sampled: Any) -> Resample:
-    sides = [] if size is None else [int(side) for side in (size if hasattr(size, "__len__") else [size])]
-    if min(sides, default=max_size or 0) < 1:
-        raise ValueError(f"Resize needs a positive size, not {size}.")
-    if max_size is not None and sides and (len(sides) == 2 or max_size <= sides[0]):
-        raise ValueError(f"Resize with max_size={max_size} needs one smaller size for the short side, not {size}.")
-    if len(sides) == 2:
-        return ResizeTo((sides[0], sides[1]), **sampled)
-    return ResizeSides(sides[0] if sides else None, max_size, **sampled)
-
-
-@lowers(v1.Resize, v2.Resize)
-def _resize(transform: Any) -> tuple[Op, ...]:
-    return (resize(transform.size, transform.max_size, **sampling(transform)),)

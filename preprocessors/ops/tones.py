@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.blends import need_grey_or_rgb, need_within
+from preprocessors.ops.base import LARGEST_FACTOR, Form, Kind, Op, within
+from preprocessors.ops.blends import need_grey_or_rgb
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import Value
+from preprocessors.ops.values import Value, need_within
 
 
 class Curve(IntEnum):
@@ -29,7 +29,7 @@ class Curve(IntEnum):
 class Tone(PixelOp):
     """A curve that each channel goes through alone."""
 
-    kernel: ClassVar[str] = "tone"
+    kernel = "tone"
     curve: ClassVar[Curve]
 
     def settings(self, params: np.ndarray, form: Form) -> np.ndarray:
@@ -44,9 +44,11 @@ class Tone(PixelOp):
 
 @dataclass(frozen=True)
 class Solarize(Tone):
-    """Parameter: the threshold, as a fraction of the dtype's range."""
+    """The threshold is a fraction of the dtype's range."""
 
-    random: ClassVar[bool] = True
+    param_names = ("threshold",)
+    param_limits = -LARGEST_FACTOR, 1
+    random = True
     curve = Curve.SOLARIZE
     threshold: Value
 
@@ -97,14 +99,16 @@ class Invert(Tone):
 
 @dataclass(frozen=True)
 class Posterize(Tone):
-    """Parameter: how many bits are kept. A value that is not whole is rounded."""
+    """Keep so many bits. A value that is not whole is rounded."""
 
-    random: ClassVar[bool] = True
+    param_names = ("bits",)
+    param_limits = 0, 8
+    random = True
     curve = Curve.POSTERIZE
     bits: Value
 
     def __post_init__(self) -> None:
-        need_within(self.bits, 0, 8, "The number of bits to posterize to")
+        need_within(self.bits, *self.param_limits, "The number of bits to posterize to")
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return self.bits.at(rng.uniform(1)).round().astype(np.int64)
@@ -140,8 +144,9 @@ class Equalize(Tone):
 class PermuteChannels(Tone):
     """Parameters: the source of each channel."""
 
-    random: ClassVar[bool] = True
+    random = True
     curve = Curve.PERMUTE
+    param_names = "channels"
     channels: int = 0  # once the form is known
 
     def on(self, form: Form) -> tuple[Op, Form]:
@@ -150,11 +155,27 @@ class PermuteChannels(Tone):
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return rng.uniform(self.channels).argsort(axis=1)
 
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        return within(params, 0, self.channels - 1)
+
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return params
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.permute_channels(image, [int(channel) for channel in params])
+
+
+@dataclass(frozen=True)
+class AsV1(Op):
+    """Refuse what only v2 takes."""
+
+    needs_uint8: bool = False
+
+    def on(self, form: Form) -> tuple[None, Form]:
+        need_grey_or_rgb(form)
+        if self.needs_uint8 and form.dtype != torch.uint8:
+            raise TypeError(f"it needs uint8 and gets {form.dtype}. Move it before the conversion, or use v2's class.")
+        return None, form
 
 
 def _white(dtype: torch.dtype) -> int:

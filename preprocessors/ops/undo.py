@@ -1,7 +1,7 @@
 """The ops that take predictions back through a step."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torchvision import tv_tensors
@@ -16,8 +16,8 @@ from preprocessors.ops.warp import Warp
 class Project(Warp):
     """Parameters: a matrix from the result to the source, then the new height and width."""
 
-    projective: ClassVar[bool] = True
-    in_pil: ClassVar[bool] = False
+    projective = True
+    in_pil = False
 
     def sizes_after(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         return params[:, 9:].astype(np.int64)

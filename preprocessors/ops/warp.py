@@ -1,4 +1,4 @@
-"""RandomRotation, RandomAffine, RandomPerspective, and the warps of the auto-augment policies."""
+"""Rotations, shears, translations, and affine and perspective warps."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,23 +6,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.errors import BadImage
-from preprocessors.ops.base import ByType, Form, Kind, Motion, Op, fills_of, refuse
-from preprocessors.ops.containers import maybe
-from preprocessors.ops.geometry import Filter
-from preprocessors.ops.lower import NotNative, lowers
+from preprocessors.ops.base import LONGEST_SIDE, ByType, Form, Kind, Motion, Op, refuse, within
+from preprocessors.ops.geometry import Filter, fill_for
 from preprocessors.ops.matrices import corners, identities, mapped, pinned, shearing, spans, turning, unprojecting
 from preprocessors.ops.pixels import PixelOp
-from preprocessors.ops.resize import sampling
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between, Value
 
-FILTERS = (Filter.NEAREST, Filter.BILINEAR)
-_LONGEST_SIDE, _LARGEST_SQUARE = 2**23, 45_000  # kernels hold positions in float32, and number pixels in int32
+WARP_FILTERS = (Filter.NEAREST, Filter.BILINEAR)
+_LARGEST_SQUARE = 45_000  # kernels number pixels in int32
 
 Point = tuple[float, float]  # x and y, from the top-left corner
 
@@ -31,8 +26,8 @@ Point = tuple[float, float]  # x and y, from the top-left corner
 class Warp(PixelOp, Motion):
     """Sample the source where `matrices` say, and fill what lies outside it."""
 
-    random: ClassVar[bool] = True
-    kernel: ClassVar[str] = "warp"
+    random = True
+    kernel = "warp"
     projective: ClassVar[bool] = False
     in_pil: ClassVar[bool] = True  # whether torchvision leaves PIL images to PIL
 
@@ -43,17 +38,15 @@ class Warp(PixelOp, Motion):
     as_pil: bool = False  # whether to pick the source pixels that PIL picks
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        if self.filter not in FILTERS:
+        if self.filter not in WARP_FILTERS:
             raise ValueError(f"warps interpolate by nearest or bilinear, not {self.filter.name.lower()}.")
         is_pil = self.in_pil and form.kind is Kind.PIL and form.dtype == torch.uint8
         op = replace(self, as_pil=is_pil and self.filter is Filter.NEAREST)
         if (setting := self.fills.get(form.kind)) is None:
             return op, form
-        fill = np.atleast_1d(np.asarray(setting, np.float64))
-        if len(fill) not in (1, form.channels):
-            raise BadImage(f"it has {form.channels} channels and the fill has {len(fill)}. Make them agree.")
+        fill = fill_for(form, setting)
         fill = np.trunc(fill).clip(0, 255) if is_pil else fill
-        return replace(op, fill=tuple(np.broadcast_to(fill, form.channels).tolist())), form
+        return replace(op, fill=tuple(fill.tolist())), form
 
     def runs_on(self, form: Form) -> bool:
         fits = form.dtype != torch.uint8 or all(0 <= level <= 255 for level in self.fill or ())
@@ -61,9 +54,15 @@ class Warp(PixelOp, Motion):
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         if sizes.max(initial=0) > _LARGEST_SQUARE:
-            too_large = (sizes.max(axis=1) > _LONGEST_SIDE) | (sizes.prod(axis=1) > _LARGEST_SQUARE**2)
+            too_large = (sizes.max(axis=1) > LONGEST_SIDE) | (sizes.prod(axis=1) > _LARGEST_SQUARE**2)
             refuse(too_large, sizes, lambda size: f"at {size} it is too large to warp. Resize or crop it first.")
         return self._roll(sizes, rng)
+
+    def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            scales = np.abs(np.linalg.det(self.matrices(sizes, params)))
+        longest = 2 * sizes.max(axis=1, keepdims=True) + 2
+        return (scales > 1e-12) & (scales < 1e12) & within(self.sizes_after(sizes, params), 1, longest)
 
     def matrices(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
         """(N, 3, 3), from points of the result to points of the source, as `ops.matrices` describes."""
@@ -93,8 +92,9 @@ class Warp(PixelOp, Motion):
 
 @dataclass(frozen=True)
 class Rotate(Warp):
-    """Parameters: degrees anticlockwise, and with `expand` the new height and width."""
+    """In degrees anticlockwise. Only with `expand` is the new size among the parameters."""
 
+    param_names = "angle", "new_height", "new_width"
     angle: Value
     expand: bool = False
     center: Point | None = None
@@ -142,8 +142,9 @@ class Rotate(Warp):
 
 @dataclass(frozen=True)
 class Shear(Warp):
-    """About the top-left corner, along x for axis 1 and y for axis 0. Parameter: the slope."""
+    """About the top-left corner, along x for axis 1 and y for axis 0."""
 
+    param_names = ("slope",)
     axis: int
     slope: Value
 
@@ -160,8 +161,9 @@ class Shear(Warp):
 
 @dataclass(frozen=True)
 class Translate(Warp):
-    """Along x for axis 1 and y for axis 0. Parameter: whole pixels."""
+    """By whole pixels, along x for axis 1 and y for axis 0."""
 
+    param_names = ("shift",)
     axis: int
     amount: Value
     relative: bool  # whether the amount is a share of that side, or pixels
@@ -181,8 +183,9 @@ class Translate(Warp):
 
 @dataclass(frozen=True)
 class Affine(Warp):
-    """Parameters: degrees clockwise, whole pixels along x and y, the scale, and degrees of shear along x and y."""
+    """The angle is in degrees clockwise, the shifts in whole pixels, and the shears in degrees."""
 
+    param_names = "angle", "shift_x", "shift_y", "scale", "shear_x", "shear_y"
     ranges: tuple[Between, ...]  # of each parameter, with shifts as shares of the side
     center: Point | None
 
@@ -208,7 +211,8 @@ class Affine(Warp):
 class Perspective(Warp):
     """Parameters: x and y of the pixels to which the corners move, clockwise from the top left."""
 
-    projective: ClassVar[bool] = True
+    projective = True
+    param_names = "corners"
     distortion: float
 
     def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
@@ -240,39 +244,3 @@ class Warping(NamedTuple):
 
     filter: Filter
     fills: ByType
-
-
-def warping(transform: Any) -> Warping:
-    filter = sampling(transform)["filter"]
-    if filter not in FILTERS:
-        raise NotNative(f"no kernel warps with the interpolation {filter.name.lower()!r}")
-    return Warping(filter, fills_of(transform))
-
-
-def _between(low: float, high: float) -> Between:
-    if low > high:
-        raise ValueError(f"A range goes from low to high, not from {low} to {high}.")
-    return Between(float(low), float(high))
-
-
-def _center(transform: Any) -> Point | None:
-    return None if transform.center is None else (float(transform.center[0]), float(transform.center[1]))
-
-
-@lowers(v1.RandomRotation, v2.RandomRotation)
-def _random_rotation(transform: Any) -> tuple[Op, ...]:
-    angle = _between(*transform.degrees)
-    return (Rotate(angle, bool(transform.expand), _center(transform), **warping(transform)._asdict()),)
-
-
-@lowers(v1.RandomAffine, v2.RandomAffine)
-def _random_affine(transform: Any) -> tuple[Op, ...]:
-    shifts = [(-share, share) for share in transform.translate or (0, 0)]
-    shears = [*(transform.shear or ()), 0, 0, 0, 0]
-    ranges = transform.degrees, *shifts, transform.scale or (1, 1), shears[:2], shears[2:4]
-    return (Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)._asdict()),)
-
-
-@lowers(v1.RandomPerspective, v2.RandomPerspective)
-def _random_perspective(transform: Any) -> tuple[Op, ...]:
-    return maybe(transform.p, Perspective(float(transform.distortion_scale), **warping(transform)._asdict()))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +24,10 @@ class WeightedSum(Fan, PixelOp):
     The input's weight is Beta(alpha, alpha), and the branches split the rest by Dirichlet(alpha).
     """
 
-    kernel: ClassVar[str] = "weighted_sum"
-    random: ClassVar[bool] = True
+    kernel = "weighted_sum"
+    random = True
+    param_names = "weights"
+    param_limits = 0, 1
     alpha: float
 
     def on(self, form: Form) -> tuple[Op | None, Form]:

@@ -12,10 +12,10 @@ from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.steps import Call, Native
 from preprocessors.pipeline.backends.buffers import Images
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.planning import high_bit_depth

@@ -10,8 +10,8 @@ import torch
 
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Cleanup
-from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.steps import Call, Native
 from preprocessors.pipeline.planning.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run, needs_host
 from preprocessors.pipeline.planning.plan import TO_PIL, Plan
 from preprocessors.targets.rules import BUILT_IN, obstacle

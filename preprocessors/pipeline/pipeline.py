@@ -10,9 +10,9 @@ import torch
 
 from preprocessors import codecs, files, timing
 from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
+from preprocessors.frontends import lower
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.lower import lower
 from preprocessors.ops.registered import check_signature
 from preprocessors.ops.rng import row_keys
 from preprocessors.pipeline import halves

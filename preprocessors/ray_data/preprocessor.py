@@ -17,7 +17,7 @@ from preprocessors import files
 from preprocessors.codecs import Decoding
 from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
-from preprocessors.ops.lower import Call, Step
+from preprocessors.ops.steps import Call, Step
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations

@@ -8,7 +8,7 @@ from ray.data.preprocessors import TorchVisionPreprocessor as RaysPreprocessor
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.ops.lower import is_patched, lower
+from preprocessors.frontends import is_patched, lower
 from preprocessors.pipeline.planning.plan import TO_PIL, Plan
 from preprocessors.ray_data.chains import members_of
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ray.data import Dataset
 from ray.train import DataConfig
 
-from preprocessors.ops.lower import Call
+from preprocessors.ops.steps import Call
 from preprocessors.ray_data import internals
 from preprocessors.ray_train.origins import Origin
 from preprocessors.ray_train.recipe import Recipe

@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.ops.lower import lower
+from preprocessors.frontends import lower
 from preprocessors.ops.rng import RowRng, row_keys
 from tests.pictures import chw, distinct, noise, train
 

@@ -20,9 +20,10 @@ from torchvision.transforms.v2 import functional as F
 from triton.runtime import interpreter
 
 from preprocessors import BadRowError, Pipeline
-from preprocessors.ops import colour
+from preprocessors.frontends import lower
+from preprocessors.frontends.registry import LOWERINGS
+from preprocessors.ops import tones
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.lower import LOWERINGS, lower
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Between
@@ -272,10 +273,10 @@ class Step(torch.nn.Module):
 def test_ops_take_a_value_for_each_row(device, monkeypatch):
     monkeypatch.setitem(LOWERINGS, Step, lambda step: (step.op,))
     images = IMAGE[:, :9].expand(4, -1, -1, -1)
-    for op in (colour.Solarize(Between(0.1, 0.6)), colour.Posterize(Between(1, 8))):
+    for op in (tones.Solarize(Between(0.1, 0.6)), tones.Posterize(Between(1, 8))):
         assert levels_off(Step(op), images, device) == levels_off(Step(op), images / 255, device) == 0
         assert distinct(by_reference(Step(op), images)) > 1
-    assert torch.equal(by_reference(Step(colour.Solarize(AnyOf((0.4,)))), images), F.solarize(images, 102))
+    assert torch.equal(by_reference(Step(tones.Solarize(AnyOf((0.4,)))), images), F.solarize(images, 102))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import inspect
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.ops.lower import LOWERINGS
+from preprocessors.frontends.registry import LOWERINGS
 
 AS_WRITTEN = {"Lambda", "ToPILImage"}  # the user's own code, and the hand-over to it
 NO_TRANSFORMS = {"AutoAugmentPolicy", "Compose", "InterpolationMode", "Transform"}  # Compose is flattened

@@ -16,10 +16,11 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
+from preprocessors.frontends import lower
+from preprocessors.frontends.registry import lowers
 from preprocessors.gpu import tiles
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Sharpness
-from preprocessors.ops.lower import lower, lowers
 from preprocessors.ops.normals import normals
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between

@@ -20,13 +20,14 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors import BadRowError, Pipeline
 from preprocessors.cpu import elastic, warp
+from preprocessors.frontends import lower
 from preprocessors.ops.base import ByType, Form, Kind
 from preprocessors.ops.elastic import Elastic
 from preprocessors.ops.geometry import Filter
-from preprocessors.ops.lower import Call, lower
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.policies import Augment
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.steps import Call
 from preprocessors.ops.values import AnyOf
 from preprocessors.ops.warp import Rotate, Translate, Warp
 from preprocessors.pipeline.backends.buffers import dense_views

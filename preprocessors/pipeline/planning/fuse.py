@@ -13,11 +13,11 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.convert import Broadcast, Cast, Normalize
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
-from preprocessors.ops.lower import Call, Native
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, PixelOp
 from preprocessors.ops.registered import Registered
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.steps import Call, Native
 
 READABLE = (torch.uint8, torch.float32)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -10,13 +10,13 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from preprocessors.frontends.torchvision.presets import PRESETS
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor
-from preprocessors.ops.lower import Call, Step
-from preprocessors.ops.presets import PRESETS
 from preprocessors.ops.registered import Registered
 from preprocessors.ops.rng import digest
+from preprocessors.ops.steps import Call, Step
 from preprocessors.pipeline.planning.fuse import Chain, Node, Run, nodes_in
 from preprocessors.pipeline.planning.high_bit_depth import Opening
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from preprocessors.ops.lower import Call, is_bare_function
+from preprocessors.frontends import is_bare_function
+from preprocessors.ops.steps import Call
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.rows.groups import Group

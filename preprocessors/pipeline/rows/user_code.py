@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from preprocessors import timing
 from preprocessors.ops.base import Kind
-from preprocessors.ops.lower import Call
+from preprocessors.ops.steps import Call
 
 
 def hand_over(image: torch.Tensor, kind: Kind) -> Any:

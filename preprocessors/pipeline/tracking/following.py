@@ -21,8 +21,8 @@ from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Purify
 from preprocessors.ops.iou_crop import CropByOverlap
-from preprocessors.ops.lower import Call
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.steps import Call
 from preprocessors.pipeline.planning.fuse import Node, Run, specialise
 from preprocessors.pipeline.planning.job import choices
 from preprocessors.pipeline.rows import user_code

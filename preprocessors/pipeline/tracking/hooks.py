@@ -9,10 +9,9 @@ import numpy as np
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors.ops import parameters
 from preprocessors.ops.base import Motion
-from preprocessors.ops.lower import Call
 from preprocessors.ops.registered import Operation
+from preprocessors.ops.steps import Call
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move, Plain, Size
 from preprocessors.targets.rasters import PairedImage, Planes, Raster
@@ -44,7 +43,7 @@ def note(stacks: list[list[OpenStep]], move: Move) -> None:
     matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
     acts = op.acts(move.sizes, move.params).tolist() if isinstance(op, Motion) else [op.moves] * len(stacks)
     for row, (stack, params) in enumerate(zip(stacks, move.params.tolist(), strict=True)):
-        named = parameters.named(op, params)
+        named = op.named(params)
         for step in stack:
             step.params |= named
             if acts[row]:

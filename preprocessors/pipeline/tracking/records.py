@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from preprocessors.errors import BadImage
-from preprocessors.ops import parameters
 from preprocessors.ops.base import Op
 from preprocessors.ops.pixels import Fan
 
@@ -23,7 +22,7 @@ def entry(place: str, op: Op, size: list[int], params: list[Any]) -> Record | No
     """None for an op with nothing to say."""
     if not (params or op.moves or isinstance(op, Fan)):
         return None
-    return {"step": place, **({"size": size} if op.moves else {}), "params": parameters.named(op, params)}
+    return {"step": place, **({"size": size} if op.moves else {}), "params": op.named(params)}
 
 
 def call_entry(name: str) -> Record:
@@ -51,8 +50,8 @@ def restored(step: Record | None, place: str, op: Op, size: np.ndarray, like: np
         return like
     if op.moves and step.get("size") != size.tolist():
         raise BadImage(f"{place} was drawn for an image of {step.get('size')}, not {size.tolist()}. {_SAME_TRANSFORM}")
-    params = parameters.unnamed(op, step.get("params"), like)
-    if params is None or not parameters.allowed(op, size[None], params[None])[0]:
+    params = op.unnamed(step.get("params"), like)
+    if params is None or not op.allows(size[None], params[None])[0]:
         raise BadImage(f"{place} cannot take {step.get('params')} on an image of {size.tolist()}. {_SAME_TRANSFORM}")
     return params
 

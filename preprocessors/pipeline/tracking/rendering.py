@@ -11,11 +11,10 @@ import torch
 from torchvision import tv_tensors
 
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.ops import parameters
 from preprocessors.ops.base import ByType, Form, Kind, Op
 from preprocessors.ops.geometry import Filter, Pad, Resample
-from preprocessors.ops.lower import Native
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.steps import Native
 from preprocessors.ops.warp import Warp
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.execution import Execution
@@ -143,7 +142,7 @@ def _render_twins(execution: Execution, items: list[PendingRaster], final: bool)
     def checked(op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         params = look_up(op, salt, rows, sizes)
         like = op.draw(sizes, RowRng(rows, 0))
-        if params.shape != like.shape or not parameters.allowed(op, sizes, params).all():
+        if params.shape != like.shape or not op.allows(sizes, params).all():
             raise ValueError(
                 f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels."
             )

@@ -1,43 +1,28 @@
 """timm's transforms, where they mean the same as ops of ours. They are known by name, so timm is not imported."""
 
 import math
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from preprocessors.ops.base import ByType, Kind, Op, pair
+from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.torchvision.geometry import center_crop, crop_area
+from preprocessors.frontends.torchvision.resize import pair, sampling_by
+from preprocessors.ops.base import ByType, Kind, Op
 from preprocessors.ops.containers import OneOf, branch, maybe
 from preprocessors.ops.convert import Become, ToUnitTensor
-from preprocessors.ops.crop import center_crop, crop_area
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.geometry import Resample
-from preprocessors.ops.lower import NotNative, lowers
-from preprocessors.ops.resize import ResizeTo, sampling, with_pixels
-from preprocessors.ops.rng import RowRng
+from preprocessors.ops.resize import ResizeKeepRatio, ResizeTo
 
 _MODULE = "timm.data.transforms"
-
-
-@dataclass(frozen=True)
-class ResizeKeepRatio(Resample):
-    """Cover `box` where `longest` is 0, and fit inside it where it is 1."""
-
-    box: tuple[int, int]
-    longest: float
-
-    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        ratios = sizes / self.box
-        ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
-        return with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
 
 
 def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:
     """timm's interpolation may be several, to choose among."""
     modes = transform.interpolation if isinstance(transform.interpolation, tuple | list) else [transform.interpolation]
-    ops = [kind(*settings, **sampling(SimpleNamespace(interpolation=mode, antialias=True))) for mode in modes]
+    ops = [kind(*settings, **sampling_by(mode, antialias=True, is_v2=False)) for mode in modes]
     return ops[0] if len(ops) == 1 else OneOf(tuple(branch("", op) for op in ops), (1.0,) * len(ops))
 
 

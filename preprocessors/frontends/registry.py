@@ -1,19 +1,23 @@
-"""Turn a torchvision transform into a flat tuple of steps."""
+"""Turn a transform into a flat tuple of steps, by what the frontends have registered for its class."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
-import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
+from preprocessors.ops.steps import Call, Native, Step
 
 Lowering = Callable[[Any], tuple[Op, ...]]
+Members = Callable[[Any], Iterable[Any]]
+_Function = TypeVar("_Function")
+
+# By class, or by a class's full name for a library that need not be installed.
 LOWERINGS: dict[type | str, Lowering] = {}
+_SEQUENCES: dict[type | str, Members] = {}
 _HOOKS = {"forward", "transform", "make_params", "get_params", "_augmentation_space"}
 
 
@@ -21,44 +25,14 @@ class NotNative(Exception):
     """Why a transform of a known class has to run as written."""
 
 
-@dataclass(frozen=True)
-class Native:
-    """A transform that we compile."""
-
-    name: str
-    ops: tuple[Op, ...]
-    transform: Any = field(compare=False)
-    batched: bool = False  # whether user code in its branches is called on batches
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """A transform that runs as written."""
-
-    name: str
-    reason: str
-    batched: bool
-    transform: Any
-
-    # A user's own `==` could be slow, missing or true of two different transforms.
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and other.transform is self.transform and other.batched == self.batched
-
-    def __hash__(self) -> int:
-        return id(self.transform)
-
-
-Step = Native | Call
-
-
 def lowers(*classes: type | str) -> Callable[[Lowering], Lowering]:
-    """Register the meaning of these exact classes, or of those with these full names. Subclasses are not covered."""
+    """Register a function that gives the ops of these exact classes. Subclasses are not covered."""
+    return functools.partial(_register, LOWERINGS, classes)
 
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(classes, lowering))
-        return lowering
 
-    return register
+def flattens(*classes: type | str) -> Callable[[Members], Members]:
+    """Register a function that gives the members of these exact classes, which only call them in turn."""
+    return functools.partial(_register, _SEQUENCES, classes)
 
 
 def lower(transform: Any, batched: bool = False) -> tuple[Step, ...]:
@@ -70,6 +44,20 @@ def is_bare_function(transform: Any) -> bool:
     return inspect.isroutine(transform) or type(transform) in (v1.Lambda, v2.Lambda, functools.partial)
 
 
+def is_patched(transform: Any) -> bool:
+    state = transform.__dict__
+    return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
+
+
+def _register(table: dict[type | str, _Function], classes: Iterable[type | str], function: _Function) -> _Function:
+    table.update(dict.fromkeys(classes, function))
+    return function
+
+
+def _look_up(table: dict[type | str, _Function], kind: type) -> _Function | None:
+    return table.get(kind) or table.get(f"{kind.__module__}.{kind.__name__}")
+
+
 def _leaves(transform: Any) -> Iterator[Any]:
     if not callable(transform):
         raise TypeError(f"{transform!r} is not callable. A transform is one callable: put a list in v2.Compose.")
@@ -77,8 +65,8 @@ def _leaves(transform: Any) -> Iterator[Any]:
         raise TypeError(f"{transform.__name__} is a class. Make a transform from it: {transform.__name__}(...).")
     if not getattr(transform, "__dict__", {}).get("is_active", getattr(type(transform), "is_active", True)):
         return
-    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential) and not is_patched(transform):
-        for member in transform if type(transform) is torch.nn.Sequential else transform.transforms:
+    if (members := _look_up(_SEQUENCES, type(transform))) and not is_patched(transform):
+        for member in members(transform):
             yield from _leaves(member)
     else:
         yield transform
@@ -86,7 +74,7 @@ def _leaves(transform: Any) -> Iterator[Any]:
 
 def _step(transform: Any, batched: bool) -> Step:
     name = type(transform).__name__
-    lowering = LOWERINGS.get(type(transform)) or LOWERINGS.get(f"{type(transform).__module__}.{name}")
+    lowering = _look_up(LOWERINGS, type(transform))
     if lowering is None:
         reason = "no kernel covers this class"
         if is_bare_function(transform):
@@ -100,8 +88,3 @@ def _step(transform: Any, batched: bool) -> Step:
         return Native(vars(transform).get("__name__", name), lowering(transform), transform, batched)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
-
-
-def is_patched(transform: Any) -> bool:
-    state = transform.__dict__
-    return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))

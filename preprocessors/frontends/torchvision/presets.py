@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torchvision.transforms import _presets
 
+from preprocessors.frontends.registry import lowers
+from preprocessors.frontends.torchvision.convert import normalize
+from preprocessors.frontends.torchvision.geometry import center_crop
+from preprocessors.frontends.torchvision.resize import resize, sampling
 from preprocessors.ops.base import Op
-from preprocessors.ops.convert import Cast, normalize
-from preprocessors.ops.crop import center_crop
-from preprocessors.ops.lower import lowers
-from preprocessors.ops.resize import resize, sampling
+from preprocessors.ops.convert import Cast
 
 PRESETS = (_presets.ImageClassification, _presets.SemanticSegmentation, _presets.ObjectDetection)
 _TO_FLOAT = Cast(torch.float32, scale=True)

@@ -1,44 +1,17 @@
-"""The transforms that change colours and move no pixel, and the ops that a policy can take from them."""
+"""The transforms that change colours and move no pixel."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.ops.base import Form, Op
-from preprocessors.ops.blends import (
-    Adjust,
-    Brightness,
-    Contrast,
-    Distort,
-    Grey,
-    Hue,
-    Jitter,
-    Saturation,
-    need_grey_or_rgb,
-)
+from preprocessors.frontends.registry import lowers
+from preprocessors.ops.base import Op
+from preprocessors.ops.blends import Adjust, Brightness, Contrast, Distort, Grey, Hue, Jitter, Saturation
 from preprocessors.ops.containers import maybe
-from preprocessors.ops.lower import lowers
-from preprocessors.ops.tones import Autocontrast, Equalize, Invert, PermuteChannels, Posterize, Solarize, SolarizeFrom
+from preprocessors.ops.tones import AsV1, Autocontrast, Equalize, Invert, PermuteChannels, Posterize, SolarizeFrom
 from preprocessors.ops.values import AnyOf, Between
-
-__all__ = ["Autocontrast", "Brightness", "Contrast", "Equalize", "Hue", "Invert", "Posterize", "Saturation", "Solarize"]
-
-
-@dataclass(frozen=True)
-class AsV1(Op):
-    """Refuse what only v2 takes."""
-
-    needs_uint8: bool = False
-
-    def on(self, form: Form) -> tuple[None, Form]:
-        need_grey_or_rgb(form)
-        if self.needs_uint8 and form.dtype != torch.uint8:
-            raise TypeError(f"it needs uint8 and gets {form.dtype}. Move it before the conversion, or use v2's class.")
-        return None, form
 
 
 def _parts(transform: Any) -> tuple[Adjust, ...]:
