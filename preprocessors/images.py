@@ -43,7 +43,6 @@ class Pixels:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
     # Where the views are only parts, int64 (N, 5): each image's full height and width, then its `origins`.
     frames: np.ndarray | None = None
-    resized: bool = False  # whether the views have already been through the first pass's geometry
 
     def __len__(self) -> int:
         return len(self.views)

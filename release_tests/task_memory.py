@@ -25,7 +25,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor
-from preprocessors.ray_data.pieces import PIECE_BYTES
+from preprocessors.ray_data.chunking import CHUNK_BYTES
 from preprocessors.storage import list_folder
 
 MIB = 1 << 20
@@ -38,7 +38,7 @@ def anonymous_bytes(pid: int) -> int:
 
 def only_fill(dataset: ray.data.Dataset) -> ray.data.Dataset:
     """The same output, in pieces of the same size, with no other work."""
-    rows = PIECE_BYTES // (3 * 224 * 224 * 4)
+    rows = CHUNK_BYTES // (3 * 224 * 224 * 4)
 
     def fill(block: pa.Table) -> Iterator[dict[str, np.ndarray]]:
         for start in range(0, len(block), rows):
@@ -83,7 +83,7 @@ def main() -> None:
     peak, block = measure("tvprep", ours, paths)
     rays_peak, rays_block = measure("Filling arrays", only_fill, paths)
     allowed = 1.1 * rays_peak
-    sys.exit(small_peak > 2 * small_block or peak > allowed or block > rays_block + PIECE_BYTES)
+    sys.exit(small_peak > 2 * small_block or peak > allowed or block > rays_block + CHUNK_BYTES)
 
 
 if __name__ == "__main__":

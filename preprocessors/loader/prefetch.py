@@ -6,12 +6,13 @@ from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
 
-from preprocessors.loader.batches import ROW_ID, Batch, BatchMaker, Request
-from preprocessors.loader.crew import Budget, Crew, Receive, Sizes, needs_processes
+from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.edits import Watch
+from preprocessors.loader.pool import Budget, Receive, Sizes, WorkerPool, needs_processes
 from preprocessors.loader.schedule import Schedule, Step
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
+from preprocessors.processing import ROW_ID
 from preprocessors.storage import Source
 
 logger = logging.getLogger("tvprep")
@@ -28,7 +29,7 @@ class Prefetcher:
     """
 
     def __init__(self, maker: BatchMaker, schedule: Schedule, budget: Budget) -> None:
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         self._queue: deque[tuple[Step, Future[Receive]]] = deque()
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._plan: Plan | None = None
@@ -37,9 +38,9 @@ class Prefetcher:
         self._runs_code = False  # ahead of the loop
         self._edits = 0
 
-    def take(self, step: Step) -> Batch:
-        plan = self._maker.pipe.plan()
-        if self._crew and self._crew.is_inherited:
+    def take(self, step: Step) -> Loaded:
+        plan = self._maker.pipeline.plan()
+        if self._pool and self._pool.is_inherited:
             self.stop()
         if edit := "the transform" if plan is not self._plan else self._watch and self._watch.edited():
             self._edits += 1
@@ -58,10 +59,10 @@ class Prefetcher:
         return batch
 
     def stop(self, wait: bool = True) -> None:
-        crew, self._crew = self._crew, None
+        pool, self._pool = self._pool, None
         self._queue.clear()
-        if crew:
-            crew.stop(wait)
+        if pool:
+            pool.stop(wait)
 
     def settle(self) -> None:
         """Wait for the batches that are in the making."""
@@ -72,26 +73,26 @@ class Prefetcher:
 
     def _watching(self, plan: Plan) -> Watch:
         forks = needs_processes(self._maker, plan, self._budget)
-        code = self._maker.pipe.user_code(plan, batched=forks)
+        code = self._maker.pipeline.user_code(plan, batched=forks)
         self._runs_code = bool(code) or plan.registered
         if code and not forks:
             self._sizes = None
         return Watch(code)
 
-    def _first(self, step: Step, plan: Plan, watch: Watch) -> Batch:
-        self._crew = crew = Crew(self._maker, plan, self._budget, None)
+    def _first(self, step: Step, plan: Plan, watch: Watch) -> Loaded:
+        self._pool = pool = WorkerPool(self._maker, plan, self._budget, None)
         source, rows = self._maker.source, self.schedule.batch_size
-        batch = crew.submit(partial(_request, source, self.schedule, step)).result()()
+        batch = pool.submit(partial(_request, source, self.schedule, step)).result()()
         watch.ignore_changes()
         self.stop()
-        crew.load_kernels()
+        pool.load_kernels()
         made = sum(tensor.nbytes for tensor in tensors_in(batch.columns)) * rows // max(1, len(batch.columns[ROW_ID]))
         self._sizes = Sizes(made, source.nbytes * rows // len(source), batch.tiny_files)
         if self._edits <= 1:  # after two in a row, the next batch is likely to be edited too
             self._fill(self._after(step))
         return batch
 
-    def _prefetched(self, step: Step) -> Batch:
+    def _prefetched(self, step: Step) -> Loaded:
         if self._queue and self._queue[0][0] != step:
             while self._queue:
                 self._queue.pop()[1].cancel()
@@ -99,17 +100,17 @@ class Prefetcher:
             self._fill(step)
         receive = self._queue.popleft()[1].result()
         self._fill(self._after(self._queue[-1][0] if self._queue else step))
-        if self._crew and self._runs_code and not step.next():
-            self._crew.load_kernels()
+        if self._pool and self._runs_code and not step.next():
+            self._pool.load_kernels()
         return receive()
 
     def _fill(self, step: Step | None) -> None:
-        if step and self._crew is None:
+        if step and self._pool is None:
             assert self._plan is not None
-            self._crew = Crew(self._maker, self._plan, self._budget, self._sizes)
-        while step and self._crew and len(self._queue) < self._crew.depth:
-            self._queue.append((step, self._crew.submit(partial(_request, self._maker.source, self.schedule, step))))
-            step = self._after(step) if len(self._queue) < self._crew.depth else None
+            self._pool = WorkerPool(self._maker, self._plan, self._budget, self._sizes)
+        while step and self._pool and len(self._queue) < self._pool.depth:
+            self._queue.append((step, self._pool.submit(partial(_request, self._maker.source, self.schedule, step))))
+            step = self._after(step) if len(self._queue) < self._pool.depth else None
 
     def _after(self, step: Step) -> Step | None:
         """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""

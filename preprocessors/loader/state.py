@@ -10,7 +10,7 @@ _MOST_LANES = 1 << 20  # Each takes memory.
 _MOST_SAMPLED_EPOCHS = 1 << 24  # A sampler is run through all those before the saved one.
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     epoch: int
     position: int = 0  # how many of the epoch's rows all ranks together have taken
     # What the order of an epoch that has begun depends on, and could be different in the job that finishes it:
@@ -18,12 +18,12 @@ class Place(NamedTuple):
     sampled: tuple[int, int, str] | None = None  # a rank, and the count and fingerprint of its sampler's rows
 
 
-def save(place: Place, seed: int, dataset: str, order: str) -> dict[str, Any]:
+def save(place: Position, seed: int, dataset: str, order: str) -> dict[str, Any]:
     fields = {name: list(value) if isinstance(value, tuple) else value for name, value in place._asdict().items()}
     return {"version": _VERSION, "dataset": dataset, "order": order, "seed": seed, **fields}
 
 
-def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Place, int]:
+def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Position, int]:
     """The place and the seed, if `state` is of this dataset and order."""
     if not isinstance(state, Mapping) or state.get("version") != _VERSION:
         raise ValueError(f"This is not a state that Loader.state_dict() of this release gives: {state!r:.200}.")
@@ -40,7 +40,7 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Place, 
             "Pass the same shuffle, indices, class_weights and sampler, or use set_epoch() to start an epoch afresh."
         )
     blocks, sampled = state.get("blocks"), state.get("sampled")
-    place = Place(state["epoch"], state["position"], blocks and Blocks(*blocks), sampled and tuple(sampled))
+    place = Position(state["epoch"], state["position"], blocks and Blocks(*blocks), sampled and tuple(sampled))
     return place, state["seed"]
 
 
@@ -65,7 +65,7 @@ def _is_sound(state: Mapping[str, Any]) -> bool:
     )
 
 
-def check_sampled(place: Place, sampled: tuple[int, int, str]) -> None:
+def check_sampled(place: Position, sampled: tuple[int, int, str]) -> None:
     """Refuse to resume among other rows. Of another rank's rows, only the count can be compared."""
     saved = place.sampled
     if saved and (saved[1] != sampled[1] or (saved[0] == sampled[0] and saved != sampled)):

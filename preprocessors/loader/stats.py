@@ -5,7 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from preprocessors import timing
-from preprocessors.loader.batches import ROW_ID, Batch
+from preprocessors.loader.batches import Loaded
+from preprocessors.processing import ROW_ID
 
 
 class Stats:
@@ -23,7 +24,7 @@ class Stats:
         self._using += (now - self._since) * in_a_pass
         self._since = now
 
-    def handed_over(self, batch: Batch) -> None:
+    def handed_over(self, batch: Loaded) -> None:
         now = perf_counter()
         self._waiting += now - self._since
         self._since = now

@@ -14,19 +14,19 @@ from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
-from preprocessors.ops.rng import RowRng
 from preprocessors.ops.steps import Call, Native
 from preprocessors.pipeline.backends.buffers import Images
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.planning import high_bit_depth
+from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.fuse import Chain, Node, Program, Run, needs_host
-from preprocessors.pipeline.planning.job import Draw, Job, choices
+from preprocessors.pipeline.planning.job import Job, choices
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows import clips, generators, user_code
 from preprocessors.pipeline.rows.groups import Group, coalesce, compact, in_order, merge
 from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels, regroup, stack_tuples
-from preprocessors.pipeline.tracking.following import Following, needs_text
+from preprocessors.pipeline.tracking.tracker import TargetTracker, needs_text
 
 _CHUNK_PIXELS = 1 << 24  # of sources at a time, where they are held whole between steps
 _COPY = Run((), copies=True)
@@ -45,7 +45,7 @@ class Backend(Protocol):
 @dataclass
 class Execution:
     plan: Plan
-    keys: np.ndarray
+    draws: Draws
     cpu: OnCpu
     backend: Backend
     decoding: codecs.Decoding
@@ -54,8 +54,7 @@ class Execution:
     report: Callable[[list[BadRow]], None]  # raises, unless bad rows are to be skipped
     labels: torch.Tensor | None = None  # one for each position in the batch; a mixing step replaces them
     kernels: bool = True  # without them, every op is left to torchvision's function
-    following: Following | None = None  # where there are targets, a hook, or parameters to record or replay
-    given: Draw | None = None  # looks parameters up by position in the batch, where they are not to be drawn here
+    tracker: TargetTracker | None = None  # where there are targets, a hook, or parameters to record or replay
 
     def begin(self, sources: list[Group]) -> Callable[[], tuple[np.ndarray, Any]]:
         """`start` now. The result does the rest, and gives the rows that were kept and their results."""
@@ -65,30 +64,35 @@ class Execution:
 
     def start(self, sources: list[Group]) -> list[Group]:
         """Everything before the first step that needs a whole batch."""
+        groups = []
         with self.cpu.holding_whole_images():
-            chunks = self._fronts(sources)
-            return [compact(done) for chunk in chunks for done in self._chain(self.plan.middle, chunk, True)]
+            for source in sources:
+                if source.done is None:
+                    chain, chunks = self.plan.middle, self.fronts([source])
+                else:
+                    chain, chunks = self.plan.cut(source.done)[1], iter([[source]])
+                groups += [compact(group) for chunk in chunks for group in self._chain(chain, chunk, True)]
+        return groups
 
     def finish(self, groups: list[Group]) -> tuple[np.ndarray, Any]:
         groups = self._chain(self.plan.back, groups, True)
-        if self.following:
-            groups = self.dropping(groups, self.following.finish(_rows(groups)))
+        if self.tracker:
+            groups = self.dropping(groups, self.tracker.finish(_rows(groups)))
         return merge(groups, self.backend.device, self.channels_last)
 
-    def replay(self, run: Run, groups: list[Group], given: Draw, on_device: bool) -> list[Group]:
+    def replay(self, run: Run, groups: list[Group], draws: Draws, on_device: bool) -> list[Group]:
         """Take other images through `run`, with parameters that are known."""
-        options = self.keys, self.cpu, self.backend, self.decoding, False, self.name, self.report
-        execution = Execution(self.plan, *options, given=given)
+        execution = replace(self, draws=draws, channels_last=False, kernels=True, tracker=None)
         if not any(isinstance(group.images, Encoded) for group in groups):
-            return execution._run(run, groups, on_device)
+            return execution.run(run, groups, on_device)
         opening = high_bit_depth.opening_of(run)
         parts = (part for group in groups for part in self._with_all_bits(opening, group))
-        return [done for part in parts for done in execution._run(opening, [part], on_device)]
+        return [done for part in parts for done in execution.run(opening, [part], on_device)]
 
     def decoded(self, files: Group) -> list[Group]:
         """For views. High-bit-depth files stay as they are, since each view decides how many bits it keeps."""
         others, high_depth_files = high_bit_depth.split(files, self.decoding)
-        pixels = replace(self, following=None)._run(_COPY, [others] if others else [], False)
+        pixels = replace(self, tracker=None).run(_COPY, [others] if others else [], False)
         return [*pixels, high_depth_files] if high_depth_files else pixels
 
     def opened(self, source: Group, in_a_sample: bool) -> Group:
@@ -112,7 +116,7 @@ class Execution:
             raise torch.OutOfMemoryError(f"{self._too_large(sources)} {error}") from error
 
     def _too_large(self, sources: list[Group]) -> str:
-        sizes = np.zeros((len(self.keys), 2), np.int64)
+        sizes = np.zeros((len(self.draws.keys), 2), np.int64)
         for source in sources:
             if source.form is not None:
                 sizes[source.rows] = source.sizes(self.decoding)
@@ -122,13 +126,13 @@ class Execution:
             f"{self.name(row)}, at {sizes[row, 0]}×{sizes[row, 1]}. Use a smaller batch, or smaller images."
         )
 
-    def _fronts(self, sources: list[Group]) -> Iterator[list[Group]]:
+    def fronts(self, sources: list[Group]) -> Iterator[list[Group]]:
         """The sources after the plan's front, a part at a time."""
         for source in sources:
             if source.form is None:
                 yield self._chain(self.plan.front, [source], False)
                 continue
-            source = self.opened(source, self.following is not None and self.following.has_samples)
+            source = self.opened(source, self.tracker is not None and self.tracker.has_samples)
             for alike in self._with_all_bits(self.plan.opening, source):
                 for part in [alike] if self._is_one_job(alike) else self.chunks(alike):
                     yield self._chain(self.plan.front, [part], False)
@@ -159,19 +163,19 @@ class Execution:
                 break
             if isinstance(part, Call):
                 with self._replayable(part):
-                    groups = self._call_following(part, groups) if self.following else [self._call(part, groups)]
+                    groups = self._call_tracked(part, groups) if self.tracker else [self._call(part, groups)]
             elif isinstance(part, Node) and isinstance(part.op, Mix):
                 groups = self._mix(part, groups)
             elif isinstance(part, Node) and isinstance(part.op, Choose):
                 groups = self._split(part, groups, on_device)
             else:
-                groups = self._run(Run((part,)) if isinstance(part, Node) else part, groups, on_device)
+                groups = self.run(Run((part,)) if isinstance(part, Node) else part, groups, on_device)
         return groups
 
     @contextlib.contextmanager
     def _replayable(self, step: Call | Native) -> Iterator[None]:
         """Around a step that runs as written. Its own draws were not recorded, so a replay must see none."""
-        if not (self.following and self.following.replays):
+        if not (self.tracker and self.tracker.replays):
             yield
             return
         held = generators.held_by([step.transform])
@@ -192,15 +196,15 @@ class Execution:
             batch = user_code.hand_over(batch, groups[0].form.kind)
         return Group(rows, user_code.call_on_batch(step, batch, placed(step.transform, self.backend.device)), None)
 
-    def _call_following(self, step: Call, groups: list[Group]) -> list[Group]:
-        following = self.following
-        assert following is not None
-        if step.batched or not following.has_samples:
+    def _call_tracked(self, step: Call, groups: list[Group]) -> list[Group]:
+        tracker = self.tracker
+        assert tracker is not None
+        if step.batched or not tracker.has_samples:
             done = self._call(step, groups)
-            return self.dropping([done], following.called(step, done.rows, done.images))
-        groups = self.dropping(groups, following.settle(_rows(groups)))
+            return self.dropping([done], tracker.called(step, done.rows, done.images))
+        groups = self.dropping(groups, tracker.settle(_rows(groups)))
         rows, images = in_order(groups, lambda image, kind: user_code.hand_over(image, _in_a_sample(kind)))
-        images, bad = following.call(step, rows, images)
+        images, bad = tracker.call(step, rows, images)
         return self.dropping([Group(rows, images, None)], bad)
 
     def _mix(self, node: Node, groups: list[Group]) -> list[Group]:
@@ -216,31 +220,24 @@ class Execution:
             mixed = node.op.mix(batch, self.labels[rows], int(seeds[0, 0]))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{node.step.name} cannot take the batch: {error}") from None
-        self.labels = mixed.new_zeros(len(self.keys), mixed.shape[1])
+        self.labels = mixed.new_zeros(len(self.draws.keys), mixed.shape[1])
         self.labels[rows] = mixed
         return self._left(node, [Group(rows, batch, groups[0].form)])
 
     def _decide(self, node: Node, groups: list[Group]) -> tuple[list[Group], np.ndarray, np.ndarray]:
         """Draw an op that needs no sizes: the groups and rows that are left, and their parameters."""
         rows = _rows(groups)
-        if self.following:
-            groups = self.dropping(groups, self.following.enter(node, rows))
+        if self.tracker:
+            groups = self.dropping(groups, self.tracker.enter(node, rows))
             rows = _rows(groups)
         sizes = np.zeros((len(rows), 2), np.int64)
-        if self.following or self.given:
-            return groups, rows, self._draw(node.op, node.salt, rows, sizes)
-        return groups, rows, node.op.draw(sizes, node.rng(self.keys[rows]))
-
-    def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        if salt == high_bit_depth.NO_DRAW:
-            return sizes[:, :0]
-        if self.following:
-            return self.following.drawn(salt, rows)
-        return self.given(op, salt, rows, sizes) if self.given else op.draw(sizes, RowRng(self.keys[rows], salt))
+        if self.tracker:
+            return groups, rows, self.draws.of(node.op, node.salt, rows, sizes)
+        return groups, rows, node.op.draw(sizes, node.rng(self.draws.keys[rows]))
 
     def _left(self, node: Node, groups: list[Group]) -> list[Group]:
         """After a node whose end only this class sees."""
-        return self.dropping(groups, self.following.leave(node, _rows(groups))) if self.following else groups
+        return self.dropping(groups, self.tracker.leave(node, _rows(groups))) if self.tracker else groups
 
     def _split(self, node: Node, groups: list[Group], on_device: bool) -> list[Group]:
         """A choice that kernels cannot make alone. It needs no sizes, so it takes whatever user code left."""
@@ -256,7 +253,7 @@ class Execution:
             groups = left + self._chain(node.branches[number], taken, on_device)
         return self._left(node, groups)
 
-    def _run(self, run: Run, groups: list[Group], on_device: bool) -> list[Group]:
+    def run(self, run: Run, groups: list[Group], on_device: bool) -> list[Group]:
         groups = coalesce([part for group in groups for part in ([group] if group.form else regroup(group))])
         return [done for group in groups for done in self._run_group(run, group, on_device)]
 
@@ -268,7 +265,7 @@ class Execution:
         except BadImage as error:
             self.report([BadRow(row, str(error)) for row in group.rows.tolist()])
             return []
-        group = self._followed(run, start, rest, group)
+        group = self._tracked(run, start, rest, group)
         if not len(group.rows):
             return []
         if start and isinstance(start, list):
@@ -282,27 +279,28 @@ class Execution:
             images = [image.clone() for image in group.images] if run.copies else group.images
             group = Group(group.rows, images, group.form if isinstance(start, Node) else form)
             groups = self._by_reference(start, form, group, on_device) if isinstance(start, Node) else [group]
-        return self._run(rest, groups, on_device) if rest else groups
+        return self.run(rest, groups, on_device) if rest else groups
 
-    def _followed(self, run: Run, start: Program | Node, rest: Run | None, group: Group) -> Group:
+    def _tracked(self, run: Run, start: Program | Node, rest: Run | None, group: Group) -> Group:
         """Draw what is about to run, and take the targets through it. Returns the rows that are left."""
-        if self.following is None:
-            if run.needs and not self.given:
+        if self.tracker is None:
+            if run.needs and not self.draws.is_given(run.needs.salt):
                 raise TypeError(needs_text(run.needs))
             return group
         assert group.form is not None
-        (nodes, form), ahead = high_bit_depth.as_written(run, rest, group.form), None
+        nodes, form = high_bit_depth.as_written(run, rest, group.form)
+        ahead = None
         if isinstance(start, Node) and start.branches:  # its branches are followed as they run
             nodes, ahead = nodes[:-1], None if isinstance(start.op, Choose) else start
-        bad = self.following.walk(nodes, form, group.rows, group.sizes(self.decoding))
+        bad = self.tracker.walk(nodes, form, group.rows, group.sizes(self.decoding))
         if ahead:
-            bad += self.following.enter(ahead, np.setdiff1d(group.rows, [row.position for row in bad]))
+            bad += self.tracker.enter(ahead, np.setdiff1d(group.rows, [row.position for row in bad]))
         return next(iter(self.dropping([group], bad)), group.take(group.rows[:0]))
 
     def _run_on_values(self, run: Run, group: Group, on_device: bool) -> list[Group]:
         """Rows that hold something other than one image."""
         if stacks := stack_tuples(group):  # as from FiveCrop: like the frames of a clip, they share their draws
-            return [_as_tuples(done) for done in self._run(run, stacks, on_device)]
+            return [_as_tuples(done) for done in self.run(run, stacks, on_device)]
         values = group.images  # only torchvision knows what to do with the rest
         for step in {id(node.step): node.step for node in run.nodes}.values():
             for row, value in zip(group.rows.tolist(), values, strict=True):
@@ -310,8 +308,8 @@ class Execution:
                     raise TypeError(f"{self.name(row)}: {step.name} received None. Make the step before it return.")
             with self._replayable(step):
                 values = user_code.call_on_rows(step.name, step.transform, values, self.name, group.rows)
-            if self.following:
-                self.following.note_call(step.name, group.rows)
+            if self.tracker:
+                self.tracker.note_call(step.name, group.rows)
         return [Group(group.rows, values, None)]
 
     def _launch(self, program: Program, form: Form, group: Group, backend: Backend, channels_last: bool) -> list[Group]:
@@ -327,11 +325,10 @@ class Execution:
             frames = clips.frame_numbers(group.rows) if of_clips else None
 
             def params(op: Op, salt: int, picked: Any, sizes: np.ndarray) -> np.ndarray:
-                drawn = self._draw(op, salt, group.rows[picked], sizes)
+                drawn = self.draws.of(op, salt, group.rows[picked], sizes)
                 return drawn if frames is None else op.for_frames(drawn, frames[picked])
 
-            resized = isinstance(group.images, Pixels) and group.images.resized
-            return Job(program, forms, sizes, params, in_place, channels_last and not of_clips, resized)
+            return Job(program, forms, sizes, params, in_place, channels_last and not of_clips)
 
         group, job = self._drawn(group, draw)
         if job is None:
@@ -344,7 +341,7 @@ class Execution:
         op = node.op
         if isinstance(op, Choose):
             return self._split(node, [group], on_device)
-        group, params = self._drawn(group, lambda left, sizes: self._draw(op, node.salt, left.rows, sizes))
+        group, params = self._drawn(group, lambda left, sizes: self.draws.of(op, node.salt, left.rows, sizes))
         if params is None:
             return []
         if not isinstance(op, Fan):

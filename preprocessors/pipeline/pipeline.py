@@ -1,5 +1,8 @@
 """The compiled form of a transform."""
 
+import copy
+import dataclasses
+import functools
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -15,11 +18,9 @@ from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.registered import check_signature
 from preprocessors.ops.rng import row_keys
-from preprocessors.pipeline import halves
+from preprocessors.pipeline import split
 from preprocessors.pipeline.arguments import (
     as_labels,
-    check_choice,
-    check_count,
     check_is_batch,
     check_one_each,
     name_row,
@@ -29,6 +30,8 @@ from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.backends.threads import Threads
 from preprocessors.pipeline.execution import Backend, Execution
 from preprocessors.pipeline.explain import explain
+from preprocessors.pipeline.options import Options
+from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows import stored_layout
@@ -36,18 +39,19 @@ from preprocessors.pipeline.rows.collation import collate, unwrapped
 from preprocessors.pipeline.rows.groups import Group
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.seeds import RowCounter, draw_seed
-from preprocessors.pipeline.tracking import along
-from preprocessors.pipeline.tracking.along import Along
-from preprocessors.pipeline.tracking.following import Trail
+from preprocessors.pipeline.tracking import side_inputs
 from preprocessors.pipeline.tracking.hooks import CANVASED, Hook
 from preprocessors.pipeline.tracking.inverse import as_results, restore
-from preprocessors.pipeline.views import split, start_views
+from preprocessors.pipeline.tracking.side_inputs import SideInputs
+from preprocessors.pipeline.tracking.tracker import RowState
+from preprocessors.pipeline.views import executions_of, start_views
 from preprocessors.targets import Declaration, Schema, undeclared
 from preprocessors.targets.nesting import is_sample
 
 logger = logging.getLogger("tvprep")
 
-_NO_EXTRAS = Along()
+_NO_INPUTS = SideInputs()
+_counting = threading.Lock()
 
 
 class Pipeline:
@@ -77,8 +81,7 @@ class Pipeline:
             or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
     """
 
-    _planned: tuple[Any, Plan]  # with the steps that it was made from
-    filesystem: str | None = None  # as `files.root_of` gives it
+    _planned: tuple[Any, Plan] = (), Plan(())  # with the steps that it was made from
     _kernels = True
 
     def __init__(
@@ -91,7 +94,7 @@ class Pipeline:
         seed: int | None = None,
         device: str | torch.device = "cpu",
         decoder: str = "cpu",
-        mode: str = "RGB",
+        mode: str | None = "RGB",
         layout: str | None = None,
         threads: int | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
@@ -102,30 +105,30 @@ class Pipeline:
         on_error: str = "raise",
         callable_layout: str | None = "CHW",
     ) -> None:
-        check_choice("layout", layout, (None, "HWC", "CHW"))
-        check_choice("callable_layout", callable_layout, (None, "HWC", "CHW"))
-        check_choice("on_error", on_error, ("raise", "skip"))
-        check_choice("memory_format", memory_format, (torch.contiguous_format, torch.channels_last))
-        check_choice("device type", torch.device(device).type, ("cpu", "cuda"))
-        check_choice("decoder", decoder, ("cpu", "gpu"))
-        if decoder == "gpu" and torch.device(device).type != "cuda":
-            raise ValueError("decoder='gpu' needs device='cuda'. Pass both, or neither.")
-        check_count("threads", threads)
+        self.options = Options(
+            mode=mode,
+            exif=exif,
+            draft=draft,
+            max_pixels=max_pixels,
+            filesystem=files.root_of(filesystem),
+            layout=layout,
+            callable_layout=callable_layout,
+            on_error=on_error,
+            device=device,
+            decoder=decoder,
+            memory_format=memory_format,
+            threads=threads,
+        )
         if not isinstance(seed, int | np.integer | None):
             raise TypeError(f"seed must be an integer or None, not {seed!r}.")
-        self.transform, self.batch_transform = transform, batch_transform
-        self.seed, self.device, self.layout, self.threads = seed, torch.device(device), layout, threads
-        self.filesystem = files.root_of(filesystem)
-        self.on_error, self.callable_layout, self.decoder = on_error, callable_layout, decoder
-        self.channels_last = memory_format == torch.channels_last
-        self.decoding = codecs.Decoding(mode, True if exif is None else exif, draft, max_pixels)
-        self.targets, self.hook, self.exif = undeclared.moving(targets), hook, exif
-        self.staying = undeclared.staying(targets)
         if hook is not None:
             check_signature(hook, "step", "targets")
+        self.transform, self.batch_transform, self.hook, self.seed = transform, batch_transform, hook, seed
+        self.targets, self.staying = undeclared.moving(targets), undeclared.staying(targets)
         self.skipped = 0
         self.rows = RowCounter()
-        self._start()
+        self.plan()
+        self._backend  # noqa: B018  (raises now if there is no such device)
 
     def __call__(
         self,
@@ -152,7 +155,7 @@ class Pipeline:
         check_one_each("params dict", params, samples)
         read, plan = None, self.plan()
         if isinstance(samples, list) and (self.targets or any(map(is_sample, samples))):
-            samples, read = along.reading_samples(samples, self.targets, plan)
+            samples, read = side_inputs.reading_samples(samples, self.targets, plan)
 
         def name(row: int) -> str:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
@@ -161,10 +164,10 @@ class Pipeline:
         if seed is None:  # forked workers may have generators that are alike
             seed = draw_seed() ^ self.rows.start() if plan.draws else 0
         keys = row_keys(seed, epoch, "image", self.rows.take(len(samples)) if ids is None else ids)
-        others = along.undeclared_in(read, self.staying) if read and self.staying is not None else None
-        extras = Along(read, return_params, params, whole=True, undeclared=others)
-        result = self.run(samples, keys, name, plan, labels=labels, extras=extras)
-        self.note_skipped(result.bad, name)
+        others = side_inputs.undeclared_in(read, self.staying) if read and self.staying is not None else None
+        inputs = SideInputs(read, return_params, params, whole=True, undeclared=others)
+        result = self.run(samples, keys, name, plan, labels=labels, inputs=inputs)
+        self.note_skipped(self.check(result.bad, name))
         images = {name: unwrapped(view) for name, view in result.images.items()} if plan.views else result.images
         results = unwrapped(images) if labels is None else (unwrapped(images), result.labels)
         return (results, result.params) if return_params else results
@@ -192,20 +195,24 @@ class Pipeline:
         check_one_each("params dict", params, predictions)
         if self.plan().views:
             raise ValueError("Each view has an inverse of its own. Use a Pipeline of that view's transform.")
-        execution, _ = self._execution(Execution, self.plan(), np.zeros(len(params), np.int64), name)
+        execution, _ = self._execution(self.plan(), np.zeros(len(params), np.int64), name)
         return restore(execution, list(predictions), params, targets or as_results(self.targets, self.plan()), fill)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for samples like this one, or by default for encoded images."""
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
         if is_sample(sample):
-            (sample,), _ = along.reading_samples([sample], self.targets, plan)
+            (sample,), _ = side_inputs.reading_samples([sample], self.targets, plan)
         if sample is not None and not isinstance(sample, FILES):
-            groups, bad = gather([sample], self.decoding, self.layout, plan.conversion is not None)
+            groups, bad = gather([sample], self.decoding, self.options.layout, plan.conversion is not None)
             if bad:
                 raise BadRowError(f"The sample: {bad[0].cause}")
             form = groups[0].form or form
-        return explain(plan, form, self.device.type == "cuda", self._kinds())
+        return explain(plan, form, self.options.on_gpu, self._kinds())
+
+    @property
+    def decoding(self) -> codecs.Decoding:
+        return self.options.decoding
 
     @property
     def result_device(self) -> torch.device:
@@ -223,19 +230,22 @@ class Pipeline:
         lowered, plan = self._planned
         if steps != lowered:
             plan = Plan.of_views(steps) if isinstance(steps, dict) else Plan(steps)
-            along.check_targets(plan, self._kinds())
+            side_inputs.check_targets(plan, self._kinds())
             self._planned = steps, plan
         return plan
 
-    def with_threads(self, threads: int) -> "Pipeline":
-        """A copy for another process, with the same transform object."""
-        other = object.__new__(type(self))
-        other.__setstate__(self.__getstate__() | {"threads": threads, "skipped": 0})
+    def replace(self, **changes: Any) -> "Pipeline":
+        """A copy with other attributes or options. It has the same transform object, and its own memory and threads."""
+        other = copy.copy(self)
+        attributes = {name: changes.pop(name) for name in changes.keys() & vars(self).keys()}
+        vars(other).update(attributes, options=dataclasses.replace(self.options, **changes), skipped=0)
+        other.rows = copy.copy(self.rows)
+        other.plan()
         return other
 
     def as_reference(self) -> "Pipeline":
         """A copy that gives the same draws to torchvision's functions instead of the kernels. It takes no files."""
-        other = self.with_threads(1)
+        other = self.replace(threads=1)
         other._kernels = False
         return other
 
@@ -263,72 +273,71 @@ class Pipeline:
         plan: Plan | None = None,
         among_colour: bool = False,
         labels: Any = None,
-        extras: Along = _NO_EXTRAS,
+        inputs: SideInputs = _NO_INPUTS,
     ) -> Callable[[], Result]:
         """Run up to the first step on whole batches, and return the rest. `name` describes a position for an error."""
-        execution, bad = self._execution(Execution, plan or self.plan(), keys, name)
-        views, sources = self._begin(execution, samples, among_colour, extras)
-        return self._started(execution, views, sources, bad, labels, extras.whole)
+        execution, bad = self._execution(plan or self.plan(), keys, name)
+        views, sources = self._open(execution, samples, among_colour, inputs)
+        return self._started(execution, views, sources, bad, labels, inputs.whole)
 
-    def prepare(self, samples: Any, keys: np.ndarray, name: Callable[[int], str]) -> halves.Prepared:
-        """The first half of `run`, on the CPU: decode, run user code on single rows, and cut out the crops."""
-        return self.prepare_along(samples, keys, name, self.plan(), False, _NO_EXTRAS)[0]
+    def prepare(self, samples: Any, keys: np.ndarray, name: Callable[[int], str]) -> split.Prepared:
+        """The first half of `run`, on the CPU: decode, run user code on single rows, crop and shrink."""
+        return self.first_half(samples, keys, name, self.plan())[0]
 
-    def prepare_along(
+    def finish(self, crops: Sequence[Any], table: np.ndarray, name: Callable[[int], str]) -> Result:
+        """The second half of `run`, for any rows that pipelines with the same transform prepared."""
+        return self.second_half(crops, table, name, self.plan())()
+
+    def first_half(
         self,
         samples: Any,
         keys: np.ndarray,
         name: Callable[[int], str],
         plan: Plan,
-        among_colour: bool,
-        extras: Along,
-        resize: bool = False,
-    ) -> tuple[halves.Prepared, list[list[Trail]] | None]:
-        """`prepare`, and what `finish` needs of each row's targets and draws in each view, where there are any.
+        among_colour: bool = False,
+        inputs: SideInputs = _NO_INPUTS,
+        keeps_files: bool = False,
+    ) -> tuple[split.Prepared, list[list[RowState]] | None]:
+        """`prepare`, and each row's state in each view, where there are targets or parameters to record."""
+        execution, bad = self._execution(plan, keys, name)
+        views, sources = self._open(execution, samples, among_colour, inputs)
+        crops, table, kept = split.first_half(execution, sources, keeps_files)
+        tracked = [own.tracker.states for own in views.values() or [execution] if own.tracker]
+        states = [[own[row] for own in tracked] for row in kept.tolist()] if tracked else None
+        return split.Prepared(crops, table, kept, bad), states
 
-        With `resize`, crops that the transform shrinks are shrunk here, for callers who pay for each byte sent.
-        """
-        execution, bad = self._execution(halves.FirstHalf, plan, keys, name)
-        assert isinstance(execution, halves.FirstHalf)
-        execution.resizes = resize
-        views, sources = self._begin(execution, samples, among_colour, extras)
-        kept, (crops, table) = execution(sources)
-        followed = [own.following.trails for own in views.values() or [execution] if own.following]
-        trails = [[own[row] for own in followed] for row in kept.tolist()] if followed else None
-        return halves.Prepared(crops, table, kept, bad), trails
-
-    def finish(
+    def second_half(
         self,
         crops: Sequence[Any],
         table: np.ndarray,
         name: Callable[[int], str],
-        plan: Plan | None = None,
+        plan: Plan,
         labels: Any = None,
-        trails: Sequence[Sequence[Trail]] | None = None,
-    ) -> Result:
-        """The second half of `run`, for any rows that pipelines with the same transform prepared."""
-        table = np.asarray(table, np.int64).reshape(-1, halves.COLUMNS)
-        plan = halves.plan_left(plan or self.plan(), table)
-        execution, bad = self._execution(halves.SecondHalf, plan, table[:, halves.KEY].copy(), name)
-        views = split(execution)
-        for number, own in enumerate((views.values() or [execution]) if trails is not None else ()):
-            along.attach(own, {row: each[number] for row, each in enumerate(trails or ())}, self.hook)
-        return self._started(execution, views, halves.reassemble(crops, table), bad, labels)()
+        states: Sequence[Sequence[RowState]] | None = None,
+    ) -> Callable[[], Result]:
+        """As `begin`, for rows from `first_half`."""
+        table = np.asarray(table, np.int64).reshape(-1, split.COLUMNS)
+        execution, bad = self._execution(split.plan_left(plan, table), table[:, split.KEY].copy(), name)
+        views = executions_of(execution)
+        if states is not None:
+            for number, own in enumerate(views.values() or [execution]):
+                side_inputs.attach(own, {row: each[number] for row, each in enumerate(states)}, self.hook)
+        return self._started(execution, views, split.reassemble(execution, crops, table), bad, labels)
 
-    def check(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
-        """Raise for the first bad row, unless they are to be skipped."""
-        if bad and self.on_error == "raise":
-            raise BadRowError(f"{name(bad[0].position)}: {bad[0].cause} {SKIP_HINT}")
+    def check(self, bad: list[BadRow], name: Callable[[int], str]) -> list[str]:
+        """Raise for the first bad row, unless they are to be skipped. Then name each, with its cause."""
+        causes = [f"{name(row.position)}: {row.cause}" for row in bad]
+        if causes and not self.options.skips:
+            raise BadRowError(f"{causes[0]} {SKIP_HINT}")
+        return causes
 
-    def note_skipped(self, bad: list[BadRow], name: Callable[[int], str]) -> None:
-        for row in bad:
-            with self._lock:
+    def note_skipped(self, causes: list[str]) -> None:
+        for cause in causes:
+            with _counting:
                 self.skipped += 1
-            logger.warning("Skipped (%d so far). %s: %s", self.skipped, name(row.position), row.cause)
+            logger.warning("Skipped (%d so far). %s", self.skipped, cause)
 
-    def _execution(
-        self, kind: type[Execution], plan: Plan, keys: np.ndarray, name: Callable[[int], str]
-    ) -> tuple[Execution, list[BadRow]]:
+    def _execution(self, plan: Plan, keys: np.ndarray, name: Callable[[int], str]) -> tuple[Execution, list[BadRow]]:
         """With the list in which it collects the rows that it skips."""
         bad: list[BadRow] = []
 
@@ -337,41 +346,45 @@ class Pipeline:
             known = {row.position for row in bad}  # several views may refuse one row
             bad.extend(row for row in rows if row.position not in known)
 
-        machinery = self._cpu, self._backend, self.decoding, self.channels_last
-        return kind(plan, keys, *machinery, name, report, kernels=self._kernels), bad
+        machinery = self._cpu, self._backend, self.decoding, self.options.channels_last
+        return Execution(plan, Draws(keys), *machinery, name, report, kernels=self._kernels), bad
 
-    def _begin(
-        self, execution: Execution, samples: Any, among_colour: bool, extras: Along
+    def _open(
+        self, execution: Execution, samples: Any, among_colour: bool, inputs: SideInputs
     ) -> tuple[dict[str, Execution], list[Group]]:
         """The execution of each view, if there are several, and the sources."""
-        sources = self._sources(execution, samples, among_colour, extras)
-        if extras.undeclared and execution.plan.moves:
-            along.check_undeclared(extras, sources, self.decoding)
-        views = split(execution)
+        sources = self._sources(execution, samples, among_colour, inputs)
+        if inputs.undeclared and execution.plan.moves:
+            side_inputs.check_undeclared(inputs, sources, self.decoding)
+        views = executions_of(execution)
         for view, own in (views or {"": execution}).items():
-            sources = self._follow(own, sources, extras.in_view(view) if views else extras)
+            sources = self._track(own, sources, inputs.in_view(view) if views else inputs)
         return views, sources
 
-    def _sources(self, execution: Execution, samples: Any, among_colour: bool, extras: Along) -> list[Group]:
+    def _sources(self, execution: Execution, samples: Any, among_colour: bool, inputs: SideInputs) -> list[Group]:
         plan = execution.plan
         if isinstance(samples, Encoded | Pixels):
             return [Group.of(samples, np.arange(len(samples)), self.decoding)] if len(samples) else []
-        if extras.read is None and stored_layout.applies(plan, samples, self.layout, self.callable_layout):
+        if inputs.read is None and stored_layout.applies(
+            plan, samples, self.options.layout, self.options.callable_layout
+        ):
             execution.report([BadRow(row, NO_IMAGE) for row, cell in enumerate(samples) if cell is None])
             execution.plan = plan.after_first_step
-            return stored_layout.run_first(plan, samples, execution.name, self.callable_layout)
-        with files.reading_from(self.filesystem):
-            groups, unread = gather(samples, self.decoding, self.layout, plan.conversion is not None, among_colour)
+            return stored_layout.run_first(plan, samples, execution.name, self.options.callable_layout)
+        with files.reading_from(self.options.filesystem):
+            groups, unread = gather(
+                samples, self.decoding, self.options.layout, plan.conversion is not None, among_colour
+            )
         execution.report(unread)
         return groups
 
-    def _follow(self, execution: Execution, sources: list[Group], extras: Along) -> list[Group]:
-        """Have `execution` take `extras` along, if there are any. Returns the sources whose targets can be read."""
-        if not (extras.read or extras.record or extras.replay is not None or self.hook):
+    def _track(self, execution: Execution, sources: list[Group], inputs: SideInputs) -> list[Group]:
+        """Have `execution` take `inputs` along, if there are any. Returns the sources whose targets can be read."""
+        if not (inputs.read or inputs.record or inputs.replay is not None or self.hook):
             return sources
-        with timing.stage(timing.TARGETS), files.reading_from(self.filesystem):
-            trails, bad = along.begin(extras, sources, self.decoding, self.exif)
-        along.attach(execution, trails, self.hook)
+        with timing.stage(timing.TARGETS), files.reading_from(self.options.filesystem):
+            states, bad = side_inputs.begin(inputs, sources, self.decoding, self.options.exif)
+        side_inputs.attach(execution, states, self.hook)
         return execution.dropping(sources, bad)
 
     def _kinds(self) -> list[type]:
@@ -388,7 +401,7 @@ class Pipeline:
     ) -> Callable[[], Result]:
         mixes = execution.plan.mixes
         if labels is not None:
-            labels = as_labels(labels, len(execution.keys))
+            labels = as_labels(labels, len(execution.draws.keys))
             execution.labels = mixes.probabilities(labels) if mixes else labels  # also where a choice skips it
         elif mixes:
             raise ValueError("MixUp and CutMix need labels. Pass them: images, labels = pipe(samples, labels=labels).")
@@ -405,27 +418,24 @@ class Pipeline:
     ) -> Result:
         kept, images = made
         result = Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
-        result = along.completed(result, views or execution, whole)
-        if whole and any(own.following and own.following.has_samples for own in (execution, *views.values())):
+        result = side_inputs.completed(result, views or execution, whole)
+        if whole and any(own.tracker and own.tracker.has_samples for own in (execution, *views.values())):
             return result
         device, images = self.result_device, result.images
         collated = {name: collate(images[name], device) for name in views} if views else collate(images, device)
         return result._replace(images=collated)
 
-    def _start(self) -> None:
-        """Make what cannot be pickled, or need not be."""
-        self._lock, self._planned = threading.Lock(), ((), Plan(()))
-        self.plan()
-        self._cpu = OnCpu(self.decoding, Threads(self.threads or torch.get_num_threads()), BufferPool())
-        self._backend: Backend = self._cpu
-        if self.device.type == "cuda":
-            from preprocessors.pipeline.backends.on_gpu import OnGpu  # loads Triton
+    @functools.cached_property
+    def _cpu(self) -> OnCpu:
+        return OnCpu(self.decoding, Threads(self.options.threads or torch.get_num_threads()), BufferPool())
 
-            self._backend = OnGpu(self.device, self._cpu, self.decoder)
+    @functools.cached_property
+    def _backend(self) -> Backend:
+        if not self.options.on_gpu:
+            return self._cpu
+        from preprocessors.pipeline.backends.on_gpu import OnGpu  # loads Triton
+
+        return OnGpu(torch.device(self.options.device), self._cpu, self.options.decoder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_lock", "_planned", "_cpu", "_backend")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"rows": RowCounter(), "staying": undeclared.staying(state["targets"])} | state)
-        self._start()
+        return {name: value for name, value in vars(self).items() if name not in ("_planned", "_cpu", "_backend")}

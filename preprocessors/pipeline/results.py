@@ -21,14 +21,3 @@ class Result(NamedTuple):
     def only(self, positions: np.ndarray | None) -> Any:
         """The images at these positions in the batch, which are among those kept. None means all."""
         return self.images if positions is None else pick(self.images, self.kept, positions)
-
-
-def named_results(results: dict[str, Result], kept: np.ndarray | None, label_column: str) -> dict[str, Any]:
-    """The columns that results make, at the positions `kept`: each one's own, or its views, and mixed labels."""
-    columns: dict[str, Any] = {}
-    for column, result in results.items():
-        images = result.only(kept)
-        columns |= images if isinstance(images, dict) else {column: images}
-        if result.labels is not None:  # then there is only one result
-            columns[label_column] = result.labels
-    return columns

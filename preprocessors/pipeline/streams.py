@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 
 T = TypeVar("T")
@@ -41,3 +42,14 @@ def on_side_stream(device: torch.device, make: Callable[[], T]) -> Callable[[], 
 def _side_stream(index: int) -> torch.cuda.Stream:
     """One for all threads, because torch's allocator keeps a separate pool for each stream."""
     return torch.cuda.Stream(index, priority=-1)
+
+
+def ahead_of_the_loop(device: torch.device, begin: Callable[[], Callable[[], T]], plan: Plan) -> Callable[[], T]:
+    """`on_side_stream` for a batch. `begin` starts it, and returns the rest, which begins with any whole-batch step.
+
+    If that is Python code, it waits for the loop's thread, with its generators, grad mode and autocast.
+    """
+    if not any(step.batched for step in plan.calls):
+        return on_side_stream(device, lambda: begin()())
+    rest = on_side_stream(device, begin)
+    return lambda: on_side_stream(device, rest())()

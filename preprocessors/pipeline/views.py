@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,15 @@ import numpy as np
 from preprocessors.images import Encoded
 from preprocessors.ops.rng import digest
 from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.rows.collation import pick
 from preprocessors.pipeline.rows.groups import Group
 
 
-def split(shared: Execution) -> dict[str, Execution]:
+def executions_of(shared: Execution) -> dict[str, Execution]:
     """`shared` has the plan that holds the views, if there are any."""
-    if not shared.plan.views:
-        return {}
-    base = Execution(**{field.name: getattr(shared, field.name) for field in fields(shared)})  # never a half
-    return {name: replace(base, plan=plan, keys=base.keys ^ digest(name)) for name, plan in base.plan.views.items()}
+    keys, views = shared.draws.keys, shared.plan.views
+    return {name: replace(shared, plan=plan, draws=Draws(keys ^ digest(name))) for name, plan in views.items()}
 
 
 def start_views(

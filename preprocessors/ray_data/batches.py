@@ -16,7 +16,7 @@ from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.targets.undeclared import RASTERS
 from tensor_extension import is_tensor_type, to_arrow, to_numpy
 
-Batch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]
+RayBatch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]
 Cells: TypeAlias = np.ndarray | torch.Tensor | list[Any]
 
 BFLOAT16 = "Ray's columns cannot hold bfloat16. Use torch.float16, or convert after iter_torch_batches."
@@ -52,7 +52,7 @@ def require(wanted: list[str], present: list[str]) -> None:
             raise MissingColumn(f"There is no column {name!r}. The data has {present}: pass one of those.")
 
 
-def column_names(batch: Batch) -> list[str]:
+def column_names(batch: RayBatch) -> list[str]:
     return batch.column_names if isinstance(batch, pa.Table) else list(batch)
 
 
@@ -112,7 +112,7 @@ def values_of(column: Any) -> Any:
     return column.to_numpy() if isinstance(column, pd.Series) else column
 
 
-def take(batch: Batch, rows: np.ndarray) -> Batch:
+def take(batch: RayBatch, rows: np.ndarray) -> RayBatch:
     if isinstance(batch, pa.Table | pd.DataFrame):
         return batch.take(rows)
     return {
@@ -128,11 +128,11 @@ def without(batch: Any, name: str) -> Any:
     return batch.select(others) if isinstance(batch, pa.Table) else batch[others]
 
 
-def as_table(batch: Batch) -> pa.Table:
+def as_table(batch: RayBatch) -> pa.Table:
     return BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
 
 
-def with_results(batch: Batch, results: dict[str, Any]) -> Batch:
+def with_results(batch: RayBatch, results: dict[str, Any]) -> RayBatch:
     """A new batch of the same kind, with what a `Pipeline` gave as columns."""
     for name, nested in [(name, values) for name, values in results.items() if isinstance(values, Nested)]:
         batch, results = without(batch, name), {**without(results, name), **nested.columns(name)}

@@ -17,9 +17,9 @@ from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.ray_data import batches, internals, inversion, models, predictions
 from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
+from preprocessors.ray_data.feeding import Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.resources import Resources
-from preprocessors.ray_data.views import Applied
 from preprocessors.targets import Declaration
 from tensor_extension import is_tensor_type, to_numpy
 
@@ -73,7 +73,7 @@ def predict(
     inversion.adapt(members, ours, dataset)
     back = inversion.plan(members, ours[-1], inputs, inverse, fill)
     fused, after = members[ours[-1]], members[ours[-1] + 1 :]
-    if any(members[i].stages.views.pipeline.plan().mixes for i in ours):
+    if any(members[i].processor.pipeline.plan().mixes for i in ours):
         raise ValueError(
             "MixUp and CutMix would blend each image with another. Give predict a preprocessor without them."
         )
@@ -113,7 +113,7 @@ class _Predictor:
     prefix: str
     back: inversion.Inversion
 
-    def __call__(self, applied: Applied, device: torch.device) -> pa.Table:
+    def __call__(self, applied: Transformed, device: torch.device) -> pa.Table:
         rows, results = self._through_later_members(self.back.with_annotations(applied, self.images, self.inputs))
         batches.require(self.inputs, [*rows.column_names, *results])
         inputs = [unwrapped(results[name]) if name in results else _tensors(rows[name], device) for name in self.inputs]
@@ -133,7 +133,7 @@ class _Predictor:
             raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
         return batches.with_columns(rows, added).select([*others, *added])
 
-    def _through_later_members(self, applied: Applied) -> tuple[pa.Table, dict[str, Any]]:
+    def _through_later_members(self, applied: Transformed) -> tuple[pa.Table, dict[str, Any]]:
         """Images leave the device only for a member that may use them."""
         rows, results = batches.as_table(applied.rows), applied.results
         rows = rows.drop_columns([name for name in results if name in rows.column_names])
@@ -156,7 +156,7 @@ def _describe(argument: Any) -> str:
     return "a list of tensors, as their sizes differ" if isinstance(argument, list) else describe(argument)
 
 
-def _too_large(applied: Applied, device: torch.device) -> str:
+def _too_large(applied: Transformed, device: torch.device) -> str:
     images = next(iter(applied.results.values()))
     images = images.leaves[0] if isinstance(images, Nested) else images
     row = max(range(len(images)), key=lambda row: images[row].numel())

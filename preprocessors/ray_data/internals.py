@@ -251,9 +251,9 @@ class StatelessPreprocessor(SerializablePreprocessorBase):
     transform_dataset: ClassVar[Callable[..., Dataset]]
     transform_local: ClassVar[Callable[..., Any]]
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, identifier: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        SerializablePreprocessor(version=1, identifier=f"{cls.__module__}.{cls.__qualname__}")(cls)
+        SerializablePreprocessor(version=1, identifier=identifier or f"{cls.__module__}.{cls.__qualname__}")(cls)
 
     def _transform(self, ds: Dataset, batch_size: int | None = None, *args: Any, **resources: Any) -> Dataset:
         resources |= dict(zip(("num_cpus", "memory", "concurrency"), args, strict=False))

@@ -12,10 +12,10 @@ from ray.data import Dataset
 from preprocessors.pipeline.tracking.inverse import in_pixels
 from preprocessors.ray_data import batches, predictions
 from preprocessors.ray_data.chains import may_use
+from preprocessors.ray_data.feeding import Namer, Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.restoring import InversePlan
 from preprocessors.ray_data.target_columns import Targets
-from preprocessors.ray_data.views import Applied, Namer
 from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
 from preprocessors.targets.schema import implied
 
@@ -37,7 +37,7 @@ class Inversion:
     def hidden(self) -> list[str]:
         return [name for way in self.ways if (name := way.params_column or "").startswith(_PARAMS.format(""))]
 
-    def with_annotations(self, applied: Applied, images: set[str], inputs: list[str]) -> Applied:
+    def with_annotations(self, applied: Transformed, images: set[str], inputs: list[str]) -> Transformed:
         """Of the results, only the images and the model's other arguments are left."""
         recorded = {way.params_column for way in self.ways}
         written = {
@@ -91,10 +91,8 @@ def adapt(members: list[Any], ours: list[int], dataset: Dataset) -> None:
     for number in ours:
         member = members[number]
         if number == ours[0]:  # predictions need no targets, but a step may
-            member = member.for_dataset(
-                dataset, any(node.op.needs for node in member.stages.views.pipeline.plan().nodes)
-            )
-        members[number] = member.with_annotations(replace(member.stages.views.annotations, optional=True))
+            member = member.for_dataset(dataset, any(node.op.needs for node in member.processor.pipeline.plan().nodes))
+        members[number] = member.with_annotations(replace(member.processor.annotations, optional=True))
 
 
 def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fill: float | None) -> Inversion:
@@ -119,7 +117,7 @@ def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fil
             continue
         if unknown is not None:
             raise ValueError(f"Nothing can be restored: {type(unknown).__name__} may move the pixels of {column!r}.")
-        annotations = member.stages.views.annotations
+        annotations = member.processor.annotations
         if annotations.targets and number < last:
             raise ValueError("With inverse=, targets stay as they are in the source. Declare them in the last only.")
         recorded = annotations.params_column or _PARAMS.format(number)
@@ -128,7 +126,7 @@ def plan(members: list[Any], last: int, inputs: Sequence[str], inverse: Any, fil
         members[number] = member.with_annotations(replace(annotations, params_column=recorded))
         ways.append(members[number].inverse_plan(column))
         column = member.columns[member.output_columns.index(column) if len(member.columns) > 1 else 0]
-    points = [each for each in members[last].stages.views.annotations.targets.values() if isinstance(each, KeyPoints)]
+    points = [each for each in members[last].processor.annotations.targets.values() if isinstance(each, KeyPoints)]
     pairs = points[0].flip_pairs if len(points) == 1 else ()
     return Inversion(ways, None if inverse is True else inverse, KeyPoints(pairs), fill)
 

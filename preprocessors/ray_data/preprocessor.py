@@ -1,7 +1,6 @@
 """The Ray Data preprocessor."""
 
 import copy
-import functools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,26 +14,25 @@ from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from preprocessors import files
 from preprocessors.codecs import Decoding
-from preprocessors.loader import stored_targets
 from preprocessors.ops.convert import Cast
 from preprocessors.ops.steps import Call, Step
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
+from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.internals import StatelessPreprocessor
-from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
-from preprocessors.ray_data.packed import PackedDatasource
-from preprocessors.ray_data.packed_mode import packed_mode
+from preprocessors.ray_data.migration import migrated
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.restoring import InversePlan, Restorer, own_targets
 from preprocessors.ray_data.stages import Stages, map_blocks
-from preprocessors.ray_data.views import Views
-from preprocessors.targets import Declaration, undeclared
+from preprocessors.targets import Declaration
+
+_IDENTIFIER = "preprocessors.ray_data.preprocessor.TorchVisionPreprocessor"  # in serialised ones, so it never changes
 
 
-class TorchVisionPreprocessor(StatelessPreprocessor):
+class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
     """Apply a torchvision transform to image columns, with fused kernels. Results are CHW.
 
     The first four arguments are those of Ray's class of this name.
@@ -62,7 +60,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     `hook`, `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
     """
 
-    _takes_packed_mode = False
+    __module__ = "preprocessors"  # what a pickle names, wherever this file lies
 
     def __init__(
         self,
@@ -94,6 +92,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         num_gpus: float | None = None,
         compute: ActorPoolStrategy | TaskPoolStrategy | None = None,
     ) -> None:
+        arguments: dict[str, Any] = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
         super().__init__()
         inputs, outputs = batches.as_names(columns), batches.as_names(output_columns or columns)
         if len(inputs) != len(outputs):
@@ -110,59 +111,72 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             raise ValueError("batched=True already calls transform on batches. Drop it, or drop batch_transform.")
         if not isinstance(epoch, int | np.integer | None):
             raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
-        staying, targets = undeclared.staying(targets), undeclared.moving(targets)
-        annotations = Annotations({} if targets is None else targets, params_column, replay_column, staying=staying)
         root = files.root_of(filesystem)
-        make_pipeline = functools.partial(
-            Pipeline,
+        arguments["filesystem"] = root and str(root)  # as plain text, so that no pickle holds its credentials
+        pipeline = Pipeline(
             None if batched else transform,
             batch_transform=cast(Any, transform) if batched else batch_transform,
-            targets=None if targets is None else dict(targets),
+            targets=targets,
             hook=hook,
             seed=seed,
-            mode="RGB" if mode is None else mode,
+            mode=mode,
             layout=layout,
             exif=exif,
             draft=draft,
             max_pixels=max_pixels,
-            filesystem=root and str(root),  # as plain text, so that no pickle of this holds its credentials
+            filesystem=arguments["filesystem"],
             on_error=on_error,
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
-        views = Views(make_pipeline(), inputs, outputs, id_column, label_column, epoch, uuid.uuid4().hex, annotations)
-        annotations.check(inputs, views.image_outputs)
+        annotations = Annotations(pipeline.targets or {}, params_column, replay_column, staying=pipeline.staying)
         if targets is not None:  # or else the dataset may bring some
-            annotations.check_needs(views.pipeline.plan())
-        if views.pipeline.plan().mixes and len(inputs) > 1:
-            raise ValueError("MixUp and CutMix would mix the labels once for each column. Use them with one.")
-        self.stages = Stages(views, make_pipeline, Resources(device, decoder, num_gpus, compute, batch_size))
-        self._batched, self._takes_packed_mode = batched, mode is None
+            annotations.check_needs(pipeline.plan())
+        spec = ColumnSpec(tuple(inputs), tuple(outputs), id_column, label_column)
+        processor = BatchProcessor(pipeline, spec, annotations, epoch, adds_notes=True)
+        self.stages = Stages(processor, Resources(device, decoder, num_gpus, compute, batch_size), uuid.uuid4().hex)
+        # Copies, since the caller may go on to use its lists for something else.
+        self._arguments: dict[str, Any] = arguments | {"columns": inputs, "output_columns": output_columns and outputs}
+        self._arguments["targets"] = copy.copy(targets)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The public arguments, so that no stored preprocessor depends on how this package is laid out."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "stages"}
+        return state | {"_token": self.stages.token}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state) if "_arguments" in state else migrated(state)
+        TorchVisionPreprocessor.__init__(self, **state.pop("_arguments"))
+        self.stages = replace(self.stages, token=state.pop("_token"))
+        super().__setstate__(vars(self) | state)
+
+    @property
+    def processor(self) -> BatchProcessor:
+        return self.stages.processor
 
     @property
     def columns(self) -> list[str]:
-        return self._views.columns
+        return list(self.processor.columns.inputs)
 
     @property
     def output_columns(self) -> list[str]:
-        return self._views.image_outputs
+        return self.processor.image_outputs
 
     @property
     def torchvision_transform(self) -> Any:
-        pipeline = self._views.pipeline
-        return pipeline.batch_transform if self._batched else pipeline.transform
+        return self._arguments["transform"]
 
     @property
     def batched(self) -> bool:
-        return self._batched
+        return self._arguments["batched"]
 
     @property
     def skipped(self) -> int:
         """The rows dropped so far under `on_error="skip"`, over all calls and executions."""
-        return self._views.pipeline.skipped + skips.add(self._views.token, 0)
+        return self.processor.pipeline.skipped + skips.add(self.stages.token, 0)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for cells like `sample`, or by default for encoded images."""
-        plan = self._views.pipeline.explain(sample)
+        plan = self.processor.pipeline.explain(sample)
         if self.stages.resources.on_gpu:
             return f"{plan}\nIn a Dataset, GPU actors run everything after the last user code on single rows."
         return plan
@@ -191,7 +205,9 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
         if way.params_column is None:
             raise ValueError("inverse needs each row's draws. Make the preprocessor with params_column='params'.")
         if targets is None:
-            targets = own_targets(self._views.annotations.targets, self._views.prefix(view or self.output_columns[0]))
+            targets = own_targets(
+                self.processor.annotations.targets, self.processor.prefix(view or self.output_columns[0])
+            )
         if not Annotations(targets).targets:
             raise ValueError("Say which columns hold the predictions, such as targets={'found': Boxes('XYXY')}.")
         if isinstance(data, pa.Table | pd.DataFrame | Mapping):
@@ -204,67 +220,36 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
             target_columns.check_types(targets, restorer.known)
         return map_blocks(data, "Inverse", restorer, batch_size=None)
 
-    def with_annotations(self, annotations: Annotations) -> "TorchVisionPreprocessor":
-        """A copy with the same transform object, whose skipped rows count as this one's."""
-        other, make_pipeline = copy.copy(self), self.stages.make_pipeline
-        if annotations.targets:
-            make_pipeline = functools.partial(make_pipeline, targets=dict(annotations.targets))
-        views = replace(self._views, pipeline=make_pipeline(), annotations=annotations)
-        other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
+    def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "TorchVisionPreprocessor":
+        """A copy for use in this process, as `Stages.for_dataset` makes it."""
+        other = copy.copy(self)
+        other.stages = self.stages.for_dataset(dataset, inherit)
         return other
 
-    def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "TorchVisionPreprocessor":
-        """One that knows the targets that `dataset` was packed with. With `inherit`, they are the default."""
-        if self._takes_packed_mode and (mode := packed_mode(dataset)):
-            other = copy.copy(self)
-            other.stages = replace(self.stages, make_pipeline=functools.partial(self.stages.make_pipeline, mode=mode))
-            other._takes_packed_mode = False
-            return other.with_annotations(self._views.annotations).for_dataset(dataset, inherit)
-        views, stored = self._views, packed_targets(dataset)
-        given = views.pipeline.targets
-        if given is None and inherit and views.pipeline.plan().moves:
-            check_none_is_lost(dataset)
-        if not stored:
-            return self
-        targets = stored_targets.chosen({} if given is None and not inherit else given, stored)
-        annotations = replace(views.annotations, targets=targets, upright=not stored.keys().isdisjoint(targets))
-        annotations.check(views.columns, views.image_outputs)
-        manifests = [
-            source.manifest for source in internals.datasources(dataset) if isinstance(source, PackedDatasource)
-        ]
-        has_tags = any(manifest.packing.get("exif", True) for manifest in manifests)
-        stored_targets.check_frame(annotations.upright and has_tags, views.pipeline.exif)
-        return self.with_annotations(annotations)
-
-    def without_stale_targets(self, dataset: Dataset) -> Dataset:
-        """Packed targets that are not followed would not fit the image that replaces theirs."""
-        stored, columns = (
-            packed_targets(dataset),
-            list(internals.known_columns(dataset) or internals.trace(dataset).columns),
-        )
-        if not stored or set(self.columns).isdisjoint(self.output_columns):
-            return dataset
-        stale = stored_targets.left_out(self._views.schema(columns), stored, columns).intersection(columns)
-        return dataset.drop_columns(sorted(stale)) if stale else dataset
-
-    def signature(self) -> tuple[Any, ...]:
-        """Equal for preprocessors that give the same results."""
-        options = self.stages.make_pipeline.keywords | {"batch_transform": None}
-        return self.columns, self.output_columns, self._views.pipeline.plan().steps, options
+    def with_annotations(self, annotations: Annotations) -> "TorchVisionPreprocessor":
+        """A copy for use in this process, whose skipped rows count as this one's."""
+        other = copy.copy(self)
+        other.stages = replace(self.stages, processor=self.processor.with_annotations(annotations))
+        return other
 
     def with_a_seed(self) -> "TorchVisionPreprocessor":
         """One whose draws do not depend on the process that runs it."""
-        if self._views.pipeline.seed is not None:
+        if self._arguments["seed"] is not None:
             return self
-        other, make_pipeline = copy.copy(self), functools.partial(self.stages.make_pipeline, seed=draw_seed())
-        views = replace(self._views, pipeline=make_pipeline(), epoch=None)
-        other.stages = replace(self.stages, views=views, make_pipeline=make_pipeline)
+        other = object.__new__(type(self))
+        other.__setstate__(self.__getstate__() | {"_arguments": self._arguments | {"seed": draw_seed(), "epoch": None}})
         return other
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for preprocessors that give the same results."""
+        pipeline = self.processor.pipeline
+        options = pipeline.options, pipeline.targets, pipeline.hook, pipeline.seed
+        return self.columns, self.output_columns, pipeline.plan().steps, options
 
     def inverse_plan(self, view: str | None = None) -> InversePlan:
         """Raises for a transform that no row could be taken back through."""
-        views, pipeline = self._views, self._views.pipeline.with_threads(1)
-        several = len(views.outputs) > 1 or bool(pipeline.plan().views)
+        processor, pipeline = self.processor, self.processor.pipeline.replace(threads=1)
+        several = len(processor.columns.outputs) > 1 or bool(pipeline.plan().views)
         if view not in self.output_columns and (view is not None or len(self.output_columns) > 1):
             raise ValueError(f"Each result has an inverse of its own. Set view= to one of {self.output_columns}.")
         view = view or self.output_columns[0]
@@ -276,10 +261,10 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
                     f"Nothing can be restored: the step {step.name} runs as written, and may move pixels. "
                     "Register it as an operation."
                 )
-        return InversePlan(pipeline, views.annotations.params_column, view if several else None)
+        return InversePlan(pipeline, processor.annotations.params_column, view if several else None)
 
     def __repr__(self) -> str:
-        extra = None if self._batched else self._views.pipeline.batch_transform
+        extra = self._arguments["batch_transform"]
         return (
             f"{type(self).__name__}(columns={self.columns}, output_columns={self.output_columns}, "
             f"transform={self.torchvision_transform!r}{'' if extra is None else f', batch_transform={extra!r}'})"
@@ -288,53 +273,29 @@ class TorchVisionPreprocessor(StatelessPreprocessor):
     # With its columns declared, a Chain fits its other members without running this one. That is
     # right only if no row is dropped.
     def get_input_columns(self) -> list[str]:
-        return [] if self._skips else list(dict.fromkeys([*self._views.inputs, *self._target_inputs]))
+        return [] if self.processor.pipeline.options.skips else self.stages.inputs
 
     def get_output_columns(self) -> list[str]:
-        labels = [self._views.label_column] if self._views.pipeline.plan().mixes else []
-        return (
-            [] if self._skips else [*self.output_columns, *labels, *self._views.annotation_outputs(self._target_inputs)]
-        )
-
-    @property
-    def used_columns(self) -> set[str]:
-        """All that it may read or write, also where it declares none."""
-        written = [*self.output_columns, *self._views.annotation_outputs(self._target_inputs)]
-        return {*self._views.inputs, *self._target_inputs, *written}
+        return [] if self.processor.pipeline.options.skips else self.stages.outputs
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
-        plan = self._views.pipeline.plan()
+        plan = self.processor.pipeline.plan()
         for view in plan.views.values() or [plan]:
             _check_storable(view.steps)
-        fitting = self.for_dataset(dataset)
-        stages, dataset = fitting.stages, fitting.without_stale_targets(dataset)
+        stages = self.stages.for_dataset(dataset)
+        dataset = stages.without_stale_targets(dataset)
         if batch_size is not None:
             stages = replace(stages, resources=replace(stages.resources, batch_size=batch_size))
-        return stages.add_to(dataset, type(self).__name__, lambda applied, _: applied.merged(), resources)
+        return stages.add_to(dataset, type(self).__name__, lambda done, _: done.merged(), resources)
 
     def transform_local(self, batch: Any) -> Any:
         if isinstance(batch, np.ndarray):
-            return self._views.apply(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
+            return self.stages.feeder.transform(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
         if not isinstance(batch, pa.Table | pd.DataFrame | Mapping):
             raise ValueError(
                 f"transform_batch takes a dict, a DataFrame, an Arrow table or an array, not {type(batch)}."
             )
-        return self._views.apply(batch).merged()
-
-    @property
-    def _views(self) -> Views:
-        return self.stages.views
-
-    @property
-    def _target_inputs(self) -> list[str]:
-        """All that the targets may be read from, whichever of them the data has."""
-        annotations = self._views.annotations
-        schema = annotations.schema([*annotations.columns, *annotations.notes, "labels"], None)
-        return schema.columns if schema else []
-
-    @property
-    def _skips(self) -> bool:
-        return self._views.pipeline.on_error == "skip"
+        return self.stages.feeder.transform(batch).merged()
 
 
 def _check_storable(steps: tuple[Step, ...]) -> None:

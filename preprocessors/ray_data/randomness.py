@@ -32,7 +32,7 @@ def suspect_in(preprocessor: Preprocessor) -> Suspect | None:
 
 def _suspects(member: Preprocessor) -> Iterator[Suspect]:
     if isinstance(member, TorchVisionPreprocessor):
-        pipeline = member.stages.views.pipeline
+        pipeline = member.processor.pipeline
         plan, code = pipeline.plan(), pipeline.user_code(pipeline.plan())
     elif type(member) is RaysPreprocessor:
         plan = Plan(lower(member.torchvision_transform))

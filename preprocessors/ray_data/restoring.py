@@ -12,7 +12,7 @@ from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking import records
 from preprocessors.pipeline.tracking.annotations import conform_empty, notes_of
 from preprocessors.ray_data import batches, target_columns
-from preprocessors.ray_data.batches import Batch
+from preprocessors.ray_data.batches import RayBatch
 from preprocessors.ray_data.target_columns import Targets
 from preprocessors.targets import Boxes, ExtraImage, KeyPoints, Mask
 
@@ -57,7 +57,7 @@ class Restorer:
         for start in range(0, len(block), _ROWS):
             yield self.apply(block.slice(start, _ROWS))
 
-    def apply(self, batch: Batch) -> Batch:
+    def apply(self, batch: RayBatch) -> RayBatch:
         present = batches.column_names(batch)
         self.check(present)
         flags = [each.visibility for each in self.targets.values() if isinstance(each, KeyPoints)]

@@ -12,14 +12,16 @@ import torch
 from ray import cloudpickle
 from ray.data import ActorPoolStrategy, Dataset
 
-from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.seeds import draw_seed
-from preprocessors.ray_data import batches, internals, parcels, reach, skips, target_columns
+from preprocessors.processing import ROW_ID, BatchProcessor
+from preprocessors.ray_data import batches, internals, reach, skips, target_columns, wire_format
+from preprocessors.ray_data.chunking import in_chunks
 from preprocessors.ray_data.executions import Executions
+from preprocessors.ray_data.feeding import Feeder, Transformed
+from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import PackedDatasource
-from preprocessors.ray_data.pieces import in_pieces
+from preprocessors.ray_data.packed_mode import packed_mode
 from preprocessors.ray_data.resources import Resources
-from preprocessors.ray_data.views import Applied, Views
 from preprocessors.storage.format.columns import ARRAY, IMAGE
 
 GPU_BATCH_SIZE = 256
@@ -28,31 +30,72 @@ _THREADS_PER_CPU = 2  # fills a core that Ray leaves idle, as it does in the fir
 Work = Callable[[pa.Table], Iterator[pa.Table]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Stages:
-    views: Views  # its pipeline is for the CPU, since one for CUDA cannot even be unpickled without a GPU
-    make_pipeline: functools.partial[Pipeline]  # makes the same pipeline for other devices
+    processor: BatchProcessor  # for the CPU, since the driver may have no GPU
     resources: Resources
+    token: str  # under which skipped rows are counted
+
+    @property
+    def feeder(self) -> Feeder:
+        """For batches that are in hand."""
+        return Feeder(self.processor, self.token)
+
+    @property
+    def inputs(self) -> list[str]:
+        """All the columns that may be read."""
+        return list(dict.fromkeys([*self.feeder.inputs(self.processor.pipeline.plan()), *self._target_inputs]))
+
+    @property
+    def outputs(self) -> list[str]:
+        processor = self.processor
+        labels = [processor.columns.label_column] if processor.pipeline.plan().mixes else []
+        return [*processor.image_outputs, *labels, *processor.annotation_outputs(self._target_inputs)]
+
+    @property
+    def used_columns(self) -> set[str]:
+        return {*self.inputs, *self.outputs}
+
+    def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "Stages":
+        """For the mode and the targets that `dataset` was packed with. With `inherit`, those are the default."""
+        pipeline, stored, mode = self.processor.pipeline, packed_targets(dataset), packed_mode(dataset)
+        if pipeline.targets is None and inherit and pipeline.plan().moves:
+            check_none_is_lost(dataset)
+        if not stored and not mode:
+            return self
+        packs = [source for source in internals.datasources(dataset) if isinstance(source, PackedDatasource)]
+        has_exif = any(pack.manifest.packing.get("exif", True) for pack in packs)
+        targets = {} if pipeline.targets is None and not inherit else pipeline.targets
+        return replace(self, processor=self.processor.for_data(targets, stored, mode, has_exif))
+
+    def without_stale_targets(self, dataset: Dataset) -> Dataset:
+        """Packed targets that are not followed would not fit the image that replaces theirs."""
+        processor = self.processor
+        if not processor.stored or set(processor.columns.inputs).isdisjoint(processor.image_outputs):
+            return dataset
+        columns = list(internals.known_columns(dataset) or internals.trace(dataset).columns)
+        stale = processor.roles(columns, processor.pipeline.plan()).stale.intersection(columns)
+        return dataset.drop_columns(sorted(stale)) if stale else dataset
 
     def add_to(
         self,
         dataset: Dataset,
         name: str,
-        emit: Callable[[Applied, torch.device], pa.Table],
+        emit: Callable[[Transformed, torch.device], pa.Table],
         cpu_options: dict[str, Any],
     ) -> Dataset:
         """`emit` makes rows of results that are still on their device. `cpu_options` go to `map_batches`."""
         resources, cpus = self.resources, max(int(cpu_options.get("num_cpus", 1)), 1)
-        views = self.start(dataset, cpus)
+        feeder = self.start(dataset, cpus)
         resources.check_cluster()
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size
-            for piece in in_pieces(views, block, resources.batch_size):
-                yield emit(piece, torch.device("cpu"))
+            for chunk in in_chunks(feeder, block, resources.batch_size):
+                yield emit(chunk, torch.device("cpu"))
 
         def first_half(block: pa.Table) -> Iterator[pa.Table]:
-            return parcels.send(views, block, resources.batch_size, resources.decoder)
+            return wire_format.send(feeder, block, resources.batch_size, resources.decoder == "gpu")
 
         # CPU stages take whole blocks, because a batch size would stop Ray from fusing them with the read.
         if not resources.on_gpu:
@@ -60,47 +103,50 @@ class Stages:
         return map_blocks(
             map_blocks(dataset, "PrepareImages", first_half, batch_size=None, **cpu_options),
             name,
-            _SecondHalf(views, self.make_pipeline, resources.decoder, emit),
+            _SecondHalf(feeder, resources.decoder, emit),
             batch_size=resources.batch_size or GPU_BATCH_SIZE,
             compute=resources.compute or ActorPoolStrategy(),
             num_gpus=resources.num_gpus or 1,
             num_cpus=0,  # or a few actors could hold every CPU, and wait for ever for tasks that get none
         )
 
-    def start(self, dataset: Dataset, cpus: int = 1) -> Views:
-        """Check what can be checked on the driver, and give the views for tasks of `cpus` CPUs."""
+    def start(self, dataset: Dataset, cpus: int = 1) -> Feeder:
+        """Check what can be checked on the driver, and give the feeder for tasks of `cpus` CPUs."""
         self._check(dataset)
-        reach.send(dataset, self.views.pipeline.filesystem)
-        if self.views.pipeline.on_error == "skip":
+        processor, options, traced = self.processor, self.processor.pipeline.options, internals.trace(dataset)
+        reach.send(dataset, options.filesystem)
+        if options.skips:
             skips.start(dataset)
-        views, traced = self.views, internals.trace(dataset)
-        pictures = [name for name in views.columns if name in traced.columns and _is_picture(*traced.columns[name])]
-        views = replace(
-            views,
-            pipeline=views.pipeline.with_threads(cpus * _THREADS_PER_CPU),
-            known=internals.known_columns(dataset),
-            executions=Executions(dataset, views.token),
-            pictures=pictures,
-        )
-        if views.pipeline.seed is None:  # fixed here, so that a task which is run again makes the same blocks
-            views.pipeline.seed, views.epoch = draw_seed(), None
-            views.counts_rows = traced.repeats or not traced.columns.get(views.id_column or "row_id")
-        return views
+        processor = replace(processor.with_options(threads=cpus * _THREADS_PER_CPU), seeds_user_code=True)
+        counts_rows = False
+        if processor.pipeline.seed is None:  # fixed here, so that a task which is run again makes the same blocks
+            processor = replace(processor.with_options(seed=draw_seed()), epoch=None)
+            counts_rows = traced.repeats or not traced.columns.get(processor.columns.id_column or ROW_ID)
+        inputs = [name for name in processor.columns.inputs if name in traced.columns]
+        pictures = [name for name in inputs if _is_picture(*traced.columns[name])]
+        known, executions = internals.known_columns(dataset), Executions(dataset, self.token)
+        return Feeder(processor, self.token, known, executions, counts_rows, pictures)
+
+    @property
+    def _target_inputs(self) -> list[str]:
+        """All that the targets may be read from, whichever of them the data has."""
+        annotations = self.processor.annotations
+        schema = annotations.schema([*annotations.columns, *annotations.notes, "labels"], None)
+        return schema.columns if schema else []
 
     def _check(self, dataset: Dataset) -> None:
-        columns = internals.known_columns(dataset)
+        columns, pipeline = internals.known_columns(dataset), self.processor.pipeline
         if columns:
-            self.views.check_columns(list(columns))
-            for name in self.views.columns:
+            self.feeder.check_columns(list(columns), pipeline.plan())
+            for name in self.processor.columns.inputs:
                 if not batches.holds_images(columns[name]):
                     raise TypeError(
                         f"The column {name!r} holds {columns[name]}. Pass one of tensors, encoded bytes or paths."
                     )
-            target_columns.check_types(self.views.annotations.targets, columns)
-        pipeline = self.views.pipeline
-        self.views.annotations.check_needs(pipeline.plan())
+            target_columns.check_types(self.processor.annotations.targets, columns)
+        self.processor.annotations.check_needs(pipeline.plan())
         sent = [(f"step {step.name}", step.transform) for step in pipeline.plan().steps] + [("hook", pipeline.hook)]
-        sent += [(f"class of {name!r}", declared) for name, declared in self.views.annotations.targets.items()]
+        sent += [(f"class of {name!r}", declared) for name, declared in self.processor.annotations.targets.items()]
         for what, code in sent:
             try:
                 cloudpickle.dumps(code)
@@ -113,19 +159,19 @@ class Stages:
 
 @dataclass
 class _SecondHalf:
-    views: Views
-    make_pipeline: Callable[..., Pipeline]
+    feeder: Feeder
     decoder: str
-    emit: Callable[[Applied, torch.device], pa.Table]
+    emit: Callable[[Transformed, torch.device], pa.Table]
 
-    def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
-        applied = parcels.receive(self._on_gpu, batch, self.decoder)
-        if len(applied.rows):
-            yield self.emit(applied, self._on_gpu.pipeline.result_device)
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        done = wire_format.receive(self._on_gpu, table)()
+        if len(done.rows):
+            yield self.emit(done, self._on_gpu.processor.pipeline.result_device)
 
     @functools.cached_property
-    def _on_gpu(self) -> Views:
-        return replace(self.views, pipeline=self.make_pipeline(device="cuda", decoder=self.decoder))
+    def _on_gpu(self) -> Feeder:
+        processor = self.feeder.processor.with_options(device="cuda", decoder=self.decoder, threads=None)
+        return replace(self.feeder, processor=processor)
 
 
 def _is_picture(read: internals.Read, name: str) -> bool:

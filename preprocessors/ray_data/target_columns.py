@@ -10,7 +10,7 @@ import torch
 
 from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.ray_data import batches
-from preprocessors.ray_data.batches import Batch, Written
+from preprocessors.ray_data.batches import RayBatch, Written
 from preprocessors.targets import Boxes, Declaration, KeyPoints
 from tensor_extension import to_arrow
 
@@ -46,13 +46,13 @@ class PerRow(list[Any], Written):
         return to_arrow([row.astype(dtype, copy=False) for row in arrays], ragged=True)
 
 
-def read(batch: Batch, names: Iterable[str], targets: Targets, known: Mapping[str, Any]) -> dict[str, Any]:
+def read(batch: RayBatch, names: Iterable[str], targets: Targets, known: Mapping[str, Any]) -> dict[str, Any]:
     """The cells of these columns. `known` has the types of the whole Dataset, where Ray has them."""
     return {name: _cells(batch[name], targets.get(name), _list_type(batch[name], known.get(name))) for name in names}
 
 
 def written(
-    columns: Mapping[str, Any], prefix: str, batch: Batch, targets: Targets, known: Mapping[str, Any]
+    columns: Mapping[str, Any], prefix: str, batch: RayBatch, targets: Targets, known: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`columns` are the results for the targets in `batch`, each with `prefix` before its name."""
     canvases, present = {notes_of(name)[1] for name in targets}, batches.column_names(batch)

@@ -13,9 +13,9 @@ from ray.data import Preprocessor
 from preprocessors.pipeline.rows.collation import Nested, map_tensors
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.chains import declared_columns, may_use
+from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.target_columns import PerRow
-from preprocessors.ray_data.views import Applied
 from tensor_extension import is_tensor_type, to_numpy
 
 Columns = dict[str, Any]
@@ -40,8 +40,8 @@ def from_arrow(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
     return torch.tensor(column.to_numpy()) if _is_number(kind) and not column.null_count else column.to_pylist()
 
 
-def results_of(applied: Applied) -> Columns:
-    return {name: list(values) if isinstance(values, PerRow) else values for name, values in applied.results.items()}
+def results_of(done: Transformed) -> Columns:
+    return {name: list(values) if isinstance(values, PerRow) else values for name, values in done.results.items()}
 
 
 def is_list_of_numbers(kind: pa.DataType) -> bool:
@@ -65,7 +65,7 @@ def through_members(columns: Columns, members: Sequence[Preprocessor], images: S
         if not len(next(iter(columns.values()))):
             break
         if isinstance(member, TorchVisionPreprocessor):
-            columns, images = _through_ours(columns, member, epoch), [*images, *member.used_columns]
+            columns, images = _through_ours(columns, member, epoch), [*images, *member.stages.used_columns]
             continue
         aside = {name: columns[name] for name in images if name in columns and not may_use(member, [name])}
         given = to_table({name: values for name, values in columns.items() if name not in aside})
@@ -78,10 +78,11 @@ def through_members(columns: Columns, members: Sequence[Preprocessor], images: S
 
 
 def _through_ours(columns: Columns, member: TorchVisionPreprocessor, epoch: int) -> Columns:
-    views = member.stages.views
-    on_cpu = {name: map_tensors(columns[name], torch.Tensor.cpu) for name in views.inputs if name in columns}
-    applied = replace(views, epoch=epoch if views.epoch is None else views.epoch).apply(columns | on_cpu)
-    return {name: applied.rows[name] for name in applied.rows if name not in views.columns} | results_of(applied)
+    stages, processor = member.stages, member.processor
+    on_cpu = {name: map_tensors(columns[name], torch.Tensor.cpu) for name in stages.inputs if name in columns}
+    processor = processor if processor.epoch is not None else replace(processor, epoch=epoch)
+    done = Feeder(processor, stages.token).transform(columns | on_cpu)
+    return {name: done.rows[name] for name in done.rows if name not in processor.columns.inputs} | results_of(done)
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -2,28 +2,28 @@
 
 import socket
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from preprocessors.loader import Loader
-from preprocessors.loader.naming import Naming
+from preprocessors.loader.epochs import Epochs, Sampling
+from preprocessors.loader.pool import Budget
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.schedule import Pace
 from preprocessors.loader.stats import Stats
+from preprocessors.processing.stored_targets import rasters_among
 from preprocessors.ray_data import skips
-from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_train.columns import Columns, from_arrow, through_members
 from preprocessors.ray_train.origins import FOLDER, Origin
 from preprocessors.ray_train.recipe import TRAIN, Recipe
 from preprocessors.ray_train.shard import Batching, Shard
+from preprocessors.storage import open_source
 
 LOADER_OPTIONS = (
     *("shuffle", "window", "threads", "processes", "prefetch_bytes"),
     *("cache_dir", "cache_bytes", "index_bytes", "resident"),
 )
-_NOT_PASSED_ON = ("seed", "callable_layout", "filesystem")  # the Pipeline's options that are not the Loader's
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class FusedFeed:
     seed: int  # for a preprocessor that has none
     split: bool
     options: Mapping[str, Any]  # for the Loader
+
+    def options_among(self, *names: str) -> dict[str, Any]:
+        return {name: self.options[name] for name in names if name in self.options}
 
     def check_visible(self) -> None:
         if not self.origin.is_visible():
@@ -50,11 +53,11 @@ class FusedShard(Shard):
         super().__init__(feed.origin.classes, position)
         assert feed.recipe.images is not None
         self._feed, self._images, self._ranks = feed, feed.recipe.images, ranks if feed.split else Ranks()
-        given = self._images.stages.views.pipeline.seed
+        given = self._images.processor.pipeline.seed
         self._seed = position.get("seed", feed.seed) if given is None else int(given)
         # A Loader's state part-way through an epoch. It is kept until a pass ends, so that a peek does not use it up.
         self._restored: dict[str, Any] | None = position.get("within")
-        self._loader: tuple[Any, Loader] | None = None  # with the settings that it was made for
+        self._loader: tuple[Any, Epochs] | None = None  # with the settings that it was made for
         self._reached: dict[str, Any] | None = None  # its state after the latest batch
         self._rows_remain = False  # after that batch
 
@@ -104,24 +107,16 @@ class FusedShard(Shard):
                 self._restored, self._rows_remain = None, False
         finally:
             if loader.skipped > skipped:
-                skips.add(self._images.stages.views.token, loader.skipped - skipped)
+                skips.add(self._images.token, loader.skipped - skipped)
 
     def _restored_in(self, epoch: int) -> dict[str, Any] | None:
         return self._restored if self._restored and self._restored["epoch"] == epoch else None
 
-    def _loader_for(self, batching: Batching) -> Loader:
+    def _loader_for(self, batching: Batching) -> Epochs:
         """Kept from pass to pass, for its prefetched batches and what it has learnt of the files."""
         feed, settings = self._feed, (batching.rows, batching.drop_last, batching.device)
         if self._loader is None or self._loader[0] != settings:
-            options: dict[str, Any] = _options_of(self._images) | {"shuffle": True, **feed.options}
-            options |= dict(zip(("batch_size", "drop_last", "device"), settings, strict=True))
-            options |= {"seed": self._seed, "rank": self._ranks.rank, "world_size": self._ranks.size}
-            if feed.name != TRAIN:
-                options["shuffle"] = False
-            if batching.device.type == "cuda":
-                options["decoder"] = self._images.stages.resources.decoder
-            classes = feed.origin.classes if feed.origin.kind == FOLDER else None
-            loader = Loader(feed.origin.path, classes=classes, **options)
+            loader = self._epochs(batching)
             if loader.state_dict()["dataset"] != feed.origin.fingerprint:
                 raise ValueError(
                     f"The worker on {socket.gethostname()} finds other rows in {feed.origin.shown} than the driver "
@@ -130,18 +125,26 @@ class FusedShard(Shard):
             self._loader = settings, loader
         return self._loader[1]
 
-
-def _options_of(preprocessor: TorchVisionPreprocessor) -> dict[str, Any]:
-    """Whatever the preprocessor makes its Pipeline with goes to the Loader too, under the same name."""
-    views, make_pipeline = preprocessor.stages.views, preprocessor.stages.make_pipeline
-    options = {name: value for name, value in make_pipeline.keywords.items() if name not in _NOT_PASSED_ON}
-    pairs = () if views.pipeline.plan().views else tuple(zip(views.columns, views.outputs, strict=True))
-    if staying := views.annotations.staying:
-        options["targets"] = options["targets"] | dict.fromkeys(staying)
-    return options | {
-        "transform": views.pipeline.transform,
-        "columns": views.columns,
-        "label_column": views.label_column,
-        "params_column": views.annotations.params_column,
-        "naming": Naming(pairs, views.id_column, None if views.pipeline.seed is None else views.epoch, False),
-    }
+    def _epochs(self, batching: Batching) -> Epochs:
+        feed, processor = self._feed, self._images.processor
+        decoder = self._images.resources.decoder if batching.device.type == "cuda" else "cpu"
+        own = {"seed": self._seed, "device": batching.device, "decoder": decoder, "callable_layout": "CHW"}
+        pinned = None if processor.pipeline.seed is None else processor.epoch
+        processor = replace(processor.with_options(**own), epoch=pinned, adds_notes=False)
+        source = open_source(
+            feed.origin.path,
+            columns=list(dict.fromkeys(processor.columns.inputs)),
+            classes=feed.origin.classes if feed.origin.kind == FOLDER else None,
+            decoding=processor.pipeline.decoding,
+            file_columns=rasters_among(processor.annotations.targets),
+            on_error=processor.pipeline.options.on_error,
+            **feed.options_among("cache_dir", "cache_bytes", "index_bytes"),
+        )
+        order = {"shuffle": True} | feed.options_among("shuffle", "window", "cache_bytes")
+        order |= {"rank": self._ranks.rank, "world_size": self._ranks.size} | (
+            {} if feed.name == TRAIN else {"shuffle": False}
+        )
+        budget = Budget(**feed.options_among("threads", "processes", "prefetch_bytes", "resident"))
+        return Epochs(
+            source, processor, Sampling(batch_size=batching.rows, drop_last=batching.drop_last, **order), budget
+        )

@@ -8,6 +8,7 @@ from ray.data import Dataset, Preprocessor
 
 from preprocessors.ray_data.chains import declared_columns, may_use, members_of, needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
+from preprocessors.ray_data.stages import Stages
 
 TRAIN = "train"
 
@@ -15,7 +16,7 @@ TRAIN = "train"
 @dataclass(frozen=True)
 class Recipe:
     before: list[Preprocessor]
-    images: TorchVisionPreprocessor | None  # the first among the members
+    images: Stages | None  # of the first TorchVisionPreprocessor among the members
     after: list[Preprocessor]
 
     @classmethod
@@ -23,7 +24,7 @@ class Recipe:
         members = [] if preprocessor is None else members_of(preprocessor)
         for i, member in enumerate(members):
             if isinstance(member, TorchVisionPreprocessor):
-                return cls(members[:i], member, members[i + 1 :])
+                return cls(members[:i], member.stages, members[i + 1 :])
         return cls(members, None, [])
 
     @property
@@ -31,19 +32,20 @@ class Recipe:
         """The image columns that no result replaces. Batches leave them out."""
         if self.images is None:
             return []
-        return [name for name in dict.fromkeys(self.images.columns) if name not in self.images.output_columns]
+        processor = self.images.processor
+        return [name for name in dict.fromkeys(processor.columns.inputs) if name not in processor.image_outputs]
 
     def results(self, columns: list[str]) -> list[str]:
         """What the transform writes, for data with these columns: images, targets and parameters."""
         assert self.images is not None
-        return [*self.images.output_columns, *self.images.stages.views.annotation_outputs(columns)]
+        return [*self.images.processor.image_outputs, *self.images.processor.annotation_outputs(columns)]
 
     def readers_of_sources(self) -> list[Preprocessor]:
         return [member for member in self.after if not _columns(member).isdisjoint(self.sources)]
 
     def feeders_of_images(self) -> list[Preprocessor]:
         """The members that cannot wait until the images are transformed."""
-        return [member for member in self.before if may_use(member, _columns(self.images))]
+        return [member for member in self.before if self.images and may_use(member, self.images.used_columns)]
 
 
 def fit(preprocessor: Preprocessor, dataset: Dataset) -> None:
@@ -72,5 +74,5 @@ def _reads(member: Preprocessor, images: TorchVisionPreprocessor) -> bool:
 def _columns(member: Any) -> set[str]:
     """Ours declares none while it skips rows, but uses the same."""
     if isinstance(member, TorchVisionPreprocessor):
-        return member.used_columns
+        return member.stages.used_columns
     return declared_columns(member) or set()

@@ -43,21 +43,22 @@ def choose(dataset: Dataset, recipe: Recipe, config: DataConfig) -> Route:
 def _obstacle(origin: Origin, recipe: Recipe, config: DataConfig) -> str | None:
     """Why a Loader would not give what Ray Data gives."""
     assert recipe.images is not None
-    views = recipe.images.stages.views
-    pipeline, first = views.pipeline, next(iter(views.pipeline.plan().steps), None)
+    processor = recipe.images.processor
+    options, plan = processor.pipeline.options, processor.pipeline.plan()
+    first = next(iter(plan.steps), None)
     if type(config).configure is not DataConfig.configure:
         return "dataset_config shares out the rows in a way of its own"
     if feeders := recipe.feeders_of_images():
         return f"{type(feeders[0]).__name__} comes first in the Chain, and may change what the transform reads"
     if readers := recipe.readers_of_sources():
         return f"a later {type(readers[0]).__name__} in the Chain reads the stored images too"
-    views.check_columns(origin.columns)
-    if others := [name for name in views.columns if name not in origin.image_columns]:
+    recipe.images.feeder.check_columns(origin.columns, plan)
+    if others := [name for name in processor.columns.inputs if name not in origin.image_columns]:
         return f"{others[0]!r} is not stored as an image column"
-    if views.annotations.replay_column:
+    if processor.annotations.replay_column:
         return "the preprocessor replays its draws from a column"
-    if origin.skips and pipeline.on_error != "skip":
+    if origin.skips and not options.skips:
         return "read_packed skips damaged rows, and the preprocessor is not to skip any"
-    if origin.has_pixels and isinstance(first, Call) and pipeline.callable_layout == "HWC":
+    if origin.has_pixels and isinstance(first, Call) and options.callable_layout == "HWC":
         return f"{first.name} opens the transform and is to receive stored pixels as an HWC tensor"
     return None

@@ -14,10 +14,10 @@ from ray.data import DataIterator, Dataset
 
 from preprocessors.loader.ranks import default_threads
 from preprocessors.pipeline.backends.buffers import BufferPool
-from preprocessors.pipeline.streams import on_side_stream
-from preprocessors.ray_data import internals, parcels
+from preprocessors.pipeline.streams import ahead_of_the_loop
+from preprocessors.ray_data import batches, internals, wire_format
+from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.ray_data.stages import Stages
-from preprocessors.ray_data.views import Views
 from preprocessors.ray_train.columns import Columns, from_arrow, results_of, through_members
 from preprocessors.ray_train.recipe import Recipe
 from preprocessors.ray_train.shard import Batching, Shard
@@ -35,18 +35,21 @@ class StreamedFeed:
 
     @property
     def stages(self) -> Stages:
+        """As from a Loader, tv_tensors carry their format and canvas, so no column is added for those."""
         assert self.recipe.images is not None
-        return self.recipe.images.stages
+        return replace(self.recipe.images, processor=replace(self.recipe.images.processor, adds_notes=False))
 
     def first_half(self, dataset: Dataset) -> Dataset:
         stages, key = self.stages, self.epoch_key
-        views, decoder = stages.start(dataset), stages.resources.decoder
+        feeder, keeps_files = stages.start(dataset), stages.resources.decoder == "gpu"
+        processor = feeder.processor
         unused = [] if self.recipe.readers_of_sources() else self.recipe.sources
 
         def prepare_images(block: pa.Table) -> Iterator[pa.Table]:
-            now = views if views.epoch is not None else replace(views, epoch=internals.posted_number(key))
-            for piece in parcels.send(now, block, None, decoder):
-                yield piece.drop_columns([name for name in unused if name not in views.outputs])
+            epoch = internals.posted_number(key) if processor.epoch is None else processor.epoch
+            now = replace(feeder, processor=replace(processor, epoch=epoch))
+            for chunk in wire_format.send(now, block, None, keeps_files):
+                yield chunk.drop_columns([name for name in unused if name not in processor.columns.outputs])
 
         return dataset.map_batches(prepare_images, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
 
@@ -61,7 +64,8 @@ class StreamedShard(Shard):
 
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
         ahead = max(batching.prefetch_batches, 0)
-        views = self._views_on(batching.device, ahead)
+        feeder = self._feeder_on(batching.device, ahead)
+        pipeline = feeder.processor.pipeline
         tables: Any = self._rows.iter_batches(
             prefetch_batches=batching.prefetch_batches,
             batch_size=batching.rows,
@@ -75,28 +79,25 @@ class StreamedShard(Shard):
             internals.post_number(self._feed.epoch_key, epoch)
             with ThreadPoolExecutor(1, "tvprep-finish") as thread, contextlib.closing(iter(tables)) as tables:
                 for table in tables:
-                    finish = partial(self._finish, views, table, epoch)
-                    pending.append(thread.submit(on_side_stream, views.pipeline.result_device, finish))
+                    begin = partial(self._begin, feeder, table, epoch)
+                    pending.append(thread.submit(ahead_of_the_loop, pipeline.result_device, begin, pipeline.plan()))
                     if len(pending) > ahead:
                         yield pending.popleft().result()()
                 while pending:
                     yield pending.popleft().result()()
 
-    def _views_on(self, device: torch.device, ahead: int) -> Views:
+    def _feeder_on(self, device: torch.device, ahead: int) -> Feeder:
         stages = self._feed.stages
         decoder = stages.resources.decoder if device.type == "cuda" else "cpu"
-        pipeline = stages.make_pipeline(device=device, decoder=decoder, threads=default_threads())
-        pipeline.use_pool(BufferPool(keep=(ahead + _HELD) * len(stages.views.outputs)))
-        return replace(stages.views, pipeline=pipeline)
+        processor = stages.processor.with_options(device=device, decoder=decoder, threads=default_threads())
+        processor.pipeline.use_pool(BufferPool(keep=(ahead + _HELD) * len(processor.columns.outputs)))
+        return Feeder(processor, stages.token)
 
-    def _finish(self, views: Views, table: pa.Table, epoch: int) -> Columns:
-        recipe = self._feed.recipe
-        applied = parcels.receive(views, table, self._feed.stages.resources.decoder)
-        rows, results = applied.rows, results_of(applied)
-        assert isinstance(rows, pa.Table)
-        # As from a Loader: tv_tensors carry their format and canvas, so no column is added for those.
-        notes = [note for note in views.annotations.notes if note not in rows.column_names]
-        unasked = {views.prefix(view) + note for view in views.image_outputs for note in notes}
-        results = {name: values for name, values in results.items() if name not in unasked}
+    def _begin(self, feeder: Feeder, table: pa.Table, epoch: int) -> Callable[[], Columns]:
+        rest = wire_format.receive(feeder, table)
+        return lambda: self._columns(rest(), epoch)
+
+    def _columns(self, done: Transformed, epoch: int) -> Columns:
+        rows, results = batches.as_table(done.rows), results_of(done)
         others = {name: from_arrow(rows[name]) for name in rows.column_names if name not in results}
-        return through_members(results | others, recipe.after, list(results), epoch)
+        return through_members(results | others, self._feed.recipe.after, list(results), epoch)

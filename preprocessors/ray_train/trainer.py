@@ -23,7 +23,7 @@ from preprocessors.ray_train.fused import LOADER_OPTIONS, FusedFeed
 from preprocessors.ray_train.recipe import TRAIN, Recipe
 from preprocessors.ray_train.splits import ExactSplits, shuffled
 from preprocessors.ray_train.streamed import StreamedFeed
-from preprocessors.ray_train.worker import Job
+from preprocessors.ray_train.worker import WorkerSetup
 
 
 class TorchTrainer(ray.train.torch.TorchTrainer):
@@ -82,7 +82,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 self.scaling_config = leaving_cpus(self.scaling_config)
             return super().fit()
         feeds, streamed = self._plan()
-        job = Job(feeds, cloudpickle.dumps(self._by_name))
+        setup = WorkerSetup(feeds, cloudpickle.dumps(self._by_name))
         own_splits = type(self.data_config).configure is not DataConfig.configure
         options: dict[str, Any] = self._options | {
             "train_loop_config": self.train_loop_config,
@@ -92,7 +92,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             "scaling_config": leaving_cpus(self.scaling_config) if streamed else self.scaling_config,
         }
         try:
-            return ray.train.torch.TorchTrainer(job.around(self.train_loop_per_worker), **options).fit()
+            return ray.train.torch.TorchTrainer(setup.around(self.train_loop_per_worker), **options).fit()
         finally:
             for feed in feeds.values():
                 if isinstance(feed, StreamedFeed) and ray.is_initialized():
@@ -124,7 +124,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 )
             if route.origin is not None:
                 assert steps.images is not None
-                steps.images.stages.start(dataset)
+                steps.images.start(dataset)
                 split = internals.is_split(self.data_config, name)
                 feeds[name] = FusedFeed(name, route.origin, steps, draw_seed(), split, self._loader_options)
                 continue

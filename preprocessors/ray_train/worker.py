@@ -16,7 +16,7 @@ from preprocessors.ray_train.streamed import StreamedFeed, StreamedShard
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerSetup:
     feeds: Mapping[str, FusedFeed | StreamedFeed]
     pickled_preprocessors: bytes  # once, on the driver, so that every rank writes the same bytes
 
@@ -30,21 +30,21 @@ class Job:
 
 
 class _Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         context, checkpoint = ray.train.get_context(), ray.train.get_checkpoint()
-        self._job, self._ranks = job, Ranks(context.get_world_rank(), context.get_world_size())
+        self._setup, self._ranks = setup, Ranks(context.get_world_rank(), context.get_world_size())
         self._restored = {} if checkpoint is None else checkpoints.positions_in(checkpoint)
         self._reports = 0 if checkpoint is None else checkpoints.reports_before(checkpoint)
         self._shards: dict[str, Shard] = {}
 
     def start(self) -> None:
-        for feed in self._job.feeds.values():
+        for feed in self._setup.feeds.values():
             if isinstance(feed, FusedFeed):
                 feed.check_visible()  # now, and not an epoch later when validation begins
         internals.intercept_train_calls(self._shard, self._stamp)
 
     def _shard(self, name: str, from_ray: Callable[[], Any]) -> Any:
-        feed = self._job.feeds.get(name)
+        feed = self._setup.feeds.get(name)
         if feed is None:
             return from_ray()
         if name not in self._shards:
@@ -59,5 +59,5 @@ class _Worker:
         """With the positions as they are now, though an upload may end many steps later."""
         positions = self._restored | {name: shard.position() for name, shard in self._shards.items()}
         self._reports += 1
-        pickled, report, rank = self._job.pickled_preprocessors, self._reports, self._ranks.rank
+        pickled, report, rank = self._setup.pickled_preprocessors, self._reports, self._ranks.rank
         return lambda checkpoint: checkpoints.add_to(checkpoint, pickled, positions, report, rank)

@@ -18,7 +18,7 @@ from preprocessors.pipeline.backends import staging
 from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, needs_cuda, on_gpu
-from tests.pictures import chw, encoded, finish, noise, train
+from tests.pictures import chw, encoded, finish, noise, on_tensor, train
 
 
 @pytest.mark.parametrize("sample", [encoded(noise(90, 99), "JPEG"), noise(90, 99), chw(noise(90, 99))], ids=type)
@@ -148,7 +148,7 @@ def test_a_batch_on_the_device_is_read_in_place_in_order_and_without_synchronisi
     assert_same(result, Pipeline(train(), seed=0)(host))
 
 
-@pytest.mark.parametrize("last", [v2.Pad(1), torch.bitwise_not])
+@pytest.mark.parametrize("last", [v2.Pad(1), on_tensor(torch.bitwise_not)])
 def test_resident_images_are_read_in_place_and_never_by_the_cpu_kernels(last, monkeypatch):
     host, keys, transform = chw(noise(20, 20))[None], np.zeros(1, np.int64), v2.Compose([v2.CenterCrop(9), last])
     pipe = Pipeline(transform, device="cuda")

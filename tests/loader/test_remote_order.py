@@ -18,7 +18,7 @@ from preprocessors.loader.orders import RunShuffled
 from preprocessors.storage import DatasetError
 from preprocessors.storage.reading.source import Bundles
 from tests.loader.support import ids, packed, pixels, saved, take
-from tests.pictures import noise
+from tests.pictures import noise, on_tensor
 from tests.storage.conftest import s3, s3_endpoint  # noqa: F401
 from tests.storage.drawn import assert_mixed, flip_byte_of, mixed_rows, shards
 from tests.storage.stores import upload
@@ -94,7 +94,7 @@ def test_imagenet_in_class_order_is_mixed_nearly_as_by_a_full_shuffle(ranks):
     assert blocks.run > 1 and min(classes) >= 0.8 * 226
 
 
-@pytest.mark.parametrize("ranks, last", [(1, None), (8, None), (2, torch.clone)])
+@pytest.mark.parametrize("ranks, last", [(1, None), (8, None), (2, on_tensor(torch.clone))])
 def test_an_epoch_is_mixed_and_fetched_about_once(remote, by_class, monkeypatch, ranks, last):
     monkeypatch.setattr(schedule, "_LEAST_RUNS", 1024)
     settled()

@@ -23,7 +23,7 @@ def test_waiting_is_told_from_the_callers_own_time(folder, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(stats, "perf_counter", lambda: now[0])
     loader = Loader(folder, batch_size=2, on_error="skip")
-    monkeypatch.setattr(loader._maker.pipe, "note_skipped", lambda *_: now.insert(0, now[0] + 1))  # while it waits
+    monkeypatch.setattr(loader._maker.pipeline, "note_skipped", lambda *_: now.insert(0, now[0] + 1))  # while it waits
     for _ in range(2):
         for _ in loader:
             now[0] += 3

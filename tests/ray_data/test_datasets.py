@@ -14,7 +14,7 @@ from ray.data.preprocessors import Chain, LabelEncoder, StandardScaler
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder
-from preprocessors.ray_data import internals, pieces
+from preprocessors.ray_data import chunking, internals
 from tensor_extension import to_arrow, to_numpy
 from tests.pictures import chw, class_folder, distinct, encoded, evaluation, finish, noise, train
 from tests.ray_data.support import column, copies
@@ -143,8 +143,8 @@ def test_a_block_of_paths_is_emitted_in_pieces(tmp_path):
     (tmp_path / "a.png").write_bytes(encoded(noise(8, 8)))
     preprocessor = TorchVisionPreprocessor(["image"], train(224))
     block = pa.table({"image": [str(tmp_path / "a.png")] * 100})
-    emitted = [piece.results["image"] for piece in pieces.in_pieces(preprocessor.stages.views, block, None)]
-    assert sum(map(len, emitted)) == 100 and max(piece.nbytes for piece in emitted) <= pieces.PIECE_BYTES
+    emitted = [piece.results["image"] for piece in chunking.in_chunks(preprocessor.stages.feeder, block, None)]
+    assert sum(map(len, emitted)) == 100 and max(piece.nbytes for piece in emitted) <= chunking.CHUNK_BYTES
 
 
 def test_rays_private_interfaces_are_as_we_expect():

@@ -15,9 +15,10 @@ from ray.experimental import internal_kv
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline, TorchVisionPreprocessor, predict, read_image_folder
-from preprocessors.ray_data import internals, parcels
+from preprocessors.ray_data import internals
 from tensor_extension import to_arrow, to_numpy
 from tests.pictures import STD, class_folder, distinct, encoded, evaluation, noise, train
+from tests.ray_data import halves
 from tests.ray_data.support import column, copies
 
 LEVEL = 1.01 / 255 / min(STD)
@@ -28,12 +29,10 @@ FILES = [encoded(noise(20 + i, 30, seed=i)) for i in range(5)]
 def in_two_halves(table, transform, decoder="cpu", **options):
     """The result of both halves in this process, with the rows reversed between them, and that of the CPU."""
     preprocessor = TorchVisionPreprocessor(["image"], transform, seed=3, **options)
-    stages, table = preprocessor.stages, table.append_column("row_id", [np.arange(len(table))])
-    sent = pa.concat_tables(parcels.send(stages.views, table, 2, decoder))
+    table = table.append_column("row_id", [np.arange(len(table))])
+    sent = halves.send(preprocessor, table, 2, decoder)
     expected = preprocessor.transform_batch(table)
-    stages.views.pipeline = stages.make_pipeline(device="cuda", decoder=decoder)
-    result = parcels.receive(stages.views, sent.take(np.arange(len(sent))[::-1]), decoder).merged()
-    assert result["row_id"].to_pylist()[::-1] == expected["row_id"].to_pylist()
+    result = halves.receive(preprocessor, sent.take(np.arange(len(sent))[::-1]), device="cuda", decoder=decoder)
     return to_numpy(result["image"])[::-1], to_numpy(expected["image"])
 
 

@@ -7,9 +7,9 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, predict, read_image_folder
-from preprocessors.ray_data import parcels
 from tensor_extension import to_numpy
 from tests.pictures import class_folder, encoded, noise, train
+from tests.ray_data.halves import receive, send
 from tests.ray_data.support import column
 
 MIX = v2.RandomApply([v2.MixUp(num_classes=3)], 0.7)
@@ -37,10 +37,8 @@ def test_through_gpu_actors_halves(options):
         {"image": [encoded(noise(20, 30, seed=i)) for i in range(3)], "label": [0, 1, 2], "row_id": [5, 6, 7]}
     )
     preprocessor = TorchVisionPreprocessor(["image"], seed=3, **options)
-    expected, stages = preprocessor.transform_batch(table), preprocessor.stages
-    sent = pa.concat_tables(parcels.send(stages.views, table, 2, "cpu"))
-    stages.views.pipeline = stages.make_pipeline(device="cuda")
-    result = parcels.receive(stages.views, sent, "cpu").merged()
+    expected = preprocessor.transform_batch(table)
+    result = receive(preprocessor, send(preprocessor, table, 2), device="cuda")
     assert result.schema == expected.schema
     for name in preprocessor.get_output_columns():
         np.testing.assert_allclose(to_numpy(result[name]), to_numpy(expected[name]), atol=1e-5)

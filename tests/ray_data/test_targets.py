@@ -23,11 +23,11 @@ from preprocessors import (
     rule,
 )
 from preprocessors.errors import BadRowError
-from preprocessors.ray_data import parcels
 from preprocessors.ray_data.batches import cells_of
 from tensor_extension import is_ragged_type, to_arrow
 from tests.annotated import FOLLOWERS, TARGETS, assert_same, expected, recipe, row
 from tests.pictures import encoded, noise
+from tests.ray_data import halves
 
 ROWS = [row(seed, count) | {"row_id": seed} for seed, count in enumerate([0, 0, 0, 2, 0, 3, 1, 1, 1])]
 FORMATS = ["numpy", "pandas", "pyarrow", "halves", "files"]  # the last two as on a GPU actor, by decoder
@@ -49,9 +49,8 @@ def make(transform, **options):
 
 def apply(preprocessor, rows, format):
     if format in ("halves", "files"):
-        views, decoder = preprocessor.stages.views, "gpu" if format == "files" else "cpu"
-        sent = pa.concat_tables(parcels.send(views, table(rows), None, decoder))
-        return parcels.receive(views, sent, decoder).merged()
+        sent = halves.send(preprocessor, table(rows), decoder="gpu" if format == "files" else "cpu")
+        return halves.receive(preprocessor, sent)
     if format == "pyarrow":
         return preprocessor.transform_batch(table(rows))
     batch = {name: [each[name] for each in rows] for name in rows[0]}

@@ -123,4 +123,4 @@ def test_subclasses_cannot_undo_the_declarations():
     [result] = Pipeline(v2.Compose([Invert(1), Flip(1)]), targets={"depth": ExtraImage()})([sample])
     assert type(result["depth"]) is tv_tensors.Image and (result["depth"] == 0.25).all()
     with pytest.raises(TypeError, match="would not swap the pairs of 'eyes'"):
-        Pipeline(Flip(1), targets={"eyes": KeyPoints([(0, 1)])})([sample])
+        Pipeline(Flip(1), targets={"eyes": KeyPoints([(0, 1)]), "depth": None})([sample])

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Boxes, ExtraImage, KeyPoints, Mask, Pipeline
 from preprocessors.codecs.masks import decode_mask, encode_mask
 from preprocessors.errors import BadImage
-from preprocessors.pipeline.tracking.along import Along, reading_samples
+from preprocessors.pipeline.tracking.side_inputs import SideInputs, reading_samples
 from tests.targets.oracle import assert_same, scene
 from tests.transforms.parity import devices
 
@@ -324,8 +324,10 @@ def test_two_halves_make_the_same_as_one(middle):
     pipe = Pipeline(v2.Compose(steps), seed=0, hook=lambda step, targets: calls.append(step.name))
     expected, records = pipe(samples, ids=range(6), return_params=True)
     images, read = reading_samples(samples, None, pipe.plan())
-    half, trails = pipe.prepare_along(images, pipe.keys(range(6), 0), str, pipe.plan(), False, Along(read, record=True))
-    result = pipe.finish(half.crops, half.table, str, trails=trails)
+    half, states = pipe.first_half(
+        images, pipe.keys(range(6), 0), str, pipe.plan(), False, SideInputs(read, record=True)
+    )
+    result = pipe.second_half(half.crops, half.table, str, pipe.plan(), states=states)()
     assert result.params == records and len(calls) == 2 * 6 * len(steps)
     for image, targets, whole in zip(result.images, result.targets, expected, strict=True):
         assert_same(targets | {"image": tv_tensors.Image(image)}, whole, levels=0)

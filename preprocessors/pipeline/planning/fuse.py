@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import Form, Kind, Op
+from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Broadcast, Cast, Normalize
 from preprocessors.ops.geometry import Border, Filter, Geometry, Pad, Resample
 from preprocessors.ops.mixing import Mix
@@ -127,14 +127,6 @@ class Pass:
             self.geometry.append((op, salt))
         self.is_copy = False
         return True
-
-    def geometry_alone(self) -> "Pass | None":
-        """A pass to uint8 that only the gain and bias must follow, if this one resizes and rounds there anyway."""
-        if not self.resample or self.pad or self.middle != torch.uint8:
-            return None
-        alone = Pass(Form(Kind.TENSOR, torch.uint8, self.source_channels))
-        alone.geometry, alone.resample, alone.is_copy = self.geometry, self.resample, False
-        return alone
 
     def _set_colours(self, exact: np.ndarray) -> None:
         """The gain, bias and fill of each channel."""

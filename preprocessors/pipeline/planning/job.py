@@ -15,7 +15,7 @@ from preprocessors.pipeline.planning.fuse import Apply, Fork, Pass, Program
 # An image is its row, its number in the job (the sources come first), its scratch slot and its size.
 _ROW, _NUMBER, _SLOT, _SIZE = 0, 1, 2, slice(3, 5)
 
-Place = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # rows, slots and bytes to addresses
+Allocate = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # rows, slots and bytes to addresses
 Draw = Callable[[Op, int, Any, np.ndarray], np.ndarray]  # an op, its salt, an index of rows and sizes to parameters
 
 
@@ -43,12 +43,11 @@ class Job:
         draw: Draw,
         in_place: bool,
         channels_last: bool,
-        resized: bool = False,
     ) -> None:
         self.count = self._images = len(sizes)
         self.form, self.channels_last = forms[1], channels_last
         self.launches: list[Launch] = []
-        self.source_sizes, self._draws, self._resized = sizes, draw, resized
+        self._draws = draw
         first = program[0]
         if in_place and len(program) > 1 and isinstance(first, Pass) and first.is_copy:
             program = program[1:]
@@ -64,8 +63,8 @@ class Job:
             images[untouched] = self._trace([Pass(self.form)], images[untouched], 0)
         self._results, self.sizes = images[:, _NUMBER], images[:, _SIZE]
 
-    def wire(self, sources: np.ndarray, targets: np.ndarray, place: Place) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The views that each launch reads and writes. `place` is called if any image needs scratch memory."""
+    def wire(self, sources: np.ndarray, targets: np.ndarray, allocate: Allocate) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The views that each launch reads and writes. `allocate` is called if any image needs scratch memory."""
         if len(self.launches) == 1 and self.launches[0].reads.ndim == 1:
             return [(_broadcast(self.launches[0], sources), targets)]
         makers = [launch for launch in self.launches if not _edits(launch.stage)]
@@ -75,7 +74,7 @@ class Job:
         views, _ = dense_views(made[:, _SIZE], 1, 1, False)
         sizes = (views[:, CHANNEL_STRIDE] * np.repeat(pixel_bytes, counts) + 63) & -64
         sizes[self._results - self.count] = 0
-        views[:, ADDRESS] = place(made[:, _ROW], made[:, _SLOT], sizes)
+        views[:, ADDRESS] = allocate(made[:, _ROW], made[:, _SLOT], sizes)
         views = np.concatenate([sources, views])
         views[self._results] = targets
         return [(_broadcast(launch, views[launch.reads]), views[launch.makes[:, _NUMBER]]) for launch in self.launches]
@@ -91,8 +90,6 @@ class Job:
                 window = Window(sizes)
                 for op, salt in stage.geometry:
                     op.fold(window, self._draw(op, salt, rows, window.sizes))
-                if self._resized and not self.launches:
-                    window = Window(window.sizes)
                 params, sizes = window.table, window.sizes
             else:
                 params = self._draw(stage.op, stage.salt, rows, sizes)

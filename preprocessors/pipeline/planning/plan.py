@@ -38,6 +38,7 @@ class Plan:
     def __init__(self, steps: tuple[Step, ...]) -> None:
         self.steps = steps
         self.views: dict[str, Plan] = {}
+        self._cuts: dict[int, tuple[Run, Chain]] = {}
         self.conversion = _first_conversion(step.transform for step in steps)
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
@@ -92,6 +93,17 @@ class Plan:
     @functools.cached_property
     def after_first_step(self) -> "Plan":
         return Plan(self.steps[1:])
+
+    @property
+    def middle_nodes(self) -> tuple[Node, ...]:
+        return next((run.nodes for run in self.middle if isinstance(run, Run)), ())
+
+    def cut(self, done: int) -> tuple[Run, Chain]:
+        """The middle in two, for two processes: its first `done` ops, and the rest."""
+        if done not in self._cuts:
+            nodes = self.middle_nodes
+            self._cuts[done] = Opening(nodes[:done]), (Run(nodes[done:], copies=True),) if self.middle else ()
+        return self._cuts[done]
 
     def opening_form(self, form: Form) -> Form:
         """The form in which torchvision would have had this source.

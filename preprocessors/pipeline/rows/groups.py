@@ -22,6 +22,7 @@ class Group:
     rows: np.ndarray  # positions in the batch, ascending
     images: Any  # Encoded, Pixels, one tensor of all rows, or a list
     form: Form | None
+    done: int | None = None  # for a source that another process has begun: where it cut the plan
 
     @classmethod
     def of(cls, images: Encoded | Pixels, rows: np.ndarray, decoding: codecs.Decoding) -> "Group":
@@ -46,7 +47,7 @@ class Group:
         else:
             adjacent = len(picked) and picked[-1] - picked[0] + 1 == len(picked)
             images = images[picked[0] : picked[-1] + 1] if adjacent else images[picked]
-        return Group(self.rows[picked], images, self.form)
+        return Group(self.rows[picked], images, self.form, self.done)
 
     def sizes(self, decoding: codecs.Decoding) -> np.ndarray:
         if isinstance(self.images, Encoded):

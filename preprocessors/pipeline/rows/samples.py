@@ -114,7 +114,7 @@ def as_chw(array: np.ndarray | torch.Tensor, layout: str | None = None, converts
     return image.movedim(-1, -3) if is_channels_last(image.shape[-3:], layout, converts) else image
 
 
-def as_pixels(images: torch.Tensor | list[torch.Tensor], frames: np.ndarray | None = None) -> Pixels:
+def as_pixels(images: torch.Tensor | list[torch.Tensor]) -> Pixels:
     """Describe NCHW, or CHW tensors of one form, to a kernel."""
     if isinstance(images, torch.Tensor):
         images = _without_gaps(images)
@@ -124,7 +124,7 @@ def as_pixels(images: torch.Tensor | list[torch.Tensor], frames: np.ndarray | No
         images = [_without_gaps(image) for image in images]
         views = np.array([_view(image) for image in images], np.int64)
     first = images if isinstance(images, torch.Tensor) else images[0]
-    return Pixels(views, first.shape[-3], first.dtype, images, first.device, frames)
+    return Pixels(views, first.shape[-3], first.dtype, images, first.device)
 
 
 def _view(image: torch.Tensor) -> tuple[int, ...]:

@@ -14,9 +14,9 @@ from preprocessors.pipeline.backends.buffers import stacked
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows.collation import pick
-from preprocessors.pipeline.tracking import along, records
-from preprocessors.pipeline.tracking.along import Along
-from preprocessors.pipeline.tracking.following import needs_text
+from preprocessors.pipeline.tracking import records, side_inputs
+from preprocessors.pipeline.tracking.side_inputs import SideInputs
+from preprocessors.pipeline.tracking.tracker import needs_text
 from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
 from preprocessors.targets.schema import CANVAS, FORMAT
 
@@ -88,7 +88,7 @@ class Annotations:
 
     def extras(
         self, schema: Schema | None, cells: Mapping[str, Any], image: str, output: str | None, others: Mapping[str, Any]
-    ) -> Along:
+    ) -> SideInputs:
         """`cells` has the schema's columns and `replay_column`, and `others` the undeclared ones that may be rasters.
 
         `output` is None where it is the only one.
@@ -96,11 +96,11 @@ class Annotations:
         replay = None if self.replay_column is None else cells[self.replay_column]
         if replay is not None and output is not None:
             replay = [dict(records.loaded(record) or {}).get(output) for record in replay]
-        read = along.reading_columns(schema, cells, image) if schema else None
+        read = side_inputs.reading_columns(schema, cells, image) if schema else None
         undeclared = (
             (lambda row, *_: {name: own[row] for name, own in others.items() if row < len(own)}) if others else None
         )
-        return Along(read, self.params_column is not None, replay, self.upright, undeclared=undeclared)
+        return SideInputs(read, self.params_column is not None, replay, self.upright, undeclared=undeclared)
 
     def views(self, results: Mapping[str, Result], kept: np.ndarray | None, source: str) -> Iterator[View]:
         """At the positions `kept` in the batch, or all. `source` is the image column that the targets came with."""

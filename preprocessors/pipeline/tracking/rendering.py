@@ -16,8 +16,8 @@ from preprocessors.ops.geometry import Filter, Pad, Resample
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.steps import Native
 from preprocessors.ops.warp import Warp
-from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.planning.draws import Check, Draws
 from preprocessors.pipeline.planning.fuse import Node, Run
 from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.rows.groups import Group, in_order
@@ -89,7 +89,6 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
             opened.pop(number, None)
             bad.append(BadRow(item.row, str(error)))
 
-    assert isinstance(execution.cpu, OnCpu)
     execution.cpu.threads.share(decode, len(items), 1)
     batches: dict[Any, list[tuple[PendingRaster, torch.Tensor]]] = defaultdict(list)
     for number, planes in sorted(opened.items()):
@@ -108,7 +107,7 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
         rows = np.array([item.row for item, _ in members])
         group = Group(rows, clips, Form(Kind.TENSOR, clips[0].dtype, clips[0].shape[1]))
         run = _run(tuple(_variant(op, role, carrier) for op in ops))
-        (done,) = execution.replay(run, [group], _looking_up([item for item, _ in members]), final)
+        (done,) = execution.replay(run, [group], _draws(execution, [item for item, _ in members]), final)
         results = (
             carrier.unload(done.images) if isinstance(done.images, torch.Tensor) else map(carrier.unload, done.images)
         )
@@ -137,21 +136,19 @@ def _render_twins(execution: Execution, items: list[PendingRaster], final: bool)
         if valid:
             group = execution.opened(group.take(np.array(valid)), True)
             sources.append(Group(np.array([items[number].row for number in group.rows]), group.images, group.form))
-    run, look_up = _run(_ops(items[0].target)), _looking_up(items)
 
-    def checked(op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        params = look_up(op, salt, rows, sizes)
-        like = op.draw(sizes, RowRng(rows, 0))
+    def check(op: Op, sizes: np.ndarray, params: np.ndarray) -> None:
+        like = op.draw(sizes, RowRng(np.arange(len(sizes)), 0))
         if params.shape != like.shape or not op.allows(sizes, params).all():
             raise ValueError(
                 f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels."
             )
-        return params
 
     def handed_over(image: torch.Tensor, kind: Kind) -> Any:
         return image if final and kind is Kind.PIL else user_code.hand_over(image, kind)
 
-    done = [part for source in sources for part in execution.replay(run, [source], checked, final)]
+    run, draws = _run(_ops(items[0].target)), _draws(execution, items, check)
+    done = [part for source in sources for part in execution.replay(run, [source], draws, final)]
     rows, images = in_order(done, handed_over)
     for row, image in zip(rows.tolist(), images, strict=True):
         by_row.pop(row).target.assign(image)
@@ -177,9 +174,12 @@ def _run(ops: tuple[Op, ...]) -> Run:
     return Run(tuple(Node(op, number, step) for number, op in enumerate(ops)), copies=True)
 
 
-def _looking_up(items: list[PendingRaster]) -> Any:
-    owed = {item.row: item.target.pending for item in items}
-    return lambda op, salt, rows, sizes: np.array([owed[row][salt].params for row in rows.tolist()])
+def _draws(execution: Execution, items: list[PendingRaster], check: Check | None = None) -> Draws:
+    """Those of the ops that are pending, which are the same for all."""
+    draws, rows = Draws(execution.draws.keys, check), [item.row for item in items]
+    for salt, ops in enumerate(zip(*(item.target.pending for item in items), strict=True)):
+        draws.give(salt, rows, [pending.params for pending in ops])
+    return draws
 
 
 def _is_exact(role: Mask | ExtraImage) -> bool:

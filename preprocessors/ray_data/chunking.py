@@ -10,42 +10,44 @@ import pyarrow as pa
 from preprocessors.errors import BadImage
 from preprocessors.files import beside, is_uri, read_file
 from preprocessors.pipeline.backends.buffers import BufferPool
-from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows.collation import Nested
+from preprocessors.processing import Batch, BatchProcessor, PreparedRow, Results
 from preprocessors.ray_data import batches, skips
 from preprocessors.ray_data.batches import Cells
-from preprocessors.ray_data.views import Applied, Views
+from preprocessors.ray_data.feeding import Feeder, Transformed
 from tensor_extension import is_ragged_type
 
-PIECE_BYTES = 16 << 20  # of output at a time; Ray gathers pieces into blocks
+CHUNK_BYTES = 16 << 20  # of output at a time; Ray gathers chunks into blocks
 _FILE_BYTES = 4 << 20  # of files at a time, since they can decode to far more than the rows before did
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 4, 8, 2048
 _DOWNLOADS = 16  # at a time, to hide a remote store's latency
-POOL = BufferPool(keep=10)  # a block of pieces, kept from task to task to save the page faults
+POOL = BufferPool(keep=10)  # a block of chunks, kept from task to task to save the page faults
 
 
-def in_pieces(
-    views: Views, block: pa.Table, batch_size: int | None, run: Callable[..., Result] | None = None
-) -> Iterator[Applied]:
-    """Pieces of `batch_size` rows, less any that are skipped, or else of about `PIECE_BYTES`. None is empty."""
-    views.check_columns(block.column_names)
-    views.pipeline.use_pool(POOL)
-    among_colour = tuple(name for name in views.columns if _has_colour_rows(block[name]))
-    start, rows = 0, batch_size or _FIRST_ROWS
+def in_chunks(
+    feeder: Feeder, block: pa.Table, batch_size: int | None, process: Callable[[Batch], Results] | None = None
+) -> Iterator[Transformed]:
+    """Chunks of `batch_size` rows, less any that are skipped, or else of about `CHUNK_BYTES`. None is empty."""
+    processor = feeder.processor
+    feeder.check_columns(block.column_names, processor.pipeline.plan())
+    processor.pipeline.use_pool(POOL)
+    among_colour = [name for name in processor.columns.inputs if _has_colour_rows(block[name])]
+    start, size = 0, batch_size or _FIRST_ROWS
     while start < len(block):
-        cells = _read(block.slice(start, rows), views, exactly=batch_size is not None)
-        count = len(cells[views.columns[0]])
-        piece = views.apply(block.slice(start, count), cells, among_colour, run)
-        start += count
-        if len(piece.rows):
-            fitting = PIECE_BYTES * len(piece.rows) // max(sum(map(_nbytes, piece.results.values())), 1)
-            rows = batch_size or min(max(fitting, 1), _GROWTH * count, _MOST_ROWS)
-            yield piece
-        del piece, cells
+        images = _read(block.slice(start, size), processor, exactly=batch_size is not None)
+        rows = block.slice(start, len(images[processor.columns.inputs[0]]))
+        batch = feeder.read(rows, images, among_colour)
+        chunk = feeder.written(rows, process(batch) if process else processor.begin(batch)())
+        start += len(rows)
+        if len(chunk.rows):
+            fitting = CHUNK_BYTES * len(chunk.rows) // max(sum(map(_nbytes, chunk.results.values())), 1)
+            size = batch_size or min(max(fitting, 1), _GROWTH * len(rows), _MOST_ROWS)
+            yield chunk
+        del chunk, batch, images
 
 
 def _nbytes(value: Any) -> int:
-    value = value.leaves if isinstance(value, Nested) else value
+    value = value.crop if isinstance(value, PreparedRow) else value.leaves if isinstance(value, Nested) else value
     return sum(map(_nbytes, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 
@@ -54,11 +56,11 @@ def _has_colour_rows(column: pa.ChunkedArray) -> bool:
     return any(row is not None and row.ndim == 3 and min(row.shape[0], row.shape[2]) in (3, 4) for row in rows)
 
 
-def _read(rows: pa.Table, views: Views, exactly: bool) -> dict[str, Cells]:
+def _read(rows: pa.Table, processor: BatchProcessor, exactly: bool) -> dict[str, Cells]:
     """The cells of the first rows, with each path replaced by its file, once for all views of it."""
-    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(views.columns)}
+    cells = {name: batches.cells_of(rows[name]) for name in dict.fromkeys(processor.columns.inputs)}
     lists = [column for column in cells.values() if isinstance(column, list)]
-    for column in lists if (root := views.pipeline.filesystem) else ():
+    for column in lists if (root := processor.pipeline.options.filesystem) else ():
         column[:] = [beside(root, cell) if isinstance(cell, str) else cell for cell in column]
     remote = any(isinstance(cell, str) and is_uri(cell) for column in lists for cell in column)
     step, size = _DOWNLOADS if remote else 1, 0

@@ -5,31 +5,44 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from preprocessors import jit
 from preprocessors.codecs.memory import MemoryLimit
-from preprocessors.loader.batches import Batch, BatchMaker, Request
-from preprocessors.loader.resident import ResidentSource
+from preprocessors.loader.batches import BatchMaker, Loaded, Request
+from preprocessors.loader.processes import Processes
+from preprocessors.loader.ranks import default_threads
 from preprocessors.loader.transport import Slots, inherit
-from preprocessors.loader.workers import Workers
+from preprocessors.pipeline.arguments import check_count
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.pipeline.rows.generators import held_by, seed_generators
-from preprocessors.pipeline.streams import on_side_stream
+from preprocessors.pipeline.streams import ahead_of_the_loop, on_side_stream
 
 _NAME = "tvprep-loader"
 _WORTH_FORKING = 2000  # rows of tiny files
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
-Receive = Callable[[], Batch]  # hands a batch over, on the thread that will use it
+Receive = Callable[[], Loaded]  # hands a batch over, on the thread that will use it
 
 
-class Budget(NamedTuple):
-    threads: int
-    processes: bool
-    prefetch_bytes: int
+@dataclass(frozen=True)
+class Budget:
+    """The cores and memory to make batches with: the keywords of these names on `Loader`."""
+
+    threads: int | None = None
+    processes: bool = True
+    prefetch_bytes: int = 2 << 30
+    resident: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("threads", self.threads)
+        check_count("prefetch_bytes", self.prefetch_bytes)
+
+    @property
+    def cores(self) -> int:
+        return self.threads or default_threads()
 
 
 class Sizes(NamedTuple):
@@ -43,14 +56,14 @@ class Sizes(NamedTuple):
 def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> bool:
     """Whether there is Python code for each row, and nothing that needs CUDA, which a forked process cannot use."""
     batched = [step.batched for step in plan.calls]
-    slow_files = tiny_files and not batched and budget.threads > 1 and len(maker.source) >= _WORTH_FORKING
-    for_each_row = not all(batched) or maker.pipe.hook is not None or slow_files
-    on_gpu = maker.options["decoder"] == "gpu" or isinstance(maker.source, ResidentSource)
-    on_gpu |= any(batched) and maker.pipe.device.type == "cuda"
+    slow_files = tiny_files and not batched and budget.cores > 1 and len(maker.source) >= _WORTH_FORKING
+    for_each_row = not all(batched) or maker.pipeline.hook is not None or slow_files
+    on_gpu = maker.pipeline.options.decoder == "gpu" or budget.resident
+    on_gpu |= any(batched) and maker.pipeline.options.on_gpu
     return budget.processes and hasattr(os, "fork") and for_each_row and not on_gpu
 
 
-class Crew:
+class WorkerPool:
     """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches.
 
     Without `sizes` it has one lane, for the first batch.
@@ -59,19 +72,19 @@ class Crew:
     def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
         fit = budget.prefetch_bytes // max(1, sizes.batch_bytes + sizes.read_bytes) if sizes else 1
         forks = needs_processes(maker, plan, budget, bool(sizes and sizes.tiny_files))
-        lanes = budget.threads if forks and sizes else max(1, min(budget.threads, fit - 1))
+        lanes = budget.cores if forks and sizes else max(1, min(budget.cores, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
         self._kernels: set[Any] = set()  # those that workers have loaded
-        limit = MemoryLimit(budget.prefetch_bytes, budget.threads, forks)
+        limit = MemoryLimit(budget.prefetch_bytes, budget.cores, forks)
         if forks:
-            inherit(maker.annotations.targets.values())
+            inherit(maker.processor.annotations.targets.values())
             # Pages take memory only once they are written.
             slots = Slots(self.depth + _HELD, 2 * sizes.batch_bytes) if sizes else Slots(0, 0)
-            self._workers = Workers(lanes, partial(_start_worker, maker, plan, lanes, limit), slots)
+            self._workers = Processes(lanes, partial(_start_worker, maker, plan, lanes, limit), slots)
         else:
-            pool = BufferPool(keep=(self.depth + _HELD) * maker.image_columns + lanes, limit=limit)
-            self._maker = maker.with_options(pool, threads=budget.threads - lanes + 1)
+            pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
+            self._maker = maker.with_options(pool, threads=budget.cores - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
     def submit(self, request: Callable[[], Request]) -> Future[Receive]:
@@ -102,30 +115,28 @@ class Crew:
 
 
 def _on_thread(maker: BatchMaker, plan: Plan, request: Callable[[], Request]) -> Receive:
-    """Python code on whole batches waits for the loop's thread, with its generators, grad mode and autocast."""
-    device = maker.pipe.result_device
-    if not any(step.batched for step in plan.calls):
-        return on_side_stream(device, lambda: maker.on_device(maker.begin(request(), plan)()))
-    finish = on_side_stream(device, lambda: maker.begin(request(), plan))
-    return lambda: on_side_stream(device, lambda: maker.on_device(finish()()))()
+    def begin() -> Receive:
+        rest = maker.begin(request(), plan)
+        return lambda: maker.on_device(rest())
+
+    return ahead_of_the_loop(maker.pipeline.result_device, begin, plan)
 
 
-def _in_worker(workers: Workers, maker: BatchMaker, kernels: set[Any], request: Callable[[], Request]) -> Receive:
+def _in_worker(workers: Processes, maker: BatchMaker, kernels: set[Any], request: Callable[[], Request]) -> Receive:
     batch, learned, loaded = workers(request())
     maker.source.learn(learned)
     kernels.update(loaded)
-    return on_side_stream(maker.pipe.result_device, lambda: maker.on_device(batch))
+    return on_side_stream(maker.pipeline.result_device, lambda: maker.on_device(batch))
 
 
 def _start_worker(
     maker: BatchMaker, plan: Plan, workers: int, limit: MemoryLimit
-) -> Callable[[Request], tuple[Batch, Any, set[Any]]]:
-    maker = maker.with_options(BufferPool(4, limit), threads=1, device="cpu")
-    generators, told = held_by(step for _, step in maker.pipe.user_code(plan)), jit.loaded()
+) -> Callable[[Request], tuple[Loaded, Any, set[Any]]]:
+    maker = maker.with_options(BufferPool(4, limit), seeds_user_code=True, threads=1, device="cpu")
+    told = jit.loaded()
     maker.source.share_memory(workers)
 
-    def make(request: Request) -> tuple[Batch, Any, set[Any]]:
-        seed_generators(request.key, generators)
+    def make(request: Request) -> tuple[Loaded, Any, set[Any]]:
         batch, loaded = maker.begin(request, plan)(), jit.loaded() - told
         told.update(loaded)
         return batch, maker.source.learned(), loaded

@@ -24,7 +24,7 @@ Work = Callable[[Any], Any]
 _parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()  # of every Loader's workers
 
 
-class Workers:
+class Processes:
     """Call it from up to `count` threads at once. Each worker runs `start()` once, to get its function."""
 
     def __init__(self, count: int, start: Callable[[], Work], slots: transport.Slots) -> None:

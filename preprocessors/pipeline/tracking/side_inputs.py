@@ -20,9 +20,9 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows.groups import Group
 from preprocessors.pipeline.tracking import records
-from preprocessors.pipeline.tracking.following import Following, Trail
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.pipeline.tracking.rendering import render
+from preprocessors.pipeline.tracking.tracker import RowState, TargetTracker
 from preprocessors.targets import Sample, Schema, nesting
 from preprocessors.targets.boxes import foresee
 from preprocessors.targets.rules import is_custom, obstacle
@@ -35,7 +35,7 @@ Undeclared = Callable[[int, tuple[int, int], codecs.Decoding], Mapping[str, Any]
 _ROWS_TO_CHECK = 2
 
 
-class Along(NamedTuple):
+class SideInputs(NamedTuple):
     read: Read | None = None
     record: bool = False
     replay: Sequence[Any] | None = None  # a record for each row
@@ -43,7 +43,7 @@ class Along(NamedTuple):
     whole: bool = False  # whether each image is to come back in the structure of its sample
     undeclared: Undeclared | None = None  # where a row's other values may hold a raster
 
-    def in_view(self, name: str) -> "Along":
+    def in_view(self, name: str) -> "SideInputs":
         if self.replay is None:
             return self
         return self._replace(replay=[dict(records.loaded(record)).get(name) for record in self.replay])
@@ -87,13 +87,13 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, p
     return [named[image] for named, image in found], read
 
 
-def check_undeclared(along: Along, sources: list[Group], decoding: codecs.Decoding) -> None:
+def check_undeclared(inputs: SideInputs, sources: list[Group], decoding: codecs.Decoding) -> None:
     """The first rows stand for all."""
     for source in sources:
-        if along.undeclared and source.form:
+        if inputs.undeclared and source.form:
             first = source.take(np.arange(min(len(source.rows), _ROWS_TO_CHECK)))
             for row, (height, width) in zip(first.rows.tolist(), first.sizes(decoding).tolist(), strict=True):
-                check_none_is_tied(along.undeclared(row, (height, width), decoding), (height, width), decoding)
+                check_none_is_tied(inputs.undeclared(row, (height, width), decoding), (height, width), decoding)
 
 
 def undeclared_in(read: Read, staying: Collection[str]) -> Undeclared:
@@ -124,38 +124,38 @@ def check_targets(plan: Plan, kinds: Iterable[type]) -> None:
 
 
 def begin(
-    along: Along, sources: list[Group], decoding: codecs.Decoding, exif: bool | None
-) -> tuple[dict[int, Trail], list[BadRow]]:
-    """A trail for each row of `sources` whose targets can be read."""
-    trails, bad = {}, []
+    inputs: SideInputs, sources: list[Group], decoding: codecs.Decoding, exif: bool | None
+) -> tuple[dict[int, RowState], list[BadRow]]:
+    """A state for each row of `sources` whose targets can be read."""
+    states, bad = {}, []
     for source in sources:
         for row, header in zip(source.rows.tolist(), _headers(source, decoding), strict=True):
             try:
-                sample = along.read(row, header[:2], decoding) if along.read else Sample(None, None, {})
-                stand_upright(sample, header, True if along.upright and exif is None else exif)
+                sample = inputs.read(row, header[:2], decoding) if inputs.read else Sample(None, None, {})
+                stand_upright(sample, header, True if inputs.upright and exif is None else exif)
             except BadImage as error:
                 bad.append(BadRow(row, str(error)))
                 continue
-            record = {"size": list(sample.size), "steps": []} if along.record else None
+            record = {"size": list(sample.size), "steps": []} if inputs.record else None
             replay = (
-                None if along.replay is None else {step["step"]: step for step in records.steps_of(along.replay[row])}
+                None if inputs.replay is None else {step["step"]: step for step in records.steps_of(inputs.replay[row])}
             )
-            trails[row] = Trail(sample, record, replay)
-    return trails, bad
+            states[row] = RowState(sample, record, replay)
+    return states, bad
 
 
-def attach(execution: Execution, trails: dict[int, Trail], hook: Hook | None) -> None:
-    has_samples = any(trail.sample.image for trail in trails.values())
-    followers = [target for trail in trails.values() for target in trail.sample.followers.values()]
+def attach(execution: Execution, states: dict[int, RowState], hook: Hook | None) -> None:
+    has_samples = any(state.sample.image for state in states.values())
+    followers = [target for state in states.values() for target in state.sample.followers.values()]
     foresee(followers, [node.op for node in execution.plan.nodes])
     kinds = dict.fromkeys(target.kind for target in followers)
     check_targets(execution.plan, kinds)
-    following = Following(trails, has_samples, execution.keys, hook, execution.decoding, execution.name)
+    tracker = TargetTracker(states, has_samples, execution.draws, hook, execution.decoding, execution.name)
     registered = any(isinstance(node.op, Registered) and node.op.moves for node in execution.plan.nodes)
     # User code may add targets of any kind.
-    following.watches |= has_samples and (registered or bool(execution.plan.calls) or any(map(is_custom, kinds)))
-    following.render = functools.partial(render, replace(execution))  # a copy, or a cycle would hold the batch
-    execution.following = following
+    tracker.watches |= has_samples and (registered or bool(execution.plan.calls) or any(map(is_custom, kinds)))
+    tracker.render = functools.partial(render, replace(execution))  # a copy, or a cycle would hold the batch
+    execution.tracker = tracker
 
 
 def completed(result: Result, executions: Execution | dict[str, Execution], whole: bool) -> Result:
@@ -171,16 +171,16 @@ def completed(result: Result, executions: Execution | dict[str, Execution], whol
         ]
         targets = first.targets and {name: view.targets for name, view in views.items()}
         return result._replace(images={name: view.images for name, view in views.items()}, targets=targets, params=rows)
-    if executions.following is None:
+    if executions.tracker is None:
         return result
-    trails = [executions.following.trails[row] for row in result.kept.tolist()]
-    if all(trail.record for trail in trails):
-        result = result._replace(params=[trail.record for trail in trails])
-    if not all(trail.sample.image for trail in trails):
+    states = [executions.tracker.states[row] for row in result.kept.tolist()]
+    if all(state.record for state in states):
+        result = result._replace(params=[state.record for state in states])
+    if not all(state.sample.image for state in states):
         return result
-    targets = [_results(trail.sample, executions.backend.device) for trail in trails]
+    targets = [_results(state.sample, executions.backend.device) for state in states]
     if whole:
-        return result._replace(images=list(map(_whole, trails, result.images, targets)))
+        return result._replace(images=list(map(_whole, states, result.images, targets)))
     return result._replace(targets=targets)
 
 
@@ -194,11 +194,11 @@ def _results(sample: Sample, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _whole(trail: Trail, image: Any, targets: dict[str, Any]) -> Any:
-    kind = trail.sample.kind
+def _whole(state: RowState, image: Any, targets: dict[str, Any]) -> Any:
+    kind = state.sample.kind
     if kind in (Kind.IMAGE, Kind.VIDEO) and isinstance(image, torch.Tensor):
         image = image.as_subclass(tv_tensors.Video if kind is Kind.VIDEO else tv_tensors.Image)
-    return trail.sample.built(image, targets)
+    return state.sample.built(image, targets)
 
 
 def _headers(source: Group, decoding: codecs.Decoding) -> list[codecs.Header]:

@@ -9,11 +9,9 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
-from preprocessors.pipeline.halves import RESIZED
-from preprocessors.pipeline.tracking.along import Along
 from tests import pictures
 from tests.gpu.support import assert_same
-from tests.pictures import chw, encoded, evaluation, finish, noise, train
+from tests.pictures import chw, encoded, evaluation, finish, noise, on_tensor, train
 
 JPEG = encoded(noise(150, 170), "JPEG")
 SOURCES = {
@@ -31,8 +29,8 @@ PLANS = {
     "evaluation": (evaluation(), None),
     "refusing": (v2.RandomCrop(28), None),
     "mirrored": (v2.Compose([v2.RandomCrop(12, 9, padding_mode="reflect"), CROP]), None),
-    "code in the middle": (v2.Compose([v2.RandomCrop(12), lambda x: x // 2, CROP, *finish()]), None),
-    "code last": (v2.Compose([CROP, lambda x: x // 2]), None),
+    "code in the middle": (v2.Compose([v2.RandomCrop(12), on_tensor(lambda x: x // 2), CROP, *finish()]), None),
+    "code last": (v2.Compose([CROP, on_tensor(lambda x: x // 2)]), None),
     "not an image": (v2.Compose([CROP, v2.FiveCrop(4), v2.RandomHorizontalFlip(1)]), None),
     "code on the batch": (train(), v2.Compose([torch.neg, CROP])),
     "code on both": (v2.Compose([train(), lambda x: x + 1]), torch.neg),
@@ -46,11 +44,12 @@ def in_halves(first, second, samples, keys):
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("plan", PLANS)
-def test_the_same_rows_and_pixels(plan, source):
+@pytest.mark.parametrize("draft", [False, True])
+def test_the_same_rows_and_pixels(plan, source, draft):
     (transform, batch_transform), samples = PLANS[plan], SOURCES[source]
     if source == "floats" and batch_transform:
         samples = samples[1:]  # one batch has one dtype
-    pipe = Pipeline(transform, batch_transform=batch_transform, on_error="skip", draft=True)
+    pipe = Pipeline(transform, batch_transform=batch_transform, on_error="skip", draft=draft)
     keys = np.arange(len(samples))
     whole, (prepared, result) = pipe.run(samples, keys, str), in_halves(pipe, pipe, samples, keys)
     assert prepared.kept[result.kept].tolist() == whole.kept.tolist() and prepared.bad == whole.bad
@@ -69,7 +68,7 @@ def test_only_uint8_crops_travel_and_any_of_them_finish_on_the_gpu():
     transform = v2.Compose([v2.RandomCrop(20), v2.Resize(16), *finish()])
     cpu, samples, keys = Pipeline(transform), [JPEG, noise(50, 60), chw(noise(50, 60))], np.arange(3)
     prepared = cpu.prepare(samples, keys, str)
-    assert {(crop.shape, crop.dtype.name) for crop in prepared.crops} == {((20, 20, 3), "uint8")}
+    assert {(crop.shape, crop.dtype.name) for crop in prepared.crops} == {((16, 16, 3), "uint8")}
     result = Pipeline(transform, device="cuda").finish(prepared.crops[::-2], prepared.table[::-2], str)
     assert_same(result.images, cpu.run(samples, keys, str).images[[2, 0]])
 
@@ -83,19 +82,32 @@ def test_errors():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("interpolation", [0, 2, 3])
-def test_resizing_in_the_first_half_changes_no_pixel(interpolation, device):
+def test_the_cut_is_where_images_are_smallest_and_changes_no_pixel(interpolation, device):
     mode = v2.functional._geometry._check_interpolation(interpolation)
     floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4] * 3, [0.2] * 3)]
     files = [pictures.encoded(pictures.noise(70 + i, 90, seed=i), "JPEG") for i in range(3)] + [b"bad"]
-    for steps, shrinks in [
-        ([v2.RandomResizedCrop(16, (0.5, 1), interpolation=mode), v2.RandomHorizontalFlip(), *floats], True),
-        ([v2.Resize(20, mode), v2.RandomCrop(17), v2.ColorJitter(0.4), v2.Resize(9)], True),
-        ([v2.Resize(20, mode), v2.Pad(2), *floats], False),
-        ([*floats, v2.Resize(20, v2.InterpolationMode.BILINEAR)], False),
-        ([v2.CenterCrop(8), v2.Resize(20, mode)], False),
+    for steps, size in [
+        ([v2.RandomResizedCrop(16, (0.5, 1), interpolation=mode), v2.RandomHorizontalFlip(), *floats], (16, 16)),
+        ([v2.Resize(20, mode), v2.RandomCrop(17), v2.ColorJitter(0.4), v2.Resize(9)], (17, 17)),
+        ([v2.Resize(20, mode), v2.Pad(2), *floats], (24, 29)),
+        ([*floats, v2.Resize(20, v2.InterpolationMode.BILINEAR)], (70, 90)),
+        ([v2.CenterCrop(8), v2.Resize(20, mode)], (8, 8)),
     ]:
         pipe = Pipeline(v2.Compose([v2.ToImage(), *steps]), seed=0, device=device, on_error="skip")
-        half, _ = pipe.prepare_along(files, pipe.keys(range(4), 0), str, pipe.plan(), False, Along(), resize=True)
-        assert half.table[:, RESIZED].tolist() == [shrinks] * 3
+        half = pipe.prepare(files, pipe.keys(range(4), 0), str)
+        assert half.crops[0].shape == (*size, 3) and half.crops[0].dtype == np.uint8
         results = pipe.finish(half.crops, half.table, str).images
         assert all(torch.equal(*pair) for pair in zip(results, pipe(files, range(4)), strict=True))
+
+
+def test_any_geometry_may_be_cut():
+    steps = [
+        *(v2.RandomHorizontalFlip(), v2.RandomVerticalFlip(), v2.RandomCrop(14, pad_if_needed=True), v2.Pad(3, 9)),
+        *(v2.Resize(11), v2.Resize((37, 23), 0), v2.RandomResizedCrop(19, interpolation=3), v2.CenterCrop(25)),
+        *(v2.Pad(2, padding_mode="edge"), v2.ToDtype(torch.float32, scale=True), v2.RandomInvert()),
+    ]
+    rng, samples, keys = np.random.default_rng(0), [JPEG, encoded(noise(21, 33)), noise(30, 18)], np.arange(3)
+    for _ in range(150):
+        pipe = Pipeline(v2.Compose([steps[i] for i in rng.integers(len(steps), size=4)]))
+        halves, whole = in_halves(pipe, pipe, samples, keys)[1].images, pipe.run(samples, keys, str).images
+        torch.testing.assert_close(list(halves), list(whole), rtol=0, atol=0, msg=str(pipe.transform))

@@ -23,6 +23,7 @@ from preprocessors.ops.convert import Purify
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.pixels import Choose
 from preprocessors.ops.steps import Call
+from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.fuse import Node, Run, specialise
 from preprocessors.pipeline.planning.job import choices
 from preprocessors.pipeline.rows import user_code
@@ -38,61 +39,45 @@ Render = Callable[
 
 
 @dataclass(slots=True)
-class Trail:
+class RowState:
     """All that is known of one row apart from its image. It can be pickled, to go on in another process."""
 
     sample: Sample
     record: records.Record | None  # where one is being made
     replay: dict[str, records.Record] | None  # the steps that are still to come, by place
-    drawn: dict[int, list[Any]] = field(default_factory=dict)  # by salt
     open_steps: list[hooks.OpenStep] = field(default_factory=list)
-    ahead: bool = False  # whether it has already been through the next walk
 
 
-class Following:
+class TargetTracker:
     """Rows are positions in the batch. Methods return the rows that turned out bad, and the caller drops those."""
 
     render: Render
 
     def __init__(
         self,
-        trails: dict[int, Trail],
+        states: dict[int, RowState],
         has_samples: bool,
-        keys: np.ndarray,
+        draws: Draws,
         hook: hooks.Hook | None,
         decoding: codecs.Decoding,
         name: Callable[[int], str],
     ) -> None:
-        self.trails, self.has_samples = trails, has_samples
-        self._keys, self._hook, self._decoding, self._name = keys, hook, decoding, name
+        self.states, self.has_samples = states, has_samples
+        self._draws, self._hook, self._decoding, self._name = draws, hook, decoding, name
         self._bad: dict[int, str] = {}
         self._reported = 0
-        self.replays = any(trail.replay is not None for trail in trails.values())
+        self.replays = any(state.replay is not None for state in states.values())
         self.watches = hook is not None  # whether any user code wants to see steps
-
-    def drawn(self, salt: int, rows: np.ndarray) -> np.ndarray:
-        params = [self.trails[row].drawn[salt] for row in rows.tolist()]
-        return np.array(params) if params and params[0] else np.zeros((len(rows), 0), np.int64)
 
     def walk(self, nodes: Sequence[Node], form: Form, rows: np.ndarray, sizes: np.ndarray) -> list[BadRow]:
         """Nodes whose branches all keep the form."""
-        behind = []
         for row, size in zip(rows.tolist(), sizes.tolist(), strict=True):
-            trail = self.trails[row]
-            if not trail.ahead:
-                trail.sample.size = tuple(size)
-                behind.append(row)
-            trail.ahead = False
+            self.states[row].sample.size = tuple(size)
         with timing.stage(timing.TARGETS):
-            form = self._walk(nodes, form, behind)
-        for row in behind:
-            self.trails[row].sample.kind = form.kind
-        return self._news()
-
-    def hold(self, rows: np.ndarray) -> None:
-        """The kernels of the last walk will run later, in a process that would walk the same nodes again."""
+            form = self._walk(nodes, form, rows.tolist())
         for row in rows.tolist():
-            self.trails[row].ahead = True
+            self.states[row].sample.kind = form.kind
+        return self._news()
 
     def enter(self, node: Node, rows: np.ndarray) -> list[BadRow]:
         """A node whose branches the caller runs."""
@@ -105,13 +90,13 @@ class Following:
 
     def settle(self, rows: np.ndarray, final: bool = False) -> list[BadRow]:
         """Make the masks and further images of these rows."""
-        rasters = [each for row in rows.tolist() for each in self.trails[row].sample.rasters(row)]
+        rasters = [each for row in rows.tolist() for each in self.states[row].sample.rasters(row)]
         with timing.stage(timing.TARGETS):
             return self.render(rasters, final) if rasters else []
 
     def finish(self, rows: np.ndarray) -> list[BadRow]:
         for row in rows.tolist():
-            if left_over := self.trails[row].replay:
+            if left_over := self.states[row].replay:
                 with self._blaming(row):
                     records.check_all_used(left_over)
         return self._news() + self.settle(rows, final=True)
@@ -119,15 +104,15 @@ class Following:
     def call(self, step: Call, rows: np.ndarray, images: list[Any]) -> tuple[list[Any], list[BadRow]]:
         """Run user code on whole samples, which are settled. Returns the images in its results."""
         for i, row in enumerate(rows.tolist()):
-            trail = self.trails[row]
+            state = self.states[row]
             with self._blaming(row, f"After the step {step.name}: "):
-                whole = hooks.for_user_code(step, trail.sample, images[i])
+                whole = hooks.for_user_code(step, state.sample, images[i])
                 result = user_code.call(step.name, hooks.spreading(step.transform, whole), whole, self._name, row)
                 try:
-                    images[i], sample = trail.sample.returned(result, self._decoding)
+                    images[i], sample = state.sample.returned(result, self._decoding)
                 except TypeError as error:
                     raise TypeError(f"The step {step.name} returned {user_code.describe(result)}. {error}") from None
-                sample.size, trail.sample = trail.sample.size, sample
+                sample.size, state.sample = state.sample.size, sample
                 if (size := _size(images[i])) is None:
                     raise TypeError(f"The step {step.name} returned {user_code.describe(images[i])} for the image.")
                 sample.check_sizes(size, sample.followers)
@@ -137,7 +122,7 @@ class Following:
         """After user code has made these images."""
         self.note_call(step.name, rows)
         for row, image in zip(rows.tolist(), images, strict=True):
-            sample = self.trails[row].sample
+            sample = self.states[row].sample
             before, sample.size = sample.size, _size(image) or sample.size
             sample.kind = Kind(type(image)) if type(image) in _WRAPPED else Kind.TENSOR
             if self._hook and row not in self._bad:
@@ -146,10 +131,10 @@ class Following:
 
     def note_call(self, name: str, rows: np.ndarray) -> None:
         for row in rows.tolist():
-            trail = self.trails[row]
-            if trail.record:
-                trail.record["steps"].append(records.call_entry(name))
-            for step in trail.open_steps:
+            state = self.states[row]
+            if state.record:
+                state.record["steps"].append(records.call_entry(name))
+            for step in state.open_steps:
                 step.matrix = None
 
     def _walk(self, nodes: Sequence[Node], form: Form, rows: list[int]) -> Form:
@@ -170,25 +155,25 @@ class Following:
     def _enter(self, node: Node, op: Op, rows: list[int]) -> tuple[list[int], np.ndarray]:
         """Draw `op`, which is the node's as it acts on the image. Returns the rows that it takes, and their draws."""
         while rows:
-            trails = [self.trails[row] for row in rows]
-            sizes = np.array([trail.sample.size for trail in trails])
+            states = [self.states[row] for row in rows]
+            sizes = np.array([state.sample.size for state in states])
             try:
-                params = self._draw(node, op, rows, trails, sizes)
+                params = self._draw(node, op, rows, states, sizes)
                 break
             except RowsRefused as refused:
                 self._bad |= {rows[row.position]: row.cause for row in refused.rows}
                 rows = self._alive(rows)
         else:
             return [], np.zeros((0, 0), np.int64)
-        move, samples = Move.of(node.op, sizes, params), [trail.sample for trail in trails]
-        for trail, size, drawn in zip(trails, sizes.tolist(), params.tolist(), strict=True):
-            trail.drawn[node.salt] = drawn
-            if trail.record and (entry := records.entry(node.place, op, size, drawn)):
-                trail.record["steps"].append(entry)
+        self._draws.give(node.salt, rows, params.tolist())
+        move, samples = Move.of(node.op, sizes, params), [state.sample for state in states]
+        for state, size, drawn in zip(states, sizes.tolist(), params.tolist(), strict=True):
+            if state.record and (entry := records.entry(node.place, op, size, drawn)):
+                state.record["steps"].append(entry)
             if self.watches and node.opens:
-                trail.open_steps.append(hooks.OpenStep(trail.sample.size))
+                state.open_steps.append(hooks.OpenStep(state.sample.size))
         if self.watches:
-            hooks.note([trail.open_steps for trail in trails], move)
+            hooks.note([state.open_steps for state in states], move)
         if self.has_samples and not node.branches:
             self._follow(node, rows, samples, move)
         if op.moves:
@@ -196,21 +181,21 @@ class Following:
                 sample.size = tuple(size)
         return rows, params
 
-    def _draw(self, node: Node, op: Op, rows: list[int], trails: list[Trail], sizes: np.ndarray) -> np.ndarray:
-        rng, replays = node.rng(self._keys[rows]), trails[0].replay is not None
-        leaders: list[Any] = [trail.sample.first(op.needs) for trail in trails] if op.needs and not replays else []
+    def _draw(self, node: Node, op: Op, rows: list[int], states: list[RowState], sizes: np.ndarray) -> np.ndarray:
+        rng, replays = node.rng(self._draws.keys[rows]), states[0].replay is not None
+        leaders: list[Any] = [state.sample.first(op.needs) for state in states] if op.needs and not replays else []
         if None in leaders:
             raise TypeError(f"{self._name(rows[leaders.index(None)])}: {needs_text(node)}")
         try:
             if isinstance(op, CropByOverlap) and leaders:
-                boxes: list[Any] = [trail.sample.targets[name] for trail, name in zip(trails, leaders, strict=True)]
+                boxes: list[Any] = [state.sample.targets[name] for state, name in zip(states, leaders, strict=True)]
                 return op.draw(sizes, rng, [each.corners() for each in boxes])
             params = op.draw(sizes, rng)
         except RowsRefused as refused:
             raise RowsRefused(
                 [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]
             ) from None
-        return _replayed(node.place, op, trails, sizes, params) if replays else params
+        return _replayed(node.place, op, states, sizes, params) if replays else params
 
     def _follow(self, node: Node, rows: list[int], samples: list[Sample], move: Move) -> None:
         op = node.op
@@ -231,12 +216,12 @@ class Following:
 
     def _leave(self, node: Node, rows: list[int]) -> None:
         for row in rows if self.watches and node.closes else ():
-            trail = self.trails[row]
-            opened = trail.open_steps.pop()
-            step = opened.applied(node.step.name, node.step.transform, trail.sample.size)
+            state = self.states[row]
+            opened = state.open_steps.pop()
+            step = opened.applied(node.step.name, node.step.transform, state.sample.size)
             if opened.moved:
                 with self._blaming(row, f"After the rules for {step.name}: "):
-                    hooks.apply_rules(trail.sample, step, functools.partial(self._settle_one, row, step.size))
+                    hooks.apply_rules(state.sample, step, functools.partial(self._settle_one, row, step.size))
             if self._hook and row not in self._bad:
                 self._call_hook(row, step)
 
@@ -244,10 +229,10 @@ class Following:
         assert self._hook is not None
         with self._blaming(row, f"After the hook for {step.name}: "):
             settle = functools.partial(self._settle_one, row, step.new_size)
-            hooks.call_hook(self._hook, self.trails[row].sample, step, settle)
+            hooks.call_hook(self._hook, self.states[row].sample, step, settle)
 
     def _settle_one(self, row: int, size: tuple[int, int], name: str) -> None:
-        if bad := self.render([PendingRaster(row, name, self.trails[row].sample.targets[name], size)], False):
+        if bad := self.render([PendingRaster(row, name, self.states[row].sample.targets[name], size)], False):
             raise BadImage(bad[0].cause)
 
     def _alive(self, rows: list[int]) -> list[int]:
@@ -278,18 +263,18 @@ def needs_text(node: Node) -> str:
     return f"{node.step.name} needs {kind}. Declare them with targets=, or pass samples that hold tv_tensors."
 
 
-def _replayed(place: str, op: Op, trails: list[Trail], sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
+def _replayed(place: str, op: Op, states: list[RowState], sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
     """`params` were drawn, and show what the recorded ones must look like."""
     bad = []
-    for row, trail in enumerate(trails):
+    for row, state in enumerate(states):
         try:
-            params[row] = records.restored((trail.replay or {}).get(place), place, op, sizes[row], params[row])
+            params[row] = records.restored((state.replay or {}).get(place), place, op, sizes[row], params[row])
         except BadImage as error:
             bad.append(BadRow(row, str(error)))
     if bad:
         raise RowsRefused(bad)
-    for trail in trails:
-        (trail.replay or {}).pop(place, None)
+    for state in states:
+        (state.replay or {}).pop(place, None)
     return params
 
 

@@ -1,0 +1,255 @@
+"""The passes over a source: their order, their batches, and the position among them."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from preprocessors.errors import all_rows_skipped
+from preprocessors.loader import ranks, state
+from preprocessors.loader.batches import BatchMaker
+from preprocessors.loader.pool import Budget
+from preprocessors.loader.prefetch import Prefetcher
+from preprocessors.loader.resident import ResidentSource
+from preprocessors.loader.samplers import Sampled, Selection
+from preprocessors.loader.schedule import Blocks, Epoch, Schedule
+from preprocessors.loader.seeds import Seed
+from preprocessors.loader.selection import Fixed, Weighted
+from preprocessors.loader.state import Position
+from preprocessors.loader.stats import Stats
+from preprocessors.pipeline.arguments import check_choice, check_count
+from preprocessors.processing import ROW_ID, BatchProcessor
+from preprocessors.storage import Source
+from preprocessors.storage.machine import memory_bytes
+from preprocessors.storage.reading.packed_source import PackedSource
+
+logger = logging.getLogger("tvprep")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Which rows this rank takes, and in what order: the keywords of these names on `Loader`."""
+
+    batch_size: int
+    shuffle: bool | str = False
+    drop_last: bool = False
+    window: int | None = None
+    cache_bytes: int = 16 << 30
+    indices: Any = None
+    class_weights: Any = None
+    sampler: Any = None
+    distributed: bool | None = None
+    rank: int | None = None
+    world_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size or 0)
+        check_count("window", self.window)
+        check_count("world_size", self.world_size)
+        check_choice("shuffle", self.shuffle, (False, True, "blocks"))
+        check_choice("distributed", self.distributed, (None, False, True))
+        if self.sampler is not None and (self.shuffle or self.indices is not None or self.class_weights is not None):
+            raise ValueError(
+                "A sampler decides the rows and their order. Leave out shuffle, indices and class_weights."
+            )
+        self.ranks()
+
+    def ranks(self) -> ranks.Ranks:
+        """As they are now."""
+        return ranks.find_ranks(self.distributed, self.rank, self.world_size, self.sampler is not None)
+
+
+class Epochs:
+    """Each pass is the next epoch. A `Loader` is one of these, and the trainer's fused route runs one."""
+
+    def __init__(self, source: Source, processor: BatchProcessor, sampling: Sampling, budget: Budget) -> None:
+        self._sampling, self._budget = sampling, budget
+        self._shuffle = _choose_shuffle(sampling, source)
+        self._selection: Selection
+        if sampling.sampler is not None:
+            self._selection = Sampled(len(source), sampling.sampler, sampling.batch_size)
+        elif sampling.class_weights is not None:
+            self._selection = Weighted(source, sampling.indices, sampling.class_weights, processor.columns.label_column)
+        else:
+            self._selection = Fixed(source, sampling.indices, ascending=self._shuffle in ("blocks", "runs"))
+        if budget.resident:
+            if not processor.pipeline.options.on_gpu:
+                raise ValueError("resident=True needs device='cuda'. Pass both, or neither.")
+            source = ResidentSource(source, processor.pipeline.result_device)
+        self._maker = BatchMaker(source, processor)
+
+        seed = processor.pipeline.seed
+        self._seed = Seed(None if seed is None else int(seed), "/".join(self._identity()))
+        self._keyed = seed is not None  # whether a sampler is to draw from the seed
+        self._last_schedule: Schedule | None = None
+        self._spare: Prefetcher | None = None  # left by a finished pass, with the next one's first batches
+        self._place = self._start = Position(0)  # of the latest batch, and of the next pass
+        self._epoch_was_set, self._stats = False, Stats()
+        if seed is None and sampling.sampler is None:
+            self._seed.draw(self._sampling.ranks())
+
+    @property
+    def seed(self) -> int:
+        return self._schedule().seed
+
+    @property
+    def epoch(self) -> int:
+        """That of the pass in progress, or else of the next."""
+        return self._place.epoch
+
+    @property
+    def skipped(self) -> int:
+        """How many bad rows were left out of the batches so far."""
+        return self._maker.pipeline.skipped
+
+    def stats(self, reset: bool = False) -> dict[str, Any]:
+        """The time that the caller has spent waiting, the time in each stage, and the rows given and skipped.
+
+        With `reset`, counting starts again afterwards.
+        """
+        summary = self._stats.summary()
+        if reset:
+            self._stats = Stats()
+        return summary
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._schedule_for(self._sampling.ranks(), seed=0).pace.steps(len(self._selection))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._epoch()
+        while isinstance(self._selection, Sampled) and self._selection.has_more:
+            yield from self._epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
+        if not isinstance(epoch, int | np.integer) or epoch < 0:
+            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+        self._place = self._start = self._start if self._start.epoch == epoch else Position(int(epoch))
+        self._epoch_was_set = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
+        saved = state.save(self._place, self.seed, *self._identity())
+        if isinstance(self._selection, Sampled) and not self._selection.keyed:
+            saved["generators"] = self._selection.start
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
+        place, seed = state.restore(saved, *self._identity())
+        missed = range(0)
+        if isinstance(self._selection, Sampled):
+            is_own = not place.sampled or place.sampled[0] == self._sampling.ranks().rank
+            missed = self._selection.restore(place.epoch, bool(place.position), saved.get("generators", {}), is_own)
+            self._keyed = self._selection.keyed = "generators" not in saved
+        self._place = self._start = place
+        self._seed.given, self._last_schedule, self._spare, self._epoch_was_set = seed, None, None, False
+        for number in missed:
+            self._schedule().epoch(number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
+
+    def _epoch(self) -> Iterator[Any]:
+        self._stats.resumed(in_a_pass=False)
+        if isinstance(self._selection, Sampled) and not self._selection.has_more:
+            among = self._sampling.ranks()
+            # A seed cannot say whether ranks are to draw alike. Their generators do.
+            self._selection.keyed = self._keyed and (among.size == 1 or bool(self._start.position))
+            if not self._selection.keyed:
+                self._seed.draw(among)  # in every pass, so that the sampler finds what it would under a DataLoader
+        schedule = self._schedule()
+        epoch, place = self._begin(schedule)
+        prefetcher, self._spare = self._spare, None
+        if prefetcher is None or prefetcher.schedule is not schedule:
+            prefetcher = Prefetcher(self._maker, schedule, self._budget)
+        step = epoch.step_at(place.position)
+        source, none_kept = self._maker.source, not place.position
+        try:
+            source.check_unchanged()
+            while step:
+                batch = prefetcher.take(step)
+                self._maker.pipeline.note_skipped(batch.skipped)
+                self._place, step = place._replace(position=step.stop), step.next()
+                none_kept = none_kept and not len(batch.columns[ROW_ID])
+                if none_kept and not step:
+                    raise all_rows_skipped(batch.skipped[0])
+                self._stats.handed_over(batch)
+                yield self._shaped(batch.columns)
+                self._stats.resumed(in_a_pass=True)
+            if isinstance(source, PackedSource) and not source.remote:
+                prefetcher.settle()  # Reading a shard at the moment that it is cut would end the process.
+            source.check_unchanged()
+        except BaseException as error:
+            if step or not isinstance(error, GeneratorExit):
+                _stop(prefetcher, error)
+                raise
+        else:
+            self._place = self._start
+        self._spare = prefetcher
+
+    def _begin(self, schedule: Schedule) -> tuple[Epoch, Position]:
+        place = self._start
+        epoch = schedule.epoch(place.epoch, place.blocks)
+        if place.position and epoch.is_over_at(place.position) and not self._epoch_was_set:
+            place = Position(place.epoch + 1)
+            epoch = schedule.epoch(place.epoch)
+        sampled = None
+        if schedule.sampled:
+            sampled = schedule.ranks.rank, epoch.members.size, epoch.members.fingerprint
+            state.check_sampled(place, sampled)
+        self._place, self._start, self._epoch_was_set = place, Position(place.epoch + 1), False
+        return epoch, place._replace(blocks=place.blocks or schedule.blocks, sampled=sampled)
+
+    def _schedule(self) -> Schedule:
+        """For the ranks as they are now."""
+        among = self._sampling.ranks()
+        if self._last_schedule is None or self._last_schedule.ranks != among:
+            seed = self._maker.pipeline.seed = self._seed.value(among)
+            self._last_schedule = self._schedule_for(among, seed)
+        return self._last_schedule
+
+    def _schedule_for(self, among: ranks.Ranks, seed: int) -> Schedule:
+        order = self._selection, bool(self._shuffle), self._blocks(among), self._maker.source.shard_starts
+        return Schedule(*order, seed, among, int(self._sampling.batch_size), bool(self._sampling.drop_last))
+
+    def _blocks(self, among: ranks.Ranks) -> Blocks | None:
+        setting = self._maker.source, among.size, self._sampling.cache_bytes, self._sampling.window
+        if self._shuffle == "runs":
+            return Blocks.of_runs(*setting, len(self._selection), self._sampling.batch_size)
+        return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
+
+    def _identity(self) -> tuple[str, str]:
+        """What a state must share with this Loader: the dataset, and the kind of order."""
+        order = {False: "sequential", True: "random", "blocks": "blocks", "runs": "blocks"}[self._shuffle]
+        return self._maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
+
+    def _shaped(self, columns: dict[str, Any]) -> Any:
+        return columns
+
+
+def _stop(prefetcher: Prefetcher, cause: BaseException) -> None:
+    try:
+        prefetcher.stop(wait=not isinstance(cause, KeyboardInterrupt))
+    except KeyboardInterrupt:
+        if not isinstance(cause, GeneratorExit):
+            raise
+        # A `break` closes the pass in a finalizer, which would swallow it.
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+
+
+def _choose_shuffle(sampling: Sampling, source: Source) -> bool | str:
+    """It cannot go by this machine's memory, since all ranks must choose alike."""
+    shuffle = sampling.shuffle or sampling.class_weights is not None
+    if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
+        return shuffle
+    if source.remote:
+        return "runs" if source.nbytes > sampling.cache_bytes else True
+    if source.nbytes > memory_bytes():
+        logger.info("The dataset is larger than memory. If its disk is slow to seek, pass shuffle='blocks'.")
+    return True

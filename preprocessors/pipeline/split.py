@@ -1,0 +1,135 @@
+"""One batch in two processes: decode and crop where the CPUs are, and finish where the batch is used.
+
+The plan is cut where the images are smallest. Each row travels with its key and the place of that cut.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from preprocessors.errors import BadImage, BadRow, RowsRefused
+from preprocessors.images import Encoded
+from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.geometry import Crop, Geometry, Resample
+from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.planning import high_bit_depth
+from preprocessors.pipeline.planning.fuse import specialise
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.rows.groups import Group, plain
+from preprocessors.pipeline.rows.samples import as_chw, gather, regroup
+
+# The table's columns: the row's key, how many steps its plan has, how many of the middle run's ops are done, and the
+# image's place in _KINDS.
+KEY, STEPS, DONE, KIND = range(4)
+COLUMNS = 4
+UNOPENED = -1  # in DONE, for a file that travels as it is
+_KINDS = (None, *Kind)  # None for a value that user code returned, and that is no image
+
+
+class Prepared(NamedTuple):
+    crops: list[Any]  # HWC arrays; uint8, unless the source or user code gave something else
+    table: np.ndarray  # int64 (len(crops), COLUMNS)
+    kept: np.ndarray  # the position in the batch of each of them
+    bad: list[BadRow]
+
+
+def first_half(
+    execution: Execution, sources: list[Group], keeps_files: bool
+) -> tuple[list[Any], np.ndarray, np.ndarray]:
+    """The crops, their table, and their positions in the batch."""
+    execution = replace(execution, backend=execution.cpu, channels_last=True)
+    found = {}
+    for done, group in _up_to_the_cut(execution, sources, keeps_files):
+        facts = len(execution.plan.steps), done, _KINDS.index(group.form and group.form.kind)
+        for row, crop in zip(group.rows.tolist(), _crops(group), strict=True):
+            found[row] = crop, (execution.draws.keys[row], *facts)
+    rows = sorted(found)
+    table = np.array([found[row][1] for row in rows], np.int64).reshape(-1, COLUMNS)
+    return [found[row][0] for row in rows], table, np.array(rows, np.int64)
+
+
+def plan_left(plan: Plan, table: np.ndarray) -> Plan:
+    """The first half runs the first step apart from the plan, where that expects the cells as they are stored."""
+    steps = set(table[:, STEPS].tolist()) or {len(plan.steps)}
+    if not steps <= {len(plan.steps), len(plan.steps) - 1} or (len(steps) > 1 and not plan.front):
+        raise ValueError("These rows were not all prepared with this transform. Use one for both halves.")
+    return plan if len(plan.steps) in steps else plan.after_first_step
+
+
+def reassemble(execution: Execution, crops: Sequence[Any], table: np.ndarray) -> list[Group]:
+    """The sources of the second half. Each has the number of ops that are done."""
+    members: dict[tuple[int, Form | None, int], dict[int, Any]] = defaultdict(dict)
+    for row, (crop, (done, kind)) in enumerate(zip(crops, table[:, [DONE, KIND]].tolist(), strict=True)):
+        if done == UNOPENED or not kind:
+            members[done, None, 0][row] = crop
+        else:
+            image = as_chw(crop, "CHW").movedim(-1, -3)
+            members[done, Form(_KINDS[kind], image.dtype, image.shape[-3]), image.ndim][row] = image
+    groups = []
+    for (done, form, _), images in members.items():
+        rows, values = np.array(list(images)), list(images.values())
+        if done == UNOPENED:
+            (files,), _ = gather([file.data for file in values], execution.decoding, None, False)
+            groups.append(replace(files, rows=rows))
+        else:
+            groups.append(Group(rows, values, form, None if execution.plan.views else done))
+    return groups
+
+
+def _up_to_the_cut(execution: Execution, sources: list[Group], keeps_files: bool) -> Iterator[tuple[int, Group]]:
+    plan, opened = execution.plan, []
+    for source in sources:
+        parts: tuple[Group | None, Group | None] = source, None
+        if isinstance(source.images, Encoded) and (keeps_files or plan.views):  # each view decides what bits to keep
+            parts = (None, source) if keeps_files else high_bit_depth.split(source, execution.decoding)
+        opened += [parts[0]] if parts[0] else []
+        yield from [(UNOPENED, parts[1])] if parts[1] else []
+    for chunk in execution.fronts(opened):
+        for result in chunk:
+            for group in regroup(result) if plan.middle and not result.form else [result]:
+                done = _smallest_cut(execution, group) if plan.middle and group.form else 0
+                ends = execution.run(plan.cut(done)[0], [group], True) if plan.middle and group.form else [group]
+                yield from ((done, end) for end in ends)
+
+
+def _smallest_cut(execution: Execution, group: Group) -> int:
+    """After the crops that open the middle run, or else after all its opening geometry, if that leaves fewer pixels."""
+    nodes, form = execution.plan.middle_nodes, group.form
+    assert form is not None
+    ops: list[Any] = []
+    try:
+        for node in nodes:
+            op, form = specialise(node, form)
+            if not isinstance(op, Geometry | None):
+                break
+            ops.append(op)
+    except BadImage:  # the op that refuses the rows is to report them here
+        return len(nodes)
+    resizes = [number for number, node in enumerate(nodes) if isinstance(node.op, Resample)]
+    if form.high_bit_depth:  # its ops are rewritten for floats, all together
+        return len(nodes)
+    if resizes and execution.decoding.draft and isinstance(group.images, Encoded):  # the decoder does a part of it
+        return max(len(ops), resizes[0] + 1)
+    crops = next((number for number, op in enumerate(ops) if not isinstance(op, Crop | None)), len(ops))
+    sizes = [group.sizes(execution.decoding)]
+    try:
+        for node, op in zip(nodes, ops, strict=False):
+            now, rng = sizes[-1], node.rng(execution.draws.keys[group.rows])
+            sizes.append(op.sizes_after(now, op.draw(now, rng)) if op else now)
+    except RowsRefused:
+        return len(ops)
+    return len(ops) if sizes[-1].prod(axis=1).sum() < sizes[crops].prod(axis=1).sum() else crops
+
+
+def _crops(group: Group) -> list[Any]:
+    """Arrays, where NumPy has the dtype."""
+    if isinstance(group.images, Encoded):
+        return [np.frombuffer(file, np.uint8) for file in group.images.files]
+    values = [image.movedim(-3, -1) if group.form else plain(image) for image in group.images]
+    return [
+        each.numpy(force=True) if torch.is_tensor(each) and each.dtype != torch.bfloat16 else each for each in values
+    ]

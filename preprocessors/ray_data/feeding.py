@@ -1,0 +1,137 @@
+"""Feed Ray's batches to a `BatchProcessor`, in the driver, a task, an actor or a training worker."""
+
+import functools
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+
+from preprocessors.pipeline.arguments import name_row
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.tracking.annotations import notes_of
+from preprocessors.processing import Batch, BatchProcessor, Results
+from preprocessors.processing.processor import Namer
+from preprocessors.ray_data import batches, internals, skips, target_columns
+from preprocessors.ray_data.batches import Cells, RayBatch
+from preprocessors.ray_data.executions import Executions
+from preprocessors.ray_data.target_columns import PerRow
+
+
+class Transformed(NamedTuple):
+    rows: RayBatch  # those that were kept, with the columns that they came with
+    results: dict[str, Any]  # by output column: one tensor, or a list. Images come first, then any targets.
+    name: Namer
+
+    def merged(self) -> RayBatch:
+        return batches.with_results(self.rows, self.results)
+
+
+@dataclass(frozen=True)
+class Feeder:
+    processor: BatchProcessor
+    token: str  # under which skipped rows are counted
+    known: Mapping[str, Any] = field(default_factory=dict)  # the types of a Dataset's columns, where Ray has them
+    executions: Executions | None = None  # in a Dataset's stage
+    counts_rows: bool = False  # whether draws go by a row's place in its task, since ids may repeat
+    pictures: Collection[str] = ()  # the columns of pictures that were packed as pixels
+
+    def transform(self, rows: RayBatch) -> Transformed:
+        return self.written(rows, self.processor.begin(self.read(rows))())
+
+    def read(self, rows: RayBatch, images: dict[str, Cells] | None = None, among_colour: Collection[str] = ()) -> Batch:
+        """`images` are the image columns, where the caller has read them already."""
+        processor, present = self.processor, batches.column_names(rows)
+        annotations, inputs, plan = processor.annotations, processor.columns.inputs, processor.pipeline.plan()
+        self.check_columns(present, plan)
+        roles = processor.roles(present, plan)
+        images = images or {column: batches.cells_of(rows[column]) for column in inputs}
+        if plan.shows_source and processor.pipeline.options.callable_layout != "HWC":
+            images = images | {name: list(map(_as_picture, images[name])) for name in self.pictures}
+        cells = target_columns.read(rows, roles.schema.columns if roles.schema else (), annotations.targets, self.known)
+        if annotations.replay_column:
+            cells[annotations.replay_column] = batches.objects_of(rows[annotations.replay_column])
+        if roles.labels:
+            cells[roles.labels] = batches.labels_of(rows[roles.labels])
+        first = {name: batches.first_rasters(rows[name], 2) for name in roles.undeclared}
+        rasters = {name: own for name, own in first.items() if own is not None}
+        given = None if roles.ids is None else batches.values_of(rows[roles.ids])
+        ids = self._count_rows(len(images[inputs[0]])) if given is None or self.counts_rows else given
+        name = functools.partial(_name, rows, given)
+        return Batch(roles, images, cells, rasters, ids, name, self._epoch(), among_colour=among_colour)
+
+    def written(self, rows: RayBatch, results: Results) -> Transformed:
+        """`results` as columns beside the rows that were kept. The others are logged and counted."""
+        processor, columns = self.processor, dict(results.images)
+        for prefix, targets in results.targets.items():
+            columns |= target_columns.written(targets, prefix, rows, processor.annotations.targets, self.known)
+        if results.params and processor.annotations.params_column:
+            columns[processor.annotations.params_column] = PerRow(results.params)
+        if results.kept is not None:
+            rows = batches.take(rows, results.kept)
+        count = len(rows[present[0]]) if (present := batches.column_names(rows)) else 0
+        if not count:
+            columns |= {name: PerRow([]) for name in processor.annotation_outputs(present) if name not in present}
+        processor.pipeline.note_skipped(results.skipped)
+        if processor.pipeline.options.skips and internals.in_worker():
+            if results.skipped:
+                skips.add(self.token, len(results.skipped))
+            skips.note(f"{self.token} {processor.pipeline.options.device}", count, next(iter(results.skipped), None))
+        return Transformed(rows, columns, results.name)
+
+    def inputs(self, plan: Plan) -> list[str]:
+        """Every column that must be there."""
+        columns, annotations = self.processor.columns, self.processor.annotations
+        named = [columns.id_column, annotations.replay_column, plan.mixes and columns.label_column]
+        targets = () if annotations.optional else annotations.columns
+        return [*columns.inputs, *(name for name in named if isinstance(name, str)), *targets]
+
+    def check_columns(self, names: list[str], plan: Plan) -> None:
+        batches.require(self.inputs(plan), names)
+        processor = self.processor
+        followed = [name for name in names if notes_of(name)[1] in names]  # by an earlier preprocessor
+        if not followed or processor.pipeline.targets is not None or not any(node.op.moves for node in plan.nodes):
+            return
+        if not set(processor.columns.inputs).isdisjoint(processor.image_outputs):
+            raise ValueError(
+                f"The column {followed[0]!r} would no longer fit its image. Declare it in this preprocessor's "
+                "targets= too, or pass targets={} if it belongs to another image."
+            )
+
+    def _epoch(self) -> int:
+        if self.processor.epoch is not None:
+            return self.processor.epoch
+        if self.executions:
+            return self.executions.number
+        return internals.execution_number() if internals.in_worker() else 0
+
+    def _count_rows(self, count: int) -> np.ndarray:
+        task = internals.current_task()
+        if task is None:
+            return self.processor.pipeline.rows.take(count)
+        seen = task.notes[self.token] = task.notes.get(self.token, 0) + count
+        return (task.number << 33) + np.arange(seen - count, seen)
+
+
+def _as_picture(cell: np.ndarray) -> PIL.Image.Image:
+    return PIL.Image.fromarray(cell[..., 0] if cell.shape[-1] == 1 else cell)
+
+
+def _name(rows: RayBatch, ids: Any, column: str, row: int) -> str:
+    place = f"Row {row} of the batch" if ids is None else f"Row {ids[row]}"
+    return name_row(f"{place}, column {column!r}", _file_of(rows, column, row))
+
+
+def _file_of(rows: RayBatch, column: str, row: int) -> Any:
+    for name in (column, "path"):
+        if name in batches.column_names(rows):
+            values = rows[name]
+            value = values.iloc[row] if hasattr(values, "iloc") else values[row]
+            value = value.get("path") if isinstance(value, dict | pa.StructScalar) else value
+            value = value.as_py() if isinstance(value, pa.StringScalar) else value
+            if isinstance(value, str | os.PathLike):
+                return value
+    return None
