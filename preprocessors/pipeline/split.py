@@ -14,7 +14,8 @@ import torch
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.geometry import Crop, Geometry, Resample
+from preprocessors.ops.geometry import Geometry, Pad, Resample
+from preprocessors.ops.pixels import Choose, PixelOp
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.planning import high_bit_depth
 from preprocessors.pipeline.planning.fuse import specialise
@@ -97,32 +98,27 @@ def _up_to_the_cut(execution: Execution, sources: list[Group], keeps_files: bool
 
 
 def _smallest_cut(execution: Execution, group: Group) -> int:
-    """After the crops that open the middle run, or else after all its opening geometry, if that leaves fewer pixels."""
+    """The place among the ops that open the middle run, and only move pixels, where the fewest are left."""
     nodes, form = execution.plan.middle_nodes, group.form
     assert form is not None
-    ops: list[Any] = []
+    if form.high_bit_depth:  # its ops are rewritten for floats, all together
+        return len(nodes)
+    sizes, keys, op = [group.sizes(execution.decoding)], execution.draws.keys[group.rows], None
     try:
         for node in nodes:
             op, form = specialise(node, form)
             if not isinstance(op, Geometry | None):
                 break
-            ops.append(op)
-    except BadImage:  # the op that refuses the rows is to report them here
-        return len(nodes)
-    resizes = [number for number, node in enumerate(nodes) if isinstance(node.op, Resample)]
-    if form.high_bit_depth:  # its ops are rewritten for floats, all together
-        return len(nodes)
+            sizes.append(op.sizes_after(sizes[-1], op.draw(sizes[-1], node.rng(keys))) if op else sizes[-1])
+    except (BadImage, RowsRefused):  # that op is to report the rows here
+        return len(sizes)
+    last, resizes = len(sizes) - 1, [number for number, node in enumerate(nodes) if isinstance(node.op, Resample)]
     if resizes and execution.decoding.draft and isinstance(group.images, Encoded):  # the decoder does a part of it
-        return max(len(ops), resizes[0] + 1)
-    crops = next((number for number, op in enumerate(ops) if not isinstance(op, Crop | None)), len(ops))
-    sizes = [group.sizes(execution.decoding)]
-    try:
-        for node, op in zip(nodes, ops, strict=False):
-            now, rng = sizes[-1], node.rng(execution.draws.keys[group.rows])
-            sizes.append(op.sizes_after(now, op.draw(now, rng)) if op else now)
-    except RowsRefused:
-        return len(ops)
-    return len(ops) if sizes[-1].prod(axis=1).sum() < sizes[crops].prod(axis=1).sum() else crops
+        return last if resizes[-1] < last else len(nodes)
+    if resizes and resizes[-1] > last and not isinstance(op, PixelOp | Choose):
+        # The conversion would join the later resize's pass instead of an earlier one's, and round otherwise.
+        last = min([last, *(number for number, node in enumerate(nodes) if isinstance(node.op, Pad | Resample))])
+    return min(range(last, -1, -1), key=lambda done: sizes[done].prod(axis=1).sum())
 
 
 def _crops(group: Group) -> list[Any]:

@@ -47,7 +47,7 @@ def test_through_gpu_actors_halves(options):
 def test_contradictions():
     with pytest.raises(ValueError, match="names its own outputs"):
         TorchVisionPreprocessor(["image"], VIEWS, ["out"])
-    with pytest.raises(ValueError, match="once for each column"):
+    with pytest.raises(ValueError, match="take one image column"):
         TorchVisionPreprocessor(["a", "b"], train(), batch_transform=MIX)
 
 
