@@ -104,7 +104,8 @@ def _source(file: Path) -> tuple[bytes, list[Path]]:
             imported.append(path.with_suffix(".py"))
             continue
         for name in re.findall(r"\w+", names):
-            imported.append(path / f"{name}.py" if (path / f"{name}.py").exists() else path / "__init__.py")
+            homes = path / f"{name}.py", path / name / "__init__.py", path / "__init__.py"
+            imported.append(next(home for home in homes if home.exists()))
     return hashlib.sha256(text.encode()).digest(), imported
 
 

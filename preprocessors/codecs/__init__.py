@@ -4,17 +4,17 @@ from preprocessors.codecs.decoding import decode, decode_region, read_header
 from preprocessors.codecs.encoding import encode_16_bit_png, encode_jpeg
 from preprocessors.codecs.high_bit_depth import decode_high_bit_depth, is_high_bit_depth
 from preprocessors.codecs.jpeg import build_index
-from preprocessors.codecs.jpeg.runs import Runs
+from preprocessors.codecs.jpeg.batch import BatchDecoder
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import upright_sizes
 
 is_wide, decode_wide = is_high_bit_depth, decode_high_bit_depth  # their names in release 0.2.0
 
 __all__ = [
+    "BatchDecoder",
     "Bytes",
     "Decoding",
     "Header",
-    "Runs",
     "build_index",
     "decode",
     "decode_high_bit_depth",

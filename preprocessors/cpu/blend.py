@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu.lanes import Lanes, clamp, floor, fma, maximum, minimum, where
+from preprocessors.cpu.levels import fit, to_bytes
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import TAGS, copy_bytes, itemsize
-from preprocessors.cpu.sweeps import fold, sweep
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.blends import GREY_WEIGHTS, TO_BYTE, Adjustment
 from preprocessors.ops.pixels import Work
+from preprocessors.simd import TAGS, copy_bytes, itemsize
+from preprocessors.simd.lanes import F32, F64, Lanes, clamp, floor, fma, maximum, minimum, where
+from preprocessors.simd.sweeps import fold, sweep
 
 _, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjustment)
 
@@ -68,7 +69,7 @@ def _blend(
 
 
 def _luma(r: Lanes, g: Lanes, b: Lanes) -> Lanes:
-    return fma(b.floats(), GREY_WEIGHTS[2], fma(g.floats(), GREY_WEIGHTS[1], r.floats() * GREY_WEIGHTS[0]))
+    return fma(b.to(F32), GREY_WEIGHTS[2], fma(g.to(F32), GREY_WEIGHTS[1], r.to(F32) * GREY_WEIGHTS[0]))
 
 
 def _grey(r: Lanes, g: Lanes, b: Lanes) -> Lanes:
@@ -76,17 +77,17 @@ def _grey(r: Lanes, g: Lanes, b: Lanes) -> Lanes:
 
 
 def _mix(x: Lanes, other: Lanes, share: Lanes, others_share: Lanes) -> Lanes:
-    return x.holding(fma(other, others_share, x.floats() * share))
+    return fit(fma(other, others_share, x.to(F32) * share), x)
 
 
-_sum = fold(lambda x: x.floats().doubles(), Lanes.__add__, vectors=2, sums=True)
-_sum_of_greys = fold(lambda *rgb: _grey(*rgb).doubles(), Lanes.__add__, vectors=2, sums=True)
+_sum = fold(lambda x: x.to(F32).to(F64), Lanes.__add__, vectors=2, sums=True)
+_sum_of_greys = fold(lambda *rgb: _grey(*rgb).to(F64), Lanes.__add__, vectors=2, sums=True)
 _contrast = sweep(vectors=2)(_mix)
 
 
 @sweep(vectors=2)
 def _scale(x: Lanes, factor: Lanes) -> Lanes:
-    return x.holding(x.floats() * factor)
+    return fit(x.to(F32) * factor, x)
 
 
 @sweep(vectors=2)
@@ -97,15 +98,15 @@ def _saturate(r: Lanes, g: Lanes, b: Lanes, *shares: Lanes) -> list[Lanes]:
 
 @sweep(vectors=2)
 def _to_grey(r: Lanes, g: Lanes, b: Lanes) -> list[Lanes]:
-    return [_luma(r, g, b).bytes() if r.are_bytes else _luma(r, g, b)] * 3
+    return [to_bytes(_luma(r, g, b)) if r.are_bytes else _luma(r, g, b)] * 3
 
 
 @sweep(vectors=4)  # each step waits for the one before, so more pixels are kept in flight
 def _turn_hue(r: Lanes, g: Lanes, b: Lanes, shift: Lanes) -> list[Lanes]:
     if not r.are_bytes:
-        return _from_hsv(*_to_hsv(r, g, b, shift), limit=lambda x: clamp(x, 1))
-    hsv = _to_hsv(r.floats() * (1 / 255), g.floats() * (1 / 255), b.floats() * (1 / 255), shift)
-    return [(x * TO_BYTE).bytes() for x in _from_hsv(*hsv, limit=lambda x: x)]
+        return _from_hsv(*_to_hsv(r, g, b, shift), limit=lambda x: clamp(x, 0, 1))
+    hsv = _to_hsv(r.to(F32) * (1 / 255), g.to(F32) * (1 / 255), b.to(F32) * (1 / 255), shift)
+    return [to_bytes(x * TO_BYTE) for x in _from_hsv(*hsv, limit=lambda x: x)]
 
 
 def _to_hsv(r: Lanes, g: Lanes, b: Lanes, shift: Lanes) -> tuple[Lanes, Lanes, Lanes]:

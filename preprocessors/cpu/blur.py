@@ -11,16 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import BYTES, LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import keep, resolve
-from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.filters import gaussian_taps
 from preprocessors.ops.pixels import Work
-
-_FLOAT = np.float32(0)
+from preprocessors.simd import BYTES, FLOAT, LANES, TAGS
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:
@@ -81,21 +78,21 @@ def _down(plane: int, lines: int, width: int, weights: int, strip: int, pitch: i
         up2 = down2 = simd.load_some(column + simd.peek(lines + 16), count, tag)
         down3 = simd.load_some(column + simd.peek(lines + 24), count, tag)
         weight = simd.splat(simd.peek_float(weights))
-        a, b, c, d = simd.mul(weight, up0), simd.mul(weight, up1), simd.mul(weight, up2), simd.mul(weight, down3)
+        a, b, c, d = weight * up0, weight * up1, weight * up2, weight * down3
         k = 1
         while simd.peek_float(weights + 4 * k) > 0:
             above = simd.load_some(column + simd.peek(lines - 8 * k), count, tag)
             below = simd.load_some(column + simd.peek(lines + 24 + 8 * k), count, tag)
             weight = simd.splat(simd.peek_float(weights + 4 * k))
-            a, b = simd.fma(weight, simd.add(above, down1), a), simd.fma(weight, simd.add(up0, down2), b)
-            c, d = simd.fma(weight, simd.add(up1, down3), c), simd.fma(weight, simd.add(up2, below), d)
+            a, b = simd.fma(weight, above + down1, a), simd.fma(weight, up0 + down2, b)
+            c, d = simd.fma(weight, up1 + down3, c), simd.fma(weight, up2 + below, d)
             up0, up1, up2, down1, down2, down3 = above, up0, up1, down2, down3, below
             k += 1
         at = strip + 4 * x
-        simd.store(at, a, _FLOAT)
-        simd.store(at + pitch, b, _FLOAT)
-        simd.store(at + 2 * pitch, c, _FLOAT)
-        simd.store(at + 3 * pitch, d, _FLOAT)
+        simd.store(at, a, FLOAT)
+        simd.store(at + pitch, b, FLOAT)
+        simd.store(at + 2 * pitch, c, FLOAT)
+        simd.store(at + 3 * pitch, d, FLOAT)
 
 
 @helper
@@ -119,8 +116,8 @@ def _across(strip: int, pitch: int, width: int, weights: int, out: int, lines: i
     for x in range(0, width, LANES):
         first = strip + 4 * x
         second, third, fourth = first + pitch, first + 2 * pitch, first + 3 * pitch
-        left0, left1 = right0, right1 = simd.load(first, _FLOAT), simd.load(second, _FLOAT)
-        left2, left3 = right2, right3 = simd.load(third, _FLOAT), simd.load(fourth, _FLOAT)
+        left0, left1 = right0, right1 = simd.load(first, FLOAT), simd.load(second, FLOAT)
+        left2, left3 = right2, right3 = simd.load(third, FLOAT), simd.load(fourth, FLOAT)
         weight = simd.splat(simd.peek_float(weights))
         a, b = simd.fma(weight, left0, half), simd.fma(weight, left1, half)
         c, d = simd.fma(weight, left2, half), simd.fma(weight, left3, half)
@@ -131,8 +128,8 @@ def _across(strip: int, pitch: int, width: int, weights: int, out: int, lines: i
             left1, right1 = simd.step_back(second - k, left1), simd.step_on(second + k, right1)
             left2, right2 = simd.step_back(third - k, left2), simd.step_on(third + k, right2)
             left3, right3 = simd.step_back(fourth - k, left3), simd.step_on(fourth + k, right3)
-            a, b = simd.fma(weight, simd.add(left0, right0), a), simd.fma(weight, simd.add(left1, right1), b)
-            c, d = simd.fma(weight, simd.add(left2, right2), c), simd.fma(weight, simd.add(left3, right3), d)
+            a, b = simd.fma(weight, left0 + right0, a), simd.fma(weight, left1 + right1, b)
+            c, d = simd.fma(weight, left2 + right2, c), simd.fma(weight, left3 + right3, d)
             k += 4
         at, count = out + x * size, width - x
         simd.store_some(at + min(3 * stride, last), d, count, tag)

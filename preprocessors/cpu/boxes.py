@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from preprocessors.cpu import simd
+from preprocessors import simd
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
 from preprocessors.jit import kernel
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import BYTES, LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.cpu.taps import PADDING, unpadded
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, ROW_STRIDE, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.geometry import Border
 from preprocessors.ops.window import HIGH, LOW, OFFSET, SIZE, STEP
+from preprocessors.simd import BYTES, LANES
 
 
 @kernel

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from preprocessors.cpu import simd, warp
+from preprocessors import simd
+from preprocessors.cpu import warp
 from preprocessors.cpu.blur import blur
-from preprocessors.cpu.llvm import BYTES, LANES
 from preprocessors.cpu.normals import hashes
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.elastic import field_planes
 from preprocessors.ops.pixels import Work
+from preprocessors.simd import BYTES, FLOAT, LANES
 
 _BLOCK_BYTES = 1 << 17
-_FLOAT = np.float32(0)
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:
@@ -32,7 +32,7 @@ def bind(work: Work) -> Callable[[int, int, int], None]:
         for first in range(start, stop, block):
             last, base = min(first + block, stop), address - offsets[first]
             _fill_noise(noise, work.params, gains, base, 2 * first, 2 * last)
-            blur(noise, fields, taps, 1, _FLOAT, base, 2 * first, 2 * last)
+            blur(noise, fields, taps, 1, FLOAT, base, 2 * first, 2 * last)
             sample(scratch, first, last, address + room)
 
     return run
@@ -45,4 +45,4 @@ def _fill_noise(views: np.ndarray, keys: np.ndarray, gains: np.ndarray, base: in
         count, gain = views[plane, HEIGHT] * views[plane, WIDTH], simd.splat(gains[plane])
         first_key, second_key, target = keys[plane // 2, 0], keys[plane // 2, 1], base - views[plane, ADDRESS]
         for i in range(0, count, LANES):
-            simd.store(target + 4 * i, simd.mul(hashes(first_key, second_key, plane % 2 * count + i), gain), _FLOAT)
+            simd.store(target + 4 * i, hashes(first_key, second_key, plane % 2 * count + i) * gain, FLOAT)

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.cpu.normals import normals
-from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.erase import Paint
 from preprocessors.ops.normals import quantiles
 from preprocessors.ops.pixels import Work
+from preprocessors.simd import LANES, TAGS
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:

@@ -1,13 +1,16 @@
 """Count the levels of a plane of bytes, and make the table that equalizes them."""
 
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
 
-from preprocessors.cpu.simd import peek
-from preprocessors.jit import helper, intrinsic, pointer_at
+from preprocessors.jit import helper
+from preprocessors.simd import peek
+from preprocessors.simd.intrinsics import Int, intrinsic
+from preprocessors.simd.lanes import I8, I64, Lanes, builder
+from preprocessors.simd.memory import address_of, pointer
 
 # Neighbours often share a level, and a count would wait for the one before it. So they go to different lines.
 _LINES = 4
@@ -16,28 +19,25 @@ _ROOM = 256 + 8 * _LINES * _LINE
 
 
 @intrinsic
-def table_room(_: Any) -> Any:
+def table_room() -> Int:
     """The address of memory for `fill_equalizer`, on the stack of the kernel that calls this."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        word = context.get_value_type(types.int64)
-        return builder.ptrtoint(cgutils.alloca_once(builder, word, _ROOM // 8), word)
-
-    return types.int64(), emit
+    return address_of(cgutils.alloca_once(builder(), I64, _ROOM // 8))
 
 
 @intrinsic
-def _items(_: Any, address: Any, tag: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return pointer_at(builder, args[0], context.get_value_type(tag))
+def _bytes(address: Int) -> Annotated[Lanes, types.CPointer(types.uint8)]:
+    return Lanes(pointer(address, I8))
 
-    return types.CPointer(tag)(types.int64, tag), emit
+
+@intrinsic
+def _counts(address: Int) -> Annotated[Lanes, types.CPointer(types.int64)]:
+    return Lanes(pointer(address, I64))
 
 
 @helper
 def fill_equalizer(room: int, plane: int, count: int) -> None:
     """Start `room` with the level that each of the 256 becomes."""
-    table, pixels, counts = _items(room, np.uint8(0)), _items(plane, np.uint8(0)), _items(room + 256, np.int64(0))
+    table, pixels, counts = _bytes(room), _bytes(plane), _counts(room + 256)
     for i in range(_LINES * _LINE):
         counts[i] = 0
     for i in range(count >> 3):

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.cpu.normals import normals
-from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.normals import quantiles
 from preprocessors.ops.pixels import Work
+from preprocessors.simd import LANES, TAGS
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:
@@ -46,8 +45,8 @@ def add_noise(
         count = channels * sources[row, HEIGHT] * sources[row, WIDTH]
         first_key, second_key, first = params[row, 0], params[row, 1], params[row, 2] * count
         for i in range(0, count, LANES):
-            noise = simd.add(simd.mul(normals(table, first_key, second_key, first + i, 1), sigmas), means)
+            noise = normals(table, first_key, second_key, first + i, 1) * sigmas + means
             if simd.is_uint8(tag):
                 noise = simd.trunc(noise)
-            value = simd.add(simd.load_some(source + i * size, count - i, tag), noise)
-            simd.store_some(target + i * size, simd.limit(value, lows, highs), count - i, tag)
+            value = simd.load_some(source + i * size, count - i, tag) + noise
+            simd.store_some(target + i * size, simd.clamp(value, lows, highs), count - i, tag)

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from preprocessors.cpu import simd, sums
-from preprocessors.cpu.llvm import BYTES, LANES
+from preprocessors import simd
+from preprocessors.cpu import sums
 from preprocessors.cpu.memory import keep, resolve
 from preprocessors.cpu.taps import PADDING, axis_taps
+from preprocessors.cpu.transpose import to_columns, to_rows
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
 from preprocessors.jit import bytes_at, helper, kernel, subroutine
 from preprocessors.ops.window import FIRST
+from preprocessors.simd import BYTES, LANES
 
 _FLOAT = np.float32(0)
 
@@ -57,11 +59,8 @@ def resample(
     of each channel. Where the middle dtype is uint8, both filters round, as torchvision's do.
     """
     channels, rounds = colours.shape[1], simd.is_uint8(middle_tag)
-    source_size, middle_size, target_size = (
-        simd.itemsize(source_tag),
-        simd.itemsize(middle_tag),
-        simd.itemsize(target_tag),
-    )
+    source_size, middle_size = simd.itemsize(source_tag), simd.itemsize(middle_tag)
+    target_size = simd.itemsize(target_tag)
     for row in range(start, stop):
         view, target, shrink = sources[row], targets[row], origins[row, 2]
         ys, y_weights, y_taps, y_bits, top, bottom = axis_taps(
@@ -70,16 +69,8 @@ def resample(
         xs, x_weights, x_taps, x_bits, left, right = axis_taps(
             windows[:, row, 1], shrink, filter, antialias, border, rounds
         )
-        source = _source(
-            view,
-            top - origins[row, 0],
-            left - origins[row, 1],
-            bottom - top,
-            right - left,
-            channels,
-            scratch,
-            source_size,
-        )
+        box = top - origins[row, 0], left - origins[row, 1], bottom - top, right - left
+        source = _source(view, box, channels, scratch, source_size)
         held = y_weights.view(np.uint8)  # stands in until there are filtered lines to keep alive
         if rounds and windows[FIRST, row, 0] and source.height:
             source, held = _filter_vertically(source, ys, y_weights, y_taps, y_bits)
@@ -99,8 +90,8 @@ def resample(
         )
         memory = np.empty(sizes[0] + sizes[1] + sizes[2] + sizes[3] + sizes[4] + 3 * 64, np.uint8)
         paint = _aligned(np.int64(memory.ctypes.data))
-        lifted = paint + sizes[0]
-        filtered = _aligned(lifted + sizes[1])
+        columns = paint + sizes[0]
+        filtered = _aligned(columns + sizes[1])
         cache = filtered + sizes[2]
         rows = cache + sizes[3]
         lines, cached = rows + 8 * LANES, rows + 8 * (LANES + y_taps)
@@ -126,22 +117,11 @@ def resample(
                 simd.poke(lines + 8 * k, cache + (slot * LANES + lane) * pitch)
                 if simd.peek(cached + 8 * slot) != strip:
                     simd.poke(cached + 8 * slot, strip)
-                    _lift_strip(source, strip, rows, filtered, lifted, source_tag)
-                    _filter_strip(
-                        source,
-                        lifted,
-                        xs,
-                        x_weights,
-                        x_taps,
-                        x_bits,
-                        channels,
-                        planes,
-                        filtered,
-                        source_tag,
-                        middle_tag,
-                    )
+                    _transpose_strip(source, strip, rows, filtered, columns, source_tag)
+                    x_filter = xs, x_weights, x_taps, x_bits
+                    _filter_strip(source, columns, x_filter, channels, planes, filtered, source_tag, middle_tag)
                     for at in range(0, planes * length * middle_size, BYTES):
-                        simd.drop(filtered + at * LANES, cache + slot * LANES * pitch + at, pitch, middle_tag)
+                        to_rows(filtered + at * LANES, cache + slot * LANES * pitch + at, pitch, middle_tag)
             for plane in range(planes):
                 line = out + (plane * target[CHANNEL_STRIDE] + y * target[ROW_STRIDE]) * target_size
                 gains = paint + 4 * plane * length + (0 if taps else 2 * paint_bytes)
@@ -157,9 +137,8 @@ def resample(
 
 
 @helper
-def _source(
-    view: np.ndarray, top: int, left: int, height: int, width: int, channels: int, scratch: int, size: int
-) -> Any:
+def _source(view: np.ndarray, box: tuple[int, int, int, int], channels: int, scratch: int, size: int) -> Any:
+    top, left, height, width = box
     if height <= 0 or width <= 0:  # the output is all padding
         return _Source(0, 0, 0, 0, 0, 0, 0)
     if top < 0 or left < 0 or top + height > view[HEIGHT] or left + width > view[WIDTH]:
@@ -225,7 +204,7 @@ def _prefetch(source: Any, fetched: int, wanted: int, size: int) -> int:
 
 
 @helper
-def _lift_strip(source: Any, strip: int, rows: int, spare: int, lifted: int, tag: Any) -> None:
+def _transpose_strip(source: Any, strip: int, rows: int, spare: int, columns: int, tag: Any) -> None:
     """Store LANES lines of each plane column by column, reading nothing outside them."""
     line_bytes = source.span * simd.itemsize(tag)
     for plane in range(source.planes):
@@ -238,25 +217,16 @@ def _lift_strip(source: Any, strip: int, rows: int, spare: int, lifted: int, tag
             simd.poke(rows + 8 * lane, line)
         for at in range(0, line_bytes, BYTES):
             offset = max(min(at, line_bytes - BYTES), 0)  # the last block overlaps the one before
-            simd.lift(rows, offset, lifted + (plane * line_bytes + offset) * LANES, tag)
+            to_columns(rows, offset, columns + (plane * line_bytes + offset) * LANES, tag)
 
 
 @helper
 def _filter_strip(
-    source: Any,
-    lifted: int,
-    xs: np.ndarray,
-    weights: np.ndarray,
-    taps: int,
-    bits: int,
-    channels: int,
-    planes: int,
-    out: int,
-    source_tag: Any,
-    middle_tag: Any,
+    source: Any, columns: int, x_filter: Any, channels: int, planes: int, out: int, source_tag: Any, middle_tag: Any
 ) -> None:
+    xs, weights, taps, bits = x_filter
     column, element = LANES * simd.itemsize(source_tag), LANES * simd.itemsize(middle_tag)
-    reading = lifted, source.pixel_stride * column, (source.span if source.planes > 1 else 1) * column
+    reading = columns, source.pixel_stride * column, (source.span if source.planes > 1 else 1) * column
     writing = (out, element, len(xs) * element) if planes == channels else (out, channels * element, element)
     table = np.int64(xs.ctypes.data), len(xs), np.int64(weights.ctypes.data), weights.strides[0], bits
     # Constants let LLVM unroll the common cases. As int64, they do not make numba compile the helper for each.
@@ -275,10 +245,10 @@ def _filter_strip(
 
 @helper
 def _blend_columns(reading: Any, writing: Any, table: Any, channels: int, taps: int, source_tag: Any, tag: Any) -> None:
-    (lifted, pixel, channel), (out, out_pixel, out_channel) = reading, writing
+    (columns, pixel, channel), (out, out_pixel, out_channel) = reading, writing
     xs, count, weights, weight_bytes, bits = table
     for x in range(count):
-        first = lifted + max(simd.peek(xs + 8 * x), 0) * pixel
+        first = columns + max(simd.peek(xs + 8 * x), 0) * pixel
         for c in range(channels):
             total = sums.begin(bits, tag)
             for pair in range((taps + 1) // 2):
@@ -302,10 +272,8 @@ def _filter_line(inputs: Any, taps: int, output: Any, middle_tag: Any, tag: Any)
 def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: Any, tag: Any) -> None:
     (lines, skip, weights, bits), (gains, biases, out, length, streams) = inputs, output
     # The first taps stay in registers. LLVM would reload them, in case the output overlaps.
-    first, second = (
-        _pair(lines, weights, np.int64(0), taps, middle_tag),
-        _pair(lines, weights, np.int64(2), taps, middle_tag),
-    )
+    first = _pair(lines, weights, np.int64(0), taps, middle_tag)
+    second = _pair(lines, weights, np.int64(2), taps, middle_tag)
     for block in range((length + LANES - 1) // LANES):
         i = min(block * LANES, length - LANES)
         at, total = skip + i * simd.itemsize(middle_tag), sums.begin(bits, middle_tag)
@@ -318,7 +286,7 @@ def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: An
         total = sums.end(total, bits, middle_tag)
         total = simd.affine(total, simd.load(gains + 4 * i, _FLOAT), simd.load(biases + 4 * i, _FLOAT))
         if simd.is_uint8(tag) and not simd.is_uint8(middle_tag):
-            total = simd.rint(simd.limit(total, simd.splat(0.0), simd.splat(255.0)))
+            total = simd.rint(simd.clamp(total, simd.splat(0.0), simd.splat(255.0)))
         if streams:
             simd.stream(out + i * simd.itemsize(tag), total, tag)
         else:
@@ -331,12 +299,8 @@ def _pair(lines: int, weights: int, k: int, taps: int, tag: Any) -> Any:
     k = k if k < taps else 0  # it will not be used
     second = max(min(k + 1, taps - 1), 0)
     alone = second == k and not simd.is_uint8(tag)
-    return (
-        simd.peek(lines + 8 * k),
-        simd.peek(lines + 8 * second),
-        alone,
-        sums.pair_weights(weights, k, max(taps, 1), tag),
-    )
+    both = sums.pair_weights(weights, k, max(taps, 1), tag)
+    return simd.peek(lines + 8 * k), simd.peek(lines + 8 * second), alone, both
 
 
 @helper

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.pixels import Work
+from preprocessors.simd import LANES, TAGS
 
 _BAND = 16  # lines: going down a column reuses each line's sum twice, and a band stays in the L1 cache
 
@@ -64,23 +63,23 @@ def sharpen(
                         simd.prefetch(ahead + shift)
                         ahead += LANES * size
                         next_centre, below = _line(at + stride, count, tag)
-                        total = simd.fma(centre, simd.splat(np.float32(4)), simd.add(simd.add(above, level), below))
-                        smooth = simd.mul(total, simd.splat(np.float32(1 / 13)))
+                        total = simd.fma(centre, simd.splat(np.float32(4)), above + level + below)
+                        smooth = total * simd.splat(np.float32(1 / 13))
                         if simd.is_uint8(tag):
                             smooth = simd.rint(smooth)
-                        value = simd.fma(simd.sub(smooth, centre), share, centre)
-                        simd.store_some(at + shift, simd.limit(value, black, white), count, tag)
+                        value = simd.fma(smooth - centre, share, centre)
+                        simd.store_some(at + shift, simd.clamp(value, black, white), count, tag)
                         above, level, centre, at = level, below, next_centre, at + stride
 
 
 @helper
 def _border(at: int, shift: int, count: int, black: Any, white: Any, tag: Any) -> None:
-    simd.store_some(at + shift, simd.limit(simd.load_some(at, count, tag), black, white), count, tag)
+    simd.store_some(at + shift, simd.clamp(simd.load_some(at, count, tag), black, white), count, tag)
 
 
 @helper
 def _line(at: int, count: int, tag: Any) -> tuple[Any, Any]:
     """Some pixels, and the sum of each with its two neighbours in the line."""
     size, centre = simd.itemsize(tag), simd.load_some(at, count, tag)
-    sides = simd.add(simd.load_some(at - size, count, tag), simd.load_some(at + size, count, tag))
-    return centre, simd.add(centre, sides)
+    sides = simd.load_some(at - size, count, tag) + simd.load_some(at + size, count, tag)
+    return centre, centre + sides

@@ -6,52 +6,29 @@ One instruction then does two taps. Otherwise weights and sums are float32. A `s
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-
-from preprocessors.cpu import llvm, simd
-from preprocessors.cpu.llvm import FLOATS, I8, I16, I32, INTS, LANES, VECTOR, emits
-from preprocessors.jit import helper, intrinsic
-
-_PAIRS = ir.VectorType(I32, 2 * LANES)
-
-
-def _lanes(indexes: Any) -> Any:
-    indexes = list(indexes)
-    return ir.VectorType(I32, len(indexes))(indexes)
+from preprocessors import simd
+from preprocessors.jit import helper
+from preprocessors.simd.intrinsics import Int, Vector, intrinsic
+from preprocessors.simd.lanes import F32, I8, I16, I32, Lanes, clamp, interleave, vector_of
+from preprocessors.simd.memory import read
 
 
 @intrinsic
-def _half(_: Any, bits: Any) -> Any:
-    def emit(builder: Any, bits: Any) -> Any:
-        half = builder.lshr(builder.shl(I32(1), builder.trunc(bits, I32)), I32(1))
-        return builder.bitcast(llvm.spread(builder, half), FLOATS)
-
-    return emits(VECTOR(types.int64), emit)
+def _half(bits: Int) -> Vector:
+    return (Lanes(I32(1)) << bits.to(I32)).unsigned_shift(1).spread().view(F32)
 
 
 @intrinsic
-def _add_pair(_: Any, total: Any, first: Any, second: Any, weights: Any) -> Any:
-    def emit(builder: Any, total: Any, first: Any, second: Any, weights: Any) -> Any:
-        lines = [llvm.load(builder, address, ir.VectorType(I8, LANES)) for address in (first, second)]
-        pixels = builder.shuffle_vector(*lines, _lanes(i // 2 + i % 2 * LANES for i in range(2 * LANES)))
-        factors = builder.sext(builder.bitcast(weights, ir.VectorType(I16, 2 * LANES)), _PAIRS)
-        products = builder.mul(builder.zext(pixels, _PAIRS), factors)
-        even, odd = (builder.shuffle_vector(products, products, _lanes(range(i, 2 * LANES, 2))) for i in (0, 1))
-        return builder.bitcast(builder.add(builder.bitcast(total, INTS), builder.add(even, odd)), FLOATS)
-
-    return emits(VECTOR(VECTOR, types.int64, types.int64, VECTOR), emit)
+def _add_pair(total: Vector, first: Int, second: Int, weights: Vector) -> Vector:
+    pixels = interleave([read(first, vector_of(I8)), read(second, vector_of(I8))])
+    products = pixels.to(I32) * weights.view(I16).to(I32, signed=True)
+    even, odd = (products.pick(range(i, len(products), 2)) for i in (0, 1))
+    return (total.view(I32) + (even + odd)).view(F32)
 
 
 @intrinsic
-def _levels(_: Any, total: Any, bits: Any) -> Any:
-    def emit(builder: Any, total: Any, bits: Any) -> Any:
-        levels = builder.ashr(builder.bitcast(total, INTS), llvm.spread(builder, builder.trunc(bits, I32)))
-        for order, limit in ((">", INTS([0] * LANES)), ("<", INTS([255] * LANES))):
-            levels = builder.select(builder.icmp_signed(order, levels, limit), levels, limit)
-        return builder.sitofp(levels, FLOATS)
-
-    return emits(VECTOR(VECTOR, types.int64), emit)
+def _levels(total: Vector, bits: Int) -> Vector:
+    return clamp(total.view(I32) >> bits, 0, 255).to(F32)
 
 
 @helper

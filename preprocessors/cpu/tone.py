@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from preprocessors.cpu.histogram import fill_equalizer, table_room
-from preprocessors.cpu.lanes import Lanes, clamp, floor, look_up, maximum, minimum, where
+from preprocessors.cpu.levels import fit, to_bytes, white_of
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import TAGS, copy_bytes, is_uint8, itemsize
-from preprocessors.cpu.sweeps import fold, sweep
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.blends import TO_BYTE
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.tones import Curve
+from preprocessors.simd import TAGS, copy_bytes, is_uint8, itemsize
+from preprocessors.simd.lanes import F32, I8, I64, Lanes, assemble, clamp, floor, maximum, minimum, where
+from preprocessors.simd.memory import gather, read
+from preprocessors.simd.processor import PERMUTES_BYTES
+from preprocessors.simd.sweeps import fold, sweep
 
 _SOLARIZE, _POSTERIZE, _AUTOCONTRAST, _EQUALIZE, _PERMUTE = map(int, Curve)
 
@@ -70,33 +73,42 @@ _most = fold(lambda x: x, maximum, vectors=4, sums=False)
 @sweep(vectors=4)
 def _solarize(x: Lanes, threshold: Lanes) -> Lanes:
     if x.are_bytes:
-        return where(x < x.holding(0 - floor(0 - maximum(threshold, 0))), x, x ^ 255)
+        return where(x < fit(0 - floor(0 - maximum(threshold, 0)), x), x, x ^ 255)
     return where(x < threshold, x, 1 - x)
 
 
 @sweep(vectors=4)
 def _posterize(x: Lanes, levels: Lanes) -> Lanes:
     if x.are_bytes:
-        return x & x.holding(256 - levels.like(256) / levels)
-    return clamp(floor(x * levels), levels - 1) * (levels.like(1) / levels)
+        return x & fit(256 - levels.like(256) / levels, x)
+    return clamp(floor(x * levels), 0, levels - 1) * (levels.like(1) / levels)
 
 
 @sweep(vectors=2)
 def _stretch(x: Lanes, least: Lanes, most: Lanes) -> Lanes:
     varies = least < most
-    return x.holding((x.floats() - where(varies, least, 0)) / where(varies, (most - least) * (1 / x.white), 1))
+    return fit((x.to(F32) - where(varies, least, 0)) / where(varies, (most - least) * (1 / white_of(x)), 1), x)
 
 
 @sweep(vectors=4)
-def _look_up(x: Lanes, table: Any) -> Lanes:
-    return look_up(table, x)
+def _look_up(x: Lanes, table: Lanes) -> Lanes:
+    """Bytes from the 256 at the address `table`."""
+
+    def part(start: int, size: int) -> Lanes:
+        if size > len(x):
+            half = size // 2
+            return where((x & half).equals(0), part(start, half), part(start + half, half))
+        entries, places = read(table + start, x.type), x & size - 1
+        return assemble(I8, size, (entries.lane(places.lane(lane).to(I64)) for lane in range(size)))
+
+    return part(0, 256) if PERMUTES_BYTES else gather(table, I8, x)  # LLVM makes one instruction of each part
 
 
 @sweep(vectors=2)
 def _to_bytes(x: Lanes) -> Lanes:
-    return (x * TO_BYTE).bytes()
+    return to_bytes(x * TO_BYTE)
 
 
 @sweep(vectors=2)
 def _to_floats(x: Lanes) -> Lanes:
-    return x.floats() * (1 / 255)
+    return x.to(F32) * (1 / 255)

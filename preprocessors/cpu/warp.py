@@ -7,27 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from preprocessors.cpu.llvm import BYTES, LANES
+from preprocessors.cpu import sampling
 from preprocessors.cpu.memory import keep, resolve
-from preprocessors.cpu.sampling import (
-    MARGIN,
-    NOTES,
-    blend,
-    displace,
-    entries,
-    in_pixels,
-    locate,
-    nearest,
-    neighbours,
-    pack,
-    project,
-    put,
-)
-from preprocessors.cpu.simd import TAGS, itemsize
+from preprocessors.cpu.sampling import MARGIN, NOTES
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.warp_table import BILINEAR, FIRST_X, FIRST_Y, MODE, PIL_NEAREST, build_table
+from preprocessors.simd import BYTES, LANES, TAGS, itemsize
 
 
 def bind(work: Work) -> Callable[..., None]:
@@ -67,7 +54,7 @@ def _warp(
     line = (np.int64(memory.ctypes.data) + 4 * room + BYTES) & -BYTES
     for row in range(start, stop):
         height, width, mode = targets[row, HEIGHT], targets[row, WIDTH], int(table[row, MODE])
-        exact, single = entries(table[row]), entries(singles[row])
+        exact, single = sampling.entries(table[row]), sampling.entries(singles[row])
         first_x, first_y, plane = table[row, FIRST_X], table[row, FIRST_Y], height * width * size
         for group in range(len(fill_words)):
             first = group * 4 // size
@@ -78,25 +65,26 @@ def _warp(
                 # Two short loops overlap their turns better than a long one: 30% faster.
                 for x in range(0, width, LANES):
                     if mode == PIL_NEAREST:
-                        point = project(exact, first_x + x, first_y + y, projective)
+                        point = sampling.project(exact, first_x + x, first_y + y, projective)
                     else:
-                        point, at = project(single, first_x + x, first_y + y, projective), y * width + x
+                        point, at = sampling.project(single, first_x + x, first_y + y, projective), y * width + x
                         if field:
-                            point = displace(point, field + 4 * at, field + 4 * (at + height * width))
-                        point = in_pixels(point, canvas)
-                    locate(line + 4 * NOTES * x, point, canvas, mode == BILINEAR)
+                            point = sampling.displace(point, field + 4 * at, field + 4 * (at + height * width))
+                        point = sampling.in_pixels(point, canvas)
+                    sampling.locate(line + 4 * NOTES * x, point, canvas, mode == BILINEAR)
                 for x in range(0, width, LANES):
                     notes, at = line + 4 * NOTES * x, target + (y * width + x) * size
                     if mode == BILINEAR:
-                        around = neighbours(notes, canvas)
+                        around = sampling.neighbours(notes, canvas)
                         for c in range(4 // size):
                             if c < channels:
-                                put(at + c * plane, blend(around, c, fill[first + c], fades, tag), 0, width - x, tag)
+                                words = sampling.blend(around, c, fill[first + c], fades, tag)
+                                sampling.put_channel(at + c * plane, words, 0, width - x, tag)
                     else:
-                        words = nearest(notes, canvas)
+                        words = sampling.nearest(notes, canvas)
                         for c in range(4 // size):
                             if c < channels:
-                                put(at + c * plane, words, c, width - x, tag)
+                                sampling.put_channel(at + c * plane, words, c, width - x, tag)
         field += 8 * height * width if field else 0
     keep(memory)
 
@@ -114,7 +102,7 @@ def _paint(
     address = np.int64(memory.ctypes.data) + 4 * corner
     for y in range(height):
         for x in range(0, width, LANES):
-            pack(address + 4 * (y * stride + x), planes, (y * width + x) * size, width - x, tag)
+            sampling.pack(address + 4 * (y * stride + x), planes, (y * width + x) * size, width - x, tag)
         memory[corner + y * stride + width] = memory[corner + y * stride + width + 1] = margin
     for i in range(corner):
         memory[i] = memory[(height + MARGIN) * stride + i] = margin

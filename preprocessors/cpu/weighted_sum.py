@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu import simd
-from preprocessors.cpu.llvm import LANES
+from preprocessors import simd
 from preprocessors.cpu.memory import resolve
-from preprocessors.cpu.simd import TAGS
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.weighted_sum import check_sizes
+from preprocessors.simd import LANES, TAGS
 
 
 def bind(work: Work) -> Callable[[int, int, int], None]:
@@ -43,7 +42,7 @@ def weighted_sum(
             first = second = simd.splat(np.float32(0))
             for k in range(weights.shape[1]):
                 at, weight = resolve(sources[row, k, ADDRESS], scratch) + i * size, simd.splat(weights[row, k])
-                first = simd.add(first, simd.mul(weight, simd.load_some(at, count - i, tag)))
-                second = simd.add(second, simd.mul(weight, simd.load_some(at + LANES * size, count - i - LANES, tag)))
+                first = first + weight * simd.load_some(at, count - i, tag)
+                second = second + weight * simd.load_some(at + LANES * size, count - i - LANES, tag)
             simd.store_some(target + i * size, first, count - i, tag)
             simd.store_some(target + (i + LANES) * size, second, count - i - LANES, tag)

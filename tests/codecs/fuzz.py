@@ -19,7 +19,7 @@ import simplejpeg
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.codecs import Decoding, Runs, build_index, decode_region, memory, png, read_header
+from preprocessors.codecs import BatchDecoder, Decoding, build_index, decode_region, memory, png, read_header
 from preprocessors.errors import BadImage
 from preprocessors.images import Encoded
 from tests.codecs.fenced import Fenced
@@ -102,7 +102,7 @@ def one_file(rng, cases):
 def several_files(rng, cases):
     """The boxes fit the files as they were before the damage. No file may spoil the pixels of another."""
     options, boxes = random_options(rng), np.array([random_box(rng, *SIZE) for _ in cases])
-    runs = Runs([case.data for case in cases], [case.index for case in cases], boxes, options)
+    runs = BatchDecoder([case.data for case in cases], [case.index for case in cases], boxes, options)
     addresses, outcomes = np.zeros(len(cases), np.int64), []
     while (start := len(outcomes)) < len(cases):
         for row in range(start, runs.decode(start, len(cases), addresses)):

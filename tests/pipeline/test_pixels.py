@@ -280,7 +280,7 @@ def test_a_processor_without_wide_vectors_or_float16_gives_the_same_pixels():
 import torch
 from torchvision.transforms import v2
 from preprocessors import Pipeline
-from preprocessors.cpu.llvm import LANES
+from preprocessors.simd import LANES
 assert LANES == 8
 for height, width in [(1, 1), (7, 90), (61, 83)]:
     image, resize = torch.randint(0, 256, (3, height, width), dtype=torch.uint8), v2.Resize((29, 37))

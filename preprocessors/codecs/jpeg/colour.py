@@ -4,13 +4,13 @@ The planes lie `size` bytes apart in one array, with one row stride. They are fo
 row by at least `RUN` spare bytes.
 """
 
-from typing import Any
-
 import numpy as np
 
-from preprocessors.codecs.jpeg.lanes import Lanes, interleave
-from preprocessors.codecs.jpeg.words import Array, get, operation, put
 from preprocessors.jit import kernel
+from preprocessors.simd import get, put
+from preprocessors.simd.intrinsics import Int, intrinsic
+from preprocessors.simd.lanes import I8, I16, I32, Lanes, clamp, interleave
+from preprocessors.simd.memory import Array
 
 RUN = 32  # pixels made at once; the last run of a row spills into the next row, or past the end
 
@@ -70,38 +70,38 @@ def paint(
             i += RUN
 
 
-@operation
-def _upsample(builder: Any, planes: Array, near: Any, far: Any, left_bias: Any, right_bias: Any, to: Any) -> None:
+@intrinsic
+def _upsample(planes: Array, near: Int, far: Int, left_bias: Int, right_bias: Int, to: Int) -> None:
     """Weigh the nearest chroma sample 3 to 1 against the next nearest, along each axis."""
 
     def column(offset: int) -> Lanes:
-        first, second = (Lanes.load(planes, builder.add(at, at.type(offset)), RUN // 2) for at in (near, far))
-        return first.resize(16) * 3 + second.resize(16)
+        first, second = (planes.read(at + offset, RUN // 2) for at in (near, far))
+        return first.to(I16) * 3 + second.to(I16)
 
     centre = column(0) * 3
-    interleave([centre + column(-1) + left_bias >> 4, centre + column(1) + right_bias >> 4]).store(planes, to)
+    planes.write(to, interleave([centre + column(-1) + left_bias >> 4, centre + column(1) + right_bias >> 4]))
 
 
-def _colours(planes: Array, *starts: Any) -> list[Lanes]:
-    luma, blue, red = (Lanes.load(planes, at, RUN).resize(32) for at in starts)
+def _colours(planes: Array, *starts: Lanes) -> list[Lanes]:
+    luma, blue, red = (planes.read(at, RUN).to(I32) for at in starts)
     blue, red = blue - 128, red - 128
     changes = [red * 91881, blue * -22554 + red * -46802, blue * 116130]  # JFIF's factors, with 16 fraction bits
-    return [(luma.resize(16) + (change + 32768 >> 16).resize(16)).clip(0, 255).resize(8) for change in changes]
+    return [clamp(luma.to(I16) + (change + 32768 >> 16).to(I16), 0, 255).to(I8) for change in changes]
 
 
-@operation
-def _rgb(builder: Any, planes: Array, luma: Any, blue: Any, red: Any, out: Array, to: Any) -> None:
-    interleave(_colours(planes, luma, blue, red)).store(out, to)
+@intrinsic
+def _rgb(planes: Array, luma: Int, blue: Int, red: Int, out: Array, to: Int) -> None:
+    out.write(to, interleave(_colours(planes, luma, blue, red)))
 
 
-@operation
-def _rgba(builder: Any, planes: Array, luma: Any, blue: Any, red: Any, out: Array, to: Any) -> None:
+@intrinsic
+def _rgba(planes: Array, luma: Int, blue: Int, red: Int, out: Array, to: Int) -> None:
     colours = _colours(planes, luma, blue, red)
-    interleave([*colours, colours[0] | 255]).store(out, to)
+    out.write(to, interleave([*colours, colours[0] | 255]))
 
 
-@operation
-def _grey(builder: Any, planes: Array, luma: Any, blue: Any, red: Any, out: Array, to: Any) -> None:
+@intrinsic
+def _grey(planes: Array, luma: Int, blue: Int, red: Int, out: Array, to: Int) -> None:
     """Pillow's grey. It differs from the file's own luma wherever a colour was clipped."""
-    r, g, b = (colour.resize(32) for colour in _colours(planes, luma, blue, red))
-    (r * 19595 + g * 38470 + b * 7471 + 32768 >> 16).store(out, to)
+    r, g, b = (colour.to(I32) for colour in _colours(planes, luma, blue, red))
+    out.write(to, r * 19595 + g * 38470 + b * 7471 + 32768 >> 16)

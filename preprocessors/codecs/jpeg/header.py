@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from preprocessors.codecs.jpeg.words import get
 from preprocessors.jit import brief_kernel, helper
+from preprocessors.simd import get
 
 SOF0, SOF1, SOF2, DHT, RST0, SOI, EOI, SOS, DQT, DRI = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD8, 0xD9, 0xDA, 0xDB, 0xDD
 APP0, APP1, APP14, COM = 0xE0, 0xE1, 0xEE, 0xFE

@@ -16,8 +16,9 @@ second, and the first is a harmless 0.
 
 import numpy as np
 
-from preprocessors.codecs.jpeg.words import get, put, top
+from preprocessors.codecs.jpeg.bits import top
 from preprocessors.jit import helper
+from preprocessors.simd import get, put
 
 WINDOW = 11
 PAIRS_SIZE = (1 << WINDOW) + 8  # at a power of two, LLVM joins table and index with a slow double shift

@@ -1,36 +1,36 @@
 """The inverse DCT of Loeffler, Ligtenberg and Moschytz, rounded exactly as libjpeg's default ("islow") rounds it."""
 
-from typing import Any
-
-from preprocessors.codecs.jpeg.lanes import Lanes, concatenate, interleave
-from preprocessors.codecs.jpeg.words import Array, operation
+from preprocessors.simd.intrinsics import Int, intrinsic
+from preprocessors.simd.lanes import I8, I16, I32, I64, Lanes, clamp, concatenate, emit, interleave
+from preprocessors.simd.memory import Array
 
 _FRACTION = 13  # bits of the constants
 _CARRIED = 2  # extra bits kept between the two passes
 
 
-@operation
-def clear_block(builder: Any, tables: Array, block: Any) -> None:
-    (Lanes.load(tables, block, 64) * 0).store(tables, block)
+@intrinsic
+def clear_block(tables: Array, block: Int) -> None:
+    tables.write(block, tables.read(block, 64) * 0)
 
 
-@operation
-def draw_block(builder: Any, tables: Array, block: Any, quantiser: Any, plane: Array, at: Any, stride: Any) -> Any:
+@intrinsic
+def draw_block(tables: Array, block: Int, quantiser: Int, plane: Array, at: Int, stride: Int) -> Int:
     """Turn the 64 coefficients at `tables[block]` into 8 × 8 samples at `plane[at]`.
 
     Returns 1 if a sample is so far out of range that libjpeg's result depends on how its arithmetic overflows.
     """
     rows = []
     for row in range(8):
-        coefficients, steps = (Lanes.load(tables, builder.add(to, at.type(8 * row)), 8) for to in (block, quantiser))
-        rows.append((coefficients * steps).resize(32, signed=True))
+        coefficients, steps = (tables.read(to + 8 * row, 8) for to in (block, quantiser))
+        rows.append((coefficients * steps).to(I32, signed=True))
     columns = _transform(_transpose(_transform(rows, _FRACTION - _CARRIED)), _FRACTION + _CARRIED + 3)
-    samples = concatenate(columns).resize(16)
-    by_column = samples.clip(-128, 127).resize(8) + 128
+    samples = concatenate(columns).to(I16)
+    by_column = clamp(samples, -128, 127).to(I8) + 128
     by_row = interleave([by_column.pick(range(8 * column, 8 * column + 8)) for column in range(8)])
     for row in range(8):
-        by_row.pick(range(8 * row, 8 * row + 8)).store(plane, builder.add(at, builder.mul(stride, at.type(row))))
-    return builder.zext((samples + 512).any_above(1023), at.type)
+        plane.write(at + stride * row, by_row.pick(range(8 * row, 8 * row + 8)))
+    overflows = emit("icmp_unsigned", ">", samples + 512, samples.like(1023)).as_mask()
+    return emit("icmp_unsigned", "!=", overflows, overflows.like(0)).to(I64)
 
 
 def _transform(x: list[Lanes], shift: int) -> list[Lanes]:

@@ -4,8 +4,8 @@ import numpy as np
 
 from preprocessors.codecs.jpeg.scan import read_scan, unstuff
 from preprocessors.codecs.jpeg.walk import LOST, START, walk
-from preprocessors.codecs.jpeg.words import get, put
 from preprocessors.jit import helper, kernel
+from preprocessors.simd import get, put
 
 WORD = 8  # bytes in the preamble, and in each entry
 _SIGNATURE = 0x4A | 1 << 8  # "J", version 1

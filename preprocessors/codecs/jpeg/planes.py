@@ -61,10 +61,8 @@ def read_planes(
         entry = first // spacing if spacing else 0
         if entry * spacing > mcu:
             mcu, state = entry * spacing, read_word(index, entry)
-        mcu, state = (
-            stop,
-            walk(stream, length, scan, tables, pairs, state, mcu, stop, planes, (first, row, size, stride)),
-        )
+        state = walk(stream, length, scan, tables, pairs, state, mcu, stop, planes, (first, row, size, stride))
+        mcu = stop
         if state == LOST:
             return declined
     y, x = top * mcu_height, left * mcu_width

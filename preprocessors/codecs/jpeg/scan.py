@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from preprocessors.codecs.jpeg.bits import CHUNK, copy_until_ff
 from preprocessors.codecs.jpeg.header import APP14, DHT, DQT, DRI, EOI, RST0, SOF0, SOF1, SOF2, SOS, next_segment
 from preprocessors.codecs.jpeg.huffman import PAIRS_SIZE, TABLE_SIZE, read_table, write_pairs
-from preprocessors.codecs.jpeg.words import CHUNK, copy_until_ff, get, put
 from preprocessors.jit import helper
+from preprocessors.simd import get, put
 
 # Spare bytes after a stream. The longest block is 248 bytes, so a walk checks its position only once a block.
 SLACK = 512

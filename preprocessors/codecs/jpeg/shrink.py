@@ -1,13 +1,12 @@
 """Shrink a plane by averaging, which is what libjpeg's reduced inverse DCTs compute, up to rounding."""
 
-from typing import Any
-
 import numpy as np
 
 from preprocessors.codecs.jpeg.colour import RUN
-from preprocessors.codecs.jpeg.lanes import Lanes
-from preprocessors.codecs.jpeg.words import Array, operation
 from preprocessors.jit import kernel
+from preprocessors.simd.intrinsics import Int, intrinsic
+from preprocessors.simd.lanes import I16
+from preprocessors.simd.memory import Array
 
 
 @kernel
@@ -31,13 +30,13 @@ def reduce(
                 i += RUN // 2
 
 
-@operation
-def _average_squares(builder: Any, planes: Array, upper: Any, lower: Any, bias: Any, to: Any) -> None:
-    sums = Lanes.load(planes, upper, RUN).resize(16) + Lanes.load(planes, lower, RUN).resize(16)
-    (sums.pick(range(0, RUN, 2)) + sums.pick(range(1, RUN, 2)) + bias >> 2).store(planes, to)
+@intrinsic
+def _average_squares(planes: Array, upper: Int, lower: Int, bias: Int, to: Int) -> None:
+    sums = planes.read(upper, RUN).to(I16) + planes.read(lower, RUN).to(I16)
+    planes.write(to, sums.pick(range(0, RUN, 2)) + sums.pick(range(1, RUN, 2)) + bias >> 2)
 
 
-@operation
-def _average_rows(builder: Any, planes: Array, upper: Any, lower: Any, bias: Any, to: Any) -> None:
-    sums = Lanes.load(planes, upper, RUN // 2).resize(16) + Lanes.load(planes, lower, RUN // 2).resize(16)
-    (sums + bias >> 1).store(planes, to)
+@intrinsic
+def _average_rows(planes: Array, upper: Int, lower: Int, bias: Int, to: Int) -> None:
+    sums = planes.read(upper, RUN // 2).to(I16) + planes.read(lower, RUN // 2).to(I16)
+    planes.write(to, sums + bias >> 1)

@@ -6,12 +6,13 @@ component's last DC value plus 1024 in 11 bits, the first component lowest.
 
 import numpy as np
 
+from preprocessors.codecs.jpeg.bits import top, word_at
 from preprocessors.codecs.jpeg.header import RST0
 from preprocessors.codecs.jpeg.huffman import PAIRS_SIZE, TABLE_SIZE, WINDOW, next_symbol, single
 from preprocessors.codecs.jpeg.idct import clear_block, draw_block
 from preprocessors.codecs.jpeg.scan import BLOCK, PLACES, QUANTISERS, Scan
-from preprocessors.codecs.jpeg.words import get, peek, put, top
 from preprocessors.jit import helper
+from preprocessors.simd import get, put
 
 _DC_BITS = 11
 _DC_MASK = (1 << _DC_BITS) - 1
@@ -45,18 +46,18 @@ def walk(
     first, row, size, stride = canvas
     luma, slot, overflowed = scan.across * scan.down, 0, 0
     restart = max((mcu + scan.interval - 1) // scan.interval, 1) * scan.interval if scan.interval else -1
-    word = peek(stream, position)
+    word = word_at(stream, position)
     while mcu < stop:
         if mcu == restart:
             position, values, restart = (position + 7 & ~7) + 16, START, restart + scan.interval
-            if top(peek(stream, position - 16), 16) != 0xFF00 + RST0 + (mcu // scan.interval - 1) % 8:
+            if top(word_at(stream, position - 16), 16) != 0xFF00 + RST0 + (mcu // scan.interval - 1) % 8:
                 return LOST
-            word = peek(stream, position)
+            word = word_at(stream, position)
         component = max(slot - luma + 1, 0)
         selector = scan.selectors >> 16 * component
 
         found = next_symbol(word, tables, (selector >> 4 & 3) * TABLE_SIZE)
-        word, bits = peek(stream, position) << (found & 31), found >> 8
+        word, bits = word_at(stream, position) << (found & 31), found >> 8
         change = (top(word, 16) >> (16 - bits)) - (0 if word < 0 else (1 << bits) - 1)
         dc = change + (values >> _DC_BITS * component & _DC_MASK)
         if not found or dc & ~_DC_MASK:
@@ -75,7 +76,7 @@ def walk(
                 if not found:
                     return LOST
                 pair = single(word, found)
-            ahead = peek(stream, position)  # from the old position, so that the load overlaps the look-up
+            ahead = word_at(stream, position)  # from the old position, so that the load overlaps the look-up
             if planes is not None:
                 put(tables, BLOCK + get(PLACES, place + (pair >> 8 & 255)), pair >> 32)
                 put(tables, BLOCK + get(PLACES, place + (pair >> 16 & 255)), top(ahead, pair) + (pair >> 48))

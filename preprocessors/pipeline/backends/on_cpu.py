@@ -13,7 +13,6 @@ from preprocessors import codecs, timing
 from preprocessors.codecs import memory
 from preprocessors.cpu.copy import copy
 from preprocessors.cpu.resample import resample
-from preprocessors.cpu.simd import TAGS
 from preprocessors.cpu.taps import fill_reach
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, PIXEL_STRIDE, Encoded, Pixels, whole_origins
@@ -24,6 +23,7 @@ from preprocessors.pipeline.backends.buffers import BufferPool, Images, dense_im
 from preprocessors.pipeline.backends.threads import Threads
 from preprocessors.pipeline.planning.fuse import Pass
 from preprocessors.pipeline.planning.job import Job, Launch
+from preprocessors.simd import TAGS
 
 _BLOCK_BYTES = 1 << 18  # of each intermediate image at a time, to stay in the L2 cache
 _SHARE_BYTES = 1 << 21  # the least that is worth handing to another thread
@@ -143,7 +143,7 @@ class OnCpu:
     ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
         """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
         one, boxes, channels = self.decoder(images, launch, views, origins), reach(launch), self.decoding.channels
-        runs = codecs.Runs(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
+        runs = codecs.BatchDecoder(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
         views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
         views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
 

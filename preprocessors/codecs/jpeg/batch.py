@@ -14,13 +14,13 @@ from preprocessors.codecs.memory import Scratch
 from preprocessors.codecs.options import Bytes, Decoding
 from preprocessors.jit import bytes_at, helper, kernel
 
-_RUN_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
+_CALL_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
 _FILE, _INDEX, _BOX = 0, 2, 4  # columns of a request: two addresses, each with its length, then the box
 _pixels = Scratch()
 _is_served = helper(is_served)
 
 
-class Runs:
+class BatchDecoder:
     """`boxes` (N, 4) are as for `decode_region`. It does only what that would do without turning or shrinking.
 
     It leaves out the rows that need more than `most_bytes` of work space.
@@ -46,7 +46,7 @@ class Runs:
         if sum(largest) > most_bytes:
             needs *= needs.sum(axis=0) <= most_bytes
             lengths[:], largest = needs[0], needs.max(axis=1).tolist()  # the kernel declines an empty file
-        self._longest_file, self._planes, self._room = *largest[:2], max(largest[2], _RUN_BYTES)
+        self._longest_file, self._planes, self._room = largest[0], largest[1], max(largest[2], _CALL_BYTES)
 
     def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
         """Decode rows from `start` on, and return the first that is not done, which may be `start` itself.
