@@ -14,8 +14,7 @@ from numba.np.arrayobj import populate_array
 
 from preprocessors.kernel_cache import KernelCache
 
-intrinsic: Any = extending.intrinsic  # its annotations count the typing context as an argument
-
+_intrinsic: Any = extending.intrinsic  # its annotations count the typing context as an argument
 _njit: Any = numba.njit
 _config: Any = numba.config
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -66,7 +65,7 @@ def pointer_at(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def bytes_at(_: Any, address: Any, length: Any) -> Any:
     """A read-only array over memory that the caller keeps alive."""
     kind = types.Array(types.uint8, 1, "C", readonly=True)

@@ -102,7 +102,8 @@ def test_a_lock_that_is_never_released_is_given_up_on(folder, monkeypatch):
 def test_a_change_to_anything_that_a_kernel_imports_makes_a_new_kernel(tmp_path):
     package = tmp_path / "preprocessors"
     shutil.copytree(Path(preprocessors.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "relay.py").write_text("from preprocessors.constants import (\n    LEVEL,\n)\n")
+    (package / "relay").mkdir()
+    (package / "relay" / "__init__.py").write_text("from preprocessors.constants import (\n    LEVEL,\n)\n")
     (package / "cpu" / "level.py").write_text(
         "from preprocessors import relay\nfrom preprocessors.jit import kernel\n"
         "@kernel\ndef level():\n    return relay.LEVEL\n"

@@ -8,7 +8,8 @@ through those addresses is untrusted.
 import numpy as np
 
 from preprocessors.jit import brief_kernel, helper, kernel
-from preprocessors.storage.format.native import call_hash, copy, load_int32, load_int64, load_uint8, set_flag
+from preprocessors.simd import copy_bytes
+from preprocessors.storage.format.native import call_hash, load_int32, load_int64, load_uint8, set_flag
 
 # Columns of `steps`. A row's items are those its PARENT's offsets give (or the row itself, for -1), times SCALE.
 PARENT, SCALE, BITS, IS_OFFSETS = range(4)
@@ -182,7 +183,7 @@ def _copy_values(
                 continue
             address, first, end = _entry(tables[i], step, ADDRESS), spans[step, i, 0], spans[step, i, 1]
             if width:
-                copy(np.int64(copied.ctypes.data) + at, address + first * width, (end - first) * width)
+                copy_bytes(np.int64(copied.ctypes.data) + at, address + first * width, (end - first) * width)
                 at += (end - first) * width
             else:
                 for bit in range(first, end):

@@ -5,56 +5,37 @@ from typing import Any
 
 import xxhash
 from llvmlite import ir
-from numba import types
 
-from preprocessors.jit import intrinsic, pointer_at
-
-_BYTE, _WORD = ir.IntType(8), ir.IntType(64)
-
-
-def _loader(bits: int, signed: bool) -> Any:
-    @intrinsic
-    def load(_: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = builder.load(pointer_at(builder, args[0], ir.IntType(bits)), align=1)
-            return (builder.sext if signed else builder.zext)(value, _WORD)
-
-        return types.int64(types.int64), generate
-
-    return load
-
-
-load_uint8, load_int32, load_int64 = _loader(8, False), _loader(32, True), _loader(64, True)
+from preprocessors.simd.intrinsics import Int, intrinsic
+from preprocessors.simd.lanes import I8, I32, I64, Lanes, emit
+from preprocessors.simd.memory import pointer, read, write
 
 
 @intrinsic
-def set_flag(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(_BYTE(1), pointer_at(builder, args[0], _BYTE))
-
-    return types.void(types.int64), generate
+def load_uint8(address: Int) -> Int:
+    return read(address, I8).to(I64)
 
 
 @intrinsic
-def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = [pointer_at(builder, address, _BYTE) for address in args[:2]]
-        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE.as_pointer(), _BYTE.as_pointer(), _WORD])
-        builder.call(memcpy, [*pointers, args[2], ir.IntType(1)(0)])
-
-    return types.void(types.int64, types.int64, types.int64), generate
+def load_int32(address: Int) -> Int:
+    return read(address, I32).to(I64, signed=True)
 
 
 @intrinsic
-def call_hash(_: Any, function: Any, address: Any, size: Any, seed: Any) -> Any:
+def load_int64(address: Int) -> Int:
+    return read(address, I64)
+
+
+@intrinsic
+def set_flag(address: Int) -> None:
+    write(address, Lanes(I8(1)))
+
+
+@intrinsic
+def call_hash(function: Int, address: Int, size: Int, seed: Int) -> Int:
     """Call `HASH`. It comes as an argument because an address compiled in could not be cached."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        prototype = ir.FunctionType(_WORD, [_BYTE.as_pointer(), _WORD, _WORD])
-        data = pointer_at(builder, args[1], _BYTE)
-        return builder.call(pointer_at(builder, args[0], prototype), [data, *args[2:]])
-
-    return types.int64(types.int64, types.int64, types.int64, types.int64), generate
+    prototype = ir.FunctionType(I64, [I8.as_pointer(), I64, I64])
+    return emit("call", pointer(function, prototype), [pointer(address, I8), size.value, seed.value])
 
 
 @ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)
