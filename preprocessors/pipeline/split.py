@@ -14,7 +14,7 @@ import torch
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Form, Kind
-from preprocessors.ops.geometry import Geometry, Pad, Resample
+from preprocessors.ops.geometry import Flip, Geometry, Pad, Resample
 from preprocessors.ops.pixels import Choose, PixelOp
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.planning import high_bit_depth
@@ -115,10 +115,17 @@ def _smallest_cut(execution: Execution, group: Group) -> int:
     last, resizes = len(sizes) - 1, [number for number, node in enumerate(nodes) if isinstance(node.op, Resample)]
     if resizes and execution.decoding.draft and isinstance(group.images, Encoded):  # the decoder does a part of it
         return last if resizes[-1] < last else len(nodes)
-    if resizes and resizes[-1] > last and not isinstance(op, PixelOp | Choose):
-        # The conversion would join the later resize's pass instead of an earlier one's, and round otherwise.
-        last = min([last, *(number for number, node in enumerate(nodes) if isinstance(node.op, Pad | Resample))])
-    return min(range(last, -1, -1), key=lambda done: sizes[done].prod(axis=1).sum())
+    # A resize that is left must round as it would uncut: from the same direction, and with no conversion that an
+    # earlier pass would have taken.
+    converts = resizes and resizes[-1] > last and not isinstance(op, PixelOp | Choose)
+    in_the_way = (Flip, Pad, Resample) if converts else Flip
+    limit = next((number for number, node in enumerate(nodes) if isinstance(node.op, in_the_way)), last)
+    cuts = [
+        done
+        for done in range(last, -1, -1)
+        if done <= limit or not (converts or any(done <= at < last for at in resizes))
+    ]
+    return min(cuts, key=lambda done: sizes[done].prod(axis=1).sum())
 
 
 def _crops(group: Group) -> list[Any]:

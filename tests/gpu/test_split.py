@@ -89,7 +89,7 @@ def test_the_cut_is_where_images_are_smallest_and_changes_no_pixel(interpolation
     for steps, size in [
         ([v2.RandomResizedCrop(16, (0.5, 1), interpolation=mode), v2.RandomHorizontalFlip(), *floats], (16, 16)),
         ([v2.Resize(20, mode), v2.RandomCrop(17), v2.ColorJitter(0.4), v2.Resize(9)], (17, 17)),
-        ([v2.Resize(20, mode), v2.Pad(2), *floats], (24, 29)),
+        ([v2.Resize(20, mode), v2.Pad(2), *floats], (20, 25)),
         ([*floats, v2.Resize(20, v2.InterpolationMode.BILINEAR)], (70, 90)),
         ([v2.CenterCrop(8), v2.Resize(20, mode)], (8, 8)),
     ]:
