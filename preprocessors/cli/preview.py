@@ -8,15 +8,15 @@ import numpy as np
 from PIL import Image
 from torchvision import tv_tensors
 
-from preprocessors import storage
+from preprocessors import codecs, storage
 from preprocessors.cli import sheets
 from preprocessors.loader import Loader
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.tracking.annotations import rewrapped
 from preprocessors.pipeline.tracking.inverse import as_results
 from preprocessors.storage.options import SourceOptions
-from preprocessors.targets import Boxes, KeyPoints, Mask
-from preprocessors.targets.coordinates import sides_of
+from preprocessors.targets import Sample, Schema
+from preprocessors.targets.coordinates import UNIT
+from preprocessors.targets.specs import CANVAS
 
 
 def run(
@@ -41,26 +41,20 @@ def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
     plan = Pipeline(loader.transform).plan()
     classes = dict(enumerate(loader.classes or ()))
     declarations = as_results(loader.targets, plan)
-    boxes = next((declared for declared in loader.targets.values() if isinstance(declared, Boxes)), None)
-    labels = next(iter(["labels"] if boxes is None or boxes.labels is None else boxes.labels), None)
     for batch in loader:
-        targets = [
-            _typed(batch[name][0], declared, batch["image"][0].shape[-2:]) for name, declared in declarations.items()
-        ]
-        names = batch[labels][0] if boxes and labels in batch else ()
+        size = batch["image"][0].shape[-2:]
+        schema = Schema(declarations, batch)
+        targets = _sample({name: batch[name][0] for name in schema.columns}, schema, (size[0], size[1]))
+        labels = schema.links.get(targets.first(tv_tensors.BoundingBoxes) or "")
+        names = batch[labels[0]][0] if labels else ()
         names = [classes.get(name, name) if isinstance(name, int) else name for name in np.asarray(names).tolist()]
         levels = sheets.in_levels(batch["image"][0], plan)
         yield int(batch["row_id"][0]), sheets.cell(levels, targets, names)
 
 
-def _typed(value: Any, declared: Any, size: Any) -> Any:
-    """A target as a tv_tensor, also after ToPureTensor. Of keypoints, only the visible ones."""
-    if getattr(declared, "normalized", False):
-        value = rewrapped(value * value.new_tensor(sides_of(value.shape[-1], size)), value)
-    if isinstance(declared, Boxes):
-        return tv_tensors.BoundingBoxes(value, format=getattr(value, "format", declared.format), canvas_size=(0, 0))
-    if isinstance(declared, KeyPoints):
-        return tv_tensors.KeyPoints(
-            value[value[..., 2] > 0][:, :2] if value.shape[-1] == 3 else value, canvas_size=(0, 0)
-        )
-    return tv_tensors.Mask(value) if isinstance(declared, Mask) else None
+def _sample(row: dict[str, Any], schema: Schema, size: tuple[int, int]) -> Sample:
+    """With a canvas size, results may lie anywhere and still pass for what they are declared as."""
+    row |= {CANVAS.format(name): UNIT if spec.normalized else size for name, spec in schema.specs.items()}
+    sample = Schema.for_prediction(schema.specs, row).read(row, None, size, codecs.Decoding())
+    sample.fit(size)
+    return sample

@@ -15,11 +15,11 @@ from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import map_tensors, take
-from preprocessors.pipeline.tracking.annotations import rewrapped
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results, Roles
 from preprocessors.processing.stored_targets import cells_of
 from preprocessors.storage import Source
 from preprocessors.storage.reading.source import Bundles
+from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.undeclared import RASTERS
 
 _TINY_BYTES = 1 << 13

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from preprocessors.targets.batches import wrapped
+
 _ALIGNMENT = 64
 _WORTH_SHARING = 1 << 14  # smaller tensors are copied, so that keeping a label does not hold on to a slot
 _inherited: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # by address
@@ -97,7 +99,7 @@ class _Pickler(pickle.Pickler):
         """torch would pickle the whole buffer that a tv_tensor is a view of."""
         if not isinstance(value, tv_tensors.TVTensor):
             return NotImplemented
-        return _wrap, (value.as_subclass(torch.Tensor), type(value), vars(value))
+        return wrapped, (value.as_subclass(torch.Tensor), type(value), vars(value))
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, type) and id(value) in _inherited:
@@ -122,12 +124,6 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, where: Any) -> Any:
         return _inherited[where] if isinstance(where, int) else _tensor(self._memory, *where)
-
-
-def _wrap(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
-    wrapped = tensor.as_subclass(kind)
-    vars(wrapped).update(attributes)
-    return wrapped
 
 
 def _tensor(

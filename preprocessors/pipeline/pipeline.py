@@ -40,12 +40,13 @@ from preprocessors.pipeline.rows.groups import Group
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.seeds import RowCounter, draw_seed
 from preprocessors.pipeline.tracking import side_inputs
-from preprocessors.pipeline.tracking.hooks import CANVASED, Hook
+from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.pipeline.tracking.inverse import as_results, restore
 from preprocessors.pipeline.tracking.side_inputs import SideInputs
 from preprocessors.pipeline.tracking.tracker import RowState
 from preprocessors.pipeline.views import executions_of, start_views
 from preprocessors.targets import Declaration, Schema, undeclared
+from preprocessors.targets.base import CANVASED
 from preprocessors.targets.nesting import is_sample
 
 logger = logging.getLogger("tvprep")

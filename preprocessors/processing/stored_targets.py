@@ -1,16 +1,14 @@
 """Reconcile `targets=` with the declarations that a dataset was packed with."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
-from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.storage import Source
 from preprocessors.storage.reading.folder_source import FolderSource
 from preprocessors.storage.writing.inputs import from_json
-from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
-
-Targets = Mapping[str, Declaration]
+from preprocessors.targets import Declaration, Schema, Targets, specs_of
+from preprocessors.targets.specs import TargetSpec, notes_of
 
 
 def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str, Declaration]:
@@ -19,19 +17,14 @@ def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str
         return dict(stored)
     if isinstance(given, list | tuple | set) and all(isinstance(name, str) for name in given):
         return _picked(given, stored)
-    given = Schema(cast(Targets, given), None).targets
-    for name, declared in given.items():
-        packed = stored.get(name)
-        if packed is None or isinstance(declared, type):
-            continue
-        both_rasters = isinstance(declared, Mask | ExtraImage) and isinstance(packed, Mask | ExtraImage)
-        same_format = getattr(declared, "format", None) == getattr(packed, "format", None)
-        if not (both_rasters or (type(declared) is type(packed) and same_format)):
+    given, packed = cast(Targets, given), specs_of(stored)
+    for name, spec in specs_of(given).items():
+        if name in packed and not spec.can_read(packed[name]):
             raise ValueError(
-                f"{name!r} was packed as {packed}, and targets= declares {declared}. Declare it as it was packed; "
+                f"{name!r} was packed as {packed[name]}, and targets= declares {spec}. Declare it as it was packed; "
                 "ConvertBoundingBoxFormat gives boxes another format."
             )
-    return given
+    return dict(given)
 
 
 def check_frame(upright: bool, exif: bool | None) -> None:
@@ -42,7 +35,7 @@ def check_frame(upright: bool, exif: bool | None) -> None:
 def rasters_among(given: Targets | Collection[str] | None) -> list[str]:
     """The columns whose text, in a manifest, names files."""
     declared = given if isinstance(given, Mapping) else {}
-    return [name for name, each in declared.items() if isinstance(each, Mask | ExtraImage)]
+    return [name for name, each in declared.items() if isinstance(each, TargetSpec) and each.is_raster]
 
 
 def cells_of(source: Source, followed: Schema | None, columns: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -69,7 +62,7 @@ def left_out(followed: Schema | None, stored: Targets, columns: Collection[str])
     if not stored:
         return set()
     stale = {column for name in stored for column in (name, *notes_of(name))}
-    stale |= {each.visibility for each in stored.values() if isinstance(each, KeyPoints) and each.visibility}
+    stale |= {spec.visibility for spec in specs_of(stored).values() if spec.visibility}
     if followed and followed.links:
         stale.update(Schema(stored, columns).labels)
     return stale.difference(followed.columns if followed else ())
@@ -81,9 +74,8 @@ def _picked(names: Collection[str], stored: Targets) -> dict[str, Declaration]:
             f"The dataset was packed with no target {missing[0]!r}, only {list(stored)}. "
             "Declare it in a dict, such as targets={'mask': Mask()}."
         )
-    picked = {name: declared for name, declared in stored.items() if name in names}
-    for name, declared in picked.items():
-        if isinstance(declared, Boxes | KeyPoints) and declared.labels:
-            labels = [each for each in declared.labels if each in picked or each not in stored]
-            picked[name] = replace(declared, labels=labels)
-    return picked
+    return {
+        name: spec.renamed(lambda column: column if column in names or column not in stored else None)
+        for name, spec in specs_of(stored).items()
+        if name in names
+    }

@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.processing import Batch, BatchProcessor, Results
 from preprocessors.processing.processor import Namer
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Cells, RayBatch
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.target_columns import PerRow
+from preprocessors.targets.specs import notes_of
 
 
 class Transformed(NamedTuple):

@@ -1,14 +1,14 @@
 """What still holds of a packed dataset's columns after the operations that a Dataset has been through."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from ray.data import Dataset
 
 from preprocessors.ray_data import batches, internals
 from preprocessors.storage.format.columns import DECLARATIONS
-from preprocessors.targets import Boxes, Declaration, KeyPoints
+from preprocessors.targets import Declaration
+from preprocessors.targets.specs import TargetSpec
 
 TARGETS_KEY = b"tvprep.targets"  # in a schema's metadata
 PACKED_SCHEMA = "tvprep.schema"  # in the context, which outlives both the metadata and the plan
@@ -16,11 +16,12 @@ PACKED_SCHEMA = "tvprep.schema"  # in the context, which outlives both the metad
 
 def packed_targets(dataset: Dataset) -> dict[str, Declaration]:
     """The targets that it was packed with and still has, by their present names. They are upright."""
-    columns, targets = internals.trace(dataset).columns, {}
+    columns = internals.trace(dataset).columns
+    targets: dict[str, Declaration] = {}
     for name, (read, old) in columns.items():
         if declared := _declared_in(read.schema).get(old):
             names = {before: now for now, (other, before) in columns.items() if other is read}
-            targets[name] = _renamed(declared, names)
+            targets[name] = declared.renamed(names.get)
     return targets
 
 
@@ -41,7 +42,7 @@ def check_none_is_lost(dataset: Dataset) -> None:
         )
 
 
-def _declared_in(schema: Any) -> dict[str, Declaration]:
+def _declared_in(schema: Any) -> dict[str, TargetSpec]:
     stored = json.loads((getattr(schema, "metadata", None) or {}).get(TARGETS_KEY, "{}"))
     return {name: DECLARATIONS[role](**fields) for name, (role, fields) in stored.items()}
 
@@ -51,14 +52,3 @@ def _may_hold_targets(schema: Any, packed: Any) -> bool:
         return False
     others, kinds = {*packed.names} - stored.keys(), dict(zip(schema.names, schema.types, strict=True))
     return any(batches.holds_arrays(kinds[name]) for name in kinds.keys() - others)
-
-
-def _renamed(declared: Declaration, names: dict[str, str]) -> Declaration:
-    """With its links to the columns that are left."""
-    if isinstance(declared, KeyPoints):
-        declared = replace(declared, visibility=names.get(declared.visibility or ""))
-    if isinstance(declared, Boxes | KeyPoints) and declared.labels is not None:
-        return replace(declared, labels=[names[name] for name in declared.labels if name in names])
-    if isinstance(declared, Boxes) and names.get("labels", "labels") != "labels":
-        return replace(declared, labels=[names["labels"]])
-    return declared

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 
 from preprocessors.pipeline.rows.user_code import describe
+from preprocessors.targets.predictions import ALONE
 from tensor_extension import to_arrow
 
 
@@ -23,7 +24,7 @@ def by_name(output: Any) -> dict[str, Any]:
         keys = dict.fromkeys(key for row in output for key in row)
         output = {key: [row.get(key) for row in output] for key in keys}
     if not isinstance(output, Mapping):
-        return {"prediction": output}
+        return {ALONE: output}
     return {str(name): values for name, values in output.items() if values is not None}
 
 

@@ -1,7 +1,7 @@
 """Take columns of predictions back to the coordinates of their sources."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,18 @@ import torch
 
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking import records
-from preprocessors.pipeline.tracking.annotations import conform_empty, notes_of
 from preprocessors.ray_data import batches, target_columns
 from preprocessors.ray_data.batches import RayBatch
-from preprocessors.ray_data.target_columns import Targets
-from preprocessors.targets import Boxes, ExtraImage, KeyPoints, Mask
+from preprocessors.targets import Targets, specs_of
+from preprocessors.targets.batches import conform_empty
+from preprocessors.targets.specs import FORMAT, LABELS, TargetSpec, notes_of
 
 _ROWS = 16  # at a time, since masks grow to the size of their sources
 
 
 @dataclass(frozen=True)
 class InversePlan:
-    """From one result of a preprocessor to its source."""
+    """Takes predictions on one result of a preprocessor back to its source."""
 
     pipeline: Pipeline  # with only that view's transform
     params_column: str | None
@@ -44,14 +44,16 @@ class InversePlan:
 
 @dataclass(frozen=True)
 class Restorer:
-    way: InversePlan
+    """The stage that does so for columns."""
+
+    plan: InversePlan
     targets: Targets
     fill: float | None
     known: Mapping[str, Any]  # the types of the Dataset's columns
 
     def check(self, present: list[str]) -> None:
-        assert self.way.params_column is not None
-        batches.require([self.way.params_column, *self.targets], present)
+        assert self.plan.params_column is not None
+        batches.require([self.plan.params_column, *self.targets], present)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         for start in range(0, len(block), _ROWS):
@@ -60,19 +62,19 @@ class Restorer:
     def apply(self, batch: RayBatch) -> RayBatch:
         present = batches.column_names(batch)
         self.check(present)
-        flags = [each.visibility for each in self.targets.values() if isinstance(each, KeyPoints)]
-        beside = [*flags, *(note for name in self.targets for note in notes_of(name))]
-        names = [*self.targets, *(name for name in beside if name and name in present)]
+        specs = specs_of(self.targets)
+        beside = [column for name, spec in specs.items() for column in (spec.visibility, *notes_of(name))]
+        names = [*self.targets, *(name for name in beside if name in present)]
         cells = target_columns.read(batch, names, self.targets, self.known)
         rows = [
-            {name: _channels_first(cell, self.targets.get(name)) for name, cell in zip(names, row, strict=True)}
+            {name: _channels_first(cell, specs.get(name, LABELS)) for name, cell in zip(names, row, strict=True)}
             for row in zip(*cells.values(), strict=True)
         ]
         ids = batches.values_of(batch["row_id"]) if "row_id" in present else None
-        restored = self.way.restore(
+        restored = self.plan.restore(
             rows,
-            batch[self.way.params_column or ""],
-            _in_stated_formats(self.targets, rows),
+            batch[self.plan.params_column or ""],
+            _in_stated_formats(specs, rows[0] if rows else {}),
             self.fill,
             lambda row: f"Row {row} of the batch" if ids is None else f"Row {ids[row]}",
         )
@@ -84,24 +86,16 @@ class Restorer:
 
 def own_targets(targets: Targets, prefix: str) -> Targets:
     """A preprocessor's declarations, for the columns that one of its views has made of them."""
-    return {
-        prefix + name: replace(each, visibility=prefix + each.visibility)
-        if isinstance(each, KeyPoints) and each.visibility
-        else each
-        for name, each in targets.items()
-    }
+    return {prefix + name: spec.renamed(lambda column: prefix + column) for name, spec in specs_of(targets).items()}
 
 
-def _channels_first(cell: Any, declared: Any) -> Any:
-    """A tensor's layout is not guessed from its size, which for a prediction may be any."""
-    is_raster = isinstance(declared, Mask | ExtraImage) and isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf"
-    return torch.from_dlpack(np.ascontiguousarray(cell)) if is_raster else cell
+def _channels_first(cell: Any, spec: TargetSpec) -> Any:
+    """As a tensor, a raster is CHW. An array's layout would be read from its size, and a prediction has any."""
+    is_array = spec.is_raster and isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf"
+    return torch.from_dlpack(np.ascontiguousarray(cell)) if is_array else cell
 
 
-def _in_stated_formats(targets: Targets, rows: Sequence[Mapping[str, Any]]) -> Targets:
+def _in_stated_formats(specs: Mapping[str, TargetSpec], row: Mapping[str, Any]) -> Targets:
     """The transform may have converted the boxes since they were declared."""
-    stated = {name: rows[0].get(notes_of(name)[0]) for name in targets} if rows else {}
-    return {
-        name: replace(each, format=str(stated[name])) if isinstance(each, Boxes) and stated.get(name) else each
-        for name, each in targets.items()
-    }
+    stated = {name: row.get(FORMAT.format(name)) for name in specs}
+    return {name: spec.with_options(format=str(stated[name])) if stated[name] else spec for name, spec in specs.items()}

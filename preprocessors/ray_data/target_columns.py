@@ -8,13 +8,12 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from preprocessors.pipeline.tracking.annotations import notes_of
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import RayBatch, Written
-from preprocessors.targets import Boxes, Declaration, KeyPoints
+from preprocessors.targets import Targets, specs_of
+from preprocessors.targets.cells import from_lists, number_type
+from preprocessors.targets.specs import CANVAS, LABELS, TargetSpec
 from tensor_extension import to_arrow
-
-Targets = Mapping[str, Declaration]
 
 
 class PerRow(list[Any], Written):
@@ -35,7 +34,7 @@ class PerRow(list[Any], Written):
         arrays = [row for row in rows if isinstance(row, np.ndarray)]
         if self.lists is not None:
             depth, leaf = _nesting(self.lists)
-            if arrays and (_is_number(leaf) or any(row.size for row in arrays)):
+            if arrays and (number_type(leaf) or any(row.size for row in arrays)):
                 depth, leaf = arrays[0].ndim, pa.from_numpy_dtype(np.result_type(*arrays))
             for _ in range(depth):
                 leaf = pa.list_(leaf)
@@ -48,14 +47,17 @@ class PerRow(list[Any], Written):
 
 def read(batch: RayBatch, names: Iterable[str], targets: Targets, known: Mapping[str, Any]) -> dict[str, Any]:
     """The cells of these columns. `known` has the types of the whole Dataset, where Ray has them."""
-    return {name: _cells(batch[name], targets.get(name), _list_type(batch[name], known.get(name))) for name in names}
+    specs = specs_of(targets)
+    return {
+        name: _cells(batch[name], specs.get(name, LABELS), _list_type(batch[name], known.get(name))) for name in names
+    }
 
 
 def written(
     columns: Mapping[str, Any], prefix: str, batch: RayBatch, targets: Targets, known: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`columns` are the results for the targets in `batch`, each with `prefix` before its name."""
-    canvases, present = {notes_of(name)[1] for name in targets}, batches.column_names(batch)
+    canvases, present = {CANVAS.format(name) for name in targets}, batches.column_names(batch)
     results: dict[str, Any] = {}
     for column, rows in columns.items():
         name = column.removeprefix(prefix)
@@ -70,38 +72,26 @@ def written(
 
 
 def check_types(targets: Targets, known: Mapping[str, Any]) -> None:
-    for name, declared in targets.items():
+    for name, spec in specs_of(targets).items():
         kind = known.get(name)
-        if isinstance(declared, type) or not isinstance(kind, pa.DataType):
+        if spec.takes_objects or not isinstance(kind, pa.DataType):
             continue
         is_file = _nesting(kind)[1] in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-        if not batches.holds_images(kind) or (is_file and isinstance(declared, Boxes | KeyPoints)):
-            raise TypeError(f"The column {name!r} holds {kind}, which cannot be {declared}. Give an array to a row.")
+        if not batches.holds_images(kind) or (is_file and spec.has_coordinates):
+            raise TypeError(f"The column {name!r} holds {kind}, which cannot be {spec}. Give an array to a row.")
 
 
-def _cells(column: Any, declared: Declaration | None, lists: pa.DataType | None) -> Any:
-    has_coordinates = isinstance(declared, Boxes | KeyPoints)
-    if lists is None:
-        cells = batches.cells_of(column) if not isinstance(declared, type) else batches.objects_of(column)
-        if isinstance(cells, list):
-            # Ray's NumPy and pandas batches hold nested lists as arrays of objects.
-            cells = [cell.tolist() if getattr(cell, "dtype", None) == np.dtype(object) else cell for cell in cells]
-            return [_numbers(cell, np.float32, 1) if has_coordinates else cell for cell in cells]
+def _cells(column: Any, spec: TargetSpec, lists: pa.DataType | None) -> Any:
+    dtype = spec.list_dtype(lists)
+    if lists is not None:
+        cells = (pa.array(column) if isinstance(column, pd.Series) else column).to_pylist()
+        empty = (0, 0, 2) if _nesting(lists)[0] > 2 else 0
+        return cells if dtype is None else [from_lists(c, dtype) if c else np.zeros(empty, dtype) for c in cells]
+    cells = batches.objects_of(column) if spec.takes_objects else batches.cells_of(column)
+    if not isinstance(cells, list):
         return cells
-    (depth, leaf), cells = _nesting(lists), (pa.array(column) if isinstance(column, pd.Series) else column).to_pylist()
-    if not (has_coordinates or _is_number(leaf)) or isinstance(declared, type):
-        return cells
-    # Whether a block's lists hold integers or floats can be chance, so coordinates are always floats.
-    return [_numbers(cell or [], np.float32 if has_coordinates else leaf.to_pandas_dtype(), depth) for cell in cells]
-
-
-def _numbers(cell: Any, dtype: Any, depth: int) -> Any:
-    if not isinstance(cell, list) or None in cell:
-        return cell
-    try:
-        return np.array(cell, dtype) if cell else np.zeros((0, 0, 2)[:depth] if depth > 2 else 0, dtype)
-    except (TypeError, ValueError):  # the target meets it again, and names the row
-        return cell
+    # Ray's NumPy and pandas batches hold nested lists as arrays of objects.
+    return [from_lists(c.tolist() if getattr(c, "dtype", None) == np.dtype(object) else c, dtype) for c in cells]
 
 
 def _list_type(column: Any, known: Any) -> pa.DataType | None:
@@ -125,7 +115,3 @@ def _nesting(kind: pa.DataType) -> tuple[int, pa.DataType]:
 
 def _is_list(kind: Any) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

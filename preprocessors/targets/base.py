@@ -1,18 +1,24 @@
-"""What every kind of target can do. A target belongs to one row, and changes as that row takes its steps."""
+"""What the targets of one row can do. Each changes as its row takes the steps of the transform."""
 
+import colorsys
 import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import PIL.Image
 import torch
+from torchvision import tv_tensors
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import Op
+from preprocessors.ops import undo
+from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.convert import CastByType
-from preprocessors.targets.declarations import Pairs
+from preprocessors.ops.geometry import Crop
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # height and width
+Pairs = Sequence[Sequence[int]]
+CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)  # the classes that have a `canvas_size`
 
 
 class Move(NamedTuple):
@@ -36,6 +42,9 @@ class Target:
 
     kind: type = object  # the class that users see
     stated_size: Size | None = None  # of the image, where the value says so
+    flip_pairs: Pairs = ()  # entries that swap places in a mirror
+    flags: "Plain | None" = None  # says which of its entries are visible
+    instances: bool | None = False  # whether it has an entry for each box; None if their numbers decide
 
     @property
     def batch_key(self) -> Hashable:
@@ -46,8 +55,21 @@ class Target:
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
         """Take one op, each target with its own row of `move`."""
 
+    def needs_rule(self, registered: bool) -> bool:
+        """Whether it follows a step that moves pixels only by a user's rule. The step may be a registered operation."""
+        return registered
+
     def value(self, size: Size) -> Any:
+        """As hooks and rules get it, on an image of this size."""
         raise NotImplementedError
+
+    def for_user_code(self, size: Size) -> Any:
+        """`value`, as a step that runs as written gets it."""
+        self.detach()
+        return self.value(size)
+
+    def detach(self) -> None:
+        """Stop sharing memory with the caller's value, since user code may write into it."""
 
     def result(self, size: Size) -> Any:
         """`value`, as the caller gets it in the end."""
@@ -70,6 +92,25 @@ class Target:
     def transpose(self, size: Size) -> None:
         """Swap x and y, in an image of this size."""
 
+    def resize(self, size: Size, new_size: Size) -> None:
+        """At once, and without the kernels."""
+
+    def draw(self, picture: PIL.Image.Image, names: Sequence[Any]) -> None:
+        """Show it on an RGB picture of its own size. `names` may have a caption for each instance."""
+
+    def unpad(self, size: Size, padded: Size) -> None:
+        """Bring a prediction of any resolution to `size`. It may cover the image with its padding, `padded`."""
+        canvas, stride = self.stated_size or padded, padded[0] // size[0]
+        if canvas == size and padded != (size[0] * stride, size[1] * stride):  # its padding has been cut off
+            return
+        if canvas != padded:
+            self.follow([self], Move.of(undo.RESIZE, np.array([canvas]), np.array([padded])))
+        if padded != size:
+            self.follow([self], Move.of(Crop(), np.array([padded]), np.array([[0, 0, *size]])))
+
+    def undo(self, op: Motion, move: Move) -> None:
+        """Go back through an op that has a matrix. `move` is its draw for this row."""
+
 
 class Plain(Target):
     """Labels, and anything else that has no place in the picture."""
@@ -84,7 +125,6 @@ class Plain(Target):
         self.content = value
 
     def detach(self) -> None:
-        """Before user code gets it, since that may write into it."""
         if isinstance(self.content, torch.Tensor):
             self.content = self.content.clone()
         elif self.kind is not object or isinstance(self.content, np.ndarray | list | dict):
@@ -101,29 +141,9 @@ class Plain(Target):
             self.content = self.content[wanted]
 
 
-def as_array(value: Any, floats: type = np.float32) -> np.ndarray:
-    """A cell as a new array of numbers. Python's floats become `floats`."""
-    if isinstance(value, torch.Tensor):
-        value = value.as_subclass(torch.Tensor)
-        return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True))
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = value.tolist()
-    try:
-        array = np.array([] if value is None else value)
-    except ValueError:
-        raise BadImage("its entries differ in length. Give each the same number of values.") from None
-    if array.dtype.kind not in "biuf":
-        raise BadImage(
-            f"it holds {'nulls or objects' if array.dtype == object else array.dtype}, not numbers. Correct it."
-        )
-    from_python = array.dtype == np.float64 and not isinstance(value, np.ndarray)
-    return array.astype(floats if from_python else array.dtype.newbyteorder("="), copy=False)
-
-
-def as_coordinates(value: Any) -> np.ndarray:
-    """With a dtype that can hold a point that has left the picture."""
-    array = as_array(value)
-    return array.astype(np.int64) if array.dtype.kind in "bu" else array
+def colour_of(number: int) -> tuple[int, ...]:
+    """For drawing an instance or a class. Steps of the golden ratio keep neighbours' hues apart."""
+    return tuple(map(int, colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85, 255)))
 
 
 def mirrored_order(pairs: Pairs, count: int) -> np.ndarray:

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
@@ -16,16 +18,17 @@ from preprocessors.ops.geometry import Flip, Geometry, Resample
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.matrices import mapped
 from preprocessors.ops.undo import Project
-from preprocessors.targets.base import Move, Size, Target, as_array, as_coordinates
+from preprocessors.targets.base import Move, Size, Target, colour_of
+from preprocessors.targets.cells import as_array, as_coordinates
 from preprocessors.targets.coordinates import Coordinates, floats, scaled
 
 _WIDTHS = {Format.XYWHR: 5, Format.CXCYWHR: 5, Format.XYXYXYXY: 8}  # of the rotated formats
-_CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]
+_CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # picks the four corners of an XYXY box
 
 
 class BoxSet(Coordinates):
     kind = tv_tensors.BoundingBoxes
-    may_be_converted = True  # from XYXY, before a Sanitize step
+    may_be_converted = True  # whether they may leave XYXY before a Sanitize step; see `follows_in_bulk`
 
     def __init__(self, value: Any, format: Format = Format.XYXY, clamping: Any = "soft") -> None:
         self.format, self.clamping = format, clamping
@@ -59,7 +62,7 @@ class BoxSet(Coordinates):
         return self.format not in _WIDTHS
 
     def follows_in_bulk(self, op: Motion) -> bool:
-        """In any format but XYXY, the last bit of a warp decides whether Sanitize finds a clamped box on the canvas."""
+        # In any format but XYXY, a warp's last bit decides whether Sanitize finds a clamped box on the canvas.
         is_judged_as_xyxy = self.format is Format.XYXY and not self.may_be_converted
         return self.is_upright and (is_judged_as_xyxy or isinstance(op, Geometry | Project))
 
@@ -141,9 +144,19 @@ class BoxSet(Coordinates):
             corners = _converted(self.coords, self.format, Format.XYXYXYXY)[:, [1, 0, 7, 6, 5, 4, 3, 2]].copy()
             self.coords = _converted(corners, Format.XYXYXYXY, self.format)
 
+    def draw(self, picture: PIL.Image.Image, names: Sequence[Any]) -> None:
+        pen = PIL.ImageDraw.Draw(picture)
+        outlines = (
+            self.corners()[:, _CORNERS] if self.is_upright else _converted(self.coords, self.format, Format.XYXYXYXY)
+        )
+        for number, outline in enumerate(outlines.reshape(-1, 4, 2)):
+            pen.polygon(outline.ravel().tolist(), outline=colour_of(number), width=2)
+            if len(names) == len(outlines):
+                pen.text((outline.min(axis=0) + 3).tolist(), str(names[number]), "white", stroke_width=1, stroke_fill=0)
+
 
 def foresee(targets: Iterable[Target], ops: Sequence[Op]) -> None:
-    """Tell the boxes among `targets` about the ops of their transform."""
+    """Set `may_be_converted` for the boxes among `targets`, from the ops of their transform."""
     last = max((i for i, op in enumerate(ops) if isinstance(op, SanitizeBoxes)), default=0)
     converts = any(isinstance(op, ConvertBoxes) and op.format is not Format.XYXY for op in ops[:last])
     for target in targets:

@@ -9,10 +9,12 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
+from preprocessors.ops import undo
 from preprocessors.ops.base import Motion
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Flip, Geometry, Pad
-from preprocessors.targets.base import Move, Size, Target, as_array, dtype_for
+from preprocessors.targets.base import Move, Size, Target, dtype_for
+from preprocessors.targets.cells import as_array
 
 UNIT = 1, 1  # the canvas of normalised coordinates
 
@@ -80,6 +82,7 @@ class Coordinates(Target):
             target.coords = as_array(value)
 
     def follows_in_bulk(self, op: Motion) -> bool:
+        """Whether `moved` gives torchvision's result. If not, torchvision's functions take one row at a time."""
         return True
 
     def moved(self, coords: np.ndarray, move: Move, matrices: np.ndarray) -> np.ndarray:
@@ -88,16 +91,37 @@ class Coordinates(Target):
 
     @staticmethod
     def joined(targets: Sequence["Coordinates"]) -> tuple[np.ndarray, np.ndarray]:
-        """The number of each entry's target, and a copy of all entries."""
+        """For each box or point the index of its target, and a copy of them all in one array."""
         parts = [target.coords.reshape(-1, target.coords.shape[-1]) for target in targets]
         return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), np.concatenate(parts)
 
     @staticmethod
     def split_among(targets: Sequence["Coordinates"], entries: np.ndarray) -> None:
+        """The opposite of `joined`."""
         flat, start = entries.reshape(-1), 0
         for target in targets:
             target.coords = flat[start : start + target.coords.size].reshape(target.coords.shape)
             start += target.coords.size
+
+    def resize(self, size: Size, new_size: Size) -> None:
+        value = self.value(size)
+        self.assign(F.resize(tv_tensors.wrap(value.float(), like=value), list(new_size)))
+
+    def unpad(self, size: Size, padded: Size) -> None:
+        self.coords = floats(self.coords)
+        if self.normalized:  # of the image without its padding, which `fit` has scaled them to
+            self.normalized = False
+        elif self.stated_size == UNIT and padded != size:
+            raise BadImage(
+                "its canvas of (1, 1) may mean the image, as DETR's does, or the padded batch. Declare it in targets= "
+                f"with normalized=True for the image, or scale it to a canvas of {padded} for the batch."
+            )
+        else:
+            super().unpad(size, padded)
+
+    def undo(self, op: Motion, move: Move) -> None:
+        opposite, params = undo.undo_for_points(op, move.sizes, move.params)
+        self.follow([self], Move.of(opposite, move.new_sizes, params))
 
     def count(self) -> int:
         return len(self.coords)

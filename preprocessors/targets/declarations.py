@@ -1,16 +1,41 @@
 """The values of `targets=`, which say what a column holds."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from preprocessors.ops.cleanup import box_format
+import numpy as np
+import torch
+from torchvision import tv_tensors
 
-Pairs = Sequence[Sequence[int]]
+from preprocessors.codecs.masks import encode_mask
+from preprocessors.errors import BadImage
+from preprocessors.ops.cleanup import box_format
+from preprocessors.targets.base import Pairs, Plain, Size, Target
+from preprocessors.targets.boxes import BoxSet
+from preprocessors.targets.cells import as_coordinates
+from preprocessors.targets.nesting import PICTURES, is_nested, is_palette, leaves
+from preprocessors.targets.points import PointSet
+from preprocessors.targets.rasters import PairedImage, Planes
+from preprocessors.targets.rules import FullImage, is_custom
+from preprocessors.targets.specs import (
+    CANVAS,
+    FORMAT,
+    ClassSpec,
+    Columns,
+    Context,
+    CoordinateSpec,
+    RasterSpec,
+    Rename,
+    TargetSpec,
+)
+
+FLAGS = "{}_visibility"  # the name under which the third number of keypoints travels, apart from them
+_IGNORED = 255  # the class that torchvision's segmentation recipes leave out of the loss
 
 
 @dataclass(frozen=True)
-class Boxes:
+class Boxes(CoordinateSpec):
     """An array of boxes for each row.
 
     Args:
@@ -28,15 +53,31 @@ class Boxes:
     clamping_mode: str | None = "soft"
     normalized: bool | None = None
 
+    kind = tv_tensors.BoundingBoxes
+    notes = FORMAT, CANVAS
+
     def __post_init__(self) -> None:
         if self.clamping_mode not in ("soft", "hard", None):
             raise ValueError(f"clamping_mode must be 'soft', 'hard' or None, not {self.clamping_mode!r}.")
-        _check_normalized(self.normalized)
-        _set(self, format=box_format(self.format).name, labels=_names(self.labels))
+        super().__post_init__()
+        object.__setattr__(self, "format", box_format(self.format).name)
+
+    def _coordinates(self, name: str, cell: Any, row: dict[str, Any]) -> BoxSet:
+        format, note = box_format(self.format), row.get(FORMAT.format(name))
+        stated = cell.format if isinstance(cell, self.kind) else note and note.content
+        if stated and box_format(stated) is not format:
+            raise BadImage(
+                f"it is declared as {format.name} and says that it is {box_format(stated).name}. Declare that."
+            )
+        return BoxSet(cell, format, self.clamping_mode)
+
+    def renamed(self, rename: Rename) -> TargetSpec:
+        has_lost_default = self.labels is None and rename("labels") not in (None, "labels")
+        return self.with_options(labels=[rename("labels")]) if has_lost_default else super().renamed(rename)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mask:
+class Mask(RasterSpec):
     """Class ids (H, W) or a mask for each instance (N, H, W): an array, a PNG or its path, or a list of those.
 
     Args:
@@ -47,9 +88,52 @@ class Mask:
     instances: bool | None = None
     fill: float | None = None
 
+    kind = tv_tensors.Mask
+    interpolation = "nearest"
+
+    def read(self, name: str, cell: Any, context: Context) -> Target:
+        return Planes(cell, self, context.decoding)
+
+    def is_dense(self, rows: Sequence[Any]) -> bool:
+        return all(row.ndim == 2 for row in rows) if self.instances is None else not self.instances
+
+    def padded(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec], size: Size) -> Columns:
+        rows = columns[name]
+        dense = self.is_dense(rows) or (self.instances is None and self._are_class_planes(name, columns, specs))
+        return {name: self._padded(rows, size, self._padding(rows[0].dtype, dense), dense)}
+
+    def _are_class_planes(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec]) -> bool:
+        """1×H×W may be classes, as `tv_tensors.Mask(pil_image)` makes them, or one instance. Beside boxes, it is that.
+
+        So that a row's fill never depends on its batch, masks that show this to be wrong are refused.
+        """
+        rows = columns[name]
+        leaders = [other for other, spec in specs.items() if name in (spec.labels or ())]
+        leaders += [other for other, spec in specs.items() if isinstance(spec, Boxes)]
+        counts = [len(entries) for entries in columns[leaders[0]]] if leaders else [1] * len(rows)
+        fits = all(row.ndim == 2 or len(row) == count for row, count in zip(rows, counts, strict=True))
+        if not fits and self._padding(rows[0].dtype, True) != self._padding(rows[0].dtype, False):
+            raise ValueError(
+                f"{name!r} may hold classes, which are padded with {_IGNORED}, or instances, which are padded with 0. "
+                "Declare it as Mask(instances=False) or Mask(instances=True)."
+            )
+        return fits and not leaders
+
+    def _padding(self, dtype: torch.dtype, dense: bool) -> float:
+        if self.fill is not None:
+            return self.fill
+        holds_classes = dense and not dtype.is_floating_point and dtype not in (torch.bool, torch.int8)
+        return _IGNORED if holds_classes else 0
+
+    def stored(self, value: torch.Tensor) -> bytes:
+        return encode_mask(super().stored(value))
+
+    def for_prediction(self, value: Any, row: Collection[str]) -> TargetSpec:
+        return Mask(instances=False)
+
 
 @dataclass(frozen=True)
-class KeyPoints:
+class KeyPoints(CoordinateSpec):
     """Points (K, 2) or (N, K, 2) for each row. A third number after x and y is the visibility.
 
     Args:
@@ -65,13 +149,23 @@ class KeyPoints:
     labels: Sequence[str] | None = None
     normalized: bool | None = None
 
+    kind = tv_tensors.KeyPoints
+    empty_shape = 0, 0, 2
+
     def __post_init__(self) -> None:
-        _check_normalized(self.normalized)
-        _set(self, flip_pairs=_pairs(self.flip_pairs), labels=_names(self.labels))
+        super().__post_init__()
+        object.__setattr__(self, "flip_pairs", _pairs(self.flip_pairs))
+
+    def _coordinates(self, name: str, cell: Any, row: dict[str, Any]) -> PointSet:
+        flags = row[self.visibility] if self.visibility else None
+        if flags is None and (coords := as_coordinates(cell)).shape[-1:] == (3,):
+            cell = coords[..., :2]
+            flags = row[FLAGS.format(name)] = Plain(torch.from_numpy(coords[..., 2].copy()))
+        return PointSet(cell, self.flip_pairs, flags)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtraImage:
+class ExtraImage(RasterSpec):
     """A further image of the same size, such as depth or a heat map. It gets only the steps that move pixels.
 
     Args:
@@ -87,30 +181,73 @@ class ExtraImage:
     flip_pairs: Pairs = ()
 
     def __post_init__(self) -> None:
-        _set(self, flip_pairs=_pairs(self.flip_pairs))
+        object.__setattr__(self, "flip_pairs", _pairs(self.flip_pairs))
         if self.interpolation not in ("nearest", "bilinear", None):
             raise ValueError(f"interpolation must be 'nearest', 'bilinear' or None, not {self.interpolation!r}.")
         if self.colour and (self.interpolation or self.fill or self.flip_pairs):
             raise ValueError("With colour=True it is treated just like the image, so it takes no other option.")
 
+    @property
+    def kind(self) -> type:
+        return FullImage if self.colour else tv_tensors.Image
 
-Declaration = Boxes | Mask | KeyPoints | ExtraImage | type  # a class of the user's, with rules
+    def read(self, name: str, cell: Any, context: Context) -> Target:
+        if self.colour:
+            return PairedImage(cell)
+        is_array = isinstance(cell, np.ndarray) and cell.ndim == 3
+        if is_array and context.size and sorted(cell.shape[1:]) != sorted(context.size):  # then it is HWC
+            cell = np.moveaxis(cell, 2, 0)
+        return Planes(cell, self, context.decoding)
+
+    def is_dense(self, rows: Sequence[Any]) -> bool:
+        return True
+
+    def padded(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec], size: Size) -> Columns:
+        return {name: self._padded(columns[name], size, self.fill or 0, dense=True)}
+
+    def for_prediction(self, value: Any, row: Collection[str]) -> TargetSpec:
+        """A predicted image is a heat map."""
+        return replace(self, colour=False, interpolation=self.interpolation or "bilinear")
 
 
-def _set(declaration: Any, **values: Any) -> None:
-    for name, value in values.items():
-        object.__setattr__(declaration, name, value)
+Declaration = TargetSpec | type  # one of the classes above, or a class of the user's
+Targets = Mapping[str, Declaration]
 
 
-def _check_normalized(value: Any) -> None:
-    if not isinstance(value, bool | None):
-        raise TypeError(f"normalized must be True, False or None, not {value!r}.")
+def specs_of(targets: Targets) -> dict[str, TargetSpec]:
+    """Check `targets=`, and give users' classes the interface that the others have."""
+    if not isinstance(targets, Mapping):
+        raise TypeError(f"targets must be a dict by column, such as {{'boxes': Boxes('XYXY')}}, not {targets!r}.")
+    for name, declared in targets.items():
+        if not (is_custom(declared) if isinstance(declared, type) else isinstance(declared, TargetSpec)):
+            raise TypeError(
+                f"The target {name!r} is declared as {declared!r}. Use Boxes(...), Mask(), KeyPoints() or "
+                "ExtraImage(), or a class of your own that has a rule."
+            )
+    return {name: ClassSpec(each) if isinstance(each, type) else each for name, each in targets.items()}
 
 
-def _names(columns: str | Iterable[str] | None) -> tuple[str, ...] | None:
-    if columns is None:
-        return None
-    return (columns,) if isinstance(columns, str) else tuple(columns)
+def implied_by(value: Any) -> TargetSpec | None:
+    """The declaration that a value's class stands for."""
+    if is_custom(type(value)):
+        return ClassSpec(type(value))
+    if isinstance(value, tv_tensors.BoundingBoxes):
+        return Boxes(value.format.name, clamping_mode=value.clamping_mode)
+    if isinstance(value, tv_tensors.KeyPoints):
+        return KeyPoints()
+    if isinstance(value, tv_tensors.Mask) or is_palette(value):
+        return Mask()
+    return ExtraImage(colour=True) if isinstance(value, PICTURES) else None
+
+
+def implied(cells: Mapping[str, Any]) -> dict[str, TargetSpec]:
+    """Those of a row's columns."""
+    for name, cell in cells.items():
+        if isinstance(cell, dict | list | tuple) and is_nested(cell) and (inner := implied(leaves(cell))):
+            raise TypeError(
+                f"{name!r} has the target {next(iter(inner))!r} inside it. Give each target a key of its own."
+            )
+    return {name: spec for name, cell in cells.items() if (spec := implied_by(cell))}
 
 
 def _pairs(pairs: Pairs) -> tuple[tuple[int, ...], ...]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -10,10 +10,14 @@ import numpy as np
 import PIL.Image
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms.v2 import functional as F
 
+from preprocessors.targets.base import Size
 from preprocessors.targets.rules import is_custom
 
 PICTURES = (tv_tensors.Image, tv_tensors.Video, PIL.Image.Image)
+
+Path = tuple[Any, ...]  # keys and indices
 
 
 def is_sample(value: Any) -> bool:
@@ -26,13 +30,14 @@ def is_nested(value: Any) -> bool:
 
 
 def is_palette(value: Any) -> bool:
-    """Beside another image, such a one is a mask."""
+    """Beside another image, a picture with a palette is a mask."""
     return isinstance(value, PIL.Image.Image) and value.mode == "P"
 
 
 def leaves(structure: Any) -> dict[str, Any]:
     """Each is named by its key, or by its whole path where that does not tell."""
-    found = list(_paths(structure, ()))
+    found: list[tuple[Path, Any]] = []
+    _map(lambda *entry: found.append(entry), structure)
     uses = Counter(path[-1] for path, _ in found)
     return {
         path[-1] if isinstance(path[-1], str) and uses[path[-1]] == 1 else "/".join(map(str, ("", *path))): leaf
@@ -42,10 +47,15 @@ def leaves(structure: Any) -> dict[str, Any]:
 
 def rebuilt(structure: Any, values: Iterator[Any]) -> Any:
     """`structure` with other leaves."""
-    members = [rebuilt(member, values) if is_nested(member) else next(values) for _, member in _members(structure)]
-    if isinstance(structure, Mapping):
-        return dict(zip(structure, members, strict=True))
-    return type(structure)(*members) if hasattr(structure, "_fields") else type(structure)(members)
+    return _map(lambda path, leaf: next(values), structure)
+
+
+def image_size(image: Any) -> Size | None:
+    """None for what is no image. Arrays are HWC."""
+    if isinstance(image, np.ndarray) and image.ndim > 1:
+        return image.shape[0], image.shape[1]
+    is_image = isinstance(image, PIL.Image.Image) or (isinstance(image, torch.Tensor) and image.ndim > 1)
+    return tuple(F.get_size(image)) if is_image else None
 
 
 def image_name(named: Mapping[str, Any]) -> str | None:
@@ -55,6 +65,7 @@ def image_name(named: Mapping[str, Any]) -> str | None:
 
 
 def _rank(name: str, leaf: Any, first: bool) -> int:
+    """How plainly a leaf is the image, from 0 for not at all."""
     if isinstance(leaf, tv_tensors.TVTensor) and not isinstance(leaf, PICTURES):
         return 0
     axes = leaf.ndim if isinstance(leaf, torch.Tensor | np.ndarray) else 0
@@ -74,13 +85,12 @@ def _is_literal(value: Any) -> bool:
     return all(map(_is_literal, value)) if isinstance(value, list | tuple) else isinstance(value, Number | str)
 
 
-def _members(structure: Any) -> Any:
-    return structure.items() if isinstance(structure, Mapping) else enumerate(structure)
-
-
-def _paths(structure: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for key, member in _members(structure):
-        if is_nested(member):
-            yield from _paths(member, (*path, key))
-        else:
-            yield (*path, key), member
+def _map(change: Callable[[Path, Any], Any], structure: Any, path: Path = ()) -> Any:
+    """Like pytree's `tree_map_with_path`, which takes subclasses of dict and list, and other mappings, for leaves."""
+    members = {
+        key: _map(change, member, (*path, key)) if is_nested(member) else change((*path, key), member)
+        for key, member in (structure.items() if isinstance(structure, Mapping) else enumerate(structure))
+    }
+    if isinstance(structure, Mapping):
+        return members
+    return type(structure)(*members.values()) if hasattr(structure, "_fields") else type(structure)(members.values())

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
+import PIL.Image
+import PIL.ImageDraw
 import torch
 from torchvision import tv_tensors
 
@@ -12,9 +14,9 @@ from preprocessors.ops.base import Motion
 from preprocessors.ops.cleanup import ClampPoints, SanitizePoints
 from preprocessors.ops.geometry import Flip, Geometry, Pad, Resample
 from preprocessors.ops.matrices import mapped
-from preprocessors.targets.base import Move, Plain, Size, as_array, as_coordinates, mirrored_order
+from preprocessors.targets.base import Move, Pairs, Plain, Size, mirrored_order
+from preprocessors.targets.cells import as_array, as_coordinates
 from preprocessors.targets.coordinates import Coordinates, scaled
-from preprocessors.targets.declarations import Pairs
 
 
 class PointSet(Coordinates):
@@ -93,6 +95,11 @@ class PointSet(Coordinates):
     def transpose(self, size: Size) -> None:
         self.coords = self.coords[..., ::-1].copy()
         self._mirror()
+
+    def draw(self, picture: PIL.Image.Image, names: Sequence[Any]) -> None:
+        visible = self.coords[as_array(self.flags.content) != 0] if self.flags and self.coords.size else self.coords
+        for point in visible.reshape(-1, 2).tolist():
+            PIL.ImageDraw.Draw(picture).circle(point, 2, "yellow", "black")
 
     def _mirror(self) -> None:
         if self.flip_pairs and self.coords.size:

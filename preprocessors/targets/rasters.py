@@ -1,4 +1,4 @@
-"""Targets made of pixels. They only note the ops that they owe, so that the kernels can do those in one go."""
+"""Targets made of pixels. They only note their ops, which the image's kernels later run in one go."""
 
 import os
 from collections.abc import Sequence
@@ -8,22 +8,26 @@ import numpy as np
 import PIL.Image
 import torch
 from torchvision import tv_tensors
+from torchvision.transforms.v2 import functional as F
 
 from preprocessors import codecs
 from preprocessors.codecs.masks import decode_mask, mask_shape, values_of
 from preprocessors.errors import BadImage
 from preprocessors.files import read_file
+from preprocessors.ops import undo
 from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.convert import CastByType
-from preprocessors.ops.geometry import Flip
-from preprocessors.targets.base import Move, Size, Target, dtype_for, mirrored_order
-from preprocessors.targets.declarations import ExtraImage, Mask
+from preprocessors.ops.geometry import Border, Flip
+from preprocessors.targets.base import Move, Size, Target, colour_of, dtype_for, mirrored_order
 from preprocessors.targets.rules import FullImage
+from preprocessors.targets.specs import RasterSpec
 
 _BYTES = (bytes, bytearray, memoryview)
 
 
 class PendingOp(NamedTuple):
+    """An op that the image has taken, and a raster has not yet."""
+
     op: Op
     size: list[int]  # before it
     params: list[Any]
@@ -39,7 +43,7 @@ class Raster(Target):
 
 
 class PendingRaster(NamedTuple):
-    """A raster that the kernels are to make."""
+    """A raster whose pending ops are to run now."""
 
     row: int
     name: str
@@ -54,14 +58,9 @@ class PendingRaster(NamedTuple):
 class Planes(Raster):
     """A mask, or a further image that gets only the geometry. Each plane moves alone."""
 
-    def __init__(
-        self, value: Any, role: Mask | ExtraImage, decoding: codecs.Decoding, size: Size | None = None
-    ) -> None:
-        """`size` is the image's, which tells where a further image has its channels."""
-        self.role, self.decoding = role, decoding
-        self.kind = tv_tensors.Mask if isinstance(role, Mask) else tv_tensors.Image
-        if isinstance(role, ExtraImage) and isinstance(value, np.ndarray) and value.ndim == 3 and size:
-            value = np.moveaxis(value, 2, 0) if sorted(value.shape[1:]) != sorted(size) else value
+    def __init__(self, value: Any, spec: RasterSpec, decoding: codecs.Decoding) -> None:
+        self.spec, self.decoding = spec, decoding
+        self.kind, self.flip_pairs, self.instances = spec.kind, spec.flip_pairs, spec.instances
         self.assign(value)
 
     def assign(self, value: Any) -> None:
@@ -115,7 +114,7 @@ class Planes(Raster):
         return values[0]
 
     def planes(self, size: Size) -> torch.Tensor:
-        """Its values before the ops that it owes. They may be the caller's own."""
+        """Its values before the pending ops. They may share the caller's memory."""
         planes = self._decoded(self._source, self._picked)
         return planes if self.stated_size else planes.new_zeros(0, *size)
 
@@ -127,6 +126,9 @@ class Planes(Raster):
         assert not self.pending
         planes = self.planes(size)
         return self.kind(planes.to(self.dtype) if self.dtype else planes)
+
+    def for_user_code(self, size: Size) -> Any:
+        return tv_tensors.Mask(self.value(size))  # as an Image, depth would get the colour changes too
 
     @classmethod
     def follow(cls, targets: Sequence[Self], move: Move) -> None:
@@ -150,14 +152,40 @@ class Planes(Raster):
         self._picked = (np.arange(self._shape[0]) if self._picked is None else self._picked)[wanted]
 
     def transpose(self, size: Size) -> None:
-        """At once, since no kernel does it. It may owe flips, and nothing else."""
-        axes = tuple(owed.op.axis - 2 for owed in self.pending if isinstance(owed.op, Flip))
+        """At once, since no kernel does it. Only flips may be pending."""
+        axes = tuple(each.op.axis - 2 for each in self.pending if isinstance(each.op, Flip))
         self.assign(np.flip(self.planes(size).numpy(force=True), axes).swapaxes(-1, -2))
         self._mirror()
 
     def _mirror(self) -> None:
-        if isinstance(self.role, ExtraImage) and self.role.flip_pairs:
-            self.keep(mirrored_order(self.role.flip_pairs, self.count() or 1))
+        if self.flip_pairs:
+            self.keep(mirrored_order(self.flip_pairs, self.count() or 1))
+
+    def resize(self, size: Size, new_size: Size) -> None:
+        planes = self.planes(size).numpy(force=True)
+        if self.spec.is_exact:
+            # The pixel under each new pixel's centre. Picking by index keeps ids of any type and size exact.
+            rows, columns = (
+                (2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(size, new_size, strict=True)
+            )
+            self.assign(planes.take(rows, -2).take(columns, -1))
+        else:
+            smooth = F.resize(torch.from_numpy(planes.astype(np.float64))[None], list(new_size))[0].numpy()
+            self.assign((smooth if planes.dtype.kind == "f" else smooth.round()).astype(planes.dtype))
+
+    def draw(self, picture: PIL.Image.Image, names: Sequence[Any]) -> None:
+        if self.kind is not tv_tensors.Mask:
+            return
+        ids = self.planes(picture.size[::-1]).numpy(force=True)
+        regions = enumerate(ids != 0) if ids.ndim == 3 else ((id, ids == id) for id in np.unique(ids.astype(int)) if id)
+        for number, region in regions:
+            picture.paste(colour_of(number), mask=PIL.Image.fromarray(region * np.uint8(128)))
+
+    def undo(self, op: Motion, move: Move) -> None:
+        # A heat map must not fade into what was cropped away.
+        border = Border.CONSTANT if self.kind is tv_tensors.Mask else Border.EDGE
+        opposite, params = undo.undo_for_pixels(op, move.sizes, move.params, border)
+        self.follow([self], Move.of(opposite, move.new_sizes, params))
 
 
 class PairedImage(Raster):
@@ -177,6 +205,9 @@ class PairedImage(Raster):
 
     def count(self) -> None:
         return None
+
+    def needs_rule(self, registered: bool) -> bool:
+        return False
 
 
 def _tensor(array: Any) -> torch.Tensor:

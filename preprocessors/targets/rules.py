@@ -15,7 +15,7 @@ from preprocessors.ops.matrices import mapped
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Fan
 from preprocessors.ops.registered import Operation, check_signature
-from preprocessors.targets.base import Plain, Size
+from preprocessors.targets.base import CANVASED, Plain, Size
 
 BUILT_IN = (tv_tensors.BoundingBoxes, tv_tensors.Mask, tv_tensors.KeyPoints, tv_tensors.Image)
 _RULES = "_tvprep_rules"  # on the user's class, so that they travel with it to other processes
@@ -83,6 +83,9 @@ class CustomTarget(Plain):
     def __init__(self, value: Any) -> None:
         self.content, self.kind = value, type(value)
 
+    def needs_rule(self, registered: bool) -> bool:
+        return True
+
 
 def is_custom(kind: type) -> bool:
     """An unknown tv_tensor counts too, so that the lack of its rules is an error."""
@@ -104,11 +107,7 @@ def obstacle(op: Op, transform: Any, kind: type) -> str | None:
     """Why a kind of target cannot follow this op of `transform`, and the remedy. None if it can."""
     if isinstance(op, Fan | Mix):
         return "it makes or blends several pictures, which no one target fits. Use it without targets."
-    if (
-        isinstance(op, Pad)
-        and op.border != Border.CONSTANT
-        and kind in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
-    ):
+    if isinstance(op, Pad) and op.border != Border.CONSTANT and kind in CANVASED:
         return "its padding would repeat objects that have no target. Use padding_mode='constant'."
     if not op.moves or kind is FullImage or (isinstance(op, Motion) and kind in BUILT_IN):
         return None

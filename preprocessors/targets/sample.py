@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,18 @@ from preprocessors.ops.base import Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Move, Plain, Size, Target
-from preprocessors.targets.boxes import BoxSet
-from preprocessors.targets.declarations import Mask
-from preprocessors.targets.points import PointSet
-from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes, Raster
-from preprocessors.targets.rules import CustomTarget, is_custom
+from preprocessors.targets.declarations import implied_by
+from preprocessors.targets.rasters import PendingRaster, Raster
+from preprocessors.targets.specs import Context, TargetSpec
 
-_MASK = Mask()
+Links = dict[str, Sequence[str]]  # for boxes or points, the other targets that have an entry for each of them
 
 
 class Sample:
-    """A nested sample, whose classes say what its targets are. The image's own place among them holds None."""
+    """A nested sample, whose classes say what its targets are.
+
+    `targets` has each leaf by name, with None in place of the image. `followers` are those that move with it.
+    """
 
     def __init__(self, structure: Any, image: str | None, targets: dict[str, Target]) -> None:
         self.structure, self.image, self.targets = structure, image, targets
@@ -41,19 +42,21 @@ class Sample:
         named: Mapping[str, Any],
         image: str | None,
         decoding: codecs.Decoding,
-        twins: Collection[str] = (),
+        declared: Mapping[str, TargetSpec],
     ) -> "Sample":
-        """`named` are the structure's leaves. `twins` are further images, though their class does not say so."""
+        """`named` are the structure's leaves. Their classes say what they are, unless they are `declared`."""
         targets: dict[str, Target] = {}
         for name, leaf in named.items():
+            if name == image or not (spec := declared.get(name) or implied_by(leaf)):
+                targets[name] = Plain(None if name == image else leaf)
+                continue
             with in_column(name):
-                targets[name] = (
-                    Plain(None) if name == image else PairedImage(leaf) if name in twins else recognised(leaf, decoding)
-                )
+                cell = np.array(leaf)[None] if nesting.is_palette(leaf) else leaf  # as tv_tensors.Mask makes it
+                targets[name] = spec.read(name, cell, Context(decoding, None, {}))
         return cls(structure, image, targets)
 
     def fit(self, size: Size) -> None:
-        """The targets are those of an image of this size."""
+        """Tell the targets the size of their image, once, before any step."""
         for name, target in self.followers.items():
             with in_column(name):
                 target.fit(size)
@@ -61,7 +64,7 @@ class Sample:
         self.size = size
 
     def check_sizes(self, size: Size, names: Iterable[str]) -> None:
-        """Of targets that have not moved since they were assigned."""
+        """Only for targets that have not moved since they were assigned."""
         for name in names:
             if (stated := self.targets[name].stated_size) and tuple(stated) != size:
                 sizes = "is for an image of {}×{}, and the image is {}×{}".format(*stated, *size)
@@ -83,22 +86,25 @@ class Sample:
         image = self.image if self.image in named else nesting.image_name(named)
         if image is None:
             raise TypeError("It must return a sample, as it received one.")
-        return named[image], Sample.of(structure, named, image, decoding)
-
-    def values(self, final: bool = False) -> dict[str, Any]:
-        """As user code gets them on the way, unless they are `final`. No raster may owe anything."""
-        values = {}
-        for name, target in self.targets.items():
-            try:
-                values[name] = target.result(self.size) if final else target.value(self.size)
-            except BadImage as error:
-                raise _named(name, error) from None
-        return values
+        return named[image], Sample.of(structure, named, image, decoding, {})
 
     def results(self) -> dict[str, Any]:
-        """As the caller gets them in the end."""
-        values = self.values(final=True)
-        return {name: _pure(value) for name, value in values.items()} if self.pure else values
+        """The values as the caller gets them in the end. No op may be pending."""
+        values = {}
+        for name, target in self.targets.items():
+            try:  # faster than `in_column`, and this runs for each cell of each batch
+                value = target.result(self.size)
+            except BadImage as error:
+                raise _named(name, error) from None
+            is_wrapped = self.pure and isinstance(value, tv_tensors.TVTensor)
+            values[name] = value.as_subclass(torch.Tensor) if is_wrapped else value
+        return values
+
+    def resize(self, new_size: Size) -> None:
+        for name, target in self.followers.items():
+            with in_column(name):
+                target.resize(self.size, new_size)
+        self.size = new_size
 
     def built(self, image: Any, values: dict[str, Any]) -> Any:
         """The structure, around these values."""
@@ -114,41 +120,57 @@ class Sample:
     def first(self, kind: type | None) -> str | None:
         return next((name for name, target in self.followers.items() if target.kind is kind), None)
 
-    def instances(self, kind: type, find_labels: Callable[[Any], Any]) -> dict[str, Sequence[str]]:
-        """The targets that a Sanitize step for this kind judges, each with those that go with it."""
+    def instances(self, kind: type, find_labels: Callable[[Any], Any]) -> Links:
+        """The targets that a Sanitize step for this kind judges, each with all that loses an entry when it does."""
+        links = self._checked(self._links(kind, find_labels))
+        leaders = [name for name in links if self.targets[name].kind is kind]
+        led = {name for leader in leaders for name in links[leader]}
+        return {leader: self._linked_to(leader, links) for leader in leaders if leader not in led}
+
+    def _links(self, kind: type, find_labels: Callable[[Any], Any]) -> Links:
+        """As in torchvision, the first of its kind leads the labels, and others of its kind that are as many."""
         leader = self.first(kind)
         assert leader is not None
         count, labels = self.targets[leader].count(), find_labels(self.structure)
         named = nesting.leaves(self.structure)
         several = isinstance(labels, list | tuple) and not any(leaf is labels for leaf in named.values())
         wanted = {id(each) for each in (labels if several else [labels]) if each is not None}
-        names = [name for name, leaf in named.items() if id(leaf) in wanted and name not in (leader, self.image)]
-        self.check_counts(leader, names)
-        kinds = (kind, tv_tensors.Mask) if kind is tv_tensors.BoundingBoxes else (kind,)
-        names += [name for name, other in self.followers.items() if other.kind in kinds and other.count() == count]
-        return {leader: [name for name in dict.fromkeys(names) if name != leader]}
+        names = [name for name, leaf in named.items() if id(leaf) in wanted]
+        names += [name for name, other in self.followers.items() if other.kind is kind and other.count() == count]
+        return {leader: [name for name in names if name not in (leader, self.image)]}
 
-    def check_counts(self, leader: str, names: Iterable[str]) -> None:
-        count = self.targets[leader].count()
-        for name in names:
-            if (own := self.targets[name].count()) != count:
-                found = "a single value" if own is None else f"{own} entries"
-                raise BadImage(f"The column {name!r} has {found} for the {count} in {leader!r}. Give one for each.")
+    def _per_box(self, target: Target, boxes: int | None) -> bool:
+        """Whether it is a mask for each of this many boxes."""
+        return target.count() == boxes if target.instances is None else target.instances
 
+    def _checked(self, links: Links) -> Links:
+        """`links`, with the instance masks beside the first boxes. Raises for a target with too few or many entries."""
+        masks: list[str] = []
+        if boxes := next((name for name in links if self.targets[name].kind is tv_tensors.BoundingBoxes), None):
+            count, linked = self.targets[boxes].count(), {name for names in links.values() for name in names}
+            masks = [name for name, each in self.followers.items() if name not in linked and self._per_box(each, count)]
+            links = links | {boxes: [*links[boxes], *masks]}
+        for leader, names in links.items():
+            count = self.targets[leader].count()
+            for name in names:
+                if (own := self.targets[name].count()) != count:
+                    found = "a single value" if own is None else f"{own} entries"
+                    remedy = "declare Mask(instances=False)" if name in masks else f"set labels= for {leader!r}"
+                    raise BadImage(
+                        f"The column {name!r} has {found} for the {count} in {leader!r}. Give one for each. "
+                        f"If it is not meant to have that, {remedy} in targets=."
+                    )
+        return links
 
-def recognised(leaf: Any, decoding: codecs.Decoding) -> Target:
-    """The target that a value's class makes it."""
-    if is_custom(type(leaf)):
-        return CustomTarget(leaf)
-    if isinstance(leaf, tv_tensors.BoundingBoxes):
-        return BoxSet(leaf)
-    if isinstance(leaf, tv_tensors.KeyPoints):
-        return PointSet(leaf)
-    if isinstance(leaf, tv_tensors.Mask):
-        return Planes(leaf, _MASK, decoding)
-    if nesting.is_palette(leaf):
-        return Planes(np.array(leaf)[None], _MASK, decoding)
-    return PairedImage(leaf) if isinstance(leaf, nesting.PICTURES) else Plain(leaf)
+    def _linked_to(self, leader: str, links: Links) -> list[str]:
+        """Everything that is linked to `leader`, directly or not and in either direction, with the points' flags."""
+        names = {leader}
+        for _ in links:
+            for owner, linked in links.items():
+                if owner in names or names.intersection(linked):
+                    names.update((owner, *linked))
+        flags = [self.targets[name].flags for name in names]
+        return [name for name, target in self.targets.items() if name != leader and (name in names or target in flags)]
 
 
 def sanitize(op: Sanitize, groups: Sequence[tuple[Sample, str, Sequence[str]]]) -> None:
@@ -173,7 +195,7 @@ def follow(samples: Sequence[Sample], move: Move) -> None:
 
 
 def in_batches(pairs: Iterable[tuple[Any, Target]]) -> Iterable[tuple[list[Any], list[Any]]]:
-    """Targets that are alike, each with the tag that it came with."""
+    """Targets that can be moved together, each with the tag that it came with."""
     batches: dict[Hashable, tuple[list[Target], list[Any]]] = defaultdict(lambda: ([], []))
     for tag, target in pairs:
         targets, tags = batches[target.batch_key]
@@ -184,6 +206,7 @@ def in_batches(pairs: Iterable[tuple[Any, Target]]) -> Iterable[tuple[list[Any],
 
 @contextlib.contextmanager
 def in_column(column: str) -> Iterator[None]:
+    """Name the column in any BadImage."""
     try:
         yield
     except BadImage as error:
@@ -192,7 +215,3 @@ def in_column(column: str) -> Iterator[None]:
 
 def _named(column: str, error: BadImage) -> BadImage:
     return BadImage(f"The column {column!r} cannot be used: {error}")
-
-
-def _pure(value: Any) -> Any:
-    return value.as_subclass(torch.Tensor) if isinstance(value, tv_tensors.TVTensor) else value

@@ -11,7 +11,8 @@ from torchvision import tv_tensors
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
-from preprocessors import Boxes, ExtraImage, KeyPoints, TorchVisionPreprocessor, predict
+from preprocessors import Boxes, ExtraImage, KeyPoints, Mask, TorchVisionPreprocessor, predict
+from preprocessors.targets.predictions import declare_outputs
 from tests.pictures import encoded
 from tests.ray_data.support import column
 from tests.ray_data.test_predict import module
@@ -43,7 +44,7 @@ def detect(images):
         boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1])
         points = torch.cat([boxes.view(-1, 2, 2), torch.ones(len(boxes), 2, 1)], dim=2)
         found.append({"boxes": boxes, "scores": torch.ones(len(boxes)), "masks": masks[:, None].float()})
-        found[-1]["keypoints"] = points
+        found[-1] |= {"keypoints": points, "labels": torch.ones(len(boxes), dtype=torch.int64)}
     return found
 
 
@@ -54,7 +55,7 @@ def detect(images):
 )
 def test_a_detectors_answers_come_back_in_the_source(preprocessor):
     result = predict(rows(), module(detect), preprocessor=preprocessor, as_list=True, inverse=True).materialize()
-    assert result.columns() == ["row_id", "boxes", "scores", "masks", "keypoints"]
+    assert result.columns() == ["row_id", "boxes", "scores", "masks", "keypoints", "labels"]
     for row, boxes, mask in zip(sorted(result.take_all(), key=lambda row: row["row_id"]), BOXES, MASKS, strict=True):
         np.testing.assert_allclose(row["boxes"], np.reshape(boxes, (-1, 4)), atol=1e-4)
         assert row["masks"].shape == (len(boxes), 1, *mask.shape)
@@ -90,9 +91,33 @@ def test_targets_are_in_the_same_frame_as_the_predictions():
 
 
 def test_pairs_swap_back():
-    eyes = module(lambda images: {"keypoints": torch.tensor([[1.0, 2], [5, 6]]).expand(len(images), 2, 2)})
+    points = tv_tensors.KeyPoints([[1.0, 2], [5, 6]], canvas_size=(1, 1))
+    eyes = module(
+        lambda images: [{"keypoints": tv_tensors.wrap(points, like=points, canvas_size=i.shape[1:])} for i in images]
+    )
     result = predict(rows(), eyes, preprocessor=make(FLIP, targets={"eyes": KeyPoints([(0, 1)])}), inverse=True)
     assert column(result, "keypoints")[0].tolist() == [[26, 6], [30, 2]]
+
+
+def test_the_outputs_of_torchvisions_segmenters_need_no_declaration():
+    logits = torch.zeros(2, 3, 8, 9)
+    assert declare_outputs({"out": logits, "aux": logits}, {}) == {"out": ExtraImage(), "aux": ExtraImage()}
+    assert declare_outputs({"prediction": logits.argmax(1)}, {}) == {"prediction": Mask()}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "unknown"),
+    [
+        ({"boxes": [torch.rand(3, 4)], "logits": [torch.rand(3, 9)]}, "boxes"),
+        ({"boxes": torch.rand(1, 3, 4), "labels": torch.ones(1, 3), "scores": torch.ones(1, 3)}, "boxes"),
+        ({"ids": tv_tensors.Mask(torch.zeros(1, 8, 8)), "keypoints": torch.rand(1, 17, 2)}, "keypoints"),
+        ({"out": torch.rand(1, 3, 8, 8), "features": torch.rand(1, 9)}, "out"),
+        ({"prediction": torch.rand(1, 2, 17, 3)}, "prediction"),
+    ],
+)
+def test_a_name_alone_does_not_say_what_an_output_is(outputs, unknown):
+    with pytest.raises(ValueError, match=rf"\['{unknown}'\] could be .* targets=, such as inverse="):
+        declare_outputs(outputs, {})
 
 
 def test_where_nothing_can_be_restored_it_says_so():
@@ -108,5 +133,5 @@ def test_where_nothing_can_be_restored_it_says_so():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             predict(rows(), model, preprocessor=preprocessor, inverse=inverse)
-    with pytest.raises(Exception, match="None of the model's outputs"):
+    with pytest.raises(Exception, match="could be boxes in any format"):
         predict(rows(), module(lambda x: torch.ones(len(x), 10)), preprocessor=make(FLIP), inverse=True).take_all()

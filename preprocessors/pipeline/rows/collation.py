@@ -28,7 +28,7 @@ class Nested:
 
     def columns(self, name: str) -> dict[str, Any]:
         """For a table: "image_0" or "image_key" for each leaf."""
-        paths = (path for path, _ in pytree.tree_leaves_with_path(self.structure))
+        paths: Any = (path for path, _ in pytree.tree_leaves_with_path(self.structure))
         names = ("_".join([name, *(str(*astuple(key)) for key in path)]) for path in paths)
         return dict(zip(names, self.leaves, strict=True))
 

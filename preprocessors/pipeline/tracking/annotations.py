@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from preprocessors.pipeline.backends.buffers import stacked
 from preprocessors.pipeline.planning.plan import Plan
@@ -17,8 +16,9 @@ from preprocessors.pipeline.rows.collation import pick
 from preprocessors.pipeline.tracking import records, side_inputs
 from preprocessors.pipeline.tracking.side_inputs import SideInputs
 from preprocessors.pipeline.tracking.tracker import needs_text
-from preprocessors.targets import Boxes, Declaration, ExtraImage, KeyPoints, Mask, Schema
-from preprocessors.targets.schema import CANVAS, FORMAT
+from preprocessors.targets import Schema, Targets, specs_of
+from preprocessors.targets.batches import conform_empty, rewrapped
+from preprocessors.targets.specs import LABELS, TargetSpec
 
 
 class View(NamedTuple):
@@ -35,7 +35,7 @@ class View(NamedTuple):
 class Annotations:
     """What is to go along with the images, and in which columns."""
 
-    targets: Mapping[str, Declaration] = field(default_factory=dict)
+    targets: Targets = field(default_factory=dict)
     params_column: str | None = None
     replay_column: str | None = None
     upright: bool = False  # whether the targets are known to be in the upright frame
@@ -46,7 +46,11 @@ class Annotations:
         for option in ("params_column", "replay_column"):
             if not isinstance(getattr(self, option), str | None):
                 raise TypeError(f"{option} must be the name of a column, not {getattr(self, option)!r}.")
-        Schema(self.targets, None)
+        specs_of(self.targets)
+
+    @functools.cached_property
+    def specs(self) -> dict[str, TargetSpec]:
+        return specs_of(self.targets)
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -56,11 +60,10 @@ class Annotations:
     @property
     def notes(self) -> list[str]:
         """The columns that say in which format, and on what canvas, the coordinates are."""
-        formats = [FORMAT.format(name) for name, each in self.targets.items() if isinstance(each, Boxes)]
-        return formats + [CANVAS.format(n) for n, each in self.targets.items() if isinstance(each, Boxes | KeyPoints)]
+        return [note.format(name) for name, spec in self.specs.items() for note in spec.notes]
 
     def check_needs(self, plan: Plan) -> None:
-        kinds = Schema(self.targets, None).kinds.values()
+        kinds = [spec.kind for spec in self.specs.values()]
         for node in () if self.replay_column else plan.nodes:
             if node.op.needs and node.op.needs not in kinds:
                 raise TypeError(needs_text(node))
@@ -82,7 +85,7 @@ class Annotations:
         return Schema(self.targets, columns, plan.sanitizers if plan else ()) if self.targets and not absent else None
 
     def undeclared(self, columns: Iterable[str], schema: Schema | None) -> list[str]:
-        """Those of `columns` of which nothing has been said."""
+        """The columns that are declared neither to follow the image nor to stay."""
         said = {*(self.staying or ()), *(schema.columns if schema else ())}
         return [] if self.staying is None or self.optional else [name for name in columns if name not in said]
 
@@ -122,11 +125,7 @@ class Annotations:
         return columns
 
     def is_dense(self, name: str, rows: Sequence[Any]) -> bool:
-        """Whether it is a further image or a semantic mask. That must not depend on how many instances there are."""
-        declared = self.targets.get(name)
-        if isinstance(declared, Mask):
-            return all(row.ndim == 2 for row in rows) if declared.instances is None else not declared.instances
-        return isinstance(declared, ExtraImage)
+        return self.specs.get(name, LABELS).is_dense(rows)
 
     def records(self, results: Mapping[str, Result], kept: np.ndarray | None) -> list[Any]:
         """Each row's parameters: a dict of them by output, where there are several."""
@@ -139,10 +138,9 @@ class Annotations:
             return {}
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         columns = {name: own for name, own in columns.items() if name in self.targets or own[0] is not None}
-        linked = {name for declared in self.targets.values() for name in getattr(declared, "labels", None) or ()}
+        linked = {name for spec in self.specs.values() for name in spec.labels or ()}
         for name, own in columns.items():
-            declared = self.targets.get(name)
-            conform_empty(own, (0, 0, 2) if isinstance(declared, KeyPoints) and name in linked else None)
+            conform_empty(own, self.specs.get(name, LABELS).empty_shape if name in linked else None)
         return columns
 
 
@@ -155,20 +153,6 @@ def as_text(record: Any) -> str:
     return json.dumps(record, separators=(",", ":"))
 
 
-def notes_of(name: str) -> tuple[str, str]:
-    """The columns that may describe the coordinates in this one."""
-    return FORMAT.format(name), CANVAS.format(name)
-
-
-def rewrapped(plain: Any, like: Any) -> Any:
-    """With the class and attributes of `like`, if that is a tv_tensor."""
-    if not isinstance(like, tv_tensors.TVTensor):
-        return plain
-    wrapped = plain.as_subclass(type(like))
-    vars(wrapped).update(vars(like))
-    return wrapped
-
-
 def _only(rows: Any, result: Result, kept: np.ndarray | None) -> Any:
     return rows if kept is None or not rows else pick(rows, result.kept, kept)
 
@@ -178,21 +162,3 @@ def _stacked(rows: list[Any]) -> Any:
     if len(plain) < len(rows) or len({(row.shape, row.dtype) for row in plain}) > 1:
         return rows
     return rewrapped(stacked(plain), rows[0])
-
-
-def conform_empty(rows: list[Any], shape: tuple[int, ...] | None = None) -> None:
-    """A cell such as `[]` says nothing of its dtype and axes, so it takes those of the other rows, or else `shape`."""
-    with torch._C.DisableTorchFunctionSubclass():
-        empty = [i for i, row in enumerate(rows) if isinstance(row, torch.Tensor) and not row.numel()]
-        if not empty:
-            return
-        like = next((row for row in rows if not isinstance(row, torch.Tensor) or row.numel()), None)
-        for i in empty:
-            row = rows[i]
-            if isinstance(like, list):
-                rows[i] = []
-            elif isinstance(like, torch.Tensor):
-                own = row.shape if row.ndim == like.ndim and all(row.shape[1:]) else (0, *like.shape[1:])
-                rows[i] = row if (own, like.dtype) == (row.shape, row.dtype) else rewrapped(like.new_zeros(own), row)
-            elif like is None and shape and row.ndim < len(shape):
-                rows[i] = rewrapped(row.new_zeros(shape), row)

@@ -6,22 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors.ops.base import Motion
 from preprocessors.ops.registered import Operation
 from preprocessors.ops.steps import Call
 from preprocessors.targets import AppliedStep, Sample
-from preprocessors.targets.base import Move, Plain, Size
-from preprocessors.targets.rasters import PairedImage, Planes, Raster
-from preprocessors.targets.rules import CustomTarget, find_rule
+from preprocessors.targets.base import CANVASED, Move, Size
+from preprocessors.targets.rasters import Raster
+from preprocessors.targets.rules import find_rule
 
-CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)
 _FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
 
 Hook = Callable[[AppliedStep, MutableMapping[str, Any]], Mapping[str, Any] | None]
-Settle = Callable[[str], None]  # has the kernels do what the target of this name owes
+Settle = Callable[[str], None]  # runs the pending ops of the raster with this name
 
 
 @dataclass
@@ -56,7 +54,7 @@ def apply_rules(sample: Sample, step: AppliedStep, settle: Settle, inverse: bool
     """After a step that moved pixels, for the targets that did not follow it themselves."""
     registered, changed = isinstance(step.transform, Operation), {}
     for name, target in sample.followers.items():
-        if isinstance(target, CustomTarget) or (registered and (inverse or not isinstance(target, PairedImage))):
+        if target.needs_rule(registered):
             function = find_rule(target.kind, step.transform, step.matrix is not None, inverse)
             if function is None:
                 rule = f"@rule({target.kind.__name__}, ...{', inverse=True' * inverse})"
@@ -78,22 +76,15 @@ def call_hook(hook: Hook, sample: Sample, step: AppliedStep, settle: Settle) -> 
 
 
 def for_user_code(step: Call, sample: Sample, image: Any) -> Any:
-    """The whole sample, with nothing in it that is the caller's own."""
+    """The whole sample, which shares no memory with the caller's."""
+    values = {}
     for name, target in sample.targets.items():
-        if isinstance(target, Plain):
-            target.detach()
-        elif isinstance(step.transform, _FLIPS) and getattr(getattr(target, "role", target), "flip_pairs", None):
+        if target.flip_pairs and isinstance(step.transform, _FLIPS):
             raise TypeError(
                 f"{step.name} runs as written, and would not swap the pairs of {name!r}. Use torchvision's own flip."
             )
-    values = sample.values()
-    # As an Image, depth would get the colour changes too.
-    masks = {
-        name: tv_tensors.Mask(values[name]) for name, target in sample.followers.items() if isinstance(target, Planes)
-    }
-    return sample.built(
-        image, values | {name: mask for name, mask in masks.items() if isinstance(values[name], tv_tensors.Image)}
-    )
+        values[name] = target.for_user_code(sample.size)
+    return sample.built(image, values)
 
 
 def spreading(function: Callable[..., Any], sample: Any) -> Callable[[Any], Any]:
@@ -145,6 +136,5 @@ def _own_value(sample: Sample, name: str, size: Size, settle: Settle) -> Any:
     target = sample.targets[name]
     if isinstance(target, Raster):
         settle(name)
-    elif isinstance(target, Plain):
-        target.detach()
+    target.detach()
     return target.value(size)

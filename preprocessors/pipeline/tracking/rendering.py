@@ -1,30 +1,26 @@
-"""Have the image kernels do the ops that masks and further images owe."""
+"""Run the pending ops of masks and further images on the image's own kernels."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.ops.base import ByType, Form, Kind, Op
-from preprocessors.ops.geometry import Filter, Pad, Resample
+from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.steps import Native
-from preprocessors.ops.warp import Warp
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.planning.draws import Check, Draws
 from preprocessors.pipeline.planning.fuse import Node, Run
 from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.rows.groups import Group, in_order
 from preprocessors.pipeline.rows.samples import gather
-from preprocessors.targets import ExtraImage, Mask
 from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes, Raster
 from preprocessors.targets.sample import in_column
+from preprocessors.targets.specs import RasterSpec
 
 _NARROWABLE = (torch.int16, torch.int32, torch.int64)
 
@@ -33,7 +29,7 @@ class _KernelFormat(NamedTuple):
     """How planes go through kernels, which read only uint8 and float32."""
 
     dtype: torch.dtype  # of the result
-    way: str  # "byte" for values that fit one, "bytes" for each value's bytes as channels, or "float"
+    encoding: str  # "byte" for values that fit one, "bytes" for each value's bytes as channels, or "float"
 
     @classmethod
     def of(cls, planes: torch.Tensor, dtype: torch.dtype, exact: bool, fills: list[float]) -> "_KernelFormat":
@@ -47,33 +43,33 @@ class _KernelFormat(NamedTuple):
 
     def load(self, planes: torch.Tensor) -> torch.Tensor:
         """From (N, H, W) to (N, C, H, W)."""
-        if self.way == "bytes":
+        if self.encoding == "bytes":
             return planes.to(self.dtype).contiguous()[..., None].view(torch.uint8).permute(0, 3, 1, 2)
-        return planes[:, None].to(torch.uint8 if self.way == "byte" else torch.float32)
+        return planes[:, None].to(torch.uint8 if self.encoding == "byte" else torch.float32)
 
-    def unload(self, carried: torch.Tensor) -> torch.Tensor:
+    def unload(self, result: torch.Tensor) -> torch.Tensor:
         """With any axes before C, H and W."""
-        if self.way == "bytes":
-            return carried.movedim(-3, -1).contiguous().view(self.dtype)[..., 0]
-        if self.way == "float" and not self.dtype.is_floating_point:
+        if self.encoding == "bytes":
+            return result.movedim(-3, -1).contiguous().view(self.dtype)[..., 0]
+        if self.encoding == "float" and not self.dtype.is_floating_point:
             limits = (0, 1) if self.dtype == torch.bool else (torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max)
-            carried = carried.round().clamp(*map(float, limits))
-        return carried[..., 0, :, :].to(self.dtype)
+            result = result.round().clamp(*map(float, limits))
+        return result[..., 0, :, :].to(self.dtype)
 
     def fill(self, value: float) -> Any:
-        if self.way != "bytes":
+        if self.encoding != "bytes":
             return value
         return torch.tensor([value], dtype=torch.float64).to(self.dtype).view(torch.uint8).tolist()
 
 
 def render(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
-    """Afterwards each raster owes nothing and is not the caller's own. With `final`, it is on the device."""
+    """Afterwards no op is pending, and no memory is shared with the caller. `final` ones are on the device."""
     bad = _render_planes(execution, [item for item in items if isinstance(item.target, Planes)], final)
-    twins: dict[Hashable, list[PendingRaster]] = defaultdict(list)
+    paired: dict[Hashable, list[PendingRaster]] = defaultdict(list)
     for item in items:
         if isinstance(item.target, PairedImage):
-            twins[item.name, _ops(item.target)].append(item)
-    return bad + [row for alike in twins.values() for row in _render_twins(execution, alike, final)]
+            paired[item.name, _ops(item.target)].append(item)
+    return bad + [row for alike in paired.values() for row in _render_paired(execution, alike, final)]
 
 
 def _render_planes(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
@@ -100,24 +96,24 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
             target.assign(planes.to(dtype, copy=target.is_borrowed))
         else:
             ops = _ops(target)
-            carrier = _KernelFormat.of(planes, dtype, _is_exact(target.role), [_fill(op, target.role) for op in ops])
-            batches[item.name, ops, target.role, carrier, planes.device].append((item, planes))
-    for (_, ops, role, carrier, _), members in batches.items():
-        clips = [carrier.load(planes.reshape(-1, *planes.shape[-2:])) for _, planes in members]
+            format = _KernelFormat.of(planes, dtype, target.spec.is_exact, list(map(target.spec.fill_in, ops)))
+            batches[item.name, ops, target.spec, format, planes.device].append((item, planes))
+    for (_, ops, spec, format, _), members in batches.items():
+        clips = [format.load(planes.reshape(-1, *planes.shape[-2:])) for _, planes in members]
         rows = np.array([item.row for item, _ in members])
         group = Group(rows, clips, Form(Kind.TENSOR, clips[0].dtype, clips[0].shape[1]))
-        run = _run(tuple(_variant(op, role, carrier) for op in ops))
+        run = _run_for_planes(ops, spec, format)
         (done,) = execution.replay(run, [group], _draws(execution, [item for item, _ in members]), final)
         results = (
-            carrier.unload(done.images) if isinstance(done.images, torch.Tensor) else map(carrier.unload, done.images)
+            format.unload(done.images) if isinstance(done.images, torch.Tensor) else map(format.unload, done.images)
         )
         for (item, planes), result in zip(members, results, strict=True):
             item.target.assign(result.reshape(*planes.shape[:-2], *result.shape[-2:]))
     return bad
 
 
-def _render_twins(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
-    """They have one name and owe the same ops."""
+def _render_paired(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
+    """They have one name and the same pending ops."""
     by_row = {item.row: item for item in items}
     groups, unread = gather([item.target.content for item in items], execution.decoding, None, True)
     bad = [
@@ -164,7 +160,7 @@ def _check_size(size: Any, item: PendingRaster) -> None:
 
 
 def _ops(target: Raster) -> tuple[Op, ...]:
-    return tuple(owed.op for owed in target.pending)
+    return tuple(each.op for each in target.pending)
 
 
 @functools.lru_cache(maxsize=256)
@@ -182,28 +178,6 @@ def _draws(execution: Execution, items: list[PendingRaster], check: Check | None
     return draws
 
 
-def _is_exact(role: Mask | ExtraImage) -> bool:
-    return isinstance(role, Mask) or role.interpolation == "nearest"
-
-
-def _fill(op: Op, role: Mask | ExtraImage) -> float:
-    """A colour is meant for the image only."""
-    if role.fill is not None or not isinstance(op, Pad | Warp):
-        return role.fill or 0
-    fill = np.ravel(op.fills.for_type(tv_tensors.Mask) or 0).tolist()
-    return fill[0] if len(fill) == 1 else 0
-
-
 @functools.lru_cache(maxsize=256)
-def _variant(op: Op, role: Mask | ExtraImage, carrier: _KernelFormat) -> Op:
-    """`op`, with the filter and fill for this role."""
-    if isinstance(op, Pad | Warp):
-        op = replace(op, fills=ByType.of(carrier.fill(_fill(op, role))))
-    if not isinstance(op, Resample | Warp):
-        return op
-    centred = isinstance(op, Resample) and (
-        op.filters_masks and op.filter is Filter.NEAREST_EXACT if isinstance(role, Mask) else True
-    )
-    if _is_exact(role):
-        return replace(op, filter=Filter.NEAREST_EXACT if centred else Filter.NEAREST)
-    return replace(op, filter=Filter.BILINEAR) if getattr(role, "interpolation", None) else op
+def _run_for_planes(ops: tuple[Op, ...], spec: RasterSpec, format: _KernelFormat) -> Run:
+    return _run(tuple(spec.applied_to(op, format.fill(spec.fill_in(op))) for op in ops))

@@ -23,10 +23,10 @@ from preprocessors.pipeline.tracking import records
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.pipeline.tracking.tracker import RowState, TargetTracker
-from preprocessors.targets import Sample, Schema, nesting
+from preprocessors.targets import ExtraImage, Sample, Schema, nesting
 from preprocessors.targets.boxes import foresee
+from preprocessors.targets.declarations import implied
 from preprocessors.targets.rules import is_custom, obstacle
-from preprocessors.targets.schema import implied
 from preprocessors.targets.undeclared import check_none_is_tied
 from preprocessors.targets.upright import stand_upright
 
@@ -80,9 +80,8 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, p
         # ToImage makes an image of any array. Without it, one that is like the first must not stay behind.
         axes = (2, 3) if isinstance(plan.conversion, v2.ToImage) else (3,) * isinstance(named[image], np.ndarray)
         arrays = {name: leaf for name, leaf in named.items() if isinstance(leaf, np.ndarray) and leaf.ndim in axes}
-        return Sample.of(
-            samples[row], named, image, decoding, [name for name in arrays if arrays[name].shape[:2] == size]
-        )
+        paired = {name: ExtraImage(colour=True) for name in arrays if arrays[name].shape[:2] == size}
+        return Sample.of(samples[row], named, image, decoding, paired)
 
     return [named[image] for named, image in found], read
 

@@ -10,10 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import PIL.Image
-import torch
 from torchvision import tv_tensors
-from torchvision.transforms.v2 import functional as F
 
 from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
@@ -30,6 +27,7 @@ from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.tracking import hooks, records
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move
+from preprocessors.targets.nesting import image_size
 from preprocessors.targets.rasters import PendingRaster
 from preprocessors.targets.sample import follow, sanitize
 
@@ -113,7 +111,7 @@ class TargetTracker:
                 except TypeError as error:
                     raise TypeError(f"The step {step.name} returned {user_code.describe(result)}. {error}") from None
                 sample.size, state.sample = state.sample.size, sample
-                if (size := _size(images[i])) is None:
+                if (size := image_size(images[i])) is None:
                     raise TypeError(f"The step {step.name} returned {user_code.describe(images[i])} for the image.")
                 sample.check_sizes(size, sample.followers)
         return images, self.called(step, rows, images)
@@ -123,7 +121,7 @@ class TargetTracker:
         self.note_call(step.name, rows)
         for row, image in zip(rows.tolist(), images, strict=True):
             sample = self.states[row].sample
-            before, sample.size = sample.size, _size(image) or sample.size
+            before, sample.size = sample.size, image_size(image) or sample.size
             sample.kind = Kind(type(image)) if type(image) in _WRAPPED else Kind.TENSOR
             if self._hook and row not in self._bad:
                 self._call_hook(row, AppliedStep(step.name, step.transform, {}, before, sample.size, None))
@@ -276,10 +274,3 @@ def _replayed(place: str, op: Op, states: list[RowState], sizes: np.ndarray, par
     for state in states:
         (state.replay or {}).pop(place, None)
     return params
-
-
-def _size(image: Any) -> tuple[int, int] | None:
-    if isinstance(image, np.ndarray) and image.ndim > 1:
-        return image.shape[0], image.shape[1]
-    is_image = isinstance(image, PIL.Image.Image) or (isinstance(image, torch.Tensor) and image.ndim > 1)
-    return tuple(F.get_size(image)) if is_image else None

@@ -10,7 +10,6 @@ import pyarrow as pa
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
-from torchvision.transforms.v2 import functional as F
 from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask, TVTensor
 
 from preprocessors import targets
@@ -20,9 +19,9 @@ from preprocessors.storage.importers import hugging_face, torchvision_datasets
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.own_files import noting_opened_files, own_file
 from preprocessors.storage.writing.pictures import own_mode
-from preprocessors.targets.nesting import PICTURES
+from preprocessors.targets.declarations import implied
+from preprocessors.targets.nesting import PICTURES, image_size
 from preprocessors.targets.rules import is_custom
-from preprocessors.targets.schema import implied
 
 Row = dict[str, Any]
 
@@ -120,26 +119,22 @@ def _fetch(given: Input, i: int, options: PackOptions, imply: bool = False) -> _
 
 def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, Any]:
     """What torchvision would move with the image. A picture of another size, such as a thumbnail, stays as it is."""
-    size = _size(row.get(columns[0]))
+    size = image_size(row.get(columns[0]))
     cells = {name: value for name, value in row.items() if name not in columns and not is_custom(type(value))}
-    cells = {name: value for name, value in cells.items() if not isinstance(value, PICTURES) or _size(value) == size}
-    found = implied(cells)
-    for name, declared in found.items():
-        if isinstance(declared, targets.Boxes):
-            found[name] = replace(declared, clamping_mode=cells[name].clamping_mode)
-        elif _is_mask(cells[name]):  # As a second picture, its ids would be blended and made into colours.
-            found[name] = targets.Mask()
-    return found
+    cells = {
+        name: value for name, value in cells.items() if not isinstance(value, PICTURES) or image_size(value) == size
+    }
+    try:
+        found = implied(cells)
+    except TypeError as error:
+        raise NotARow(str(error)) from None
+    # As a second picture, a mask's ids would be blended and made into colours.
+    return found | {name: targets.Mask() for name, value in cells.items() if _is_mask(value)}
 
 
 def _is_mask(value: Any) -> bool:
     """A PIL image of one band, whose values are class numbers even if it has a palette."""
     return isinstance(value, Image.Image) and len(value.getbands()) == 1
-
-
-def _size(image: Any) -> list[int] | None:
-    is_image = isinstance(image, Image.Image) or (isinstance(image, torch.Tensor) and image.ndim > 1)
-    return F.get_size(image) if is_image else None
 
 
 def with_classes(rows: Input, classes: Sequence[str] | None) -> Input:
@@ -209,7 +204,9 @@ def _named(item: Any, columns: Sequence[str]) -> Mapping[str, Any]:
             item = {name: item[name] for name in columns} | dict(target)
         elif isinstance(target, Image.Image):
             values = np.array(target)
-            item[LABEL] = Mask(values) if _is_mask(target) and _size(target) == _size(item[columns[0]]) else values
+            item[LABEL] = (
+                Mask(values) if _is_mask(target) and image_size(target) == image_size(item[columns[0]]) else values
+            )
     elif not isinstance(item, Mapping):
         item = {columns[0]: item}
     if not all(isinstance(name, str) for name in item):

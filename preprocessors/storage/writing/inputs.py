@@ -17,7 +17,7 @@ from preprocessors.storage.importers.beton import Beton
 from preprocessors.storage.importers.csv_manifest import list_manifest
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.datasets import Input, Row, from_dataset, with_classes
-from preprocessors.targets import ExtraImage, Mask, Schema
+from preprocessors.targets import Schema, specs_of
 
 
 def to_input(source: Any, reading: SourceOptions, options: PackOptions) -> tuple[Input, PackOptions]:
@@ -30,7 +30,7 @@ def to_input(source: Any, reading: SourceOptions, options: PackOptions) -> tuple
     if found == COCO:
         return coco.from_file(source, reading, options)
     if found == CSV:
-        image, *others = *options.columns, *(n for n, t in options.declared.items() if isinstance(t, Mask | ExtraImage))
+        image, *others = *options.columns, *(n for n, spec in specs_of(options.declared).items() if spec.is_raster)
         listing = list_manifest(source, reading, image_column([image]), others, options.on_error)
         lists = Schema(options.declared, [*listing.others, LABEL]).columns
         return _from_listing(listing, image, set(lists) - set(others)), options

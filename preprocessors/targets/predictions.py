@@ -1,0 +1,87 @@
+"""Read what a model has predicted as the targets of a sample, which can then go back through the transform."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from preprocessors import codecs
+from preprocessors.errors import BadImage
+from preprocessors.targets import nesting
+from preprocessors.targets.base import Size
+from preprocessors.targets.declarations import Boxes, ExtraImage, KeyPoints, Mask, Targets, implied
+from preprocessors.targets.sample import Sample, in_column
+from preprocessors.targets.schema import Schema
+
+ALONE = "prediction"  # the name of one that is in no structure
+HINT = "Declare them as for targets=, such as inverse={'boxes': Boxes('XYXY'), 'out': ExtraImage()}."
+# The keys of torchvision's detectors and segmenters.
+_DETECTED, _MAY_BE_DETECTED = {"boxes", "labels", "scores"}, {"masks", "keypoints", "keypoints_scores"}
+_PLACED, _SEGMENTED = {"boxes", "masks", "keypoints"}, {"out", "aux"}
+
+
+def read_prediction(prediction: Any, targets: Targets, size: Size, padded: Size, decoding: codecs.Decoding) -> Sample:
+    """As a sample of this size. Each of its targets may have been predicted at another, or on the `padded` one."""
+    if isinstance(prediction, Mapping) and targets.keys() & prediction.keys():
+        sample = Schema.for_prediction(targets, prediction).read(prediction, None, padded, decoding)
+    else:
+        structure = prediction if nesting.is_nested(prediction) else {ALONE: _typed(prediction)}
+        named = nesting.leaves(structure)
+        specs = {name: spec.for_prediction(named[name], ()) for name, spec in implied(named).items()}
+        sample = Sample.of(structure, named, None, decoding, specs)
+    if plain := _PLACED.intersection(sample.targets).difference(sample.followers):
+        raise BadImage(
+            f"{min(plain)!r} is plain, and would stay as it is. Wrap it in a tv_tensor, or declare it in targets=."
+        )
+    if not sample.followers:
+        raise BadImage(
+            "it holds nothing that has a place in the picture. Wrap boxes, points and masks in tv_tensors, "
+            "and heat maps in tv_tensors.Image."
+        )
+    for name, target in sample.followers.items():
+        with in_column(name):
+            target.fit(size)
+            target.unpad(size, padded)
+    sample.size = size
+    return sample
+
+
+def declare_outputs(outputs: Mapping[str, Sequence[Any]], trained_on: Targets) -> Targets:
+    """For `inverse=True`: by their classes, or because they are exactly what one of torchvision's models returns.
+
+    Keypoints get the `flip_pairs` of those in `trained_on`.
+    """
+    # Indexing would strip a batch's tv_tensor class.
+    declared = implied({name: rows[0] if isinstance(rows, list) else rows for name, rows in outputs.items()})
+    plain = [name for name in outputs if name in {ALONE, *_PLACED, *_SEGMENTED} and name not in declared]
+    is_detector = outputs.keys() - _MAY_BE_DETECTED == _DETECTED and isinstance(outputs["boxes"], list)
+    is_segmenter = outputs.keys() in ({ALONE}, {"out"}, _SEGMENTED)
+    for name in plain:
+        if is_detector and name != "masks":
+            declared[name] = Boxes("XYXY") if name == "boxes" else KeyPoints()
+        elif is_detector or (is_segmenter and _is_map(outputs[name][0])):
+            declared[name] = ExtraImage() if torch.as_tensor(outputs[name][0]).is_floating_point() else Mask()
+    if unknown := [name for name in (plain if declared else outputs) if name not in declared]:
+        raise ValueError(f"The model's outputs {unknown} could be boxes in any format, points, maps or none. {HINT}")
+    points = [each for each in trained_on.values() if isinstance(each, KeyPoints)]
+    paired = KeyPoints(points[0].flip_pairs if len(points) == 1 else ())
+    return {name: paired if isinstance(each, KeyPoints) else each for name, each in declared.items()}
+
+
+def _typed(prediction: Any) -> Any:
+    """A bare array is a heat map if it holds floats, and otherwise a mask."""
+    if type(prediction) not in (torch.Tensor, np.ndarray) or prediction.ndim < 2:
+        return prediction
+    if not _is_map(prediction):
+        raise BadImage(
+            "it is a plain array that looks like coordinates. Wrap it in the tv_tensor that says what it is."
+        )
+    tensor = prediction if isinstance(prediction, torch.Tensor) else torch.tensor(prediction)
+    return tensor.as_subclass(tv_tensors.Image if tensor.is_floating_point() else tv_tensors.Mask)
+
+
+def _is_map(array: Any) -> bool:
+    """Whether its shape rules out points and boxes."""
+    return getattr(array, "ndim", 0) >= 2 and array.shape[-1] > 5 and array.shape[1:] != (8,)
