@@ -1,8 +1,8 @@
 """Make one batch: read its rows, and feed them to the processor."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,16 +52,27 @@ class BatchMaker:
 
     def begin(self, request: Request, plan: Plan) -> Callable[[], Loaded]:
         """Read the rows and run the steps on single ones. The result does the rest."""
+        return self._timed(request, plan, partial(self._begin, request, plan), {})
+
+    def first_half(self, request: Request, plan: Plan) -> Loaded:
+        """Its image columns are rows for `second_half`, in another process."""
         with timing.timed() as watch:
-            rest = self._begin(request, plan)
+            batch, read = self._read(request, plan)
+            half = self._loaded(batch.roles, read, self.processor.first_half(batch, keeps_files=False))
+        return half._replace(seconds=watch.seconds)
 
-        def finish() -> Loaded:
-            with timing.timed(watch):
-                columns, skipped, tiny_files, _ = rest()
-                columns = columns if len(columns[ROW_ID]) else self._empty(request, plan) or columns
-            return Loaded(columns, skipped, tiny_files, watch.seconds)
+    def second_half(self, half: Loaded, request: Request, plan: Plan) -> Callable[[], Loaded]:
+        def begin() -> Callable[[], Loaded]:
+            spec, columns = self.processor.columns, dict(half.columns)
+            if not len(columns[ROW_ID]):
+                return lambda: half
+            labels = spec.label_column if plan.mixes else None
+            rows = {output: columns.pop(output) for output in spec.outputs}
+            rest = self.processor.second_half(rows, labels and columns[labels])
+            roles = Roles(plan, None, None, labels, [], set())
+            return lambda: self._loaded(roles, half._replace(columns=columns), rest())
 
-        return finish
+        return self._timed(request, plan, begin, half.seconds)
 
     def with_options(self, pool: BufferPool, seeds_user_code: bool = False, **changes: Any) -> "BatchMaker":
         """One with a pipeline of its own, for the same transform and seed."""
@@ -75,7 +86,29 @@ class BatchMaker:
             return batch
         return batch._replace(columns=map_tensors(batch.columns, lambda tensor: tensor.to(device, non_blocking=True)))
 
+    def _timed(
+        self, request: Request, plan: Plan, begin: Callable[[], Callable[[], Loaded]], before: Mapping[str, float]
+    ) -> Callable[[], Loaded]:
+        with timing.timed() as watch:
+            rest = begin()
+
+        def finish() -> Loaded:
+            with timing.timed(watch):
+                columns, skipped, tiny_files, _ = rest()
+                columns = columns if len(columns[ROW_ID]) else self._empty(request, plan) or columns
+            for stage, seconds in before.items():
+                watch.add(stage, seconds)
+            return Loaded(columns, skipped, tiny_files, watch.seconds)
+
+        return finish
+
     def _begin(self, request: Request, plan: Plan) -> Callable[[], Loaded]:
+        batch, read = self._read(request, plan)
+        roles, rest = batch.roles, self.processor.begin(batch)
+        return lambda: self._loaded(roles, read, rest())
+
+    def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
+        """What the processor needs, and the other columns as they are."""
         source, rows, repeats = self.source, request.rows, request.repeats
         with timing.stage(timing.READ):
             read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
@@ -93,14 +126,12 @@ class BatchMaker:
             repeats=repeats,
             user_seed=request.user_seed,
         )
-        columns = columns | {ROW_ID: torch.from_numpy(kept)}
-        finish = functools.partial(self._loaded, roles, columns, unread, any(map(_are_tiny, read.images.values())))
-        rest = self.processor.begin(batch)
-        return lambda: finish(rest())
+        tiny_files = any(map(_are_tiny, read.images.values()))
+        return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
 
-    def _loaded(self, roles: Roles, read: dict[str, Any], unread: list[str], tiny: bool, results: Results) -> Loaded:
+    def _loaded(self, roles: Roles, read: Loaded, results: Results) -> Loaded:
         used = roles.stale.union(roles.schema.columns) if roles.schema else roles.stale
-        others = {name: values for name, values in read.items() if name not in used}
+        others = {name: values for name, values in read.columns.items() if name not in used}
         columns = dict(results.images)
         for targets in results.targets.values():
             columns |= targets
@@ -114,7 +145,7 @@ class BatchMaker:
         for name, values in others.items():
             if name not in columns:
                 columns[name] = values if results.kept is None else take(values, results.kept)
-        return Loaded(columns, unread + results.skipped, tiny)
+        return Loaded(columns, read.skipped + results.skipped, read.tiny_files)
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
         """Columns without rows that have the shapes and types of any other batch, so that a model can take them."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,14 +54,29 @@ class Sizes(NamedTuple):
     tiny_files: bool
 
 
-def needs_processes(maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> bool:
-    """Whether there is Python code for each row, and nothing that needs CUDA, which a forked process cannot use."""
-    batched = [step.batched for step in plan.calls]
-    slow_files = tiny_files and not batched and budget.cores > 1 and len(maker.source) >= _WORTH_FORKING
-    for_each_row = not all(batched) or maker.pipeline.hook is not None or slow_files
-    on_gpu = maker.pipeline.options.decoder == "gpu" or budget.resident
-    on_gpu |= any(batched) and maker.pipeline.options.on_gpu
-    return budget.processes and hasattr(os, "fork") and for_each_row and not on_gpu
+class Venue(Enum):
+    """Where a batch is made. Code for single rows is never called by two threads at once, unless the caller asks."""
+
+    THREADS = auto()
+    PROCESSES = auto()
+    PROCESSES_THEN_GPU = auto()  # the second half has Python code on whole batches, and a forked process has no CUDA
+    LOOP = auto()  # the code for single rows cannot be parted from the GPU's work
+
+    @classmethod
+    def of(cls, maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> "Venue":
+        batched, options = [step.batched for step in plan.calls], maker.pipeline.options
+        for_each_row = not all(batched) or maker.pipeline.hook is not None
+        slow_files = tiny_files and not batched and budget.cores > 1 and len(maker.source) >= _WORTH_FORKING
+        ends_on_gpu = any(batched) and options.on_gpu
+        if not budget.processes or not (for_each_row or slow_files):
+            return cls.THREADS
+        if options.decoder == "gpu" or budget.resident or (ends_on_gpu and plan.views):
+            return cls.LOOP if for_each_row else cls.THREADS
+        return cls.PROCESSES_THEN_GPU if ends_on_gpu else cls.PROCESSES
+
+    @property
+    def forks(self) -> bool:
+        return self in (Venue.PROCESSES, Venue.PROCESSES_THEN_GPU)
 
 
 class WorkerPool:
@@ -70,27 +86,26 @@ class WorkerPool:
     """
 
     def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
-        fit = budget.prefetch_bytes // max(1, sizes.batch_bytes + sizes.read_bytes) if sizes else 1
-        forks = needs_processes(maker, plan, budget, bool(sizes and sizes.tiny_files))
-        lanes = budget.cores if forks and sizes else max(1, min(budget.cores, fit - 1))
+        self._venue = venue = Venue.of(maker, plan, budget, bool(sizes and sizes.tiny_files))
+        ahead = sizes and venue is not Venue.LOOP
+        fit = budget.prefetch_bytes // max(1, sizes.batch_bytes + sizes.read_bytes) if sizes and ahead else 1
+        lanes = budget.cores if venue.forks and sizes else max(1, min(budget.cores, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
         self._kernels: set[Any] = set()  # those that workers have loaded
-        limit = MemoryLimit(budget.prefetch_bytes, budget.cores, forks)
-        if forks:
+        limit = MemoryLimit(budget.prefetch_bytes, budget.cores, venue.forks)
+        if venue.forks:
             inherit(maker.processor.annotations.targets.values())
             # Pages take memory only once they are written.
             slots = Slots(self.depth + _HELD, 2 * sizes.batch_bytes) if sizes else Slots(0, 0)
-            self._workers = Processes(lanes, partial(_start_worker, maker, plan, lanes, limit), slots)
+            self._workers = Processes(lanes, partial(_start_worker, maker, plan, venue, lanes, limit), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
             self._maker = maker.with_options(pool, threads=budget.cores - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
     def submit(self, request: Callable[[], Request]) -> Future[Receive]:
-        if self._workers:
-            return self._threads.submit(_in_worker, self._workers, self._maker, self._kernels, request)
-        return self._threads.submit(_on_thread, self._maker, self._plan, request)
+        return self._threads.submit(self._make, request)
 
     @property
     def is_inherited(self) -> bool:
@@ -113,32 +128,35 @@ class WorkerPool:
             if self._workers:
                 self._workers.close()
 
+    def _make(self, next_request: Callable[[], Request]) -> Receive:
+        maker, plan, request = self._maker, self._plan, next_request()
+        device, start = maker.pipeline.result_device, partial(maker.begin, request, plan)
+        if self._workers:
+            batch, learned, kernels = self._workers(request)
+            maker.source.learn(learned)
+            self._kernels.update(kernels)
+            if self._venue is Venue.PROCESSES:
+                return on_side_stream(device, partial(maker.on_device, batch))
+            start = partial(maker.second_half, batch, request, plan)
 
-def _on_thread(maker: BatchMaker, plan: Plan, request: Callable[[], Request]) -> Receive:
-    def begin() -> Receive:
-        rest = maker.begin(request(), plan)
-        return lambda: maker.on_device(rest())
+        def begin() -> Receive:
+            rest = start()
+            return lambda: maker.on_device(rest())
 
-    return ahead_of_the_loop(maker.pipeline.result_device, begin, plan)
-
-
-def _in_worker(workers: Processes, maker: BatchMaker, kernels: set[Any], request: Callable[[], Request]) -> Receive:
-    batch, learned, loaded = workers(request())
-    maker.source.learn(learned)
-    kernels.update(loaded)
-    return on_side_stream(maker.pipeline.result_device, lambda: maker.on_device(batch))
+        ahead = partial(ahead_of_the_loop, device, begin, plan)
+        return (lambda: ahead()()) if self._venue is Venue.LOOP else ahead()
 
 
 def _start_worker(
-    maker: BatchMaker, plan: Plan, workers: int, limit: MemoryLimit
+    maker: BatchMaker, plan: Plan, venue: Venue, workers: int, limit: MemoryLimit
 ) -> Callable[[Request], tuple[Loaded, Any, set[Any]]]:
     maker = maker.with_options(BufferPool(4, limit), seeds_user_code=True, threads=1, device="cpu")
     told = jit.loaded()
     maker.source.share_memory(workers)
 
     def make(request: Request) -> tuple[Loaded, Any, set[Any]]:
-        batch, loaded = maker.begin(request, plan)(), jit.loaded() - told
-        told.update(loaded)
+        batch = maker.begin(request, plan)() if venue is Venue.PROCESSES else maker.first_half(request, plan)
+        told.update(loaded := jit.loaded() - told)
         return batch, maker.source.learned(), loaded
 
     return make

@@ -8,7 +8,7 @@ from functools import partial
 
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.edits import Watch
-from preprocessors.loader.pool import Budget, Receive, Sizes, WorkerPool, needs_processes
+from preprocessors.loader.pool import Budget, Receive, Sizes, Venue, WorkerPool
 from preprocessors.loader.schedule import Schedule, Step
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
@@ -72,10 +72,11 @@ class Prefetcher:
         self.stop()
 
     def _watching(self, plan: Plan) -> Watch:
-        forks = needs_processes(self._maker, plan, self._budget)
-        code = self._maker.pipeline.user_code(plan, batched=forks)
+        venue = Venue.of(self._maker, plan, self._budget)
+        # Code that runs on the loop's own thread sees every edit by itself.
+        code = [] if venue is Venue.LOOP else self._maker.pipeline.user_code(plan, batched=venue is Venue.PROCESSES)
         self._runs_code = bool(code) or plan.registered
-        if code and not forks:
+        if code and not venue.forks:
             self._sizes = None
         return Watch(code)
 

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from preprocessors import Loader, Pipeline
 from tests.loader.support import ids, images, pixels, saved, take
-from tests.pictures import distinct, noise, on_tensor, train
+from tests.pictures import class_folder, distinct, noise, on_tensor, train
 
 SAMPLERS = {
     "torch": lambda rank: torch.randperm(40)[rank::2].tolist(),
@@ -255,3 +255,21 @@ def test_ctrl_c_during_a_break_is_not_lost(dataset, monkeypatch):
             break
         for _ in range(1000):
             threading.Event().wait(0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"decoder": "gpu"}, {"views": True}])
+def test_python_code_on_rows_and_on_gpu_batches_repeats_with_the_seed(tmp_path, options):
+    class_folder(tmp_path)
+    (tmp_path / "class0" / "bad.jpg").write_bytes(b"")
+    rows = v2.Compose([v2.ToImage(), v2.RandomCrop(9), lambda image: image + torch.rand(()), v2.RandomCrop(8)])
+    transform = {"image": rows} if options.pop("views", False) else rows
+    settings = {"batch_transform": lambda batch: batch * torch.rand(()), "on_error": "skip", "params_column": "params"}
+
+    def run(**more):
+        torch.manual_seed(0)
+        loader = Loader(tmp_path, transform, batch_size=2, threads=3, device="cuda", **settings, **options, **more)
+        batches = [(batch, torch.rand(())) for batch in loader]  # a model that draws
+        assert loader.skipped == 1 and all(len({*map(len, batch.values())}) == 1 for batch, _ in batches)
+        return torch.cat([batch["image"] for batch, _ in batches])
+
+    assert run().shape == (12, 3, 8, 8) and torch.equal(run(), run())
