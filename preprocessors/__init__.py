@@ -27,6 +27,7 @@ _HOMES = {
     "KeyPoints": "targets",
     "Loader": "loader",
     "Mask": "targets",
+    "Operation": "ops.registered",  # not public, but named by stored preprocessors
     "Pipeline": "pipeline",
     "TorchTrainer": "ray_train.trainer",
     "TorchVisionPreprocessor": "ray_data.preprocessor",

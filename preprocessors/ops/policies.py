@@ -43,6 +43,8 @@ class Augment:
         interpolation, fill: For the operations that move pixels, as in torchvision's policies.
     """
 
+    __module__ = "preprocessors"  # what a pickle names, wherever this file lies
+
     def __init__(
         self,
         name: str,

@@ -41,6 +41,8 @@ def operation(
 class Operation:
     """A registered function, as a transform."""
 
+    __module__ = "preprocessors"  # what a pickle names, wherever this file lies
+
     def __init__(
         self, function: Function, *, layout: str, moves_pixels: bool, draw: Function | None, size: Function | None
     ) -> None:

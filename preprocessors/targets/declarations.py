@@ -47,6 +47,8 @@ class Boxes(CoordinateSpec):
             By default pixels, and a row that lies wholly between 0 and 1 is refused.
     """
 
+    __module__ = "preprocessors"  # what a pickle names, wherever this file lies
+
     format: str
     labels: Sequence[str] | None = None
     _: KW_ONLY
@@ -84,6 +86,8 @@ class Mask(RasterSpec):
         instances: Whether there is a mask for each box. By default, where there are several masks and boxes.
         fill: For padding and what a warp uncovers. By default each step's own.
     """
+
+    __module__ = "preprocessors"
 
     instances: bool | None = None
     fill: float | None = None
@@ -143,6 +147,8 @@ class KeyPoints(CoordinateSpec):
         normalized: As for `Boxes`.
     """
 
+    __module__ = "preprocessors"
+
     flip_pairs: Pairs = ()
     _: KW_ONLY
     visibility: str | None = None
@@ -174,6 +180,8 @@ class ExtraImage(RasterSpec):
         fill: For padding and what a warp uncovers.
         flip_pairs: Numbers of channels that swap places in a mirror.
     """
+
+    __module__ = "preprocessors"
 
     colour: bool = False
     interpolation: str | None = None

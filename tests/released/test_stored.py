@@ -1,14 +1,17 @@
 """What release 0.2.0 stored still opens, and gives the same rows and pixels."""
 
+import io
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
+from ray import cloudpickle
 from ray.data.preprocessors import Chain
 from ray.train import Checkpoint
 
-from preprocessors import Loader, Pipeline, TorchTrainer, TorchVisionPreprocessor, predict, read_packed
+from preprocessors import Loader, Pipeline, TorchTrainer, TorchVisionPreprocessor, operation, predict, read_packed
 from preprocessors.ray_data import checkpoints
 from tests.ray_train.support import batches, shard
 from tests.released import programs
@@ -43,6 +46,18 @@ def test_a_serialised_preprocessor_opens(name):
     again = TorchVisionPreprocessor.deserialize(opened.serialize())
     for preprocessor in (opened, again, programs.preprocessors()[name]):
         assert programs.transformed(preprocessor) == STORED["preprocessors"][name]
+
+
+def test_what_is_stored_today_names_no_inner_module():
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    registered = operation(layout="HWC", moves_pixels=False)(lambda image: image)
+    stored, modules = [*programs.preprocessors().values(), TorchVisionPreprocessor(["image"], registered)], set()
+    Noting(io.BytesIO(cloudpickle.dumps(Chain(*stored)))).load()
+    assert {module for module in modules if module.startswith("preprocessors")} == {"preprocessors"}
 
 
 def test_a_serialised_chain_opens():
