@@ -1,22 +1,77 @@
-"""`pack`, for local sources and Ray Datasets alike."""
+"""`pack`: any source to a packed dataset, on this machine or by Ray's tasks."""
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from preprocessors import storage
+from preprocessors import files
+from preprocessors.sources import SourceOptions, Stream, open_source
+from preprocessors.sources.opening import refuse_unused
+from preprocessors.storage import describe
+from preprocessors.storage.machine import usable_cores
+from preprocessors.storage.options import PackOptions
+from preprocessors.storage.progress import progress_bar
+from preprocessors.storage.writing.destination import claim, commit
+from preprocessors.storage.writing.writer import ShardWriter
 
 
-def pack(source: Any, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """Write a dataset as a packed one, and describe the result.
+def pack(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    path_header: str | None = None,
+    label_header: str | None = None,
+    image_folder: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    progress: bool = True,
+    filesystem: files.FileSystem = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write `source` to `path` as a packed dataset, and return `describe(path)`.
 
-    The source is a folder, a CSV manifest, a COCO JSON file, a .beton file, a Ray Dataset or any indexable dataset.
-    The options are those of `preprocessors.storage.pack`: `columns`, `max_side`, `quality`, `raw`,
-    `classes`, `overwrite`, `on_error` and more.
+    Nothing at `path` changes for readers until the dataset is complete. After an interruption,
+    the same call carries on from the last finished shard.
+
+    Args:
+        source: A folder of images, a CSV manifest, a COCO JSON file, an FFCV .beton file, a packed dataset, a Ray
+            Dataset, or any indexable or iterable dataset of dicts or (image, label) pairs. Images are paths, encoded
+            bytes, PIL images, arrays or tensors.
+        path: A new or empty folder, or the URI of one.
+        classes, path_header, label_header, image_folder: How the source is read; see `SourceOptions`.
+        overwrite: Replace a dataset that is already there.
+        threads: By default, one for each core that this process may use, or one for each of Ray's tasks.
+        progress: Show a progress bar.
+        filesystem: One of pyarrow's or fsspec's, which holds `source`, `path` and `image_folder`.
+        **options: `columns`, `max_side`, `quality`, `raw`, `on_error` and the rest of `PackOptions`.
     """
+    if unknown := [name for name in options if name not in PackOptions.keywords()]:
+        known = ", ".join(PackOptions.keywords())
+        raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {known}.")
+    if threads is not None and threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}.")
+    path, writing = files.mount(path, filesystem), PackOptions(**options)
+    reading = SourceOptions(
+        **writing.row_options(),
+        classes=classes,
+        path_header=path_header,
+        label_header=label_header,
+        image_folder=image_folder,
+    )
     ray_data = sys.modules.get("ray.data")  # whoever has a Dataset has imported it
     if ray_data is not None and isinstance(source, ray_data.Dataset):
-        from preprocessors.ray_data.packed import pack_dataset
+        from preprocessors.ray_data.sink import pack_dataset
 
-        return pack_dataset(source, path, **options)
-    return storage.pack(source, path, **options)
+        refuse_unused(reading)
+        pack_dataset(source, path, reading, writing, overwrite, threads, progress)
+        return describe(path)
+
+    opened = open_source(source, reading, filesystem)
+    rows = opened.snapshots(opened.complete(writing))
+    with claim(path, overwrite) as directory, progress_bar("Packing", rows.count, progress) as advance:
+        writer = ShardWriter(directory, rows.options, threads or usable_cores(), opened.place, advance=advance)
+        part = writer.write(rows.starting_at, resume=not isinstance(opened, Stream) or opened.repeatable)
+        commit(directory, [part], rows.options, opened.classes)
+    return describe(path)

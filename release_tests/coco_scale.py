@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from preprocessors import storage
+from preprocessors import pack
+from preprocessors.sources import open_source
 
 
 def repeated(document: dict, times: int) -> dict:
@@ -22,13 +23,13 @@ def main(annotations: str, images: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file, out = Path(folder, "all.json"), Path(folder, "packed")
         options = {"image_folder": images, "overwrite": True, "progress": False}
-        storage.pack(annotations, out, **options)  # loads the kernels
+        pack(annotations, out, **options)  # loads the kernels
         for targets in (["boxes"], ["boxes", "masks"], ["mask"]):
             for times in (1, 10):
                 file.write_text(json.dumps(repeated(document, times)))
                 start = time.process_time()
-                facts = storage.pack(file, out, targets=targets, **options)
-                packing, source = (time.process_time() - start) / facts["rows"], storage.open_source(out)
+                facts = pack(file, out, targets=targets, **options)
+                packing, source = (time.process_time() - start) / facts["rows"], open_source(out)
                 source.read(np.arange(len(source)))
                 start = time.process_time()
                 for rows in np.random.default_rng(0).integers(len(source), size=(200, 16)):

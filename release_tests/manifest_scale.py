@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from preprocessors import storage
+from preprocessors.sources import open_source
 
 FILES = 1000  # Rows repeat them, and each row is still looked for.
 
@@ -14,7 +14,7 @@ FILES = 1000  # Rows repeat them, and each row is still looked for.
 def measure(manifest: Path) -> tuple[float, float]:
     """CPU seconds, and the growth of peak memory in MB."""
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-    storage.open_source(manifest)
+    open_source(manifest)
     return time.process_time() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 
 

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from preprocessors import Loader, pack, storage
+from preprocessors import Loader, pack
+from preprocessors.sources import open_source
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)
 
@@ -100,7 +101,7 @@ def folder_case(make, size, work):
         (folder / "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
         for i in range(1, each):
             os.link(folder / "0.ppm", folder / f"{i}.ppm")
-    yield "listing", measure(lambda: storage.list_folder(work / "in"))
+    yield "listing", measure(lambda: open_source(work / "in"))
     yield "Loader", measure(lambda: epoch(work / "in"))
 
 

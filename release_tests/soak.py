@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 from torchvision.transforms import v2
 
-from preprocessors import Loader, pack, storage
+from preprocessors import Loader, pack
+from preprocessors.sources import open_source
 
 PERIODS = 10  # The first is left out of the comparison: it loads kernels and builds the seek indexes.
 ALLOWED_GROWTH = {"MB allocated": 5, "MB": 20, "threads": 0, "files": 0, "children": 0}
@@ -89,7 +90,7 @@ def at_rest(loaders):
 def main(photos, minutes, work):
     logging.getLogger("tvprep").setLevel(logging.ERROR)
     (loose := work / "loose").mkdir()
-    for i, path in enumerate(storage.list_folder(photos).paths.to_pylist()[:200]):
+    for i, path in enumerate(open_source(photos).paths.to_pylist()[:200]):
         data = Path(path).read_bytes()
         (loose / f"{i}.jpg").write_bytes(data[: len(data) // 2] if i == 7 else data)
     pack(loose, work / "packed", on_error="skip", shard_bytes=2 << 20, progress=False)

@@ -17,7 +17,7 @@ from recipes import RECIPES
 
 import preprocessors
 import tensor_extension
-from preprocessors.storage import list_folder
+from preprocessors.sources import open_source
 
 WARM_LIMIT, COLD_LIMIT = 1.5, 15  # seconds
 CROWD = 8
@@ -31,7 +31,7 @@ def first_batch(interface: str, photos: Path) -> float:
     if interface == "Loader":
         images = next(iter(build(photos, RECIPES["train"], batch_size=64, shuffle=True)))["image"]
     else:
-        images = build(RECIPES["train"])(list_folder(photos).paths[:64].to_pylist())
+        images = build(RECIPES["train"])(open_source(photos).paths[:64].to_pylist())
     seconds = time.perf_counter() - start
     assert images.shape[1:] == (3, 224, 224) and images.isfinite().all()
     return seconds

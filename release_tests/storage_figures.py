@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from preprocessors import storage
+from preprocessors import pack
+from preprocessors.sources import open_source
 
 PACKINGS = {"default": {}, "q90": {"max_side": 500, "quality": 90}, "raw": {"max_side": 500, "raw": True}}
 
 
 def time_reading(name, path):
-    source, costs = storage.open_source(path), []
+    source, costs = open_source(path), []
     for epoch in range(3):
         batches = np.array_split(np.random.default_rng(epoch).permutation(len(source)), -(-len(source) // 64))
         start = time.perf_counter()
@@ -24,20 +25,20 @@ def time_reading(name, path):
 
 
 def main(photos, work):
-    paths = storage.list_folder(photos).paths.to_pylist()
+    paths = open_source(photos).paths.to_pylist()
     size = sum(Path(path).stat().st_size for path in paths)
-    storage.pack(paths[:8], work / "warm-up", progress=False)
-    storage.open_source(work / "warm-up").read(np.arange(1))
+    pack(paths[:8], work / "warm-up", progress=False)
+    open_source(work / "warm-up").read(np.arange(1))
     time_reading("folder", photos)
     for name, options in PACKINGS.items():
         start = time.perf_counter()
-        facts = storage.pack(photos, work / name, progress=False, **options)
+        facts = pack(photos, work / name, progress=False, **options)
         print(
             f"pack {name}: {len(paths) / (time.perf_counter() - start):.0f} rows/s, {facts['bytes'] / size:.2f}× size"
         )
         time_reading(name, work / name)
     small = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
-    storage.pack([(image, 0) for image in small], work / "small", raw=True, shard_bytes=2 << 20, progress=False)
+    pack([(image, 0) for image in small], work / "small", raw=True, shard_bytes=2 << 20, progress=False)
     time_reading("32×32 raw", work / "small")
 
 

@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor
 from preprocessors.ray_data.chunking import CHUNK_BYTES
-from preprocessors.storage import list_folder
+from preprocessors.sources import open_source
 
 MIB = 1 << 20
 RECIPE = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(224), v2.ToDtype(torch.float32, scale=True)])
@@ -77,7 +77,7 @@ def measure(name: str, stage: Callable[[ray.data.Dataset], ray.data.Dataset], pa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="some photos")
-    paths = np.resize(list(map(str, list_folder(parser.parse_args().folder, None).paths)), 5000)
+    paths = np.resize(list(map(str, open_source(parser.parse_args().folder).paths)), 5000)
     ours = TorchVisionPreprocessor(["image"], RECIPE).transform
     small_peak, small_block = measure("tvprep", ours, paths[:200])
     peak, block = measure("tvprep", ours, paths)

@@ -9,7 +9,7 @@ import torch
 from torchvision import transforms
 
 from preprocessors import Pipeline
-from preprocessors.storage import list_folder
+from preprocessors.sources import open_source
 
 timm = pytest.importorskip("timm", reason="needs the bench extra")
 PHOTOS = os.environ.get("TVPREP_PHOTOS")
@@ -31,7 +31,7 @@ def test_resnet18_gives_the_same_classes():
     pipeline = Pipeline(transform)
     assert "as written" not in pipeline.explain()
 
-    paths, same = list_folder(PHOTOS).paths.to_pylist(), 0
+    paths, same = open_source(PHOTOS).paths.to_pylist(), 0
     for start in range(0, len(paths), 32):
         batch = paths[start : start + 32]
         images = [PIL.ImageOps.exif_transpose(PIL.Image.open(path)).convert("RGB") for path in batch]

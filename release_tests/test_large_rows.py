@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import xxhash
 
-from preprocessors import storage
+from preprocessors import pack, storage
+from preprocessors.sources import open_source
 from tests.storage.drawn import encoded, picture
 
 
@@ -22,12 +23,12 @@ def test_a_huge_row_between_small_ones(folder, size):
     images = [encoded(picture(i)) for i in range(3)]
     arrays = [np.uint8([1, 2]), huge, np.uint8([3])]
     # The image and label come after the array, so they lie beyond it in the file.
-    storage.pack([{"array": arrays[i], "image": images[i], "label": i} for i in range(3)], folder, progress=False)
+    pack([{"array": arrays[i], "image": images[i], "label": i} for i in range(3)], folder, progress=False)
     expected = [xxhash.xxh3_64_hexdigest(array) for array in arrays]
     del huge, arrays
 
     assert max(shard.stat().st_size for shard in folder.glob("*.arrow")) > size
-    rows = storage.open_source(folder).read(np.arange(3))
+    rows = open_source(folder).read(np.arange(3))
     assert [xxhash.xxh3_64_hexdigest(array.numpy()) for array in rows.columns["array"]] == expected
     assert [bytes(file) for file in rows.images["image"].files] == images
     assert rows.columns["label"].tolist() == [0, 1, 2]

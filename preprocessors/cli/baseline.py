@@ -11,12 +11,11 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors import storage
 from preprocessors.images import Encoded
 from preprocessors.loader import Loader
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline import Pipeline
-from preprocessors.storage.options import SourceOptions
+from preprocessors.sources import SourceOptions, open_source
 from preprocessors.targets import Schema
 
 _MOST_BYTES = 2 << 30  # of decoded images and masks, which keeps a pass over large photos to seconds
@@ -25,10 +24,10 @@ _MOST_BYTES = 2 << 30  # of decoded images and masks, which keeps a pass over la
 class Baseline(torch.utils.data.Dataset):
     """A random sample of a source, held in memory: files as their bytes, and targets ready as tv_tensors."""
 
-    def __init__(self, source: str, reading: SourceOptions, transform: Any, rows: int) -> None:
-        self.transform, opened = transform, storage.open_source(source, **vars(reading))
+    def __init__(self, source: str, reading: dict[str, Any], transform: Any, rows: int) -> None:
+        self.transform, opened = transform, open_source(source, SourceOptions(**reading)).by_number()
         chosen = np.random.default_rng(0).choice(len(opened), min(rows, len(opened)), replace=False)
-        loader = Loader(source, batch_size=1, indices=chosen, on_error="skip", threads=1, **vars(reading))
+        loader = Loader(source, batch_size=1, indices=chosen, on_error="skip", threads=1, **reading)
         self.targets, self.items, held = loader.targets, {}, 0
         for batch in loader:
             if held > _MOST_BYTES:

@@ -12,7 +12,6 @@ from preprocessors.cli.baseline import Baseline
 from preprocessors.loader import Loader, ranks
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.generators import seed_generators
-from preprocessors.storage.options import SourceOptions
 
 _ROUNDS, _COMPARED = 3, 64
 _ADVICE = {
@@ -26,7 +25,7 @@ _ADVICE = {
 def run(
     transform: Any,
     source: str,
-    reading: SourceOptions,
+    reading: dict[str, Any],
     batch_size: int,
     rows: int | None,
     threads: int | None,
@@ -39,7 +38,7 @@ def run(
         difference = _largest_difference(baseline, device)
     with output.working("Warming up and timing"):
         options: dict[str, Any] = {"shuffle": True, "indices": baseline.rows, "threads": threads, "device": device}
-        ours = Loader(source, transform, batch_size=batch_size, **options, **vars(reading))
+        ours = Loader(source, transform, batch_size=batch_size, **options, **reading)
         loaders: dict[str, Any] = {"dataloader": baseline.loader(batch_size, threads), "tvprep": ours}
         _pass(ours, device)  # which compiles, and indexes loose files
         ours.stats(reset=True)

@@ -63,11 +63,11 @@ def pack(
     as_json: AsJson = False,
 ) -> None:
     """Pack a dataset. By default its images' bytes are kept. Repeat the command to resume it."""
-    from preprocessors import storage
+    from preprocessors import packing
 
     if targets and no_targets:
         raise ValueError("--target and --no-targets contradict each other. Pass only one.")
-    facts = storage.pack(
+    facts = packing.pack(
         source,
         path,
         targets={} if no_targets else targets,

@@ -8,28 +8,28 @@ import numpy as np
 from PIL import Image
 from torchvision import tv_tensors
 
-from preprocessors import codecs, storage
+from preprocessors import codecs
 from preprocessors.cli import sheets
 from preprocessors.loader import Loader
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking.inverse import as_results
-from preprocessors.storage.options import SourceOptions
+from preprocessors.sources import SourceOptions, open_source
 from preprocessors.targets import Sample, Schema
 from preprocessors.targets.coordinates import UNIT
 from preprocessors.targets.specs import CANVAS
 
 
 def run(
-    transform: Any, source: str, reading: SourceOptions, sheet: Path, rows: int, draws: int, seed: int
+    transform: Any, source: str, reading: dict[str, Any], sheet: Path, rows: int, draws: int, seed: int
 ) -> dict[str, Any]:
     sheets.check_path(sheet)
-    count = len(storage.open_source(source, **vars(reading)))
+    count = len(open_source(source, SourceOptions(**reading)).by_number())
     chosen = np.sort(np.random.default_rng(seed).choice(count, min(rows, count), replace=False))
     views = list(transform.values()) if isinstance(transform, Mapping) else [transform]
     lines: dict[int, list[Image.Image]] = {}
     for view, passes in [(None, 1), *((view, draws) for view in views)]:
         options: dict[str, Any] = {"indices": chosen, "seed": seed, "threads": 1, "processes": False}
-        loader = Loader(source, view, batch_size=1, **options, **vars(reading))
+        loader = Loader(source, view, batch_size=1, **options, **reading)
         for _ in range(passes):
             for row, cell in _cells(loader):
                 lines.setdefault(row, []).append(cell)

@@ -10,26 +10,26 @@ import PIL.Image
 
 from preprocessors import codecs
 from preprocessors.files import read_file, shown
-from preprocessors.storage.folders import list_images
+from preprocessors.sources.folder.source import list_images
 
 _MOST_PIXELS = 500_000_000  # keeps a pass over large photos to seconds
 _RAY_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF")
 
 
 @dataclass
-class Sample:
+class DemoFiles:
     rows: int = 0
     files: int = 0  # the different ones among them
     converted: int = 0  # those of them that became PNG, as Ray could not read them
     left_out: list[str] = field(default_factory=list)  # each bad file, with the cause
 
 
-def lay_out(source: str | Path, folder: Path, rows: int) -> Sample:
+def lay_out(source: str | Path, folder: Path, rows: int) -> DemoFiles:
     """Fill a new `folder` with at most `rows` images, copied from `source` and repeated if there are too few."""
     paths = list_images(source)
     random.Random(0).shuffle(paths)
     folder.mkdir(parents=True)
-    sample, area = Sample(), 0
+    sample, area = DemoFiles(), 0
     for path in paths:
         if sample.files == rows or area > _MOST_PIXELS:
             break

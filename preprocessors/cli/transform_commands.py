@@ -1,16 +1,16 @@
 """The commands that take the user's own transform."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from preprocessors.cli import output
 from preprocessors.cli.commands import AsJson, Classes, ImageFolder, LabelHeader, PathHeader, app
-from preprocessors.cli.naming import load_transform
+from preprocessors.cli.importing import load_transform
 
 Transform = Annotated[str, Argument(help="As module:attribute or file.py:attribute, such as recipes:train.")]
-Source = Annotated[str, Argument(help="A folder of images, a CSV manifest or a packed dataset.")]
+Source = Annotated[str, Argument(help="A packed dataset, a folder of images, or a CSV, COCO or .beton file.")]
 Device = Annotated[str, Option(help="'cpu', or a CUDA device.")]
 
 
@@ -52,9 +52,8 @@ def preview(
 ) -> None:
     """Save a contact sheet: each image beside several results of the transform, with its targets drawn."""
     from preprocessors.cli.preview import run
-    from preprocessors.storage.options import SourceOptions
 
-    reading = SourceOptions(classes, path_header, label_header, image_folder)
+    reading = _reading(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
         facts = run(load_transform(transform), source, reading, sheet, rows, draws, seed)
     if as_json:
@@ -80,9 +79,8 @@ def bench(
 ) -> None:
     """Time the transform on your data beside a DataLoader, compare the pixels, and say where the time goes."""
     from preprocessors.cli import bench
-    from preprocessors.storage.options import SourceOptions
 
-    reading = SourceOptions(classes, path_header, label_header, image_folder)
+    reading = _reading(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
         facts = bench.run(
             load_transform(transform), source, reading, batch_size, rows, threads, seconds, _usable(device)
@@ -91,6 +89,11 @@ def bench(
         output.as_json(facts)
     else:
         bench.show(facts)
+
+
+def _reading(*values: Any) -> dict[str, Any]:
+    """As keywords for a Loader."""
+    return dict(zip(("classes", "path_header", "label_header", "image_folder"), values, strict=True))
 
 
 def _usable(device: str) -> str:

@@ -133,6 +133,12 @@ def locate(path: str | os.PathLike[str]) -> tuple[fs.FileSystem, str]:
     return system, root.rstrip("/") + uri.inner.rstrip("/")
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """An absolute local path, or the URI of a remote one."""
+    system, inner = locate(path)
+    return inner if isinstance(system, fs.LocalFileSystem) else os.fspath(path)
+
+
 def with_secrets(uri: Uri) -> Uri:
     """Where its mount is another process's, the store's usual credentials are left to serve."""
     return _mounts[uri.mount]._replace(path=uri.path) if uri.mount in _mounts else uri._replace(mount="")

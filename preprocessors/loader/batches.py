@@ -17,8 +17,7 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import map_tensors, take
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results, Roles
 from preprocessors.processing.stored_targets import cells_of
-from preprocessors.storage import Source
-from preprocessors.storage.reading.source import Bundles
+from preprocessors.sources import Bundles, Source
 from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.undeclared import RASTERS
 

@@ -23,9 +23,9 @@ from preprocessors.loader.state import Position
 from preprocessors.loader.stats import Stats
 from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.processing import ROW_ID, BatchProcessor
-from preprocessors.storage import Source
+from preprocessors.sources import Source
+from preprocessors.sources.packed import PackedSource
 from preprocessors.storage.machine import memory_bytes
-from preprocessors.storage.reading.packed_source import PackedSource
 
 logger = logging.getLogger("tvprep")
 

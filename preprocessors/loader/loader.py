@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from preprocessors import codecs, files, storage
+from preprocessors import codecs, files
 from preprocessors.loader.epochs import Epochs, Sampling
 from preprocessors.loader.pool import Budget
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.collation import unwrapped
 from preprocessors.pipeline.tracking.annotations import Annotations, prefix_of
 from preprocessors.pipeline.tracking.hooks import Hook
-from preprocessors.processing import BatchProcessor, ColumnSpec, stored_targets
+from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.processing.padding import Padding
+from preprocessors.sources import SourceOptions, open_source
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.targets import Declaration, undeclared
 
@@ -24,13 +25,13 @@ TransformOrViews = Transform | Mapping[str, Callable[..., Any]]
 
 
 class Loader(Epochs):
-    """Batches of a packed dataset or a folder of images, through a torchvision transform that is compiled.
+    """Batches of a dataset, through a torchvision transform that is compiled.
 
     A batch is a dict of the dataset's columns and "row_id". Each pass is the next epoch. Edits to the transform
     take effect from the next batch. It needs no closing.
 
     Args:
-        source: A packed dataset, a folder or a CSV manifest, as a path or a URI.
+        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, or an indexable dataset.
         transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         batch_size: Rows in a batch, for each rank.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
@@ -57,15 +58,16 @@ class Loader(Epochs):
         threads: The cores to use. By default, this rank's share of those available.
         processes: Whether Python code for single rows runs in forked processes rather than on threads.
         prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
-        cache_dir, cache_bytes, index_bytes, path_header, label_header, image_folder, filesystem: As for
-            `storage.open_source`.
+        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
+        index_bytes: The memory for the headers and seek indexes of files that are not packed.
+        path_header, label_header, image_folder, filesystem: As for `pack`.
         batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
             `Pipeline`.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: Any,
         transform: TransformOrViews = None,
         *,
         batch_size: int,
@@ -104,14 +106,12 @@ class Loader(Epochs):
         on_error: str = "raise",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int = Sampling.cache_bytes,
-        index_bytes: int = 1 << 30,
+        index_bytes: int = SourceOptions.index_bytes,
         path_header: str | None = None,
         label_header: str | None = None,
         image_folder: str | os.PathLike[str] | None = None,
         filesystem: files.FileSystem = None,
     ) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source must be a path or a URI, not a {type(source).__name__}. Use pack() on a dataset.")
         sampling = Sampling(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -142,26 +142,29 @@ class Loader(Epochs):
             on_error=on_error,
         )
         self._columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
-        # Kept, so that a pickled Loader takes their mounts along.
-        self._paths = files.mount(source, filesystem), image_folder and files.mount(image_folder, filesystem)
-        rows = storage.open_source(
-            self._paths[0],
+        reading = SourceOptions(
             columns=self._columns,
+            targets=targets,
+            mode=mode,
+            exif=exif,
+            max_pixels=max_pixels,
+            layout=layout,
+            on_error=on_error,
             classes=classes,
-            decoding=pipeline.decoding,
+            path_header=path_header,
+            label_header=label_header,
+            image_folder=image_folder,
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
             index_bytes=index_bytes,
-            path_header=path_header,
-            label_header=label_header,
-            image_folder=self._paths[1],
-            file_columns=stored_targets.rasters_among(targets),
-            on_error=on_error,
         )
+        rows = open_source(source, reading, filesystem).by_number()
         spec = ColumnSpec(tuple(self._columns), tuple(self._columns), None, label_column)
         annotations = Annotations(params_column=params_column, staying=undeclared.staying(targets))
         processor = BatchProcessor(pipeline, spec, annotations, padding=padding)
-        processor = processor.for_data(undeclared.moving(targets), rows.targets, rows.mode, rows.targets_upright)
+        processor = processor.for_data(
+            undeclared.moving(rows.options.targets), rows.targets, rows.mode, rows.targets_upright
+        )
         processor.annotations.check_needs(pipeline.plan())
         super().__init__(rows, processor, sampling, budget)
         self._as_tuple = (as_tuple,) if isinstance(as_tuple, str) else as_tuple

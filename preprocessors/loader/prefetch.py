@@ -13,7 +13,7 @@ from preprocessors.loader.schedule import Schedule, Step
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 from preprocessors.processing import ROW_ID
-from preprocessors.storage import Source
+from preprocessors.sources import Source
 
 logger = logging.getLogger("tvprep")
 
@@ -75,7 +75,7 @@ class Prefetcher:
         venue = Venue.of(self._maker, plan, self._budget)
         # Code that runs on the loop's own thread sees every edit by itself.
         code = [] if venue is Venue.LOOP else self._maker.pipeline.user_code(plan, batched=venue is Venue.PROCESSES)
-        self._runs_code = bool(code) or plan.registered
+        self._runs_code = bool(code) or plan.registered or self._maker.source.runs_user_code
         if code and not venue.forks:
             self._sizes = None
         return Watch(code)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from preprocessors.images import ADDRESS, Pixels
-from preprocessors.storage import Rows, Source
-from preprocessors.storage.reading.source import Bundles
+from preprocessors.sources import Bundles, Rows, Source
 
 _CHUNK_BYTES = 64 << 20
 
@@ -19,9 +18,10 @@ class ResidentSource(Source):
     """Reads like `source`, but its images are copies on `device`. Other columns still come from the files."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
+        super().__init__(source.location, source.options)
         self._source, self._device = source, device
         self.classes, self.shard_starts, self.remote = source.classes, source.shard_starts, source.remote
-        self.targets = source.targets
+        self.targets, self.fingerprint, self.nbytes = source.targets, source.fingerprint, source.nbytes
         self._memory = _allocate(sum(int(_sizes(images).sum()) for _, _, images in self._chunks()), device)
         self._addresses: dict[str, np.ndarray] = {}
         used = 0
@@ -72,13 +72,8 @@ class ResidentSource(Source):
     def __len__(self) -> int:
         return len(self._source)
 
-    @property
-    def fingerprint(self) -> str:
-        return self._source.fingerprint
-
-    @property
-    def nbytes(self) -> int:
-        return self._source.nbytes
+    def row(self, number: int) -> dict[str, Any]:
+        return self._source.row(number)
 
     def column(self, name: str) -> np.ndarray:
         return self._source.column(name)

@@ -15,7 +15,7 @@ from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
 from preprocessors.ops.rng import digest
-from preprocessors.storage.reading.source import Bundles, Source
+from preprocessors.sources.base import Bundles, Source
 
 _HINTS = 256
 _SHARDS_AHEAD = 2  # of a remote dataset that is not read by blocks

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from preprocessors.storage import Source
+from preprocessors.sources import Source
 from preprocessors.storage.format.columns import LABEL
 
 

@@ -4,9 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from preprocessors.storage import Source
-from preprocessors.storage.reading.folder_source import FolderSource
-from preprocessors.storage.writing.inputs import from_json
+from preprocessors.sources import Source
+from preprocessors.sources.csv_manifest.source import CsvManifest, from_json
 from preprocessors.targets import Declaration, Schema, Targets, specs_of
 from preprocessors.targets.specs import TargetSpec, notes_of
 
@@ -40,7 +39,7 @@ def rasters_among(given: Targets | Collection[str] | None) -> list[str]:
 
 def cells_of(source: Source, followed: Schema | None, columns: Mapping[str, Any]) -> Mapping[str, Any]:
     """A manifest has its coordinates and their labels as JSON."""
-    if followed is None or not isinstance(source, FolderSource):
+    if followed is None or not isinstance(source, CsvManifest):
         return columns
     files = rasters_among(followed.targets)
     return {name: cells if name in files else _Parsed(name, cells) for name, cells in columns.items()}

@@ -16,11 +16,11 @@ from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, reach, skips, target_columns, wire_format
 from preprocessors.ray_data.chunking import in_chunks
+from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import PackedDatasource
-from preprocessors.ray_data.packed_mode import packed_mode
 from preprocessors.ray_data.resources import Resources
 from preprocessors.storage.format.columns import ARRAY, IMAGE
 
@@ -58,13 +58,12 @@ class Stages:
 
     def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "Stages":
         """For the mode and the targets that `dataset` was packed with. With `inherit`, those are the default."""
-        pipeline, stored, mode = self.processor.pipeline, packed_targets(dataset), packed_mode(dataset)
+        pipeline, stored, mode = self.processor.pipeline, packed_targets(dataset), own_mode(dataset)
         if pipeline.targets is None and inherit and pipeline.plan().moves:
             check_none_is_lost(dataset)
         if not stored and not mode:
             return self
-        packs = [source for source in internals.datasources(dataset) if isinstance(source, PackedDatasource)]
-        has_exif = any(pack.manifest.packing.get("exif", True) for pack in packs)
+        has_exif = any(getattr(source_of(each), "targets_upright", False) for each in internals.datasources(dataset))
         targets = {} if pipeline.targets is None and not inherit else pipeline.targets
         return replace(self, processor=self.processor.for_data(targets, stored, mode, has_exif))
 

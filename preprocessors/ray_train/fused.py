@@ -12,13 +12,12 @@ from preprocessors.loader.pool import Budget
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.schedule import Pace
 from preprocessors.loader.stats import Stats
-from preprocessors.processing.stored_targets import rasters_among
 from preprocessors.ray_data import skips
 from preprocessors.ray_train.columns import Columns, from_arrow, through_members
-from preprocessors.ray_train.origins import FOLDER, Origin
+from preprocessors.ray_train.origins import Origin
 from preprocessors.ray_train.recipe import TRAIN, Recipe
 from preprocessors.ray_train.shard import Batching, Shard
-from preprocessors.storage import open_source
+from preprocessors.sources import open_source
 
 LOADER_OPTIONS = (
     *("shuffle", "window", "threads", "processes", "prefetch_bytes"),
@@ -101,7 +100,7 @@ class FusedShard(Shard):
                     self._reached = loader.state_dict()
                     self._rows_remain = common = bool(pace.stride(origin.rows - self._reached["position"]))
                     for name, kind in origin.lists.items():
-                        if name in batch and name not in results:
+                        if isinstance(batch.get(name), list) and name not in results:
                             batch[name] = from_arrow(pa.chunked_array([batch[name]], kind))
                     yield through_members(batch, [*recipe.before, *recipe.after], results, epoch)
                 self._restored, self._rows_remain = None, False
@@ -131,15 +130,13 @@ class FusedShard(Shard):
         own = {"seed": self._seed, "device": batching.device, "decoder": decoder, "callable_layout": "CHW"}
         pinned = None if processor.pipeline.seed is None else processor.epoch
         processor = replace(processor.with_options(**own), epoch=pinned, adds_notes=False)
-        source = open_source(
-            feed.origin.path,
+        reading = replace(
+            feed.origin.options,
             columns=list(dict.fromkeys(processor.columns.inputs)),
-            classes=feed.origin.classes if feed.origin.kind == FOLDER else None,
-            decoding=processor.pipeline.decoding,
-            file_columns=rasters_among(processor.annotations.targets),
-            on_error=processor.pipeline.options.on_error,
+            max_pixels=processor.pipeline.decoding.max_pixels,
             **feed.options_among("cache_dir", "cache_bytes", "index_bytes"),
         )
+        source = open_source(feed.origin.location, reading).by_number()
         order = {"shuffle": True} | feed.options_among("shuffle", "window", "cache_bytes")
         order |= {"rank": self._ranks.rank, "world_size": self._ranks.size} | (
             {} if feed.name == TRAIN else {"shuffle": False}

@@ -1,104 +1,83 @@
-"""Where a dataset's rows lie, if a Loader could read them there."""
+"""The trainer's datasets as Ray Datasets, and what a worker needs to open their sources itself."""
 
-import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 from ray.data import Dataset
 
 from preprocessors import files
-from preprocessors.codecs import Decoding
 from preprocessors.ray_data import internals
-from preprocessors.ray_data.folders import ImageFolder, read_image_folder, read_listing
-from preprocessors.ray_data.packed import CLASSES_KEY, PackedDatasource, read_packed
+from preprocessors.ray_data.datasource import SourceDatasource, source_of
+from preprocessors.ray_data.folders import ListingDatasource
+from preprocessors.ray_data.packed import PackedDatasource
 from preprocessors.ray_train.columns import is_list_of_numbers
-from preprocessors.storage.format.columns import ARRAY, IMAGE, PLAIN
-from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.manifest import MANIFEST, refuse_unfinished
-from preprocessors.storage.importers import CSV, format_of
-from preprocessors.storage.importers.csv_manifest import list_manifest
-from preprocessors.storage.options import SourceOptions
-from preprocessors.storage.reading.folder_source import FolderSource
-
-PACKED, FOLDER = "a packed dataset", "a folder of images"
+from preprocessors.ray_train.recipe import Recipe
+from preprocessors.sources import Source, SourceOptions, Stream, open_source
+from preprocessors.sources.arrow_table import classes_in
+from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.shared.listing import ListedFiles
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A packed dataset, a folder or a manifest, as the driver saw it."""
+    """A source as the driver saw it. Each worker opens it again, with a Loader's options."""
 
-    kind: str
-    path: str  # absolute, since workers have another working directory
+    location: Any  # a dataset, or an absolute path, since workers have another working directory
+    options: SourceOptions
+    shown: str
     fingerprint: str
     rows: int
     classes: list[str] | None
     columns: list[str]
-    image_columns: list[str]
-    has_pixels: bool = False  # stored decoded
-    skips: bool = False
-    lists: dict[str, pa.DataType] = field(default_factory=dict)  # of numbers, which a Loader gives as Python's
+    lists: dict[str, pa.DataType]  # of numbers, which a Loader may give as Python's
 
     @classmethod
-    def of(cls, datasource: Any) -> "Origin | None":
-        if isinstance(datasource, ImageFolder):
-            listing = datasource.listing
-            fingerprint = FolderSource(listing, "image", Decoding(), 0).fingerprint
-            kind = FOLDER if listing.names is None else CSV
-            return cls(kind, datasource.path, fingerprint, len(listing), listing.classes, datasource.columns, ["image"])
-        if not isinstance(datasource, PackedDatasource):
-            return None
-        manifest = datasource.manifest
-        images = [column for column in manifest.columns if column.role == IMAGE]
+    def of(cls, source: Source, schema: pa.Schema) -> "Origin":
+        shown = files.shown(source.location) if isinstance(source.location, str) else source.description
+        lists = {field.name: field.type for field in schema if is_list_of_numbers(field.type)}
         return cls(
-            PACKED,
-            datasource.directory.path,
-            manifest.fingerprint,
-            manifest.rows,
-            manifest.classes,
-            [*(column.name for column in manifest.columns), "row_id"],
-            [column.name for column in images],
-            has_pixels=any(column.kind.encoding == ARRAY for column in images),
-            skips=datasource.on_error == "skip",
-            lists={
-                c.name: c.kind.type
-                for c in manifest.columns
-                if c.kind.encoding == PLAIN and is_list_of_numbers(c.kind.type)
-            },
+            source.location, source.options, shown, source.fingerprint, len(source), source.classes, schema.names, lists
         )
 
-    @property
-    def shown(self) -> str:
-        return files.shown(self.path)
-
     def is_visible(self) -> bool:
-        directory = Directory(self.path)
-        return directory.has(MANIFEST) if self.kind == PACKED else directory.remote or os.path.exists(self.path)
+        """A mount point with nothing mounted is an empty folder."""
+        path = self.location
+        if not isinstance(path, str) or files.is_uri(path):
+            return True
+        return os.path.isfile(path) or (os.path.isdir(path) and bool(os.listdir(path)))
 
 
-def as_dataset(name: str, value: Any) -> Dataset:
-    """A value of `datasets=`. Nothing is read yet but a manifest or a listing."""
+def as_dataset(name: str, value: Any, recipe: Recipe) -> Dataset:
+    """A value of `datasets=`. Nothing is read yet but a manifest, a listing or the first rows."""
     value = value() if callable(value) else value
     if isinstance(value, Dataset):
         return value
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(
-            f"datasets[{name!r}] is a {type(value).__name__}. Pass a Ray Dataset, or the path of a packed dataset, "
-            "a folder of images or a CSV manifest. pack() takes a torch Dataset."
-        )
-    directory, found = Directory(value), format_of(value)
-    if found == CSV:  # a missing file is a bad row, as the preprocessor's on_error decides
-        return read_listing(list_manifest(value, SourceOptions(), "image", (), "skip"), directory.path)
-    if found is not None:
-        raise ValueError(f"datasets[{name!r}] is {found}. Pack it with pack() or `tvprep pack`, and pass the result.")
-    if directory.has(MANIFEST):
-        return read_packed(value)
     try:
-        return read_image_folder(value)
-    except FileNotFoundError:
-        refuse_unfinished(directory)
-        raise
+        source = open_source(value, _options_for(value, recipe))
+    except TypeError as error:
+        raise TypeError(f"datasets[{name!r}]: {error}") from error
+    if isinstance(source, Stream) and not source.repeatable:
+        raise TypeError(f"datasets[{name!r}] gives its rows only once. Pass an iterable that starts again, or pack it.")
+    if isinstance(source, PackedSource):
+        return PackedDatasource(source).to_dataset()
+    return (ListingDatasource(source) if isinstance(source, ListedFiles) else SourceDatasource(source)).to_dataset()
+
+
+def _options_for(value: Any, recipe: Recipe) -> SourceOptions:
+    """Files name their own image columns. A dataset's are those that the transform reads."""
+    if recipe.images is None:
+        return SourceOptions(columns=())
+    pipeline = recipe.images.processor.pipeline
+    names_its_own = isinstance(value, str | os.PathLike) or recipe.feeders_of_images()
+    return SourceOptions(
+        columns=() if names_its_own else list(dict.fromkeys(recipe.images.processor.columns.inputs)),
+        targets=pipeline.targets,
+        exif=pipeline.options.exif,
+        max_pixels=pipeline.decoding.max_pixels,
+        on_error=pipeline.options.on_error,
+    )
 
 
 def check_classes(datasets: dict[str, Dataset]) -> None:
@@ -116,11 +95,6 @@ def check_classes(datasets: dict[str, Dataset]) -> None:
 
 def class_lists(dataset: Dataset) -> list[list[str]]:
     """Those of what it was read from, or else that in its schema, if that is known without running a task."""
-    sources = [
-        source for source in internals.datasources(dataset) if isinstance(source, ImageFolder | PackedDatasource)
-    ]
-    if sources:
-        return [source.classes for source in sources if source.classes is not None]
-    schema = dataset.schema(fetch_if_missing=False)
-    metadata = getattr(getattr(schema, "base_schema", None), "metadata", None) or {}
-    return [json.loads(metadata[CLASSES_KEY])] if CLASSES_KEY in metadata else []
+    found = [source.classes for source in map(source_of, internals.datasources(dataset)) if source is not None]
+    found = found or [classes_in(getattr(dataset.schema(fetch_if_missing=False), "base_schema", None))]
+    return [classes for classes in found if classes is not None]

@@ -3,13 +3,17 @@
 import logging
 from dataclasses import dataclass
 
+import pyarrow as pa
 from ray.data import Dataset
 from ray.train import DataConfig
 
 from preprocessors.ops.steps import Call
 from preprocessors.ray_data import internals
+from preprocessors.ray_data.datasource import source_of
 from preprocessors.ray_train.origins import Origin
 from preprocessors.ray_train.recipe import Recipe
+from preprocessors.sources import Source
+from tensor_extension import is_tensor_type
 
 _log = logging.getLogger("tvprep.train")
 _log.setLevel(_log.level or logging.INFO)
@@ -32,15 +36,18 @@ class Route:
 def choose(dataset: Dataset, recipe: Recipe, config: DataConfig) -> Route:
     if recipe.images is None:
         return Route(None, "it has no TorchVisionPreprocessor of tvprep's")
-    origin = Origin.of(internals.unchanged_datasource(dataset))
-    if origin is None:
+    datasource = internals.unchanged_datasource(dataset)
+    source = source_of(datasource)
+    if source is None:
         return Route(None, "it is not a path, nor what read_packed or read_image_folder returned, unchanged")
-    if obstacle := _obstacle(origin, recipe, config):
+    if not isinstance(source, Source):
+        return Route(None, f"it is {source.description}, which cannot give its rows by number")
+    if obstacle := _obstacle(source, datasource.schema, recipe, config):
         return Route(None, obstacle)
-    return Route(origin, f"it is {origin.kind}, which each worker can read itself")
+    return Route(Origin.of(source, datasource.schema), f"it is {source.description}, which each worker can read itself")
 
 
-def _obstacle(origin: Origin, recipe: Recipe, config: DataConfig) -> str | None:
+def _obstacle(source: Source, schema: pa.Schema, recipe: Recipe, config: DataConfig) -> str | None:
     """Why a Loader would not give what Ray Data gives."""
     assert recipe.images is not None
     processor = recipe.images.processor
@@ -52,13 +59,14 @@ def _obstacle(origin: Origin, recipe: Recipe, config: DataConfig) -> str | None:
         return f"{type(feeders[0]).__name__} comes first in the Chain, and may change what the transform reads"
     if readers := recipe.readers_of_sources():
         return f"a later {type(readers[0]).__name__} in the Chain reads the stored images too"
-    recipe.images.feeder.check_columns(origin.columns, plan)
-    if others := [name for name in processor.columns.inputs if name not in origin.image_columns]:
+    recipe.images.feeder.check_columns(schema.names, plan)
+    if others := [name for name in processor.columns.inputs if name not in source.image_columns]:
         return f"{others[0]!r} is not stored as an image column"
     if processor.annotations.replay_column:
         return "the preprocessor replays its draws from a column"
-    if origin.skips and not options.skips:
+    if source.options.on_error == "skip" and not options.skips:
         return "read_packed skips damaged rows, and the preprocessor is not to skip any"
-    if origin.has_pixels and isinstance(first, Call) and options.callable_layout == "HWC":
+    has_pixels = any(is_tensor_type(schema.field(name).type) for name in source.image_columns)
+    if has_pixels and isinstance(first, Call) and options.callable_layout == "HWC":
         return f"{first.name} opens the transform and is to receive stored pixels as an HWC tensor"
     return None

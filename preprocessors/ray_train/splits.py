@@ -7,8 +7,7 @@ from ray.data import DataIterator, Dataset, RandomSeedConfig
 from ray.train import DataConfig
 
 from preprocessors.ray_data import internals
-from preprocessors.ray_data.folders import ImageFolder
-from preprocessors.ray_data.packed import PackedDatasource
+from preprocessors.ray_data.datasource import SourceDatasource
 
 _LEAST_ROWS = 128
 
@@ -16,7 +15,7 @@ _LEAST_ROWS = 128
 def shuffled(dataset: Dataset, seed: int) -> Dataset:
     """Afresh in each execution. That costs the square of the number of blocks, and Ray's readers make 200 or more."""
     sources = internals.datasources(dataset)
-    if not sources or not all(isinstance(source, ImageFolder | PackedDatasource) for source in sources):
+    if not sources or not all(isinstance(source, SourceDatasource) for source in sources):
 
         def gather_small_blocks(rows: Any) -> Any:
             return rows

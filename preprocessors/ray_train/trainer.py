@@ -32,7 +32,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
     Args:
         preprocessor: One preprocessor or `Chain`, or a dict of them by dataset name. Members that are not fitted
             yet are fitted on "train", in place. Without a preprocessor this is Ray's class.
-        datasets: Datasets, or paths of packed datasets, folders and CSV manifests. "train" is shuffled and gives
+        datasets: Ray Datasets, or any source that `pack` takes. "train" is shuffled and gives
             all ranks as many steps. Any other gives each row exactly once across the ranks.
         shuffle_dataset: False leaves "train" in its own order on the Ray Data route, where a shuffle holds all of
             it in the object store.
@@ -64,7 +64,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         datasets = dict(datasets or {})
         self._by_name = {} if preprocessor is None else _by_name(preprocessor, list(datasets))
         if preprocessor is not None:
-            datasets = {name: origins.as_dataset(name, value) for name, value in datasets.items()}
+            recipes = {name: Recipe.of(self._by_name.get(name)) for name in datasets}
+            datasets = {name: origins.as_dataset(name, value, recipes[name]) for name, value in datasets.items()}
             origins.check_classes(datasets)
         super().__init__(train_loop_per_worker, datasets=datasets, **options)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, rows: int, show: bool) -> Iterator[Callable[[int], object]]:
+def progress_bar(title: str, rows: int | None, show: bool) -> Iterator[Callable[[int], object]]:
     """Gives a function to call with each number of rows done."""
     if not show:
         yield lambda count: None

@@ -5,6 +5,7 @@ import pytest
 
 from preprocessors import storage
 from tests.pictures import class_folder
+from tests.storage.drawn import open_source
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_pack_keeps_the_files_and_says_what_info_says(tvprep, photos, packed):
     assert result.out == tvprep("info", packed).out
     assert fields(result.out)["rows"] == "12"
     assert fields(result.out)["classes"] == "3: class0, class1, class2"
-    stored = storage.open_source(packed).read(np.arange(12)).images["image"].files
+    stored = open_source(packed).read(np.arange(12)).images["image"].files
     assert [bytes(file) for file in stored] == [path.read_bytes() for path in sorted(photos.glob("*/*"))]
 
 

@@ -9,8 +9,8 @@ import torch
 
 import preprocessors
 from preprocessors import Loader, Pipeline, TorchVisionPreprocessor, pack
-from preprocessors.storage import list_folder
 from tensor_extension import to_numpy
+from tests.storage.drawn import open_source
 
 
 class Outcome(NamedTuple):
@@ -29,7 +29,7 @@ def class_each(folder, files):
 
 
 def pipeline(folder, transform, **options):
-    listing, pipe = list_folder(folder), Pipeline(transform, seed=0, **options)
+    listing, pipe = open_source(folder), Pipeline(transform, seed=0, **options)
     images, labels = pipe(listing.paths.to_pylist(), labels=listing.labels)
     return Outcome([image.cpu() for image in images], labels.tolist(), pipe.skipped)
 
@@ -40,7 +40,7 @@ def cuda(folder, transform, **options):
 
 def halves(folder, transform, **options):
     """As between Ray's CPU tasks and its GPU actors."""
-    listing = list_folder(folder)
+    listing = open_source(folder)
     paths, first = listing.paths.to_pylist(), Pipeline(transform, seed=0, **options)
     crops, table, kept, bad = first.prepare(paths, first.keys(range(len(paths)), 0), paths.__getitem__)
     result = Pipeline(transform, device="cuda", **options).finish(crops, table, str)
@@ -59,7 +59,7 @@ def _packed_with(read=loose, **packing):
         with tempfile.TemporaryDirectory() as place:
             pack(folder, place, progress=False, **packing, **options)
             outcome = read(place, transform, **options)
-            left_out = len(list_folder(folder)) - len(Loader(place, batch_size=1))
+            left_out = len(open_source(folder)) - len(Loader(place, batch_size=1))
         return outcome._replace(skipped=outcome.skipped + left_out)
 
     return route

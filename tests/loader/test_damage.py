@@ -19,12 +19,12 @@ from preprocessors.storage import DatasetError
 from preprocessors.storage.format.columns import IMAGE, IMAGE_FILE, Column
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import Manifest
-from preprocessors.storage.format.shards import Shard, write_shard
+from preprocessors.storage.format.shards import ShardReader, write_shard
 from preprocessors.storage.reading import mapping
 from preprocessors.storage.reading.changes import ChangeWatch
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import encoded, noise, on_tensor, train
-from tests.storage.drawn import flip_byte_of, shards
+from tests.storage.drawn import flip_byte_of, open_source, shards
 
 PHOTOS = [encoded(noise(120, 160, seed=i), "JPEG") for i in range(12)]
 
@@ -78,7 +78,7 @@ def test_a_shard_that_changes_between_passes_is_refused_by_name(tmp_path, twins,
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_before_or_after_a_read_is_noticed(tmp_path, twins, change):
-    source = storage.open_source(tmp_path)
+    source = open_source(tmp_path)
     with pytest.raises(DatasetError, match="written over"), mapping.confirming_reads():
         source.read(np.arange(8))
         CHANGES[change](*twins)
@@ -87,7 +87,7 @@ def test_a_change_before_or_after_a_read_is_noticed(tmp_path, twins, change):
 
 
 def test_another_shards_rows_are_never_given(tmp_path, twins, no_looks):
-    source = storage.open_source(tmp_path)
+    source = open_source(tmp_path)
     source.read(np.arange(8))
     CHANGES["written over"](*twins)
     with pytest.raises(DatasetError, match="written over"):
@@ -103,8 +103,8 @@ def test_a_shard_that_is_only_touched_linked_or_removed_goes_on_serving(tmp_path
 
 
 def test_a_cut_while_verifying_is_reported(tmp_path, monkeypatch):
-    (shard,), damaged = shards(packed(PHOTOS, tmp_path)), Shard.damaged
-    monkeypatch.setattr(Shard, "damaged", lambda *arguments: os.truncate(shard, 0) or damaged(*arguments))
+    (shard,), damaged = shards(packed(PHOTOS, tmp_path)), ShardReader.damaged
+    monkeypatch.setattr(ShardReader, "damaged", lambda *arguments: os.truncate(shard, 0) or damaged(*arguments))
     (problem,) = storage.verify(tmp_path, progress=False)
     assert f"{shard.name} was cut off" in problem
 

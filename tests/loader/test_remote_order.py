@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from preprocessors import BadRowError, Loader, storage
 from preprocessors.loader import schedule
 from preprocessors.loader.orders import RunShuffled
+from preprocessors.sources import Bundles
 from preprocessors.storage import DatasetError
-from preprocessors.storage.reading.source import Bundles
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import noise, on_tensor
 from tests.storage.conftest import s3, s3_endpoint  # noqa: F401
-from tests.storage.drawn import assert_mixed, flip_byte_of, mixed_rows, shards
+from tests.storage.drawn import assert_mixed, flip_byte_of, mixed_rows, open_source, shards
 from tests.storage.stores import upload
 
 RELEASED = Path(__file__).parents[1] / "released/0.2.0/pack"
@@ -141,7 +141,7 @@ def test_the_blocks_order_and_its_states_are_as_released(s3, tmp_path):  # noqa:
 
 
 def read_runs(path, cache, runs, readers=1):
-    source = storage.open_source(path, filesystem=Counting(), cache_dir=cache)
+    source = open_source(path, filesystem=Counting(), cache_dir=cache)
     rows = np.array([row for start, stop in runs for row in range(start, stop)])
     return source.read_bundled(rows, Bundles([np.array(runs)], readers)), rows
 
@@ -150,7 +150,7 @@ def read_runs(path, cache, runs, readers=1):
 def test_every_kind_of_column_is_fetched_by_runs(tmp_path, readers):
     rows = mixed_rows(12)
     path = packed(rows, tmp_path / "packed", shard_bytes=1500)
-    edges = np.union1d(storage.open_source(path).shard_starts, [1, 6, 10, 12])
+    edges = np.union1d(open_source(path).shard_starts, [1, 6, 10, 12])
     read, order = read_runs(path, tmp_path / "cache", np.stack([edges[:-1], edges[1:]], 1)[::-1].tolist(), readers)
     assert_mixed(read.columns, [rows[i] for i in order])
     assert list(map(bytes, read.images["image"].files)) == [rows[i]["image"] for i in order]

@@ -8,7 +8,7 @@ import pytest
 
 import preprocessors
 import tensor_extension
-from preprocessors import storage
+from preprocessors.storage.options import PackOptions
 from tests.manual.pages import ROOT
 
 ROWS = re.findall(r"^\| (`.*?) \| (.*) \|$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
@@ -20,15 +20,13 @@ def find(name):
 
 
 def arguments(function):
-    if function is preprocessors.pack:  # it hands its options on, twice
-        options = storage.PackOptions.keywords()
-        return arguments(storage.pack).replace("**options", ", ".join(options))
     bare = [
         each.replace(default=each.empty, annotation=each.empty)
         for each in inspect.signature(function).parameters.values()
         if each.name != "self"
     ]
-    return str(inspect.Signature(bare))
+    text = str(inspect.Signature(bare))
+    return text.replace("**options", ", ".join(PackOptions.keywords())) if function is preprocessors.pack else text
 
 
 def entry_for(name):

@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from preprocessors import storage
+from preprocessors import packing, sources
 
 
 def picture(seed, height=24, width=32):
@@ -36,12 +36,16 @@ def class_folder(root, count=12, height=24, width=32):
 
 
 def pack(source, path, **options):
-    storage.pack(source, path, progress=False, **options)
+    packing.pack(source, path, progress=False, **options)
     return path
 
 
+def open_source(location, filesystem=None, **options):
+    return sources.open_source(location, sources.SourceOptions(**options), filesystem)
+
+
 def read_all(path, **options):
-    source = storage.open_source(path, **options)
+    source = open_source(path, **options)
     return source.read(np.arange(len(source)))
 
 

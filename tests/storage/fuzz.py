@@ -21,13 +21,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from preprocessors import storage
 from preprocessors.images import Pixels
 from preprocessors.storage import DatasetError
 from preprocessors.storage.format import kernels, shards
 from preprocessors.storage.format.native import HASH
 from preprocessors.storage.reading import mapping
-from tests.storage.drawn import encoded, mixed_rows, pack, picture, raw_images
+from tests.storage.drawn import encoded, mixed_rows, open_source, pack, picture, raw_images
 
 KINDS = {"rows": 45, "forged rows": 25, "metadata": 18, "forged metadata": 7, "manifest": 5}
 EDGES = [0, 1, -1, 2, 8, 255, 1 << 30, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 60, (1 << 63) - 1, -(1 << 63)]
@@ -110,7 +109,7 @@ class Subject:
         del fields["checksum"]  # as a forger would
         self.manifest = json.dumps(fields, indent=1).encode()
         memory.put(self.whole, False)
-        self.source = storage.open_source(folder)
+        self.source = open_source(folder)
         self.unmapped = self.source._mapper.current
         self.expected, self.labels = self.read(self.source), self.source.column("label").tolist()
         self.mapped = self.source._mapper.current
@@ -150,7 +149,7 @@ class Subject:
         try:
             if kind == "manifest":
                 (self.folder / "tvprep.json").write_bytes(mutate_manifest(rng, self.manifest))
-                source = storage.open_source(self.folder)
+                source = open_source(self.folder)
             else:
                 mutate(rng, self.memory.data, self.body if in_rows else self.metadata)
             if kind.startswith("forged"):

@@ -8,7 +8,7 @@ import signal
 import time
 
 from preprocessors import storage
-from tests.storage.drawn import class_folder, contents, pack, picture
+from tests.storage.drawn import class_folder, contents, open_source, pack, picture
 
 OPTIONS = {"shard_bytes": 6000, "threads": 2, "overwrite": True}
 
@@ -21,7 +21,7 @@ def start_writer(source, path):
 
 def what_opens(path, names):
     try:
-        fingerprint = storage.open_source(path).fingerprint
+        fingerprint = open_source(path).fingerprint
     except (FileNotFoundError, storage.DatasetError):
         return "nothing"
     assert storage.verify(path, progress=False) == []

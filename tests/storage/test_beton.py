@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from preprocessors import Loader, storage
+from preprocessors import storage
 from preprocessors.errors import BadImage, BadRowError
 from preprocessors.files import locate
-from preprocessors.storage.importers.beton import Beton
-from tests.storage.drawn import decoded, pack, picture, raw_images, read_all
+from tests.storage.drawn import decoded, open_source, pack, picture, raw_images, read_all
 
 WHOLE = gzip.decompress((Path(__file__).parent / "drawn.beton.gz").read_bytes())
 SAMPLE = Path(__file__).parents[3] / "shared/data/ffcv/sample.beton.gz"
@@ -122,7 +121,7 @@ def test_mutations_give_rows_or_clear_errors(tmp_path):
             file.seek(at)
             file.write(bytes([rng.choice([0, 1, 2, 127, 255, rng.integers(256)])]))
             try:
-                opened = Beton(path)
+                opened = open_source(path)
                 outcomes.add(type([opened.row(i) for i in range(min(len(opened), 5))]))
             except ValueError as error:
                 assert isinstance(error, BadImage) or "data.beton" in str(error)
@@ -130,8 +129,3 @@ def test_mutations_give_rows_or_clear_errors(tmp_path):
             file.seek(at)
             file.write(WHOLE[at : at + 1])
     assert outcomes == {list, BadImage, ValueError}
-
-
-def test_the_loader_says_to_pack_it(tmp_path):
-    with pytest.raises(ValueError, match=r"is an FFCV file.*Pack it"):
-        Loader(beton(tmp_path), batch_size=2)

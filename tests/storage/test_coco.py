@@ -16,9 +16,9 @@ from preprocessors import Boxes, KeyPoints, Loader, Mask, codecs, storage
 from preprocessors.cli import main
 from preprocessors.codecs.masks import decode_mask
 from preprocessors.errors import BadRowError
-from preprocessors.storage.importers.coco_masks import InstanceMasks
+from preprocessors.sources.coco.masks import InstanceMasks
 from tests.storage.annotated import coco_document, coco_file, coco_images, tagged
-from tests.storage.drawn import contents, pack, picture, read_all
+from tests.storage.drawn import contents, open_source, pack, picture, read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in pycocotools
 
@@ -74,7 +74,7 @@ def test_the_same_as_torchvision(folder, tmp_path):
 def test_real_annotations(tmp_path):
     assert_as_torchvision(REAL / "instances.json", REAL / "images", tmp_path)
     path = pack(REAL / "keypoints.json", tmp_path / "people", targets=["boxes", "keypoints"])
-    assert storage.open_source(path).targets["keypoints"].flip_pairs == tuple((i, i + 1) for i in range(1, 17, 2))
+    assert open_source(path).targets["keypoints"].flip_pairs == tuple((i, i + 1) for i in range(1, 17, 2))
     columns, annotations = read_all(path).columns, json.loads((REAL / "keypoints.json").read_text())["annotations"]
     for image, points in zip(columns["image_id"].tolist(), columns["keypoints"], strict=True):
         assert points.shape[1:] == (17, 3)
@@ -89,7 +89,7 @@ def test_compressed_run_lengths_are_read_as_pycocotools_writes_them(height, widt
 
 
 def test_all_that_the_file_has_is_linked_to_the_boxes(folder):
-    source = storage.open_source(path := packed(folder))
+    source = open_source(path := packed(folder))
     assert source.targets == {
         "boxes": Boxes("XYXY", labels=["labels", "iscrowd", "area", "masks", "keypoints"]),
         "masks": Mask(instances=True),
@@ -100,7 +100,7 @@ def test_all_that_the_file_has_is_linked_to_the_boxes(folder):
     assert keypoints[0].tolist() == [[[5, 6, 2], [7, 4, 1], [0, 0, 0]], [[0, 0, 0]] * 3]
     assert keypoints[1].shape == (0, 3, 3)
     with pytest.raises(ValueError, match="Pass classes= to pack"):
-        storage.open_source(path, classes=["person", "train"])
+        open_source(path, classes=["person", "train"])
 
 
 def test_the_loader_moves_what_was_packed(folder):
@@ -147,7 +147,7 @@ def test_torchvisions_dataset_keeps_its_files(folder, tmp_path):
     for keys, names in ((None, ["boxes"]), (("boxes", "labels", "masks"), ["boxes", "masks"])):
         wrapped = wrap_dataset_for_transforms_v2(dataset, target_keys=keys)
         path = pack(Subset(Subset(wrapped, [2, 1, 0]), torch.tensor([0, 2])), tmp_path / str(len(names)))
-        assert list(storage.open_source(path).targets) == names
+        assert list(open_source(path).targets) == names
         assert [boxes.tolist() for boxes in read_all(path).columns["boxes"]] == [wrapped[2][1]["boxes"].tolist(), []]
 
 
@@ -200,7 +200,7 @@ def test_as_tools_save_them(folder, tmp_path):
     columns = read_all(packed(folder, document, classes=["train", "person"])).columns
     assert columns["image_id"] == ["9", "002", "4"] and columns["labels"][0].tolist() == [1, 0]
     boxes_only = edited(*(("annotations", i, {"segmentation": [[]], "keypoints": []}) for i in range(3)))
-    assert list(storage.open_source(packed(folder, boxes_only)).targets) == ["boxes"]
+    assert list(open_source(packed(folder, boxes_only)).targets) == ["boxes"]
     assert list(read_all(packed(folder, {"images": document["images"]})).columns) == ["image_id", "path"]
 
 
@@ -267,7 +267,7 @@ def test_label_maps_are_not_taken_for_the_photos(tmp_path, photos):
     file = coco_file(tmp_path / "annotations/train.json")
     with pytest.raises(ValueError, match=f"annotations/train or .*{photos}, .* image_folder="):
         pack(file, tmp_path / "out")
-    assert len(storage.open_source(pack(file, tmp_path / "out", image_folder=tmp_path / photos))) == 3
+    assert len(open_source(pack(file, tmp_path / "out", image_folder=tmp_path / photos))) == 3
 
 
 def test_a_neighbouring_dataset_or_a_link_is_no_rival(tmp_path):
@@ -277,7 +277,7 @@ def test_a_neighbouring_dataset_or_a_link_is_no_rival(tmp_path):
     (tmp_path / "birds/train").mkdir(parents=True)
     (tmp_path / "birds/train/a.jpg").write_bytes(b"one name in common")
     (tmp_path / "cats/images").symlink_to(tmp_path / "cats/train")
-    assert len(storage.open_source(pack(tmp_path / "cats/train.json", tmp_path / "out"))) == 3
+    assert len(open_source(pack(tmp_path / "cats/train.json", tmp_path / "out"))) == 3
 
 
 def test_files_named_loosely(folder):
@@ -306,7 +306,7 @@ def test_a_category_that_repeats_a_name_keeps_trainings_labels(folder, repeated)
     document = coco_document()
     document["categories"].append({"id": repeated, "name": "person"})  # Roboflow's is the parent of the others
     document["annotations"][1]["category_id"] = repeated
-    train = storage.open_source(pack(coco_file(folder / "train.json", document), folder.parent / "train"))
+    train = open_source(pack(coco_file(folder / "train.json", document), folder.parent / "train"))
     valid = packed(folder, document, classes=train.classes)
     assert [labels.tolist() for labels in read_all(valid).columns["labels"]] == [[1, repeated], [], [7]]
     assert Loader(valid, batch_size=1, classes=train.classes).classes == train.classes
@@ -332,7 +332,7 @@ def test_a_box_dragged_backwards_is_the_same_box(folder):
 )
 def test_keypoints_pair_off_however_their_sides_are_spelled(folder, names, pairs):
     path = packed(folder, edited(("categories", 0, {"keypoints": names.split()})))
-    assert storage.open_source(path).targets["keypoints"] == KeyPoints(pairs)
+    assert open_source(path).targets["keypoints"] == KeyPoints(pairs)
 
 
 def test_keypoints_without_names_can_be_declared(folder):
@@ -344,7 +344,7 @@ def test_annotations_that_hold_only_a_category(folder):
     document = coco_document()
     document["annotations"] = [{"image_id": 9, "category_id": 7}, {"image_id": 2, "category_id": 1}]
     assert [labels.tolist() for labels in read_all(packed(folder, document)).columns["labels"]] == [[7], [1], []]
-    assert storage.open_source(folder.parent / "out").classes[7] == "train"
+    assert open_source(folder.parent / "out").classes[7] == "train"
     document["annotations"].append({"image_id": 4, "category_id": 7})
     assert read_all(packed(folder, document)).columns["label"].tolist() == [7, 1, 7]
 

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from preprocessors import Loader, Mask, storage
 from preprocessors.cli import main
 from preprocessors.files import locate
-from tests.storage.drawn import contents, encoded, pack, picture, read_all
+from tests.storage.drawn import contents, encoded, open_source, pack, picture, read_all
 
 NAMES = ["a/1.jpg", "b/2 x.jpg", "b/é.jpg"]
 CLEAN = 'path,label,id,weight,note\na/1.jpg,dog,007,0.5,"x, y; z"\nb/2 x.jpg,cat,010,2,\nb/é.jpg,dog,123,1e3,=A1\n'
@@ -59,7 +59,7 @@ def test_the_loader_and_pack_give_the_same_rows(root, tmp_path):
         assert batch["label"].dtype == torch.int64 and batch["weight"].dtype == torch.float64
         assert values(source) == VALUES
         assert [bytes(file) for file in read_all(source).images["image"].files] == JPEGS
-    copy = pickle.loads(pickle.dumps(storage.open_source(manifest)))
+    copy = pickle.loads(pickle.dumps(open_source(manifest)))
     assert copy.column("weight").tolist() == VALUES["weight"] and copy.read(np.array([2])).columns["id"] == ["123"]
 
 
@@ -116,7 +116,7 @@ def test_any_text_survives_any_dialect(root, notes, delimiter, path_first):
 )
 def test_what_cannot_be_read_is_named(root, text, message):
     with pytest.raises(ValueError, match=message):
-        storage.open_source(saved(root, text))
+        open_source(saved(root, text))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_what_cannot_be_read_is_named(root, text, message):
 )
 def test_labels(root, tmp_path, cells, given, labels, classes):
     assert repr(values(column(root, cells), classes=given).get("label")) == repr(labels)
-    assert storage.open_source(column(root, cells), classes=given).classes == classes
+    assert open_source(column(root, cells), classes=given).classes == classes
     packed = pack(column(root, cells), tmp_path, classes=given)
     assert repr(values(packed).get("label")) == repr(labels) and storage.describe(packed)["classes"] == classes
     assert type(read_all(packed).columns.get("label")) is type(
@@ -177,7 +177,7 @@ def test_labels(root, tmp_path, cells, given, labels, classes):
 )
 def test_doubtful_labels_are_refused(root, cells, given, message):
     with pytest.raises(ValueError, match=message):
-        storage.open_source(column(root, cells), classes=given)
+        open_source(column(root, cells), classes=given)
 
 
 def test_other_columns_lose_nothing(root):
@@ -195,12 +195,12 @@ def test_other_columns_lose_nothing(root):
     with pytest.raises(ValueError, match="no header 'kind'"):
         values(manifest, path_header="file name", label_header="kind")
     with pytest.raises(ValueError, match="path_header= is for a CSV manifest"):
-        storage.open_source(root, path_header="file")
+        open_source(root, path_header="file")
 
 
 def test_missing_files_are_reported_together_or_skipped(root, tmp_path):
     manifest = saved(root, "path,label\nx.jpg,0\na/1.jpg,1\n\n,2\nb,3\n")
-    for start in (storage.open_source, lambda path: pack(path, tmp_path / "out")):
+    for start in (open_source, lambda path: pack(path, tmp_path / "out")):
         with pytest.raises(FileNotFoundError, match=r"3 of the 4 .*'x.jpg' \(line 2\), '' \(line 5\), 'b' \(line 6\)"):
             start(manifest)
     assert not (tmp_path / "out").exists()
@@ -231,7 +231,7 @@ def test_in_an_object_store(s3):
         file.write(b"1 cat\n")
     assert bytes(read_all(s3("ids.txt")).images["image"].files[0]) == JPEGS[0]
     with pytest.raises(FileNotFoundError, match="3 of the 3") as refusal:
-        storage.open_source(s3("lists/bad.csv"))
+        open_source(s3("lists/bad.csv"))
     assert "secret" not in str(refusal.value)
 
 
@@ -287,7 +287,7 @@ def test_a_loose_name_is_never_the_wrong_file(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(JPEGS[0])
     with pytest.raises(ValueError, match=r"'c' fits several .*'one/c\.jpg', 'two/c\.png'.* image_folder="):
-        storage.open_source(saved(tmp_path, "path\nc\n"), on_error="skip")
+        open_source(saved(tmp_path, "path\nc\n"), on_error="skip")
     for names, missing in (("a.jpg b.jpg", 1), ("a b", 1), ("cat/d.jpg dog/d.jpg", 2), ("two/d.png three/c.jpg", 2)):
         with pytest.raises(FileNotFoundError, match=f"{missing} of the 2"):
-            storage.open_source(saved(tmp_path, "\n".join(["path", *names.split()])))
+            open_source(saved(tmp_path, "\n".join(["path", *names.split()])))

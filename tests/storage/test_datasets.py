@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from preprocessors import Boxes, Loader, Mask, storage
 from preprocessors.errors import BadRowError
 from tests.storage.annotated import tagged
-from tests.storage.drawn import class_folder, encoded, pack, picture, read_all
+from tests.storage.drawn import class_folder, encoded, open_source, pack, picture, read_all
 
 
 @dataclass
@@ -149,7 +149,7 @@ def test_class_to_idx_names_the_labels(tmp_path, names):
         (tmp_path / "in" / str(name) / "a.jpg").write_bytes(encoded(picture(name)))
     dataset = ByNumber(tmp_path / "in")
     for i, classes in enumerate([None, list(map(str, range(12))), dataset.classes]):
-        source = storage.open_source(pack(dataset, tmp_path / str(i), classes=classes))
+        source = open_source(pack(dataset, tmp_path / str(i), classes=classes))
         assert [source.classes[label] for label in source.column("label")] == dataset.classes
         assert classes is dataset.classes or source.column("label").tolist() == dataset.targets
 
@@ -214,7 +214,7 @@ def test_a_mask_is_not_left_behind_by_max_side(tmp_path, row, name):
     (batch,) = Loader(pack([row], tmp_path / "out", max_side=16, targets={name: Mask()}), batch_size=1)
     np.testing.assert_array_equal(batch[name][0].reshape(12, 16), MASK[1::2, 1::2])
     for i, targets in enumerate([{}, {name: None}]):
-        assert not storage.open_source(pack([row], tmp_path / str(i), max_side=16, targets=targets)).targets
+        assert not open_source(pack([row], tmp_path / str(i), max_side=16, targets=targets)).targets
 
 
 def test_nor_is_anything_else_that_is_tied_to_the_pixels(tmp_path):

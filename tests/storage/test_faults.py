@@ -10,8 +10,8 @@ import pytest
 
 from preprocessors import storage
 from preprocessors.storage import DatasetError
-from preprocessors.storage.writing import preparing
-from tests.storage.drawn import class_folder, contents, encoded, pack, picture, read_all, shards
+from preprocessors.storage.writing import rows as writing
+from tests.storage.drawn import class_folder, contents, encoded, open_source, pack, picture, read_all, shards
 from tests.storage.kills import kill_writers, what_opens
 
 FILES = [encoded(picture(i)) for i in range(60)]
@@ -40,10 +40,8 @@ def interrupt():
 @pytest.fixture
 def prepared(monkeypatch):
     """The images that have been prepared, as opposed to found in a finished shard."""
-    seen, original = [], preparing.to_image_cell
-    monkeypatch.setattr(
-        preparing, "to_image_cell", lambda image, options: seen.append(image) or original(image, options)
-    )
+    seen, original = [], writing.to_image_cell
+    monkeypatch.setattr(writing, "to_image_cell", lambda image, options: seen.append(image) or original(image, options))
     return seen
 
 
@@ -56,7 +54,7 @@ def test_a_killed_writer_leaves_no_dataset_and_resumes(tmp_path, prepared):
     writer.join()
     assert writer.exitcode == -signal.SIGKILL
     with pytest.raises(DatasetError, match="did not finish"):
-        storage.open_source(tmp_path / "out")
+        open_source(tmp_path / "out")
     prepared.clear()
     assert contents(pack(Failing(), tmp_path / "out", **SMALL)) == whole
     assert FILES[0] not in prepared and FILES[-1] in prepared
@@ -85,12 +83,12 @@ def test_resuming_notices_a_changed_file(tmp_path):
 
 
 def test_an_older_dataset_survives_until_the_new_one_is_whole(tmp_path):
-    old = storage.open_source(pack(FILES[:3], tmp_path / "out"))
+    old = open_source(pack(FILES[:3], tmp_path / "out"))
     with pytest.raises(FileExistsError, match="overwrite=True"):
         pack(Failing(), tmp_path / "out")
     with pytest.raises(KeyboardInterrupt):
         pack(Failing(interrupt), tmp_path / "out", overwrite=True, **SMALL)
-    assert storage.open_source(tmp_path / "out").fingerprint == old.fingerprint
+    assert open_source(tmp_path / "out").fingerprint == old.fingerprint
     assert storage.verify(tmp_path / "out", progress=False) == []
     pack(Failing(), tmp_path / "out", overwrite=True, **SMALL)
     assert contents(tmp_path / "out") == contents(pack(Failing(), tmp_path / "fresh", **SMALL))
@@ -113,7 +111,7 @@ def test_a_second_writer_is_turned_away(tmp_path):
         with pytest.raises(FileExistsError, match="Another process"):
             pack(FILES, tmp_path)
 
-    assert len(storage.open_source(pack(Failing(second_writer), tmp_path, **SMALL))) == 60
+    assert len(open_source(pack(Failing(second_writer), tmp_path, **SMALL))) == 60
 
 
 def test_other_files_are_never_touched(tmp_path):
@@ -128,7 +126,7 @@ def test_a_cut_or_missing_shard_is_refused_by_name(tmp_path):
     first, second, *_ = shards(pack(FILES, tmp_path, **SMALL))
     second.write_bytes(second.read_bytes()[:-1])
     with pytest.raises(DatasetError, match=f"{second.name} is cut off"):
-        storage.open_source(tmp_path)
+        open_source(tmp_path)
     first.unlink()
     missing, cut = storage.verify(tmp_path, progress=False)
     assert f"{first.name} is missing" in missing and f"{second.name} is cut off" in cut

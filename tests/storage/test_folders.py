@@ -9,7 +9,7 @@ from torchvision.datasets import ImageFolder
 from preprocessors import Loader
 from preprocessors.errors import BadImage
 from preprocessors.files import read_file, shown
-from preprocessors.storage import list_folder
+from tests.storage.drawn import open_source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -25,7 +25,7 @@ def test_order_and_labels_are_image_folders(tmp_path):
     names = ["b/2.jpg", "b/10.JPEG", "b/_x.png", "b/z/1.webp", "b/z-1/1.jpg", "b/z/a/1.jpg", "b-1/a.jpg", "B/a.bmp"]
     make(tmp_path, *names, "é/ü.jpg", "_c/a.tif")
     (tmp_path / "linked").symlink_to(tmp_path / "b" / "z")
-    listing, reference = list_folder(tmp_path), ImageFolder(str(tmp_path))
+    listing, reference = open_source(tmp_path), ImageFolder(str(tmp_path))
     assert list(zip(listing.paths.to_pylist(), listing.labels.tolist(), strict=True)) == reference.samples
     assert listing.classes == reference.classes
     assert listing.labels.dtype == "int64"
@@ -38,13 +38,13 @@ def test_junk_is_ignored_and_takes_no_number(tmp_path):
     (tmp_path / "a" / "out").symlink_to(tmp_path.parent)
     (tmp_path / "a" / "self").symlink_to(tmp_path / "a" / "self")
     os.mkfifo(tmp_path / "a" / "pipe.jpg")
-    listing = list_folder(tmp_path)
+    listing = open_source(tmp_path)
     assert (listing.relative_paths(), listing.classes) == (["a/1.jpg", "b/1.avif"], ["a", "b"])
 
 
 def test_a_flat_folder_has_no_labels(tmp_path, monkeypatch):
     monkeypatch.chdir(make(tmp_path, "b.jpg", "a.jpg", "notes/a.txt"))
-    listing = list_folder(".")
+    listing = open_source(".")
     assert listing.paths.to_pylist() == [str(tmp_path / "a.jpg"), str(tmp_path / "b.jpg")]
     assert listing.labels is None and listing.classes is None
 
@@ -52,7 +52,7 @@ def test_a_flat_folder_has_no_labels(tmp_path, monkeypatch):
 def test_images_are_found_by_content_when_the_name_does_not_tell(tmp_path):
     Image.new("RGB", (2, 2)).save(tmp_path / "download", "JPEG")
     Image.new("RGB", (2, 2)).save(tmp_path / "photo.php", "PNG")
-    assert list_folder(tmp_path).relative_paths() == ["download", "photo.php"]
+    assert open_source(tmp_path).relative_paths() == ["download", "photo.php"]
 
 
 @pytest.mark.parametrize("format", ["TIFF", "PPM", "JPEG2000", "QOI", "BMP", "DIB"])
@@ -68,7 +68,7 @@ def test_files_that_only_begin_like_images_are_not_rows(tmp_path):
     make(make(tmp_path, "cars", data=b"BMW and other makes, in a list"), "a.jpg", "a.jxl")
     Image.new("RGB", (2, 2)).save(tmp_path / "b.nef", "TIFF")
     with pytest.warns(UserWarning, match="no known image format.*'a.jxl', 'b.nef', 'cars'"):
-        assert list_folder(tmp_path).relative_paths() == ["a.jpg"]
+        assert open_source(tmp_path).relative_paths() == ["a.jpg"]
 
 
 def test_a_plugins_files_are_images_once_it_is_registered(tmp_path, monkeypatch):
@@ -81,7 +81,7 @@ def test_a_plugins_files_are_images_once_it_is_registered(tmp_path, monkeypatch)
 
     make(tmp_path, "a.jxl", "b", data=b"FLAT\x07\x09")
     with pytest.raises(ValueError, match=r"cannot be decoded here: 'a\.jxl'"):
-        list_folder(tmp_path)
+        open_source(tmp_path)
     monkeypatch.setitem(Image.OPEN, "FLAT", (Flat, lambda start: start.startswith(b"FLAT")))
     monkeypatch.setitem(Image.EXTENSION, ".jxl", "FLAT")
     (batch,) = Loader(tmp_path, batch_size=2, mode="L")
@@ -98,20 +98,20 @@ def test_heic_needs_no_registering(tmp_path):
 def test_a_picture_that_cannot_be_decoded_stops_the_listing(tmp_path):
     Image.new("RGB", (2, 2)).save(make(tmp_path, "a/1.jpg") / "a/2.tga")
     with pytest.raises(ValueError, match=r"cannot be decoded here: 'a/2\.tga'"):
-        list_folder(tmp_path)
+        open_source(tmp_path)
 
 
 def test_a_hidden_image_is_no_row(tmp_path):
     make(tmp_path, "a/1.jpg", "a/.2.jpg", "a/._1.jpg")
     with pytest.warns(UserWarning, match=r"are hidden.*: 'a/\.2\.jpg'\.$"):
-        assert list_folder(tmp_path).relative_paths() == ["a/1.jpg"]
+        assert open_source(tmp_path).relative_paths() == ["a/1.jpg"]
 
 
 def test_what_the_first_release_numbered_is_never_just_left_out(tmp_path):
     make(tmp_path, "a.dat", data=b"BM" + bytes(20))
-    assert list_folder(tmp_path).relative_paths() == ["a.dat"]
+    assert open_source(tmp_path).relative_paths() == ["a.dat"]
     with pytest.raises(ValueError, match=r"cannot be decoded here: 'b\.tga'"):
-        list_folder(make(tmp_path, "b.png", "b.tga"))
+        open_source(make(tmp_path, "b.png", "b.tga"))
 
 
 @pytest.mark.parametrize(
@@ -128,9 +128,9 @@ def test_what_the_first_release_numbered_is_never_just_left_out(tmp_path):
 )
 def test_folders_that_may_be_no_classes_need_confirming(tmp_path, names, cause):
     with pytest.raises(ValueError, match=f"{cause}.*classes="):
-        list_folder(make(tmp_path, *names.split()))
+        open_source(make(tmp_path, *names.split()))
     classes = sorted({name.partition("/")[0] for name in names.split()})
-    assert list_folder(tmp_path, classes).classes == classes
+    assert open_source(tmp_path, classes=classes).classes == classes
 
 
 @pytest.mark.parametrize(
@@ -143,45 +143,45 @@ def test_folders_that_may_be_no_classes_need_confirming(tmp_path, names, cause):
     ],
 )
 def test_usual_class_folders_need_none(tmp_path, names):
-    assert list_folder(make(tmp_path, *names.split())).classes == ImageFolder(str(tmp_path)).classes
+    assert open_source(make(tmp_path, *names.split())).classes == ImageFolder(str(tmp_path)).classes
 
 
 def test_images_beside_class_folders_are_left_out_only_on_request(tmp_path):
     with pytest.raises(ValueError, match=r"'thumbs'.* beside them \('1\.jpg'\).*classes="):
-        list_folder(make(tmp_path, "1.jpg", "thumbs/1.jpg"))
+        open_source(make(tmp_path, "1.jpg", "thumbs/1.jpg"))
     with pytest.warns(UserWarning, match="no class"):
-        assert list_folder(tmp_path, ["thumbs"]).relative_paths() == ["thumbs/1.jpg"]
+        assert open_source(tmp_path, classes=["thumbs"]).relative_paths() == ["thumbs/1.jpg"]
 
 
 def test_an_empty_class_keeps_its_number(tmp_path):
     (make(tmp_path, "a/1.jpg", "c/1.jpg") / "b").mkdir()
     with pytest.warns(UserWarning, match="hold no images.*'b'"):
-        assert list_folder(tmp_path).labels.tolist() == [0, 2]
+        assert open_source(tmp_path).labels.tolist() == [0, 2]
 
 
 def test_classes_fix_the_numbers(tmp_path):
     make(tmp_path, unicodedata.normalize("NFD", "café/1.jpg"), "ant/1.jpg")
-    listing = list_folder(tmp_path, ["café", "bee", "ant"])
+    listing = open_source(tmp_path, classes=["café", "bee", "ant"])
     assert (listing.labels.tolist(), listing.classes) == ([2, 0], ["café", "bee", "ant"])
     with pytest.raises(ValueError, match="not in classes=: 'ant'"):
-        list_folder(tmp_path, ["café"])
+        open_source(tmp_path, classes=["café"])
     with pytest.raises(ValueError, match="twice"):
-        list_folder(tmp_path, ["café", "ant", "ant"])
+        open_source(tmp_path, classes=["café", "ant", "ant"])
 
 
 def test_names_that_are_not_utf8_can_be_read(tmp_path):
-    listing = list_folder(make(tmp_path, os.fsdecode(b"caf\xe9/50% #1?.jpg"), data=b"bytes"))
+    listing = open_source(make(tmp_path, os.fsdecode(b"caf\xe9/50% #1?.jpg"), data=b"bytes"))
     assert read_file(listing.paths[0].as_py()) == b"bytes"
     assert listing.relative_paths() == ["caf\\xe9/50% #1?.jpg"]
 
 
 def test_missing_and_empty_folders(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
-        list_folder(tmp_path / "missing")
+        open_source(tmp_path / "missing")
     with pytest.raises(FileNotFoundError, match="holds no images"):
-        list_folder(make(tmp_path, "a/notes.txt"))
+        open_source(make(tmp_path, "a/notes.md"))
     with pytest.raises(NotADirectoryError, match="is a file"):
-        list_folder(tmp_path / "a/notes.txt")
+        open_source(tmp_path / "a/notes.md")
 
 
 def test_read_file(tmp_path):

@@ -12,19 +12,19 @@ import xxhash
 from preprocessors import Boxes, codecs, storage
 from preprocessors.storage import DatasetError
 from preprocessors.storage.format import native, shards
-from preprocessors.storage.format.columns import IMAGE, Column, Kind
+from preprocessors.storage.format.columns import IMAGE, CellType, Column
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import Manifest
 from tests.storage import drawn
 from tests.storage.annotated import TARGETS, assert_target_rows
-from tests.storage.drawn import assert_mixed, decoded, mixed_rows, pack, raw_images, read_all
+from tests.storage.drawn import assert_mixed, decoded, mixed_rows, open_source, pack, raw_images, read_all
 
 # Each was written by the first release that could. Never regenerate these: every later release must read them.
 VERSION_1 = Path(__file__).parent / "version_1"
 
 
 def test_version_1_files_and_columns():
-    source = storage.open_source(VERSION_1 / "files")
+    source = open_source(VERSION_1 / "files")
     rows = source.read(np.arange(7))
     assert (source.fingerprint, source.classes) == ("d33c606c22a3f2d1", ["ant", "bee", "café"])
     assert_mixed(rows.columns, mixed_rows())
@@ -47,7 +47,7 @@ def test_version_1_raw():
 
 
 def test_version_1_targets():
-    assert storage.open_source(VERSION_1 / "targets").targets == TARGETS
+    assert open_source(VERSION_1 / "targets").targets == TARGETS
     assert_target_rows(VERSION_1 / "targets")
 
 
@@ -122,7 +122,7 @@ def test_a_manifest_is_not_trusted(tmp_path, edit, message):
     edit(manifest)
     path.write_text(json.dumps(manifest))
     with pytest.raises(DatasetError, match=message):
-        storage.open_source(path.parent)
+        open_source(path.parent)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_manifest_that_was_changed_is_noticed(tmp_path, edit):
     path.write_text(json.dumps(manifest))
     assert "checksum is wrong" in storage.verify(tmp_path, progress=False)[0]
     with pytest.raises(DatasetError, match="checksum is wrong"):
-        storage.open_source(tmp_path)
+        open_source(tmp_path)
 
 
 def test_a_shard_in_the_place_of_another_is_refused(tmp_path):
@@ -156,7 +156,7 @@ def test_a_shard_in_the_place_of_another_is_refused(tmp_path):
 
 @pytest.mark.parametrize("shape", [(100, 100, 3), (-2, -2, 3), (2, 6, 1), (1 << 62, 4, 3)])
 def test_a_false_size_with_a_true_checksum_is_a_bad_row(tmp_path, shape):
-    columns = [Column("image", IMAGE, Kind("array", pa.uint8(), (None, None, 3)))]
+    columns = [Column("image", IMAGE, CellType("array", pa.uint8(), (None, None, 3)))]
     array = pa.array([{"data": [0] * 12, "shape": s} for s in (shape, (2, 2, 3))], columns[0].kind.stored_type)
     shard = shards.write_shard(Directory(tmp_path), "0", columns, [array])
     (tmp_path / "tvprep.json").write_bytes(Manifest(columns, [shard], None, {}).to_json())

@@ -10,9 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from preprocessors import BadRowError, storage
+from preprocessors import BadRowError
 from preprocessors.storage import DatasetError
-from tests.storage.drawn import encoded, pack, picture, read_all
+from tests.storage.drawn import encoded, open_source, pack, picture, read_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 IMAGE = encoded(picture(0))
@@ -47,7 +47,7 @@ def manifest(tmp_path):
 
 def test_a_huge_manifest(manifest):
     os.truncate(manifest, 1 << 33)
-    assert refused_within_caps(lambda: storage.open_source(manifest.parent), OSError, "limit for a manifest")
+    assert refused_within_caps(lambda: open_source(manifest.parent), OSError, "limit for a manifest")
 
 
 def test_no_dataset_is_written_that_is_past_that_limit(tmp_path, monkeypatch):
@@ -59,7 +59,7 @@ def test_no_dataset_is_written_that_is_past_that_limit(tmp_path, monkeypatch):
 
 def test_a_manifest_of_deeply_nested_json(manifest):
     manifest.write_text("[" * 1_000_000)
-    assert refused_within_caps(lambda: storage.open_source(manifest.parent), DatasetError, "is damaged")
+    assert refused_within_caps(lambda: open_source(manifest.parent), DatasetError, "is damaged")
 
 
 def test_a_manifest_with_a_deeply_nested_column(manifest):
@@ -67,14 +67,14 @@ def test_a_manifest_with_a_deeply_nested_column(manifest):
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(fields["schema"])))
     schema = schema.set(1, pa.field("x", nested(500, pa.list_, pa.int64())))
     manifest.write_text(json.dumps(fields | {"schema": base64.b64encode(schema.serialize()).decode()}))
-    assert refused_within_caps(lambda: storage.open_source(manifest.parent), DatasetError, "is damaged")
+    assert refused_within_caps(lambda: open_source(manifest.parent), DatasetError, "is damaged")
 
 
 def test_a_manifest_that_claims_rows_it_has_not(manifest):
     fields = json.loads(manifest.read_text())
     fields["shards"][0] |= {"rows": 1 << 40, "bytes": 1 << 44}
     manifest.write_text(json.dumps(fields | {"rows": 1 << 40}))
-    assert refused_within_caps(lambda: storage.open_source(manifest.parent), DatasetError, "cut off")
+    assert refused_within_caps(lambda: open_source(manifest.parent), DatasetError, "cut off")
 
 
 @pytest.mark.parametrize("wrap", [lambda value: [value], lambda value: {"a": value}])
@@ -92,4 +92,4 @@ def test_links_that_double_at_every_level(tmp_path):
         (tmp_path / str(level)).mkdir()
         for name in "ab":
             (tmp_path / str(level) / name).symlink_to(tmp_path / str(level + 1))
-    assert refused_within_caps(lambda: storage.list_folder(tmp_path / "0"), ValueError, "more than 1,000 ways")
+    assert refused_within_caps(lambda: open_source(tmp_path / "0"), ValueError, "more than 1,000 ways")

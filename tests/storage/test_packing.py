@@ -6,8 +6,9 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors import codecs, storage
+from preprocessors import codecs, packing, storage
 from preprocessors.errors import BadRowError
+from preprocessors.sources.folder.source import list_images
 from tests.storage.drawn import (
     assert_mixed,
     class_folder,
@@ -15,6 +16,7 @@ from tests.storage.drawn import (
     decoded,
     encoded,
     mixed_rows,
+    open_source,
     pack,
     picture,
     raw_images,
@@ -30,7 +32,7 @@ def files_of(path, column="image"):
 def test_a_folder_keeps_its_bytes_and_gains_an_index(tmp_path):
     paths = class_folder(tmp_path / "in", 8, 300, 400)
     originals = [path.read_bytes() for path in paths]
-    facts = storage.pack(tmp_path / "in", tmp_path / "out")
+    facts = packing.pack(tmp_path / "in", tmp_path / "out")
     rows = read_all(tmp_path / "out")
     assert files_of(tmp_path / "out") == originals
     assert [bytes(index) for index in rows.images["image"].indexes] == [codecs.build_index(f) for f in originals]
@@ -53,7 +55,7 @@ def test_the_same_data_gives_the_same_bytes(tmp_path, options):
 @pytest.mark.parametrize("shard_bytes", [1, 1500, 1 << 20])
 def test_other_columns_come_along(tmp_path, shard_bytes):
     rows, order = mixed_rows(), [6, 0, 3, 3, 5, 1]
-    source = storage.open_source(pack(rows, tmp_path, shard_bytes=shard_bytes))
+    source = open_source(pack(rows, tmp_path, shard_bytes=shard_bytes))
     assert_mixed(source.read(np.array(order)).columns, [rows[i] for i in order])
     assert storage.verify(tmp_path, progress=False) == []
 
@@ -180,7 +182,7 @@ def test_shapes_can_be_declared(tmp_path):
     [
         ([], {"raw": True, "quality": 90}, "only one"),
         ([], {"quality": 0.9}, "whole number from 1 to 100"),
-        (iter([]), {}, "__len__"),
+        ({}, {}, "__len__"),
         ([{"img": b""}], {}, r"no field 'image'; it has \['img'\]"),
         ([(b"", 1, 2)], {}, "return a dict"),
         ([np.zeros((5, 5, 3), "f4")], {}, "must be uint8"),
@@ -250,17 +252,17 @@ def test_with_max_side_small_and_large_files_ignore_exif_alike(tmp_path):
 def test_a_dataset_inside_its_source_is_no_class(tmp_path):
     class_folder(tmp_path)
     inside = pack(tmp_path, tmp_path / "all")
-    assert storage.open_source(tmp_path).classes == ["ant", "bee"]
+    assert open_source(tmp_path).classes == ["ant", "bee"]
     with pytest.raises(FileNotFoundError, match=r"is a packed dataset.*read_packed"):
-        pack(inside, tmp_path / "again")
+        list_images(inside)
     (inside / "tvprep.json").unlink()  # as after a kill
-    assert storage.open_source(pack(tmp_path, inside)).classes == ["ant", "bee"]
+    assert open_source(pack(tmp_path, inside)).classes == ["ant", "bee"]
 
 
 def test_text_labels_are_not_left_unnumbered_in_silence(tmp_path):
     pack([(picture(0), "bee"), (picture(1), "ant")], tmp_path)
     with pytest.raises(ValueError, match="pass classes= to pack"):
-        storage.open_source(tmp_path, classes=["ant", "bee"])
+        open_source(tmp_path, classes=["ant", "bee"])
 
 
 def test_a_misspelt_option_is_shown_the_real_ones(tmp_path):

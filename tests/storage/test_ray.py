@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import ray.data
+import torch
 from torchvision.transforms import v2
 
-from preprocessors import Mask, TorchVisionPreprocessor, read_image_folder, storage
+from preprocessors import Loader, Mask, TorchVisionPreprocessor, packing, read_image_folder, storage
 from preprocessors.codecs.masks import decode_mask
-from preprocessors.ray_data.packed import pack_dataset, read_packed
+from preprocessors.ray_data.packed import read_packed
 from tensor_extension import is_ragged_type, to_arrow, to_numpy
 from tests.storage.drawn import (
     assert_mixed,
@@ -43,7 +44,7 @@ def test_every_column_goes_through_ray_and_back(tmp_path):
     assert json.loads(table.schema.metadata[b"tvprep.classes"]) == ["a", "b", "c"]
     assert to_numpy(table["vector"]).shape == (7, 2, 3) and is_ragged_type(table["boxes"].type)
     for name in ("second", "third"):
-        assert pack_dataset(dataset, tmp_path / name)["classes"] == ["a", "b", "c"]
+        assert packing.pack(dataset, tmp_path / name)["classes"] == ["a", "b", "c"]
     assert_mixed(read_all(tmp_path / "second").columns, rows)
     assert contents(tmp_path / "second") == contents(tmp_path / "third")
     assert not dataset.context.execution_options.preserve_order
@@ -61,7 +62,7 @@ def test_arrow_types_and_nulls_stay_intact(tmp_path):
         "boxes": to_arrow(np.zeros((2, 0, 4), np.float32), ragged=True),
     }
     source = pa.table({"image": [encoded(picture(0))] * 2, "kind": pa.array(["x", "x"]).dictionary_encode(), **columns})
-    pack_dataset(ray.data.from_arrow(source), tmp_path)
+    packing.pack(ray.data.from_arrow(source), tmp_path)
     table = table_of(read_packed(tmp_path))
     assert table.select(list(columns)).equals(pa.table(columns))
     assert table["kind"].to_pylist() == ["x", "x"]
@@ -79,7 +80,7 @@ def test_image_cells_of_every_kind(tmp_path):
         [{"bytes": png, "path": "x"}],
     ]
     blocks = [pa.table({"image": cell, "label": [i]}) for i, cell in enumerate(cells)]
-    pack_dataset(ray.data.from_arrow(blocks), tmp_path / "out", raw=True)
+    packing.pack(ray.data.from_arrow(blocks), tmp_path / "out", raw=True)
     rows = read_all(tmp_path / "out")
     assert rows.columns["label"].tolist() == list(range(5))
     np.testing.assert_array_equal(raw_images(rows.images["image"]), [pixels] * 5)
@@ -89,10 +90,10 @@ def test_image_cells_of_every_kind(tmp_path):
 def test_failures_leave_no_dataset(tmp_path):
     good = encoded(picture(0))
     with pytest.raises(Exception, match=r"Row 1 of block 0.*empty"):
-        pack_dataset(ray.data.from_arrow(pa.table({"image": [good, b""]})), tmp_path / "out")
+        packing.pack(ray.data.from_arrow(pa.table({"image": [good, b""]})), tmp_path / "out")
     blocks = [pa.table({"image": [good], "x": [value]}) for value in (1, "a")]
     with pytest.raises(TypeError, match=r"row 1.*'x' is string.*int64"):
-        pack_dataset(ray.data.from_arrow(blocks), tmp_path / "out")
+        packing.pack(ray.data.from_arrow(blocks), tmp_path / "out")
     with pytest.raises(storage.DatasetError, match="did not finish"):
         read_packed(tmp_path / "out")
 
@@ -113,7 +114,7 @@ def test_a_grey_pack_stays_grey_on_ray(tmp_path):
         return {len(row["image"]) for row in rows}
 
     grey = read_packed(pack([picture(i)[..., 0] for i in range(2)], tmp_path / "grey"))
-    pack_dataset(grey, tmp_path / "again")
+    packing.pack(grey, tmp_path / "again")
     assert (
         channels(grey.map(lambda row: row))
         == channels(grey.materialize())
@@ -129,14 +130,29 @@ def test_a_mask_is_not_left_behind_by_max_side(tmp_path):
     for i, column in enumerate([to_arrow([mask]), [mask.tolist()], [encoded(mask, "PNG")]]):
         dataset = ray.data.from_arrow(pa.table({"image": [encoded(picture(0))], "mask": column}))
         with pytest.raises(Exception, match=r"'mask' has the size of the image.* targets="):
-            pack_dataset(dataset, tmp_path / str(i), max_side=16)
-        pack_dataset(dataset, tmp_path / str(i), max_side=16, targets={"mask": Mask()})
+            packing.pack(dataset, tmp_path / str(i), max_side=16)
+        packing.pack(dataset, tmp_path / str(i), max_side=16, targets={"mask": Mask()})
         np.testing.assert_array_equal(decode_mask(read_all(tmp_path / str(i)).columns["mask"][0]), mask[1::2, 1::2])
 
 
 def test_a_row_id_is_kept_unless_a_reader_only_counted_it(tmp_path):
     class_folder(tmp_path / "in", 2)
     folder = read_image_folder(tmp_path / "in")
-    assert "source_row_id" not in pack_dataset(folder, tmp_path / "counted")["columns"]
-    pack_dataset(folder.map(lambda row: row | {"row_id": 70 + row["label"]}), tmp_path / "own")
+    assert "source_row_id" not in packing.pack(folder, tmp_path / "counted")["columns"]
+    packing.pack(folder.map(lambda row: row | {"row_id": 70 + row["label"]}), tmp_path / "own")
     assert read_all(tmp_path / "own").columns["source_row_id"].tolist() == [70, 71]
+
+
+@pytest.mark.parametrize("options", [{}, {"raw": True}])
+def test_grey_arrays_keep_one_channel_as_those_of_a_torch_dataset_do(tmp_path, options):
+    def images(source, name):
+        packing.pack(source, tmp_path / name, progress=False, **options)
+        return next(iter(Loader(tmp_path / name, batch_size=4)))["image"]
+
+    def in_blocks(arrays):
+        return ray.data.from_arrow([pa.table({"image": to_arrow(arrays[i : i + 2])}) for i in (0, 2)])
+
+    grey = [picture(i)[..., 0] for i in range(4)]
+    for name, arrays, channels in [("grey", grey, 1), ("mixed", [*grey[:2], picture(0), picture(1)], 3)]:
+        ours = images(in_blocks(arrays), f"{name} on ray")
+        assert ours.shape[1] == channels and torch.equal(ours, images(arrays, name))

@@ -11,10 +11,10 @@ import pytest
 import ray.data
 from torchvision.transforms import v2
 
-from preprocessors import TorchVisionPreprocessor, pack, read_packed, storage
+from preprocessors import TorchVisionPreprocessor, pack, read_packed
 from tensor_extension import to_arrow
 from tests.storage.annotated import TARGETS, assert_target_rows, target_rows
-from tests.storage.drawn import decoded, encoded, picture, read_all
+from tests.storage.drawn import decoded, encoded, open_source, picture, read_all
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -84,7 +84,7 @@ def test_targets_in_blocks_with_and_without_instances(tmp_path):
     assert [rows[0][name].shape for name in ("boxes", "labels", "joints")] == [(0, 4), (0,), (0, 2, 3)]
     assert rows[0]["names"] == [] and rows[0]["labels"].dtype == np.int64
     pack(dataset, tmp_path / "again")
-    assert storage.open_source(tmp_path / "again").targets == TARGETS
+    assert open_source(tmp_path / "again").targets == TARGETS
     assert_target_rows(tmp_path / "again")
 
 

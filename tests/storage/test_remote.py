@@ -10,7 +10,7 @@ from preprocessors.errors import BadImage
 from preprocessors.files import join_uri, locate, read_file
 from preprocessors.storage import DatasetError
 from preprocessors.storage.reading.cache import ShardCache
-from tests.storage.drawn import contents, encoded, pack, picture, shards
+from tests.storage.drawn import contents, encoded, open_source, pack, picture, shards
 
 ROWS = [(encoded(picture(i)), i) for i in range(24)]
 
@@ -50,11 +50,11 @@ def test_a_remote_dataset_has_the_same_files_as_a_local_one(remote, tmp_path):
     assert "secret" not in storage.describe(remote)["path"]
     with pytest.raises(FileExistsError):
         pack(ROWS, remote)
-    assert len(storage.open_source(pack(ROWS[:2], remote, overwrite=True))) == 2
+    assert len(open_source(pack(ROWS[:2], remote, overwrite=True))) == 2
 
 
 def test_readers_share_each_download(remote, tmp_path, downloads):
-    source = storage.open_source(remote, cache_dir=tmp_path)
+    source = open_source(remote, cache_dir=tmp_path)
     assert source.remote and source.column("label").tolist() == list(range(24)) and not downloads
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: check(pickle.loads(pickle.dumps(source)), range(24)), range(4)))
@@ -62,7 +62,7 @@ def test_readers_share_each_download(remote, tmp_path, downloads):
 
 
 def test_the_cache_stays_within_its_bound(remote, tmp_path):
-    source = storage.open_source(remote, cache_dir=tmp_path, cache_bytes=12_000)
+    source = open_source(remote, cache_dir=tmp_path, cache_bytes=12_000)
     (tmp_path / "ab.download").write_bytes(bytes(10_000))  # as a killed process leaves it
     for row in [*range(24), 0]:
         check(source, [row])
@@ -74,7 +74,7 @@ def test_the_cache_stays_within_its_bound(remote, tmp_path):
 
 
 def test_will_need_fetches_ahead(remote, tmp_path, downloads):
-    source = storage.open_source(remote, cache_dir=tmp_path)
+    source = open_source(remote, cache_dir=tmp_path)
     source.will_need(np.array([23, 0]))
     for thread in threading.enumerate():
         if thread.name == "tvprep-fetch":
@@ -85,28 +85,28 @@ def test_will_need_fetches_ahead(remote, tmp_path, downloads):
 
 
 def test_a_damaged_copy_is_fetched_again(remote, tmp_path):
-    check(storage.open_source(remote, cache_dir=tmp_path), [0])
+    check(open_source(remote, cache_dir=tmp_path), [0])
     (copy,) = tmp_path.glob("*.shard")
     copy.write_bytes(copy.read_bytes().replace(ROWS[0][0], bytes(len(ROWS[0][0]))))
-    assert "damaged" in storage.open_source(remote, cache_dir=tmp_path).read(np.array([0])).bad[0].cause
-    check(storage.open_source(remote, cache_dir=tmp_path), [0])
+    assert "damaged" in open_source(remote, cache_dir=tmp_path).read(np.array([0])).bad[0].cause
+    check(open_source(remote, cache_dir=tmp_path), [0])
 
 
 @pytest.mark.parametrize("size", [0, 100, None])
 def test_a_copy_that_changes_in_the_cache_is_fetched_again(remote, tmp_path, size):
-    source = storage.open_source(remote, cache_dir=tmp_path)
+    source = open_source(remote, cache_dir=tmp_path)
     check(source, [0])
     (copy,) = tmp_path.glob("*.shard")
-    for reader in (source, storage.open_source(remote, cache_dir=tmp_path)):
+    for reader in (source, open_source(remote, cache_dir=tmp_path)):
         copy.write_bytes(bytes(copy.stat().st_size if size is None else size))
         check(reader, [0])
 
 
 def test_a_cut_remote_shard_is_refused_by_name(remote, tmp_path):
-    source = storage.open_source(remote, cache_dir=tmp_path / "cache")
+    source = open_source(remote, cache_dir=tmp_path / "cache")
     shard = shards(pack(ROWS, tmp_path / "local", shard_bytes=2500))[0]
     put(join_uri(remote, shard.name), shard.read_bytes()[:-8])
-    for attempt in (lambda: storage.open_source(remote), lambda: source.read(np.array([0]))):
+    for attempt in (lambda: open_source(remote), lambda: source.read(np.array([0]))):
         with pytest.raises(DatasetError, match=f"{shard.name} is cut off"):
             attempt()
 
@@ -115,13 +115,13 @@ def test_a_remote_folder(s3, tmp_path):
     names = ["ant/50% #1?.jpg", "ant/deep/no-extension", "bée/1.jpg"]
     for name, (data, _) in zip([*names, ".hidden/1.jpg"], ROWS, strict=False):
         put(join_uri(s3("images"), name), data)
-    assert storage.list_folder(s3("images")).relative_paths() == names
+    assert open_source(s3("images")).relative_paths() == names
     for path in (s3("images"), pack(s3("images"), tmp_path)):
-        source = storage.open_source(path)
+        source = open_source(path)
         rows = source.read(np.arange(3))
         assert [bytes(file) for file in rows.images["image"].files] == [data for data, _ in ROWS[:3]]
         assert (source.classes, rows.columns["label"].tolist()) == (["ant", "bée"], [0, 0, 1])
     with pytest.raises(BadImage, match=r"gone\.jpg does not exist"):
         read_file(s3("gone.jpg"))
     with pytest.raises(FileNotFoundError, match="does not exist"):
-        storage.open_source(s3("gone"))
+        open_source(s3("gone"))

@@ -11,7 +11,7 @@ from pyarrow import fs
 from preprocessors import Loader, files, storage
 from preprocessors.storage.format.directory import Directory
 from tests.loader.support import ids
-from tests.storage.drawn import contents, encoded, pack, picture
+from tests.storage.drawn import contents, encoded, open_source, pack, picture
 from tests.storage.kills import what_opens
 from tests.storage.stores import busy, denied
 
@@ -46,7 +46,7 @@ def test_passing_failures_are_retried(store, uri, tmp_path):
 def test_a_failed_download_is_an_error_and_no_skipped_row(store, uri, tmp_path, methods):
     loader = Loader(pack(ROWS, uri, **SMALL), batch_size=2, cache_dir=tmp_path, on_error="skip")
     store.spoil(methods, "/000001-", denied)
-    for attempt in (lambda: list(loader), lambda: storage.open_source(uri).column("label")):
+    for attempt in (lambda: list(loader), lambda: open_source(uri).column("label")):
         with pytest.raises(OSError, match=r"Cannot fetch the shard .*000001-.*Restore access"):
             attempt()
     store.mend()
@@ -68,14 +68,14 @@ def test_an_outage_skips_no_loose_file(store, uri):
 
 
 def test_a_stalled_download_is_given_up_and_tried_again(store, uri, tmp_path):
-    source = storage.open_source(pack(ROWS, uri, **SMALL), cache_dir=tmp_path)
+    source = open_source(pack(ROWS, uri, **SMALL), cache_dir=tmp_path)
     store.spoil(("GET",), ".arrow", lambda respond: stalls.append(1) or store.stall(respond), times=1)
     stalls = []
     assert bytes(source.read(np.array([0])).images["image"].files[0]) == ROWS[0][0] and stalls
 
 
 def test_a_full_cache_disk_says_so(s3, tmp_path):
-    source = storage.open_source(pack([{"image": ROWS[0][0], "blob": bytes(1 << 22)}], s3("x")), cache_dir=tmp_path)
+    source = open_source(pack([{"image": ROWS[0][0], "blob": bytes(1 << 22)}], s3("x")), cache_dir=tmp_path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 22, limits[1]))
     try:

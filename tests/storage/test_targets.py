@@ -12,14 +12,14 @@ from preprocessors import Boxes, ExtraImage, KeyPoints, Loader, Mask, codecs, st
 from preprocessors.codecs.masks import decode_mask
 from preprocessors.errors import BadRowError
 from tests.storage.annotated import TARGETS, assert_target_rows, tagged, target_rows
-from tests.storage.drawn import contents, encoded, pack, picture, read_all
+from tests.storage.drawn import contents, encoded, open_source, pack, picture, read_all
 
 
 @pytest.mark.parametrize("shard_bytes", [1, 1 << 20])
 def test_targets_keep_their_declarations_types_and_shapes(tmp_path, shard_bytes):
     path = pack(target_rows(), tmp_path / "out", targets=TARGETS, shard_bytes=shard_bytes)
     assert_target_rows(path)
-    source = pickle.loads(pickle.dumps(storage.open_source(path)))
+    source = pickle.loads(pickle.dumps(open_source(path)))
     assert source.targets == TARGETS and source.targets_upright
     roles = [column["role"] for column in storage.describe(path)["columns"].values()]
     assert roles == ["image", "boxes", "linked", "linked", "mask", "keypoints", "extra_image"]
@@ -71,7 +71,7 @@ def test_targets_in_the_stored_frame_stay_on_their_object(tmp_path, orientation,
     rows, size = [{"image": tagged(image, orientation), **targets}], (10, 15) if max_side else (40, 60)
     options = {"targets": SCENE, "max_side": max_side}
     assert_on_the_patch(pack(rows, tmp_path / "as stored", exif=False, **options), size)
-    assert not storage.open_source(tmp_path / "as stored").targets_upright
+    assert not open_source(tmp_path / "as stored").targets_upright
     if orientation in (2, 3, 4):
         with pytest.raises(BadRowError, match=r"Row 0: Its EXIF tag turns .* exif=True"):
             pack(rows, tmp_path / "out", **options)
@@ -120,9 +120,9 @@ def test_tv_tensors_declare_themselves(tmp_path):
     boxes = tv_tensors.BoundingBoxes([[4, 2, 9, 6]], format="XYWH", canvas_size=(24, 32), clamping_mode=None)
     rows = [(picture(0), {"boxes": boxes, "labels": torch.tensor([3])})]
     path = pack(rows, tmp_path / "out", max_side=16)
-    assert storage.open_source(path).targets == {"boxes": Boxes("XYWH", clamping_mode=None)}
+    assert open_source(path).targets == {"boxes": Boxes("XYWH", clamping_mode=None)}
     assert read_all(path).columns["boxes"][0].tolist() == [[2, 1, 4.5, 3]]
-    plain = storage.open_source(pack(rows, tmp_path / "plain", targets={}))
+    plain = open_source(pack(rows, tmp_path / "plain", targets={}))
     assert not plain.targets and not plain.targets_upright
     with pytest.raises(BadRowError, match="declared as XYXY and says that it is XYWH"):
         pack(rows, tmp_path / "wrong", targets={"boxes": Boxes("XYXY")})
@@ -186,4 +186,4 @@ def test_a_damaged_declaration_is_refused(tmp_path, declaration):
     manifest["columns"][1]["declaration"] = declaration
     path.write_text(json.dumps(manifest))
     with pytest.raises(storage.DatasetError, match="damaged"):
-        storage.open_source(path.parent)
+        open_source(path.parent)

@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
 
-from preprocessors.storage.format.columns import ARRAY, ENCODED, NULL, PLAIN, Kind
+from preprocessors.storage.format.columns import ARRAY, ENCODED, NULL, PLAIN, CellType
 from preprocessors.storage.format.layout import is_storable
 
 
 class Cell(NamedTuple):
-    kind: Kind
+    kind: CellType
     value: Any  # for an image file: its bytes, its index and its header
     nbytes: int
 
 
 EMPTY = Cell(NULL, None, 8)
-_NUMBERS = {bool: Kind(PLAIN, pa.bool_()), int: Kind(PLAIN, pa.int64()), float: Kind(PLAIN, pa.float64())}
-_TEXT, _BYTES = Kind(PLAIN, pa.large_string()), Kind(PLAIN, pa.large_binary())
+_NUMBERS = {bool: CellType(PLAIN, pa.bool_()), int: CellType(PLAIN, pa.int64()), float: CellType(PLAIN, pa.float64())}
+_TEXT, _BYTES = CellType(PLAIN, pa.large_string()), CellType(PLAIN, pa.large_binary())
 
 
 def to_cell(value: Any) -> Cell:
@@ -37,21 +38,23 @@ def to_cell(value: Any) -> Cell:
     if isinstance(value, bytes | bytearray | memoryview):
         return Cell(_BYTES, bytes(value), 8 + len(value))
     if isinstance(value, Image.Image):
-        raise TypeError("it is a PIL image, but the field is not in columns=")
+        raise TypeError("it is a PIL image, and in neither columns= nor targets=")
+    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        raise TypeError("Arrow cannot hold bfloat16; convert it to float32")
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = value.astype(value.dtype.newbyteorder("="), copy=False)
-        return Cell(Kind(ARRAY, pa.from_numpy_dtype(value.dtype), value.shape), value, 8 + value.nbytes)
+        return Cell(CellType(ARRAY, pa.from_numpy_dtype(value.dtype), value.shape), value, 8 + value.nbytes)
     if not isinstance(value, pa.Scalar):
         value = pa.scalar(value.tolist() if isinstance(value, np.ndarray) else value)
     if not is_storable(value.type):
         raise TypeError(f"the format has no type {value.type}")
     if not value.is_valid:
-        return Cell(Kind(PLAIN, value.type), None, 8)
+        return Cell(CellType(PLAIN, value.type), None, 8)
     nbytes = 8 if pa.types.is_primitive(value.type) else pa.repeat(value, 1).nbytes
-    return Cell(Kind(PLAIN, value.type), value, nbytes)
+    return Cell(CellType(PLAIN, value.type), value, nbytes)
 
 
-def to_array(kind: Kind, values: Sequence[Any]) -> pa.Array:
+def to_array(kind: CellType, values: Sequence[Any]) -> pa.Array:
     """One column of a shard, from the values of its cells."""
     if kind.encoding == PLAIN and pa.types.is_nested(kind.type):
         # A value from before the column's type was wholly known, such as an empty list, has another type.

@@ -14,6 +14,7 @@ PLAIN, ARRAY, ENCODED = ENCODINGS = "plain", "array", "encoded"
 VALUE, IMAGE, LINKED = "value", "image", "linked"
 BOXES, MASK, KEYPOINTS, EXTRA_IMAGE = "boxes", "mask", "keypoints", "extra_image"
 DECLARATIONS: dict[str, type] = {BOXES: Boxes, MASK: Mask, KEYPOINTS: KeyPoints, EXTRA_IMAGE: ExtraImage}
+ROLE_OF = {kind: role for role, kind in DECLARATIONS.items()}
 ROLES = VALUE, IMAGE, LINKED, *DECLARATIONS
 
 LABEL = "label"  # the column that class names refer to
@@ -23,7 +24,7 @@ _ENCODED_TYPE = pa.struct(
 )
 
 
-class Kind(NamedTuple):
+class CellType(NamedTuple):
     """The type of one value, or of all values in a column."""
 
     encoding: str
@@ -54,7 +55,7 @@ class Kind(NamedTuple):
     def dtype(self) -> np.dtype:
         return np.dtype(self.type.to_pandas_dtype())
 
-    def merge(self, other: "Kind") -> "Kind | None":
+    def merge(self, other: "CellType") -> "CellType | None":
         """The kind that covers both, if there is one."""
         if NULL in (self, other):
             return other if self == NULL else self
@@ -62,18 +63,18 @@ class Kind(NamedTuple):
         if merged is None or self.encoding != other.encoding or len(self.shape) != len(other.shape):
             return None
         shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape, strict=True))
-        return Kind(self.encoding, merged, shape)
+        return CellType(self.encoding, merged, shape)
 
 
-NULL = Kind(PLAIN, pa.null())
-IMAGE_FILE = Kind(ENCODED, _ENCODED_TYPE)
+NULL = CellType(PLAIN, pa.null())
+IMAGE_FILE = CellType(ENCODED, _ENCODED_TYPE)
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     role: str
-    kind: Kind
+    kind: CellType
     nullable: bool = False  # whether any row is null
     declaration: Any = None  # of a target
 
@@ -88,7 +89,7 @@ class Column:
         kind = self.kind
         return self.has_entries and kind.encoding == ARRAY and all(kind.shape[1:]) and kind.type != pa.bool_()
 
-    def including(self, kind: Kind, where: str, nullable: bool = False) -> "Column":
+    def including(self, kind: CellType, where: str, nullable: bool = False) -> "Column":
         """This column with more values in it. `where` names them for the error if they do not fit."""
         merged = self.kind.merge(kind)
         if merged is None:

@@ -22,7 +22,7 @@ class Directory:
         path = files.mount(path, filesystem)
         system, self.inner = files.locate(path)
         self.remote = not isinstance(system, fs.LocalFileSystem)
-        self.path = path if self.remote else self.inner
+        self.path = files.absolute(path)
 
     def __str__(self) -> str:
         return files.shown(self.path)

@@ -20,7 +20,7 @@ class _Buffer(NamedTuple):
     limit: int = 0
 
 
-class Layout:
+class BufferLayout:
     def __init__(self, columns: Sequence[Column]) -> None:
         self.columns = columns
         buffers = list(self._buffers([None] * len(columns)))

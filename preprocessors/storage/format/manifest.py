@@ -21,8 +21,8 @@ from preprocessors.storage.format.columns import (
     IMAGE,
     IMAGE_FILE,
     ROLES,
+    CellType,
     Column,
-    Kind,
 )
 from preprocessors.storage.format.directory import Directory
 from preprocessors.targets import Declaration, Schema
@@ -198,11 +198,11 @@ def _parse_column(entry: dict[str, Any], field: pa.Field, where: str) -> Column:
     _refuse_newer("column encoding", encoding, ENCODINGS, where)
     if encoding == ARRAY:
         _expect(pa.types.is_struct(field.type) and pa.types.is_large_list(field.type["data"].type), field.name)
-        kind = Kind(ARRAY, field.type["data"].type.value_type, tuple(entry["shape"]))
+        kind = CellType(ARRAY, field.type["data"].type.value_type, tuple(entry["shape"]))
         _expect(kind.is_numeric and all(n is None or (type(n) is int and n >= 0) for n in kind.shape), field.name)
         _expect(len(kind.shape) < 64 and math.prod(n or 1 for n in kind.shape) < 1 << 48, field.name)
     else:
-        kind = IMAGE_FILE if encoding == ENCODED else Kind(encoding, field.type)
+        kind = IMAGE_FILE if encoding == ENCODED else CellType(encoding, field.type)
     _expect(entry["name"] == field.name and kind.stored_type == field.type, field.name)
     if role == IMAGE and encoding != ENCODED:
         _expect(kind.type == pa.uint8() and kind.shape[2:] in ((1,), (3,), (4,)), field.name)

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from preprocessors import files
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import ShardInfo
-from preprocessors.storage.format.shards import TRAILER, Shard, changed_while_open, fetching
+from preprocessors.storage.format.shards import TRAILER, ShardReader, changed_while_open, fetching
 
 _PADDING = 64  # the most that Arrow leaves between buffers
 
@@ -25,20 +25,20 @@ class ShardRanges:
     as far as `spare_bytes` goes.
     """
 
-    def __init__(self, directory: Directory, info: ShardInfo, layout: Layout, spare_bytes: int) -> None:
+    def __init__(self, directory: Directory, info: ShardInfo, layout: BufferLayout, spare_bytes: int) -> None:
         self._directory, self._info, self._layout, self._spare_bytes = directory, info, layout, spare_bytes
         self._reader = files.RangeReader(files.join_uri(directory.path, info.file))
         self._description: list[tuple[int, bytes]] = []  # all that pyarrow reads on opening it, by position
         self._buffers: list[tuple[int, bytes]] | None = None
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one held
 
-    def rows(self, start: int, stop: int) -> tuple[Shard, list[int]]:
+    def rows(self, start: int, stop: int) -> tuple[ShardReader, list[int]]:
         """The shard with only these rows in it, and those of them that are damaged."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._buffers is None:
                 self._fetch_small_parts()
         image = self._image(self._description)
-        shard = Shard(pa.py_buffer(image), self._directory, self._info, self._layout)
+        shard = ShardReader(pa.py_buffer(image), self._directory, self._info, self._layout)
         reach = {-1: (start, stop)}  # for each step of offsets, the items that they lead to
         for step, (parent, scale, bits, is_offsets) in enumerate(self._layout.steps.tolist()):
             (begin, end), (first, last) = shard.extents[step], reach.get(parent, (0, 0))
@@ -62,7 +62,7 @@ class ShardRanges:
             at, size = _first_batch(footer)
             description.append((min(at, end), self._fetch(min(at, end), min(at + size, end))))
         image = pa.py_buffer(self._image(description))
-        extents = Shard(image, self._directory, self._info, self._layout, has_bitmaps=False).extents
+        extents = ShardReader(image, self._directory, self._info, self._layout, has_bitmaps=False).extents
         bitmaps = [extents[step] for key, step in self._layout.step.items() if key[-1] == "validity"]
         room, small = self._spare_bytes, []
         for start, stop in sorted(set(extents) - set(bitmaps), key=lambda extent: extent[1] - extent[0]):

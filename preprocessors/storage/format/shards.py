@@ -15,7 +15,7 @@ from preprocessors.errors import Unreachable
 from preprocessors.storage.format import kernels
 from preprocessors.storage.format.columns import ARRAY, Column, covers
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import (
     MANIFEST,
     RESTORE,
@@ -34,7 +34,7 @@ _NOTHING = np.zeros((0, 3), np.int64)
 
 
 def write_shard(directory: Directory, stem: str, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> ShardInfo:
-    checksums = row_checksums(Layout(columns), arrays)
+    checksums = row_checksums(BufferLayout(columns), arrays)
     metadata = {
         _column_key(column): _column_checksum(numbers_in(column, array))
         for column, array in zip(columns, arrays, strict=True)
@@ -48,7 +48,7 @@ def write_shard(directory: Directory, stem: str, columns: Sequence[Column], arra
     return ShardInfo(name, len(checksums), size, digest)
 
 
-def row_checksums(layout: Layout, arrays: Sequence[pa.Array]) -> np.ndarray:
+def row_checksums(layout: BufferLayout, arrays: Sequence[pa.Array]) -> np.ndarray:
     table, count = layout.table(arrays), len(arrays[0])
     return kernels.checksums(layout.steps, np.full(count, table.ctypes.data), np.arange(count), HASH).view(np.uint64)
 
@@ -191,14 +191,14 @@ def _check_null_counts(array: pa.Array) -> None:
         _check_null_counts(array.field(i) if pa.types.is_struct(array.type) else array.values)
 
 
-class Shard:
+class ShardReader:
     """A shard in memory or mapped, ready for the kernels. Its memory goes with the last reference."""
 
     stamp: tuple[int, ...] | None = None  # of the file that is mapped, for whoever mapped it to compare
     _path: str | None = None
 
     def __init__(
-        self, data: pa.Buffer, directory: Directory, info: ShardInfo, layout: Layout, has_bitmaps: bool = True
+        self, data: pa.Buffer, directory: Directory, info: ShardInfo, layout: BufferLayout, has_bitmaps: bool = True
     ) -> None:
         """Without `has_bitmaps`, `data` has none of the buffers yet, and the shard only tells their `extents`."""
         self._data, self._directory, self.info, self._layout = data, directory, info, layout
@@ -218,7 +218,7 @@ class Shard:
         self.memory = {step: whole[starts[step] :] for step in layout.file_steps}
 
     @classmethod
-    def open(cls, directory: Directory, info: ShardInfo, layout: Layout) -> "Shard":
+    def open(cls, directory: Directory, info: ShardInfo, layout: BufferLayout) -> "ShardReader":
         """Map a local shard, or read a remote one into memory."""
         path = None if directory.remote else f"{directory.inner}/{info.file}"
         stamp, file = stamp_of(path) if path else None, open_file(directory, info)

@@ -1,1 +1,1 @@
-"""Rows by number, for a loader."""
+"""Map, cache and check shards."""

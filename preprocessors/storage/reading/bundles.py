@@ -9,13 +9,12 @@ import pyarrow as pa
 import xxhash
 
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import Manifest, ShardInfo
 from preprocessors.storage.format.ranges import ShardRanges
-from preprocessors.storage.format.shards import Shard, row_checksums, write_batch
+from preprocessors.storage.format.shards import ShardReader, row_checksums, write_batch
 from preprocessors.storage.reading.cache import ShardCache
-from preprocessors.storage.reading.mapping import Mapped
-from preprocessors.storage.reading.source import Bundles
+from preprocessors.storage.reading.mapping import MappedShards
 
 _REQUESTS = 32  # at once, for one bundle
 _BUNDLES_AT_ONCE = 4
@@ -25,31 +24,34 @@ _SPARE_SHARE, _MOST_SPARE_BYTES = 0.1, 256 << 20
 
 
 class BundleMapper:
-    """Keeps the latest bundles mapped. A bundle is read in one stretch of one epoch, and never again."""
+    """Keeps the latest bundles mapped. A bundle is read in one stretch of one epoch, and never again.
 
-    def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache) -> None:
+    Each is given as the first and the end row of its runs. `readers` is the number of ranks that share the epoch.
+    """
+
+    def __init__(self, directory: Directory, manifest: Manifest, layout: BufferLayout, cache: ShardCache) -> None:
         self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
         self._starts, self._nbytes, self._fingerprint = manifest.starts, manifest.nbytes, manifest.fingerprint
         self._ranges: dict[int, ShardRanges] = {}
-        self._mapped: dict[ShardInfo, Shard] = {}  # the least recently wanted first
+        self._mapped: dict[ShardInfo, ShardReader] = {}  # the least recently wanted first
         self._most = 0
 
-    def including(self, rows: np.ndarray, bundles: Bundles) -> tuple[np.ndarray, Mapped]:
+    def including(self, rows: np.ndarray, bundles: list[np.ndarray], readers: int) -> tuple[np.ndarray, MappedShards]:
         """The bundles as the shards of a small dataset, and the numbers that `rows` have in that."""
         named = self._named(bundles)
-        shards = [self._open(info, runs, bundles.readers) for info, runs in named.items()]
+        shards = [self._open(info, runs, readers) for info, runs in named.items()]
         runs = np.concatenate(list(named.values()))
         lengths, order = runs[:, 1] - runs[:, 0], np.lexsort(runs.T[::-1])  # Two may share a row that is drawn twice.
         found = order[np.searchsorted(runs[order, 0], rows, "right") - 1]
         if ((rows < runs[found, 0]) | (rows >= runs[found, 1])).any():
             raise IndexError("Some of the rows are in none of the bundles.")
         starts = np.cumsum([0, *(shard.info.rows for shard in shards)])
-        mapped = Mapped(dict(enumerate(shards)), np.array([shard.address for shard in shards]), starts)
+        mapped = MappedShards(dict(enumerate(shards)), np.array([shard.address for shard in shards]), starts)
         return (lengths.cumsum() - lengths - runs[:, 0])[found] + rows, mapped
 
-    def prefetch(self, bundles: Bundles) -> None:
+    def prefetch(self, bundles: list[np.ndarray], readers: int) -> None:
         named = self._named(bundles)
-        self._cache.prefetch(list(named), lambda info: self._open(info, named[info], bundles.readers), _BUNDLES_AT_ONCE)
+        self._cache.prefetch(list(named), lambda info: self._open(info, named[info], readers), _BUNDLES_AT_ONCE)
 
     def ranges(self, number: int, readers: int | None = None) -> ShardRanges:
         """Without `readers`, for a single look that leaves nothing behind."""
@@ -59,10 +61,10 @@ class BundleMapper:
         spare = int(info.bytes * min(_SPARE_SHARE / readers, _MOST_SPARE_BYTES / self._nbytes))
         return self._ranges.setdefault(number, ShardRanges(self._directory, info, self._layout, spare))
 
-    def _named(self, bundles: Bundles) -> dict[ShardInfo, np.ndarray]:
+    def _named(self, bundles: list[np.ndarray]) -> dict[ShardInfo, np.ndarray]:
         """Sizes are estimates."""
         named = {}
-        for runs in bundles.runs:
+        for runs in bundles:
             digest = xxhash.xxh3_128_hexdigest(self._fingerprint.encode() + runs.tobytes())
             rows = int((runs[:, 1] - runs[:, 0]).sum())
             size = rows * self._nbytes // int(self._starts[-1]) + 1
@@ -70,7 +72,7 @@ class BundleMapper:
         self._most = max(self._most, 2 * len(named))
         return named
 
-    def _open(self, info: ShardInfo, runs: np.ndarray, readers: int) -> Shard:
+    def _open(self, info: ShardInfo, runs: np.ndarray, readers: int) -> ShardReader:
         shard = self._mapped.get(info)
         if shard is None or not self._cache.use(shard):
             shard = self._cache.open(info, self._layout, functools.partial(self._write, info, runs, readers))

@@ -14,9 +14,9 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import DatasetError, ShardInfo, check_size
-from preprocessors.storage.format.shards import Shard, fetching, open_file, read_whole
+from preprocessors.storage.format.shards import ShardReader, fetching, open_file, read_whole
 
 _COPY = "[0-9a-f]" * 32 + ".shard"
 _DOWNLOAD = "[0-9a-f]" * 2 + ".download"
@@ -36,7 +36,7 @@ class ShardCache:
         self._source = str(directory)  # without its mount's name, which differs among ranks
         self._coming: set[ShardInfo] = set()
 
-    def open(self, shard: ShardInfo, layout: Layout, write: Write | None = None) -> Shard:
+    def open(self, shard: ShardInfo, layout: BufferLayout, write: Write | None = None) -> ShardReader:
         """The shard, mapped. The map stays valid if the copy is evicted.
 
         `write` makes a shard that the store does not have as one file. Its `bytes` are then an estimate.
@@ -45,7 +45,7 @@ class ShardCache:
             data, stamp = self._map(shard, write)
             try:
                 info = replace(shard, bytes=max(data.size, 8 * shard.rows + 1)) if write else shard
-                opened = Shard(data, self._directory, info, layout)
+                opened = ShardReader(data, self._directory, info, layout)
                 break
             except DatasetError:
                 self.discard(shard)
@@ -54,7 +54,7 @@ class ShardCache:
         opened.stamp = stamp
         return opened
 
-    def use(self, shard: Shard) -> bool:
+    def use(self, shard: ShardReader) -> bool:
         """Mark its copy as just used, and say whether the map can still be trusted. If not, open it again."""
         now = self._touch(shard.info)
         if now and shard.stamp and now[0] == shard.stamp[0] and now != shard.stamp:

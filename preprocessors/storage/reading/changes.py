@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import DatasetError, ShardInfo
-from preprocessors.storage.format.shards import Shard, changed_while_open, stamp_of
+from preprocessors.storage.format.shards import ShardReader, changed_while_open, stamp_of
 
 # A look takes as long as loading a small image, and a batch may have every row in another shard. So reading looks at
 # its shards only while it has looks left.
@@ -15,7 +15,7 @@ _LOOKS_TO_BEGIN = 4  # what it costs to find the shards
 
 
 class ChangeWatch:
-    def __init__(self, directory: Directory, infos: Sequence[ShardInfo], layout: Layout) -> None:
+    def __init__(self, directory: Directory, infos: Sequence[ShardInfo], layout: BufferLayout) -> None:
         self._directory, self._infos, self._layout = directory, infos, layout
         self._paths = [f"{directory.inner}/{info.file}" for info in infos]
         self._stamps = list(map(stamp_of, self._paths))
@@ -43,7 +43,7 @@ class ChangeWatch:
 
     def _check_whole(self, info: ShardInfo) -> None:
         try:
-            if not len(Shard.open(self._directory, info, self._layout).damaged(0, info.rows)):
+            if not len(ShardReader.open(self._directory, info, self._layout).damaged(0, info.rows)):
                 return
         except DatasetError as error:
             raise changed_while_open(self._directory, info) from error

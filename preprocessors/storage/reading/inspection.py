@@ -5,9 +5,9 @@ from typing import Any
 
 from preprocessors.files import FileSystem
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import VERSION, DatasetError, ManifestChanged, open_dataset, read_manifest
-from preprocessors.storage.format.shards import Shard, damage
+from preprocessors.storage.format.shards import ShardReader, damage
 from preprocessors.storage.progress import progress_bar
 
 
@@ -36,11 +36,11 @@ def verify(path: str | os.PathLike[str], progress: bool = True, *, filesystem: F
         manifest = read_manifest(directory)
     except ManifestChanged as error:
         return [str(error)]
-    layout, problems = Layout(manifest.columns), []
+    layout, problems = BufferLayout(manifest.columns), []
     with progress_bar("Verifying", manifest.rows, progress) as advance:
         for info, start in zip(manifest.shards, manifest.starts, strict=False):
             try:
-                damaged = Shard.open(directory, info, layout).damaged(0, info.rows)
+                damaged = ShardReader.open(directory, info, layout).damaged(0, info.rows)
                 problems += [f"Row {start + row}: {damage(info)}" for row in damaged]
             except DatasetError as error:
                 problems.append(str(error))

@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from preprocessors.storage.format import kernels
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.layout import Layout
+from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import Manifest
-from preprocessors.storage.format.shards import Shard, changed_while_open, open_file, read_whole
+from preprocessors.storage.format.shards import ShardReader, changed_while_open, open_file, read_whole
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.reading.cache import ShardCache
 from preprocessors.storage.reading.changes import ChangeWatch
@@ -37,22 +37,24 @@ def confirming_reads() -> Iterator[None]:
             check()
 
 
-class Mapped(NamedTuple):
+class MappedShards(NamedTuple):
     """Shards that stay mapped for as long as this is held. It never changes, so threads and forks need no lock."""
 
-    shards: dict[int, Shard]
+    shards: dict[int, ShardReader]
     tables: np.ndarray  # for each shard of the dataset, its `address` or 0
     starts: np.ndarray  # the first row of each, and then the number of rows
 
 
-class Mapper:
-    def __init__(self, directory: Directory, manifest: Manifest, layout: Layout, cache: ShardCache | None) -> None:
+class ShardMapper:
+    def __init__(
+        self, directory: Directory, manifest: Manifest, layout: BufferLayout, cache: ShardCache | None
+    ) -> None:
         self._directory, self._infos, self._layout, self._cache = directory, manifest.shards, layout, cache
-        self.current = Mapped({}, np.zeros(len(manifest.shards), np.int64), manifest.starts)
+        self.current = MappedShards({}, np.zeros(len(manifest.shards), np.int64), manifest.starts)
         self._fits_in_memory = manifest.nbytes < memory_bytes() // 2
         self._watch = None if cache else ChangeWatch(directory, manifest.shards, layout)
 
-    def for_reading(self, rows: np.ndarray) -> Mapped:
+    def for_reading(self, rows: np.ndarray) -> MappedShards:
         """Local shards are mapped only once `gather` has missed them. Looks for changes now, and after use."""
         if self._watch is None:
             return self.including(self.shards_of(rows))
@@ -75,7 +77,7 @@ class Mapper:
             raise IndexError(f"Rows {min(rows)} to {max(rows)} are not all among the {starts[-1]} of the dataset.")
         return list(numbers)
 
-    def including(self, numbers: Iterable[int]) -> Mapped:
+    def including(self, numbers: Iterable[int]) -> MappedShards:
         known, needed = self.current.shards, {}
         for number in numbers:
             shard = known.get(number)
@@ -85,7 +87,7 @@ class Mapper:
             return current
         return self._replace(self._surplus(list(current.shards), len(needed)), needed)
 
-    def _replace(self, dropped: list[int], added: dict[int, Shard]) -> Mapped:
+    def _replace(self, dropped: list[int], added: dict[int, ShardReader]) -> MappedShards:
         current = self.current
         shards, tables = current.shards.copy(), current.tables.copy()
         for number in dropped:
@@ -93,10 +95,10 @@ class Mapper:
             tables[number] = 0
         for number, shard in added.items():
             shards[number], tables[number] = shard, shard.address
-        self.current = mapped = Mapped(shards, tables, current.starts)
+        self.current = mapped = MappedShards(shards, tables, current.starts)
         return mapped
 
-    def confirm(self, mapped: Mapped, places: np.ndarray) -> None:
+    def confirm(self, mapped: MappedShards, places: np.ndarray) -> None:
         """Raise if another shard was written over that of any row in `gather`'s `places`: now, and after use.
 
         Unlike a look at the file, this is quick enough for every row.
@@ -104,7 +106,7 @@ class Mapper:
         self._refuse_replaced(mapped, places)
         _checks.get([]).append(partial(self._refuse_replaced, mapped, places))
 
-    def _refuse_replaced(self, mapped: Mapped, places: np.ndarray) -> None:
+    def _refuse_replaced(self, mapped: MappedShards, places: np.ndarray) -> None:
         """`mapped` keeps alive the tables that `places` points to."""
         if (row := kernels.first_replaced(places[3], len(self._layout.steps))) >= 0:
             raise changed_while_open(self._directory, mapped.shards[places[1, row]].info)
@@ -114,14 +116,14 @@ class Mapper:
             return [number for number in mapped if not self._cache.holds(self._infos[number])]
         return mapped[: max(0, len(mapped) + coming - _MOST_MAPS)]
 
-    def _open(self, number: int) -> Shard:
+    def _open(self, number: int) -> ShardReader:
         info = self._infos[number]
         if self._cache:
             return self._cache.open(info, self._layout)
         data = read_whole(open_file(self._directory, info))
         if self._fits_in_memory:
             _prefer_huge_pages(data)
-        return Shard(data, self._directory, info, self._layout)
+        return ShardReader(data, self._directory, info, self._layout)
 
 
 def _prefer_huge_pages(data: pa.Buffer) -> None:

@@ -1,1 +1,1 @@
-"""From any source to shards."""
+"""From rows to shards."""

@@ -13,17 +13,19 @@ from filelock import FileLock, Timeout
 
 from preprocessors import files
 from preprocessors.errors import BadRowError
-from preprocessors.storage.format.columns import IMAGE, LABEL, NULL, Column
+from preprocessors.storage.format.columns import ARRAY, IMAGE, KEYPOINTS, LABEL, LINKED, NULL, ROLE_OF, CellType, Column
 from preprocessors.storage.format.directory import TEMPORARY, Directory
 from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, Manifest, ShardInfo, check_size
-from preprocessors.storage.format.roles import with_roles
 from preprocessors.storage.options import PackOptions
-from preprocessors.storage.writing.writer import RECEIPT, Part
+from preprocessors.storage.writing.pictures import image_kind
+from preprocessors.storage.writing.writer import RECEIPT, WrittenPart
+from preprocessors.targets import Schema
 
 _LOCK = ".lock"
 _TICKET = re.compile(r"\.writer-([0-9]{9})-[0-9a-f]{32}")
 # After a ticket: the manifest that its holder is about to publish, and the shards that it is about to remove.
 _CLOSING, _REMOVING = ".closing", ".removing"
+_NEVER_FILLED = {KEYPOINTS: CellType(ARRAY, pa.float32(), (None, 2)), LINKED: CellType(ARRAY, pa.int64(), (None,))}
 _log = logging.getLogger("tvprep")
 
 
@@ -126,7 +128,9 @@ def _check_free(directory: Directory, overwrite: bool) -> None:
         raise FileExistsError(f"{directory} holds other files, such as {min(others)!r}. Pack to a new or empty folder.")
 
 
-def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) -> None:
+def commit(
+    directory: Destination, parts: Sequence[WrittenPart], options: PackOptions, classes: list[str] | None
+) -> None:
     """Write the manifest for `parts`, and only then remove an older dataset's shards."""
     shards = [shard for part in parts for shard in part.shards]
     skipped = sum(part.skipped for part in parts)
@@ -140,7 +144,7 @@ def commit(directory: Destination, parts: Sequence[Part], options: PackOptions) 
         check_size(directory, shard, sizes.get(shard.file))
     listed = _out_of_reach(directory, shards, _earlier(sizes, _REMOVING, directory.ticket or ""))
     columns = _merge_columns([part for part in parts if part.shards], options)
-    classes = _merge_classes(parts) if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
+    classes = classes if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
     packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw")}
     packing |= {"mode": options.decoding.mode} | ({"read_as": options.read_as} if options.read_as else {})
     manifest = Manifest(columns, listed, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})
@@ -194,7 +198,7 @@ def _tidy(directory: Destination, unlisted: set[str]) -> None:
     directory.check_claim()
 
 
-def _merge_columns(parts: Sequence[Part], options: PackOptions) -> list[Column]:
+def _merge_columns(parts: Sequence[WrittenPart], options: PackOptions) -> list[Column]:
     columns = list(parts[0].columns) if parts else [Column(name, IMAGE, NULL) for name in options.columns]
     start = 0
     for part in parts:
@@ -204,11 +208,22 @@ def _merge_columns(parts: Sequence[Part], options: PackOptions) -> list[Column]:
             raise ValueError(f"{where} the fields are {names}, but before they are {expected}. Make them the same.")
         columns = [a.including(b.kind, where, b.nullable) for a, b in zip(columns, part.columns, strict=True)]
         start += sum(shard.rows for shard in part.shards)
-    return with_roles(columns, options)
+    return _with_roles(columns, options)
 
 
-def _merge_classes(parts: Sequence[Part]) -> list[str] | None:
-    named = [part.classes for part in parts if part.classes is not None]
-    if any(classes != named[0] for classes in named):
-        raise ValueError("Parts of the dataset number their classes differently. Pass classes= to renumber them.")
-    return named[0] if named else None
+def _with_roles(columns: Sequence[Column], options: PackOptions) -> list[Column]:
+    """The columns that the writer found, as the manifest lists them."""
+    targets = options.declared if len(columns) > len(options.columns) else {}  # Without rows there are only images.
+    linked = Schema(targets, [column.name for column in columns]).labels
+
+    def finished(column: Column) -> Column:
+        if column.name in options.columns:
+            return replace(column, role=IMAGE, kind=image_kind(options) if column.kind == NULL else column.kind)
+        if column.name not in targets and column.name not in linked:
+            return column
+        declared = targets.get(column.name)
+        role = LINKED if declared is None else ROLE_OF[type(declared)]
+        kind = _NEVER_FILLED[role] if column.kind == NULL else column.kind
+        return replace(column, role=role, kind=kind, declaration=declared)
+
+    return list(map(finished, columns))

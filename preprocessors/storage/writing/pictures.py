@@ -15,15 +15,16 @@ from preprocessors.errors import BadImage
 from preprocessors.files import read_file
 from preprocessors.pipeline.rows.samples import as_chw
 from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
-from preprocessors.storage.format.columns import ARRAY, IMAGE_FILE, Kind
+from preprocessors.storage.format.columns import ARRAY, IMAGE_FILE, CellType
 from preprocessors.storage.options import PackOptions
 
+FILES = bytes, bytearray, memoryview, str, os.PathLike  # what stands for an image file
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"}
 
 
-def image_kind(options: PackOptions) -> Kind:
+def image_kind(options: PackOptions) -> CellType:
     """The kind of an image column in which no row holds an image."""
-    return Kind(ARRAY, pa.uint8(), (None, None, options.decoding.channels)) if options.raw else IMAGE_FILE
+    return CellType(ARRAY, pa.uint8(), (None, None, options.decoding.channels)) if options.raw else IMAGE_FILE
 
 
 def unwrap(image: Any) -> Any:
@@ -58,7 +59,7 @@ def to_image_cell(image: Any, options: PackOptions) -> tuple[Cell, codecs.Header
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     if image.mode == options.decoding.mode and changes_pixels(options, image.height, image.width):
         return _from_pixels(image, options), codecs.Header(image.height, image.width, 1)
-    return _from_file(_png(image), options, check=False)  # which converts modes exactly as a later read would
+    return _from_file(encode_png(image), options, check=False)  # which converts modes exactly as a later read would
 
 
 def own_mode(image: Any, layout: str | None) -> str:
@@ -78,7 +79,7 @@ def shrunk_size(size: tuple[int, int], options: PackOptions) -> tuple[int, int]:
 
 
 def to_png(array: np.ndarray, layout: str) -> bytes:
-    return _png(to_pillow(array, layout))
+    return encode_png(to_pillow(array, layout))
 
 
 def changes_pixels(options: PackOptions, height: int, width: int) -> bool:
@@ -145,7 +146,7 @@ def to_pillow(array: np.ndarray, layout: str | None) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(hwc[..., 0] if hwc.shape[2] == 1 else hwc))
 
 
-def _png(image: Image.Image) -> bytes:
+def encode_png(image: Image.Image) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=1)  # Higher levels are much slower, and save little on photos.
     return file.getvalue()

@@ -1,5 +1,6 @@
 """The shard writer, which serves local packing and Ray's tasks alike, and resumes after a kill."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,8 +19,7 @@ from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import DatasetError, Manifest, ShardInfo
 from preprocessors.storage.format.shards import open_file, write_shard
 from preprocessors.storage.options import PackOptions
-from preprocessors.storage.writing.datasets import Input
-from preprocessors.storage.writing.preparing import Prepared, fetch, prepare, prepare_all, stamp_of
+from preprocessors.storage.writing.rows import NumberedRows, PackedRow, pack_row, pack_rows, stamp_of
 
 RECEIPT = ".resume-"
 _RECEIPT_FIELDS = {"stop": int, "full": bool, "stamp": str, "skipped": list}
@@ -30,26 +30,12 @@ _log = logging.getLogger("tvprep")
 
 
 @dataclass
-class Part:
+class WrittenPart:
     """Shards that hold consecutive rows, and what their columns turned out to be. Roles are given at the end."""
 
-    columns: Sequence[Column] = ()
-    shards: list[ShardInfo] = field(default_factory=list)
-    skipped: int = 0
-    classes: list[str] | None = None
-
-
-def write_part(
-    rows: Input,
-    directory: Directory,
-    options: PackOptions,
-    *,
-    prefix: str = "",
-    threads: int = 1,
-    advance: Callable[[int], object] = lambda count: None,
-) -> Part:
-    """Write all of `rows` as shards whose names start with `prefix`. The bytes do not depend on `threads`."""
-    return _Writer(rows, directory, options, prefix, advance).run(threads)
+    columns: Sequence[Column]
+    shards: list[ShardInfo]
+    skipped: int
 
 
 def _nests_deeper(kind: pa.DataType, levels: int) -> bool:
@@ -61,42 +47,51 @@ class _Draft:
     """A shard that is being filled."""
 
     stamp: xxhash.xxh3_128
+    stop: int  # the number after its last row's
     rows: list[list[Any]] = field(default_factory=list)
     nbytes: int = 0
     skipped: list[int] = field(default_factory=list)
 
 
-class _Writer:
-    def __init__(
-        self, rows: Input, directory: Directory, options: PackOptions, prefix: str, advance: Callable[[int], object]
-    ) -> None:
-        self.rows, self.directory, self.options, self.prefix, self.advance = rows, directory, options, prefix, advance
-        self.columns: dict[str, Column] = {}
-        self.skipped = 0
-        self.cost_is_told = False
+@dataclass
+class ShardWriter:
+    """Writes rows as shards whose names start with `prefix`. The bytes do not depend on `threads`."""
 
-    def run(self, threads: int) -> Part:
-        shards, start = self._resume()
+    directory: Directory
+    options: PackOptions
+    threads: int
+    place: str = ""  # follows "Row 3" in messages
+    prefix: str = ""
+    advance: Callable[[int], object] = lambda count: None
+
+    def __post_init__(self) -> None:
+        self.columns: dict[str, Column] = {}
+        self.skipped, self.cost_is_told = 0, False
+
+    def write(self, rows_from: Callable[[int], NumberedRows], resume: bool = True) -> WrittenPart:
+        """`rows_from` gives the rows from a number on. Without `resume`, it is called only once."""
+        shards, start = self._resume(rows_from) if resume else ([], 0)
         saving: Future[ShardInfo] | None = None
         draft = self._draft(start)
-        with ThreadPoolExecutor(threads, "tvprep-pack") as pool, ThreadPoolExecutor(1, "tvprep-save") as saver:
-            for row in prepare_all(self.rows, start, self.options, pool, ahead=2 * threads):
+        with ThreadPoolExecutor(self.threads, "tvprep-pack") as pool, ThreadPoolExecutor(1, "tvprep-save") as saver:
+            for row in pack_rows(rows_from(start), self.place, self.options, pool, ahead=2 * self.threads):
                 self._add(draft, row)
                 self.advance(1)
-                full = draft.nbytes >= self.options.shard_bytes or len(draft.rows) >= _ROWS_PER_SHARD
-                if full or (row.number + 1 == self.rows.count and draft.rows):
+                if draft.nbytes >= self.options.shard_bytes or len(draft.rows) >= _ROWS_PER_SHARD:
                     shards += [saving.result()] if saving else []
-                    columns = list(self.columns.values())
-                    saving = saver.submit(self._save, len(shards), columns, draft, row.number + 1, full)
-                    draft = self._draft(row.number + 1)
+                    saving = saver.submit(self._save, len(shards), list(self.columns.values()), draft, True)
+                    draft = self._draft(draft.stop)
             shards += [saving.result()] if saving else []
-        return Part(list(self.columns.values()), shards, self.skipped, self.rows.classes)
+        if draft.rows:
+            shards.append(self._save(len(shards), list(self.columns.values()), draft, False))
+        return WrittenPart(list(self.columns.values()), shards, self.skipped)
 
     def _draft(self, start: int) -> _Draft:
-        return _Draft(xxhash.xxh3_128(repr((self.options, start, list(self.columns.values()))).encode()))
+        return _Draft(xxhash.xxh3_128(repr((self.options, start, list(self.columns.values()))).encode()), start)
 
-    def _add(self, draft: _Draft, row: Prepared) -> None:
+    def _add(self, draft: _Draft, row: PackedRow) -> None:
         draft.stamp.update(row.stamp)
+        draft.stop = row.number + 1
         if row.error is not None:
             self._skip(row)
             draft.skipped.append(row.number)
@@ -121,7 +116,7 @@ class _Writer:
             draft.nbytes += cell.nbytes
         draft.rows.append([row.cells[name].value for name in self.columns])
 
-    def _tell_cost(self, row: Prepared) -> None:
+    def _tell_cost(self, row: PackedRow) -> None:
         """At the first such row, and not after hours of packing."""
         self.cost_is_told = True
         png = row.cells[self.options.columns[0]].value[0]
@@ -134,20 +129,20 @@ class _Writer:
             f"{len(codecs.encode_jpeg(pixels[:_JPEG_SIDE, :_JPEG_SIDE], 90)):,}",
         )
 
-    def _skip(self, row: Prepared) -> None:
+    def _skip(self, row: PackedRow) -> None:
         if self.options.on_error == "raise":
             raise BadRowError(f"{row.name}: {row.error} {SKIP_HINT}") from row.error
         _log.warning("Skipped %s: %s", row.name, row.error)
         self.skipped += 1
 
-    def _save(self, number: int, columns: list[Column], draft: _Draft, stop: int, full: bool) -> ShardInfo:
+    def _save(self, number: int, columns: list[Column], draft: _Draft, full: bool) -> ShardInfo:
         by_column = zip(columns, zip(*draft.rows, strict=True), strict=True)
         arrays = [to_array(column.kind, values) for column, values in by_column]
         del by_column
         draft.rows.clear()
         shard = write_shard(self.directory, self._stem(number), columns, arrays)
         # A receipt is the manifest of one shard, with the source's rows that went into it.
-        source = {"stop": stop, "full": full, "stamp": draft.stamp.hexdigest(), "skipped": draft.skipped}
+        source = {"stop": draft.stop, "full": full, "stamp": draft.stamp.hexdigest(), "skipped": draft.skipped}
         receipt = Manifest(columns, [shard], None, source)
         self.directory.write(RECEIPT + self._stem(number), lambda file: file.write(receipt.to_json()))
         return shard
@@ -155,11 +150,11 @@ class _Writer:
     def _stem(self, number: int) -> str:
         return f"{self.prefix}{number:06}"
 
-    def _resume(self) -> tuple[list[ShardInfo], int]:
+    def _resume(self, rows_from: Callable[[int], NumberedRows]) -> tuple[list[ShardInfo], int]:
         """The shards of an earlier run that this one would write again just so, and the first row after them."""
         shards: list[ShardInfo] = []
         start = 0
-        while (receipt := self._receipt(len(shards))) and self._still_holds(receipt, start):
+        while (receipt := self._receipt(len(shards))) and self._still_holds(receipt.packing, start, rows_from(start)):
             shards += receipt.shards
             self.columns = {column.name: column for column in receipt.columns}
             self.advance(receipt.packing["stop"] - start)
@@ -177,21 +172,16 @@ class _Writer:
         except (FileNotFoundError, DatasetError):
             return None
 
-    def _still_holds(self, receipt: Manifest, start: int) -> bool:
-        source = receipt.packing
-        if source["stop"] > self.rows.count or (source["stop"] < self.rows.count and not source["full"]):
+    def _still_holds(self, receipt: dict[str, Any], start: int, rows: NumberedRows) -> bool:
+        stamp, was_skipped, skipped, stop = self._draft(start).stamp, set(receipt["skipped"]), [], start
+        # A shard that was not full must still be the last, so one more row is asked for.
+        for number, row in itertools.islice(rows, max(0, receipt["stop"] - start + (not receipt["full"]))):
+            stamp.update(stamp_of(row, self.options))
+            stop = number + 1
+            if number in was_skipped:  # It may have failed for a passing reason, such as the network.
+                skipped.append(pack_row(number, row, self.place, self.options))
+        if (stop, stamp.hexdigest()) != (receipt["stop"], receipt["stamp"]) or any(r.error is None for r in skipped):
             return False
-        stamp = self._draft(start).stamp
-        for i in range(start, source["stop"]):
-            stamp.update(stamp_of(fetch(self.rows, i, self.options), self.options))
-        if stamp.hexdigest() != source["stamp"]:
-            return False
-        # A row may have failed for a passing reason, such as the network.
-        skipped = [
-            prepare(i, fetch(self.rows, i, self.options), self.rows.place, self.options) for i in source["skipped"]
-        ]
-        if any(row.error is None for row in skipped):
-            return False
-        for row in skipped:
-            self._skip(row)
+        for bad in skipped:
+            self._skip(bad)
         return True

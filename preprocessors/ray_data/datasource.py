@@ -1,0 +1,152 @@
+"""Any source as a Ray Dataset, which carries that source for whoever can read it a faster way."""
+
+import functools
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import ray
+import torch
+from PIL import Image
+from ray.data import Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from preprocessors.errors import SKIP_HINT, BadRowError, all_rows_skipped
+from preprocessors.images import Encoded
+from preprocessors.ray_data import internals, reach, skips
+from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY
+from preprocessors.ray_data.resources import in_waves
+from preprocessors.sources import Rows, Source, Stream
+from preprocessors.sources.arrow_table import CLASSES_KEY
+from preprocessors.storage.format.columns import ROLE_OF
+from preprocessors.storage.writing.pictures import encode_png
+from tensor_extension import to_arrow
+
+_MODE_KEY = "tvprep.read_as"  # in the context, which a materialised Dataset keeps
+_ROWS_PER_TASK = 1024  # about a second of work: enough to hide a task's start, little to redo
+_ROWS_PER_TABLE = 64
+_log = logging.getLogger("tvprep")
+
+
+class SourceDatasource(Datasource):
+    """Its tasks get the source, and give what a Loader would read of it. A subclass may know a faster way."""
+
+    def __init__(self, source: Source | Stream) -> None:
+        super().__init__()
+        self.source = source
+
+    def to_dataset(self, **read_options: Any) -> Dataset:
+        if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
+            # Ray would make 200 of any size, and a shuffle costs the square of their number.
+            read_options["override_num_blocks"] = self.default_blocks()
+        dataset = ray.data.read_datasource(self, **read_options)
+        dataset.context.set_config(_MODE_KEY, self.source.mode)
+        dataset.context.set_config(PACKED_SCHEMA, self.schema)
+        if self.source.options.on_error == "skip":
+            skips.start(dataset)
+        return reach.send(dataset, self.source.location if isinstance(self.source.location, str) else None)
+
+    def default_blocks(self) -> int:
+        source = self.source
+        if isinstance(source, Stream):
+            return len(source.shards())
+        return max(1, min(in_waves(len(source) / _ROWS_PER_TASK), len(source)))
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        """That of the first good rows."""
+        cause = "The source has no rows."
+        for numbers, rows in self.source.chunks(self.source.shards(), _ROWS_PER_TABLE):
+            if len(rows.kept):
+                return _to_table(self.source, numbers, rows).schema
+            cause = rows.bad[0].cause
+            if self.source.options.on_error == "raise":
+                raise BadRowError(f"{self.source.name(numbers[0])}: {cause} {SKIP_HINT}")
+        raise all_rows_skipped(cause)
+
+    def estimate_inmemory_data_size(self) -> int | None:
+        return self.source.nbytes or None
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+    ) -> list[ReadTask]:
+        source = self.source
+        shards = source.shards() if isinstance(source, Stream) else ranges(len(source), parallelism)
+        metadata = BlockMetadata(None, None, None, input_files=None)
+        reads = (functools.partial(_read, self._stored, shard) for shard in shards)
+        return [ReadTask(read, metadata, self.schema, per_task_row_limit) for read in reads]
+
+    @functools.cached_property
+    def _stored(self) -> ray.ObjectRef:
+        """Once for all tasks, since a dataset may hold its images."""
+        return ray.put(self.source)
+
+
+def own_mode(dataset: Dataset) -> str | None:
+    """Grey or RGBA images are read with their own channels, through any operation. None unless all sources agree."""
+    mode = dataset.context.get_config(_MODE_KEY)
+    sources = map(source_of, internals.datasources(dataset))
+    return mode if mode != "RGB" and all(source is not None and source.mode == mode for source in sources) else None
+
+
+def source_of(datasource: Any) -> Source | Stream | None:
+    return datasource.source if isinstance(datasource, SourceDatasource) else None
+
+
+def ranges(count: int, pieces: int) -> list[range]:
+    edges = np.unique(np.arange(pieces + 1) * count // pieces).tolist()
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def metadata_of(source: Source | Stream) -> dict[bytes, str] | None:
+    """Its class names and targets, for a schema."""
+    metadata = {} if source.classes is None else {CLASSES_KEY: json.dumps(source.classes)}
+    if targets := {name: (ROLE_OF[type(each)], asdict(cast(Any, each))) for name, each in source.targets.items()}:
+        metadata[TARGETS_KEY] = json.dumps(targets)
+    return metadata or None
+
+
+def report_bad_rows(messages: Sequence[str], good: int, on_error: str, stage: str) -> None:
+    for message in messages:
+        if on_error == "raise":
+            raise BadRowError(f"{message} {SKIP_HINT}")
+        _log.warning("Skipped %s", message)
+    if on_error == "skip":
+        skips.note(stage, good, next(iter(messages), None))
+
+
+def _read(stored: ray.ObjectRef, shard: Any) -> Iterator[pa.Table]:
+    source = ray.get(stored)
+    for numbers, rows in source.chunks([shard], _ROWS_PER_TABLE):
+        messages = [f"{source.name(numbers[row.position])}: {row.cause}" for row in rows.bad]
+        report_bad_rows(messages, len(rows.kept), source.options.on_error, source.description)
+        if len(rows.kept):
+            yield _to_table(source, numbers, rows)
+
+
+def _to_table(source: Source | Stream, numbers: np.ndarray, rows: Rows) -> pa.Table:
+    columns = {name: _images(images) for name, images in rows.images.items()}
+    columns |= {name: _values(values) for name, values in rows.columns.items()}
+    ids = {"row_id": numbers[rows.kept]} if isinstance(source, Source) else {}
+    return pa.table(columns | ids, metadata=metadata_of(source))
+
+
+def _images(images: Any) -> pa.Array:
+    """A PIL image goes as a file, so that user code receives one again."""
+    cells = images.files if isinstance(images, Encoded) else images
+    if any(isinstance(cell, np.ndarray | torch.Tensor) for cell in cells):
+        return _values(cells)
+    return pa.array([encode_png(cell) if isinstance(cell, Image.Image) else cell for cell in cells], pa.large_binary())
+
+
+def _values(values: Any) -> pa.Array:
+    if isinstance(values, torch.Tensor):
+        return pa.array(values.numpy()) if values.ndim == 1 else to_arrow(values)
+    if any(isinstance(value, np.ndarray | torch.Tensor | Image.Image) for value in values):
+        return to_arrow([None if value is None else np.asarray(value) for value in values], ragged=True)
+    return pa.array(values)

@@ -1,0 +1,1 @@
+"""A folder of images, with a subfolder for each class."""

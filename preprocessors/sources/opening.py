@@ -1,0 +1,54 @@
+"""Choose the format of whatever a caller gives as a source."""
+
+import functools
+import importlib
+import os
+import pkgutil
+from dataclasses import replace
+from typing import Any
+
+from preprocessors import files
+from preprocessors.sources.base import FORMATS, Source, SourceOptions, Stream
+from preprocessors.sources.datasets.source import DatasetSource
+from preprocessors.sources.folder.source import FolderSource
+from preprocessors.sources.iterable import IterableStream
+from preprocessors.sources.packed import PackedSource
+
+# Each of these accepts much, so they are asked after the registered formats, and in this order.
+_GENERAL_FORMATS: tuple[type[Source | Stream], ...] = PackedSource, FolderSource, DatasetSource, IterableStream
+_DEFAULTS = SourceOptions()
+
+
+def open_source(
+    source: Any, options: SourceOptions = _DEFAULTS, filesystem: files.FileSystem = None
+) -> Source | Stream:
+    """`source` is a path, a URI or a dataset. `filesystem` holds that path, and the `image_folder`."""
+    _import_formats()
+    if isinstance(source, str | os.PathLike):
+        source = files.mount(source, filesystem)
+    if options.image_folder is not None:
+        options = replace(options, image_folder=files.absolute(files.mount(options.image_folder, filesystem)))
+    found = next((each for each in (*FORMATS, *_GENERAL_FORMATS) if each.accepts(source)), None)
+    if found is None:
+        raise TypeError(
+            f"A {type(source).__name__} is no source of rows. Pass a path, a URI, or an object with __len__ and "
+            "__getitem__ that gives dicts or (image, label) pairs."
+        )
+    refuse_unused(options, found.own_options)
+    return found(source, options)
+
+
+def refuse_unused(options: SourceOptions, used: tuple[str, ...] = ()) -> None:
+    """Raise for an option that only other formats have a use for."""
+    _import_formats()
+    for name in (name for each in FORMATS for name in each.own_options):
+        if getattr(options, name) is not None and name not in used:
+            users = " or ".join(each.description for each in FORMATS if name in each.own_options)
+            raise ValueError(f"{name}= is for {users}, which this source is not. Leave it out.")
+
+
+@functools.cache
+def _import_formats() -> None:
+    """Each registers itself, so that a new one needs no line elsewhere."""
+    for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        importlib.import_module(f"{__package__}.{module.name}")

@@ -1,0 +1,99 @@
+"""Turn single rows into the columns of one read."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from preprocessors.errors import BadImage, BadRow
+from preprocessors.images import Encoded, Pixels
+from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCache, to_encoded
+from preprocessors.storage.options import PackOptions, RowOptions
+from preprocessors.storage.writing.pictures import FILES
+from preprocessors.storage.writing.rows import Row
+from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
+from preprocessors.targets import Declaration, Schema
+
+
+@dataclass(slots=True)
+class Rows:
+    """The good rows of one read, and why the others were left out."""
+
+    # Encoded and Pixels may be read-only views of a mapped file, which they keep mapped. A list has a cell for each
+    # row, as Pipeline takes them.
+    images: dict[str, Encoded | Pixels | list[Any]]
+    columns: dict[str, torch.Tensor | list[Any]]  # copies, which belong to the caller
+    kept: np.ndarray  # int64: for each row in `images` and `columns`, its position among those asked for
+    bad: list[BadRow]
+
+
+def collate_rows(
+    fetched: Sequence[tuple[int, Row | BadImage]],
+    names: Sequence[str],
+    options: RowOptions,
+    own_targets: Mapping[str, Declaration],
+    seek_indexes: SeekIndexCache,
+) -> Rows:
+    """`fetched` has each row's number, and `names` are the columns that every row must have, if they are known."""
+    good, bad = {}, []
+    for position, (number, row) in enumerate(fetched):
+        try:
+            if isinstance(row, BadImage):
+                raise row
+            names = names or [name for name in row if name != STATED_SIZE]
+            if row.keys() - {STATED_SIZE} != set(names):
+                raise ValueError(
+                    f"Row {number} has the fields {list(row)}, but others have {list(names)}. "
+                    "Give every row the same fields, with None for a missing value."
+                )
+            row |= {n: seek_indexes.open((n, number), row[n]) for n in options.columns if isinstance(row[n], FILES)}
+            good[position] = _upright(row, own_targets, options) if own_targets else row
+        except BadImage as error:
+            bad.append(BadRow(position, str(error)))
+    cells = {name: [row[name] for row in good.values()] for name in names}
+    images = {name: _images(cells.pop(name, [])) for name in options.columns}
+    following = Schema(options.declared, names).columns if options.declared and names else ()
+    ragged = {name for name, shape in options.shapes.items() if None in shape}
+    columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
+    return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad)
+
+
+def _upright(row: Row, targets: Mapping[str, Declaration], options: RowOptions) -> Row:
+    """Where the frame of its targets is in question, it is settled as for a pack."""
+    image = row[options.columns[0]]
+    if not isinstance(image, IndexedFile) or (image.header.orientation == 1 and STATED_SIZE not in row):
+        return row
+    as_packed = PackOptions(mode=options.mode, exif=options.exif, max_pixels=options.max_pixels, layout=options.layout)
+    for name, cell in to_target_cells(row, Schema(targets, row), image.header, as_packed).items():
+        if isinstance(cell.value, tuple):  # an image file, with its index and header
+            row[name] = cell.value[0]
+        elif cell.value is not None:
+            row[name] = cell.value.as_py() if isinstance(cell.value, pa.Scalar) else cell.value
+    return row
+
+
+def _images(cells: list[Any]) -> Encoded | Pixels | list[Any]:
+    if all(isinstance(cell, IndexedFile) for cell in cells):
+        return to_encoded(cells)
+    return [cell.data if isinstance(cell, IndexedFile) else cell for cell in cells]
+
+
+def _column(cells: list[Any], is_ragged: bool) -> torch.Tensor | list[Any]:
+    """One tensor for numbers, and for arrays that are alike."""
+    cells = list(map(_plain, cells))
+    if cells and all(isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
+        return torch.from_numpy(np.array(cells))
+    forms = {(cell.shape, cell.dtype) if isinstance(cell, torch.Tensor) else None for cell in cells}
+    return torch.stack(cells) if len(forms) == 1 and None not in forms and not is_ragged else cells
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":
+        return torch.from_numpy(cell.astype(cell.dtype.newbyteorder("="), order="C"))
+    if isinstance(cell, pa.Scalar):
+        return cell.as_py()
+    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell

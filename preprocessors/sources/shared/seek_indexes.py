@@ -1,0 +1,74 @@
+"""Remember the headers and JPEG seek indexes of files that are not packed."""
+
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from preprocessors import codecs, files
+from preprocessors.images import Encoded
+
+_ENTRY_BYTES = 350  # what Python needs to remember a file, besides its index
+
+
+class IndexedFile(NamedTuple):
+    data: bytes
+    header: codecs.Header
+    seek_index: bytes | None
+
+
+def to_encoded(images: Sequence[IndexedFile]) -> Encoded:
+    data, headers, indexes = zip(*images, strict=True) if images else ((), (), ())
+    return Encoded(list(data), np.array(headers, np.int64).reshape(-1, 3), list(indexes))
+
+
+class SeekIndexCache:
+    def __init__(self, decoding: codecs.Decoding, capacity: int) -> None:
+        self._decoding = decoding
+        self._capacity = self._room = capacity
+        self._known: dict[Hashable, tuple[int, codecs.Header, bytes | None]] = {}
+        self._lock = threading.Lock()
+        self._news: list[Hashable] | None = None  # in a forked process, the keys that its parent does not know
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeekIndexCache, (self._decoding, self._capacity)
+
+    def open(self, key: Hashable, file: Any) -> IndexedFile:
+        """`file` is a path or bytes. Raises BadImage."""
+        data = files.read_file(file) if isinstance(file, str | os.PathLike) else bytes(file)
+        stamp = xxhash.xxh3_64_intdigest(data)  # A few microseconds. Unlike a time stamp, it cannot miss a change.
+        known = self._known.get(key)
+        if known is not None and known[0] == stamp:
+            return IndexedFile(data, known[1], known[2])
+        header = codecs.read_header(data, self._decoding)
+        if known is None and self._room <= 0:
+            return IndexedFile(data, header, None)
+        index = codecs.build_index(data)
+        self.remember(key, stamp, header, index)
+        return IndexedFile(data, header, index)
+
+    def share(self, processes: int) -> None:
+        self._room, self._news = self._room // processes, []
+
+    def take_news(self) -> list[Any]:
+        """The arguments of `remember`, for what was added since `share` or the last call."""
+        news, self._news = self._news or [], []
+        return [(key, *self._known[key]) for key in news if key in self._known]
+
+    def remember(self, key: Hashable, stamp: int, header: codecs.Header, index: bytes | None) -> None:
+        # Never waiting means that a lock which was held during a fork cannot hang the child.
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if outdated := self._known.pop(key, None):
+                self._room += _ENTRY_BYTES + len(outdated[2] or b"")
+            self._room -= _ENTRY_BYTES + len(index or b"")
+            if self._room >= 0:
+                self._known[key] = stamp, header, index
+                if self._news is not None:
+                    self._news.append(key)
+        finally:
+            self._lock.release()

@@ -1,0 +1,39 @@
+"""The trainer takes every source that `pack` does."""
+
+import pytest
+from torchvision.transforms import v2
+
+from preprocessors import TorchVisionPreprocessor
+from preprocessors.ray_train.fused import FusedShard
+from preprocessors.ray_train.streamed import StreamedShard
+from tests.ray_train.support import assert_same_rows, batches, by_row, shard, trainer
+from tests.sources.examples import BY_NUMBER
+from tests.sources.test_formats import Counting
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def flipping():
+    steps = [v2.ToImage(), v2.RandomHorizontalFlip(), v2.Resize((12, 16))]
+    return TorchVisionPreprocessor(["image"], v2.Compose(steps), seed=3)
+
+
+@pytest.mark.parametrize("name", ["COCO", "beton", "a new format", "grey pictures", "detections"])
+def test_rows_by_number_take_the_fused_route_and_match_rays(name, tmp_path):
+    source = BY_NUMBER[name](tmp_path)
+    changed = trainer(flipping(), train=source).datasets["train"].limit(9)
+    fused, streamed = (shard(flipping(), data, "valid") for data in (source, changed))
+    assert (type(fused), type(streamed)) == (FusedShard, StreamedShard)
+    ours, theirs = (by_row(batches(each)) for each in (fused, streamed))
+    for row in (*ours.values(), *theirs.values()):
+        row.pop("thumb", None)  # the beton's second image
+    assert len(ours) > 2
+    assert_same_rows(ours, theirs)
+
+
+def test_a_stream_takes_rays_route():
+    streamed = shard(flipping(), Counting(70), "valid")
+    assert type(streamed) is StreamedShard
+    assert sorted(label for batch in batches(streamed) for label in batch["label"].tolist()) == list(range(70))
+    with pytest.raises(TypeError, match="only once"):
+        trainer(flipping(), train=iter(Counting(3)))

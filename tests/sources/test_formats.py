@@ -1,0 +1,117 @@
+"""`pack` and the Loader take the same sources, and make the same of them."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+from torchvision.transforms import v2
+
+from preprocessors import BadRowError, Loader, storage
+from tests.sources.examples import BY_NUMBER, coco, detections
+from tests.storage.drawn import assert_mixed, contents, mixed_rows, pack, picture, read_all
+from tests.storage.test_datasets import Made
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in pycocotools
+TRANSFORM = v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.Resize((12, 16))])
+
+
+def assert_same(ours, theirs):
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    elif isinstance(theirs, list):
+        assert isinstance(ours, list)
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs
+
+
+@pytest.mark.parametrize("name", BY_NUMBER)
+def test_a_loader_gives_what_it_would_once_packed(name, tmp_path):
+    source, options = BY_NUMBER[name](tmp_path), {"batch_size": 8, "shuffle": True, "seed": 1}
+    direct, packed = Loader(source, TRANSFORM, **options), Loader(pack(source, tmp_path / "out"), TRANSFORM, **options)
+    assert (direct.classes, direct.targets) == (packed.classes, packed.targets)
+    (ours,), (theirs,) = pickle.loads(pickle.dumps(direct)), packed
+    assert ours.keys() == theirs.keys()
+    for column in ours.keys() - {"thumb"}:  # the beton's second image, which is not asked for
+        assert_same(ours[column], theirs[column])
+
+
+def test_a_loader_completes_what_is_asked_of_a_coco_file(tmp_path):
+    loader = Loader(coco(tmp_path), TRANSFORM, batch_size=8, targets=["mask"])
+    assert next(iter(loader))["mask"].shape == (3, 12, 16)
+
+
+def test_a_pack_can_be_packed_again(tmp_path):
+    rows = mixed_rows()
+    first = pack(rows, tmp_path / "first", classes=["a", "b", "c"])
+    assert contents(pack(first, tmp_path / "same")) == contents(first)
+    assert_mixed(read_all(pack(first, tmp_path / "small", max_side=4, targets={})).columns, rows)
+    assert read_all(pack(first, tmp_path / "other", classes=["c", "b", "a"])).columns["label"][:3].tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("processes", [True, False])
+def test_a_dataset_is_asked_afresh_in_each_epoch(processes):
+    dataset = Made(6, lambda i: {"image": picture(i), "stage": dataset.stage, "pid": os.getpid()})
+    dataset.stage = 0
+    loader = Loader(dataset, batch_size=2, threads=2, processes=processes)
+    for dataset.stage in range(3):
+        batches = list(loader)
+        assert {stage for batch in batches for stage in batch["stage"].tolist()} == {dataset.stage}
+        assert all((pid != os.getpid()) == processes for batch in batches for pid in batch["pid"].tolist())
+
+
+def test_a_dataset_that_raises_has_a_bad_row():
+    dataset = Made(4, lambda i: (picture(i), 6 // (i // 2)))
+    with pytest.raises(BadRowError, match="Row 0: The dataset raised ZeroDivisionError"):
+        list(Loader(dataset, batch_size=2))
+    batches = list(Loader(dataset, TRANSFORM, batch_size=2, on_error="skip"))
+    assert [batch["label"].tolist() for batch in batches] == [[], [6, 6]]
+
+
+def test_a_datasets_labels_can_be_weighted():
+    (batch,) = Loader([(picture(i), i % 2) for i in range(6)], batch_size=6, class_weights=[0, 1])
+    assert batch["label"].tolist() == [1] * 6
+
+
+def test_boxes_that_the_first_row_lacks_are_not_left_behind():
+    rows = [{"image": picture(0), "boxes": None}, {"image": picture(1), "boxes": detections()[1][1]["boxes"]}]
+    with pytest.raises(TypeError, match=r"Row 1 .* declare it in targets="):
+        list(Loader(rows, TRANSFORM, batch_size=2))
+
+
+class Counting(IterableDataset):
+    """It reuses its buffer."""
+
+    def __init__(self, count, fails_at=None):
+        self.count, self.fails_at = count, fails_at
+
+    def __iter__(self):
+        pixels = np.zeros((24, 32, 3), np.uint8)
+        for i in range(self.count):
+            if i == self.fails_at:
+                raise ConnectionError
+            pixels[:] = picture(i)
+            yield pixels, i
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_stream_packs_as_a_list_of_its_rows_does(tmp_path, once):
+    def stream(*arguments):
+        return iter(Counting(*arguments)) if once else Counting(*arguments)
+
+    with pytest.raises(RuntimeError, match=r"ConnectionError.* before row 70"):
+        pack(stream(80, 70), tmp_path / "stream", on_error="skip", shard_bytes=9000, threads=1)
+    whole = pack([(picture(i), i) for i in range(80)], tmp_path / "list", shard_bytes=9000)
+    assert contents(pack(stream(80), tmp_path / "stream", on_error="skip", shard_bytes=9000)) == contents(whole)
+    assert storage.describe(pack(stream(3), tmp_path / "short"))["rows"] == 3
+
+
+def test_a_loader_refuses_a_stream_and_what_is_no_source():
+    with pytest.raises(TypeError, match=r"an iterable.* pack\(\)"):
+        Loader(Counting(3), batch_size=1)
+    with pytest.raises(TypeError, match="A int is no source"):
+        Loader(3, batch_size=1)
