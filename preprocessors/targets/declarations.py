@@ -202,8 +202,13 @@ class ExtraImage(RasterSpec):
     def read(self, name: str, cell: Any, context: Context) -> Target:
         if self.colour:
             return PairedImage(cell)
-        is_array = isinstance(cell, np.ndarray) and cell.ndim == 3
-        if is_array and context.size and sorted(cell.shape[1:]) != sorted(context.size):  # then it is HWC
+        sides = sorted(context.size or ())
+        if sides and isinstance(cell, np.ndarray) and cell.ndim == 3 and sorted(cell.shape[1:]) != sides:
+            if sorted(cell.shape[:2]) != sides:
+                raise BadImage(
+                    f"its shape is {cell.shape}, and the image's size is {context.size}. Make them agree. "
+                    "A prediction of another size could be C×H×W or H×W×C, so pass that as a C×H×W tensor."
+                )
             cell = np.moveaxis(cell, 2, 0)
         return Planes(cell, self, context.decoding)
 

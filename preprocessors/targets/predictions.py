@@ -63,7 +63,7 @@ def declare_outputs(outputs: Mapping[str, Sequence[Any]], trained_on: Targets) -
             declared[name] = Boxes("XYXY") if name == "boxes" else KeyPoints()
         elif is_detector or (is_segmenter and _is_map(outputs[name][0])):
             declared[name] = ExtraImage() if torch.as_tensor(outputs[name][0]).is_floating_point() else Mask()
-    if unknown := [name for name in (plain if declared else outputs) if name not in declared]:
+    if unknown := [name for name in plain if name not in declared] or (not declared and list(outputs)):
         raise ValueError(f"The model's outputs {unknown} could be boxes in any format, points, maps or none. {HINT}")
     points = [each for each in trained_on.values() if isinstance(each, KeyPoints)]
     paired = KeyPoints(points[0].flip_pairs if len(points) == 1 else ())

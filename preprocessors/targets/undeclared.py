@@ -1,17 +1,20 @@
 """Notice a mask or a depth map that nobody declared, which would stay where it is while its image moves."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import PIL.Image
+import pyarrow as pa
 import torch
 
 from preprocessors import codecs
+from preprocessors.codecs.masks import mask_shape
 from preprocessors.errors import BadImage
 from preprocessors.targets.base import Size
 
-RASTERS = (np.ndarray, torch.Tensor, PIL.Image.Image, bytes, memoryview)
+RASTERS = (np.ndarray, torch.Tensor, PIL.Image.Image, bytes, memoryview, list)  # what a raster may come as
 
 
 def moving(targets: Any) -> Any:
@@ -31,7 +34,7 @@ def staying(targets: Any) -> frozenset[str] | None:
 def check_none_is_tied(cells: Mapping[str, Any], size: Size, decoding: codecs.Decoding) -> None:
     """`cells` are the undeclared values beside an image of this size."""
     for name, cell in cells.items():
-        sizes = [sorted(each) for each in _sizes(cell, decoding)]  # it may be in the image's stored frame
+        sizes = [sides for shape in shapes_in(cell, decoding) for sides in possible_sides(shape)]
         if sorted(size) in sizes:
             raise ValueError(
                 f"{name!r} has the size of the image, {size[0]}×{size[1]}, and would not follow it. Declare it, as in "
@@ -51,13 +54,26 @@ def _shrinks_to(large: list[int], small: list[int]) -> bool:
     return len(large) == 2 and large[1] > small[1] and round(large[0] * (small[1] / large[1])) == small[0]
 
 
-def _sizes(cell: Any, decoding: codecs.Decoding) -> list[Any]:
-    """Those that it may have."""
-    if isinstance(cell, np.ndarray | torch.Tensor):
-        return [tuple(cell.shape[:2]), tuple(cell.shape[-2:])]
-    if isinstance(cell, PIL.Image.Image):
-        return [cell.size[::-1]]
-    try:
-        return [tuple(codecs.read_header(cell, decoding)[:2])] if isinstance(cell, bytes | memoryview) else []
-    except BadImage:
-        return []
+def possible_sides(shape: tuple[int, ...]) -> list[list[int]]:
+    """For channels last or first. They are sorted, since it may be in the image's upright or stored frame."""
+    return [sorted(shape[:2]), sorted(shape[-2:])]
+
+
+def shapes_in(value: Any, decoding: codecs.Decoding) -> Iterator[tuple[int, ...]]:
+    """Those of the arrays, nested lists, pictures and image files in a value. A list's first member stands for all."""
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        for member in value.values():
+            yield from shapes_in(member, decoding)
+    elif isinstance(value, list | tuple) and value:
+        yield from ((len(value), *shape) for shape in shapes_in(value[0], decoding))
+    elif isinstance(value, bytes | bytearray | memoryview):
+        with contextlib.suppress(BadImage):
+            yield mask_shape(value, decoding)
+    elif isinstance(value, PIL.Image.Image):
+        yield value.height, value.width
+    elif isinstance(value, int | float | np.generic) or hasattr(value, "shape"):
+        yield tuple(np.shape(value))

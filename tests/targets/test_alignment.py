@@ -9,6 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import Boxes, ExtraImage, KeyPoints, Loader, Mask, Pipeline, TorchVisionPreprocessor, pack
+from tests.pictures import encoded
 from tests.targets.oracle import assert_same, scene
 
 FLIP = v2.RandomHorizontalFlip(1)
@@ -124,3 +125,25 @@ def test_subclasses_cannot_undo_the_declarations():
     assert type(result["depth"]) is tv_tensors.Image and (result["depth"] == 0.25).all()
     with pytest.raises(TypeError, match="would not swap the pairs of 'eyes'"):
         Pipeline(Flip(1), targets={"eyes": KeyPoints([(0, 1)]), "depth": None})([sample])
+
+
+@pytest.mark.parametrize("masks", [[PIXELS[..., 0]] * 2, [encoded(PIXELS[..., 0])] * 2], ids=["arrays", "files"])
+def test_an_undeclared_list_of_masks_is_not_left_behind(masks, tmp_path):
+    row, targets = {"image": encoded(PIXELS), "boxes": [[1.0, 2, 8, 9]] * 2, "masks": masks}, {"boxes": Boxes("XYXY")}
+    pack([row | {"masks": np.stack(masks) if isinstance(masks[0], np.ndarray) else masks}], tmp_path, targets=targets)
+    for attempt in (
+        lambda: Pipeline(FLIP, targets=targets)([row]),
+        lambda: list(Loader(tmp_path, FLIP, batch_size=1)),
+        lambda: TorchVisionPreprocessor(["image"], FLIP, targets=targets).transform_batch({k: [row[k]] for k in row}),
+    ):
+        with pytest.raises(ValueError, match=r"'masks' has the size of the image.*targets="):
+            attempt()
+
+
+def test_the_layout_of_a_predicted_array_is_not_guessed():
+    pipe, heat = Pipeline(FLIP), np.random.default_rng(0).random((7, 10, 15), np.float32)
+    _, params = pipe([IMAGE], return_params=True)
+    with pytest.raises(ValueError, match="pass that as a C×H×W tensor"):
+        pipe.inverse([{"heat": heat}], params, targets={"heat": ExtraImage()})
+    [restored] = pipe.inverse([{"heat": torch.from_numpy(heat)}], params, targets={"heat": ExtraImage()})
+    assert restored["heat"].shape == (7, 20, 30)
