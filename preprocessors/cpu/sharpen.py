@@ -50,7 +50,9 @@ def sharpen(
                 _border(plane + x * size + (height - 1) * stride, shift, width - x, black, white, tag)
             for top in range(1, height - 1, _BAND):
                 lines = min(_BAND, height - 1 - top)
-                ahead = plane + (top + lines + 1) * stride  # the processor cannot foresee a walk down the columns
+                ahead = (
+                    plane + (top + lines + 1) * stride
+                )  # the processor cannot note_format_changes a walk down the columns
                 for at in range(plane + top * stride, plane + (top + lines) * stride, stride):
                     _border(at, shift, 1, black, white, tag)
                     _border(at + stride - size, shift, 1, black, white, tag)

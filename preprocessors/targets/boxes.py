@@ -155,7 +155,7 @@ class BoxSet(Coordinates):
                 pen.text((outline.min(axis=0) + 3).tolist(), str(names[number]), "white", stroke_width=1, stroke_fill=0)
 
 
-def foresee(targets: Iterable[Target], ops: Sequence[Op]) -> None:
+def note_format_changes(targets: Iterable[Target], ops: Sequence[Op]) -> None:
     """Set `may_be_converted` for the boxes among `targets`, from the ops of their transform."""
     last = max((i for i, op in enumerate(ops) if isinstance(op, SanitizeBoxes)), default=0)
     converts = any(isinstance(op, ConvertBoxes) and op.format is not Format.XYXY for op in ops[:last])

@@ -48,7 +48,7 @@ class Annotations:
                 raise TypeError(f"{option} must be the name of a column, not {getattr(self, option)!r}.")
         specs_of(self.targets)
 
-    @functools.cached_property
+    @property
     def specs(self) -> dict[str, TargetSpec]:
         return specs_of(self.targets)
 

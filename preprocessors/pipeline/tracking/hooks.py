@@ -29,13 +29,13 @@ class OpenStep:
     size: Size
     params: dict[str, Any] = field(default_factory=dict)
     matrix: np.ndarray | None = field(default_factory=lambda: np.eye(3))
-    moved: bool = False  # by an op of its own, and not only in a step inside it
+    moved: bool = False  # whether its own op moved pixels; a step inside it does not count
 
     def applied(self, name: str, transform: Any, new_size: Size) -> AppliedStep:
         return AppliedStep(name, transform, self.params, self.size, new_size, self.matrix)
 
 
-def note(stacks: list[list[OpenStep]], move: Move) -> None:
+def extend_steps(stacks: list[list[OpenStep]], move: Move) -> None:
     """Add each row of `move` to the steps that are open for that row."""
     op = move.op
     matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
@@ -87,7 +87,7 @@ def for_user_code(step: Call, sample: Sample, image: Any) -> Any:
     return sample.built(image, values)
 
 
-def spreading(function: Callable[..., Any], sample: Any) -> Callable[[Any], Any]:
+def unpacking(function: Callable[..., Any], sample: Any) -> Callable[[Any], Any]:
     """Code written for `transform(image, target)` gets a tuple's members one by one."""
     if isinstance(sample, tuple):
         try:
@@ -105,7 +105,7 @@ class _Targets(MutableMapping[str, Any]):
     def __init__(self, sample: Sample, settle: Settle) -> None:
         self._sample, self._settle = sample, settle
         self._names = [name for name in sample.targets if name != sample.image]
-        self.seen: dict[str, Any] = {}  # which the hook may have changed in place
+        self.seen: dict[str, Any] = {}  # the values that were handed out, since the hook may change them in place
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._names:

@@ -105,7 +105,7 @@ class TargetTracker:
             state = self.states[row]
             with self._blaming(row, f"After the step {step.name}: "):
                 whole = hooks.for_user_code(step, state.sample, images[i])
-                result = user_code.call(step.name, hooks.spreading(step.transform, whole), whole, self._name, row)
+                result = user_code.call(step.name, hooks.unpacking(step.transform, whole), whole, self._name, row)
                 try:
                     images[i], sample = state.sample.returned(result, self._decoding)
                 except TypeError as error:
@@ -171,7 +171,7 @@ class TargetTracker:
             if self.watches and node.opens:
                 state.open_steps.append(hooks.OpenStep(state.sample.size))
         if self.watches:
-            hooks.note([state.open_steps for state in states], move)
+            hooks.extend_steps([state.open_steps for state in states], move)
         if self.has_samples and not node.branches:
             self._follow(node, rows, samples, move)
         if op.moves:
