@@ -7,7 +7,7 @@ from typing import Any, cast
 from preprocessors.sources import Source
 from preprocessors.sources.csv_manifest.source import CsvManifest, from_json
 from preprocessors.targets import Declaration, Schema, Targets, specs_of
-from preprocessors.targets.specs import TargetSpec, notes_of
+from preprocessors.targets.specs import notes_of
 
 
 def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str, Declaration]:
@@ -31,17 +31,11 @@ def check_frame(upright: bool, exif: bool | None) -> None:
         raise ValueError("The targets were packed for the upright images. Leave out exif=False.")
 
 
-def rasters_among(given: Targets | Collection[str] | None) -> list[str]:
-    """The columns whose text, in a manifest, names files."""
-    declared = given if isinstance(given, Mapping) else {}
-    return [name for name, each in declared.items() if isinstance(each, TargetSpec) and each.is_raster]
-
-
 def cells_of(source: Source, followed: Schema | None, columns: Mapping[str, Any]) -> Mapping[str, Any]:
     """A manifest has its coordinates and their labels as JSON."""
     if followed is None or not isinstance(source, CsvManifest):
         return columns
-    files = rasters_among(followed.targets)
+    files = [name for name, spec in followed.specs.items() if spec.is_raster]
     return {name: cells if name in files else _Parsed(name, cells) for name, cells in columns.items()}
 
 

@@ -61,7 +61,7 @@ def for_gpu():
 def for_inference():
     checkpoint = ray.train.Checkpoint.from_directory(Path("checkpoint").resolve())
     trained_with = {"valid": TorchVisionPreprocessor(["image"], pictures.evaluation())}
-    checkpoints.add_to(checkpoint, ray.cloudpickle.dumps(trained_with), {}, rank=0)
+    checkpoints.add_to(checkpoint, ray.cloudpickle.dumps(trained_with), {}, report=0, rank=0)
     return {
         "result": SimpleNamespace(checkpoint=checkpoint),
         "weights": ResNet18_Weights.DEFAULT,
