@@ -16,7 +16,8 @@ class Detector(nn.Module):
     def forward(self, images, targets=None):
         if targets is not None:
             return {"boxes": sum(target["boxes"].sum() for target in targets)}
-        return [{"boxes": torch.tensor([[1.0, 2, 8, 9]]), "scores": torch.ones(1)} for _ in images]
+        found = {"boxes": torch.tensor([[1.0, 2, 8, 9]]), "labels": torch.tensor([1]), "scores": torch.ones(1)}
+        return [found] * len(images)
 
 
 class BoxesAndDepth(nn.Module):
