@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from preprocessors.cli import output, transform_commands  # noqa: F401  (which adds its commands)
+from preprocessors.cli import output
 from preprocessors.cli.commands import app
 
 # The library's messages name keyword arguments.

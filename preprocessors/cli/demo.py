@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from preprocessors.cli import drawing, output, sampling, shadowing, sheets
+from preprocessors.cli import drawing, importing, output, sampling, sheets
 from preprocessors.pipeline import Pipeline
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -48,7 +48,7 @@ def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
             output.say(*plan, "")
 
         with output.working("Starting Ray, warming up and timing"), contextlib.ExitStack() as stack:
-            with shadowing.out_of_reach(temporary):  # Ray's workers import from where Ray was started
+            with importing.hiding_shadowed_modules(temporary):  # Ray's workers import from where Ray was started
                 cpus = stack.enter_context(side_by_side.local_ray())
             ours, rays = side_by_side.with_ours(photos, TRAIN), side_by_side.with_rays(photos, TRAIN)
             _save_sheet(ours, sheet)

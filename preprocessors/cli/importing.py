@@ -1,14 +1,18 @@
-"""Find the transform that a command line names."""
+"""Import the transform that a command line names. The user's own module may be called `preprocessors` too."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from preprocessors.cli import shadowing
+import preprocessors
 
 
 def load_transform(name: str) -> Any:
@@ -20,7 +24,7 @@ def load_transform(name: str) -> Any:
         module = _load_module(module_name)
     except Exception as error:  # anything may go wrong in the user's module
         message = f"Cannot import {module_name}: {type(error).__name__}: {error}"
-        if isinstance(error, ImportError | AttributeError) and (hidden := shadowing.first()):
+        if isinstance(error, ImportError | AttributeError) and (hidden := _shadowed_module()):
             message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
         raise ValueError(message) from error
     try:
@@ -42,7 +46,7 @@ def _load_module(name: str) -> ModuleType:
         return _load_file(file)
     sys.path.insert(0, str(Path.cwd()))
     package, dot, rest = name.partition(".")
-    if package == "preprocessors" and (hidden := shadowing.first()):
+    if package == "preprocessors" and (hidden := _shadowed_module()):
         return importlib.import_module(_load_file(hidden).__name__ + dot + rest)
     return importlib.import_module(name)
 
@@ -59,3 +63,27 @@ def _load_file(file: Path) -> ModuleType:
 def _is_transform(value: Any) -> bool:
     members = list(value.values()) if isinstance(value, dict) else [value]
     return bool(members) and all(callable(member) and not isinstance(member, type) for member in members)
+
+
+def _shadowed_module() -> Path | None:
+    """The file that `import preprocessors` would run without tvprep."""
+    return next(filter(None, map(_find_in, sys.path)), None)
+
+
+@contextlib.contextmanager
+def hiding_shadowed_modules(empty_folder: str) -> Iterator[None]:
+    """Processes that start meanwhile find no other `preprocessors`, in their working folder or on PYTHONPATH."""
+    with contextlib.ExitStack() as stack:
+        if path := os.environ.get("PYTHONPATH"):
+            stack.callback(os.environ.update, PYTHONPATH=path)
+            folders = map(os.path.abspath, path.split(os.pathsep))
+            os.environ["PYTHONPATH"] = os.pathsep.join(folder for folder in folders if not _find_in(folder))
+        with contextlib.chdir(empty_folder):
+            yield
+
+
+def _find_in(folder: str) -> Path | None:
+    spec = PathFinder.find_spec("preprocessors", [folder])
+    if spec is None or spec.origin is None or Path(spec.origin).resolve() == Path(preprocessors.__file__).resolve():
+        return None
+    return Path(spec.origin)

@@ -16,7 +16,6 @@ from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import map_tensors, take
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results, Roles
-from preprocessors.processing.stored_targets import cells_of
 from preprocessors.sources import Bundles, Source
 from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.undeclared import RASTERS
@@ -117,7 +116,7 @@ class BatchMaker:
         batch = Batch(
             roles,
             read.images,
-            cells=cells_of(source, roles.schema, columns),
+            cells=source.target_cells(columns),
             rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
             ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
             name=lambda _, position: source.name(kept[position]),

@@ -133,7 +133,7 @@ class WorkerPool:
         device, start = maker.pipeline.result_device, partial(maker.begin, request, plan)
         if self._workers:
             batch, learned, kernels = self._workers(request)
-            maker.source.learn(learned)
+            maker.source.seek_indexes.learn(learned)
             self._kernels.update(kernels)
             if self._venue is Venue.PROCESSES:
                 return on_side_stream(device, partial(maker.on_device, batch))
@@ -152,11 +152,11 @@ def _start_worker(
 ) -> Callable[[Request], tuple[Loaded, Any, set[Any]]]:
     maker = maker.with_options(BufferPool(4, limit), seeds_user_code=True, threads=1, device="cpu")
     told = jit.loaded()
-    maker.source.share_memory(workers)
+    maker.source.seek_indexes.share(workers)
 
     def make(request: Request) -> tuple[Loaded, Any, set[Any]]:
         batch = maker.begin(request, plan)() if venue is Venue.PROCESSES else maker.first_half(request, plan)
         told.update(loaded := jit.loaded() - told)
-        return batch, maker.source.learned(), loaded
+        return batch, maker.source.seek_indexes.take_news(), loaded
 
     return make

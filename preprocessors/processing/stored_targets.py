@@ -1,11 +1,8 @@
 """Reconcile `targets=` with the declarations that a dataset was packed with."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Collection
+from typing import cast
 
-from preprocessors.sources import Source
-from preprocessors.sources.csv_manifest.source import CsvManifest, from_json
 from preprocessors.targets import Declaration, Schema, Targets, specs_of
 from preprocessors.targets.specs import notes_of
 
@@ -29,25 +26,6 @@ def chosen(given: Targets | Collection[str] | None, stored: Targets) -> dict[str
 def check_frame(upright: bool, exif: bool | None) -> None:
     if upright and exif is False:
         raise ValueError("The targets were packed for the upright images. Leave out exif=False.")
-
-
-def cells_of(source: Source, followed: Schema | None, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A manifest has its coordinates and their labels as JSON."""
-    if followed is None or not isinstance(source, CsvManifest):
-        return columns
-    files = [name for name, spec in followed.specs.items() if spec.is_raster]
-    return {name: cells if name in files else _Parsed(name, cells) for name, cells in columns.items()}
-
-
-@dataclass
-class _Parsed:
-    """Each cell is parsed as its row is read, so that a fault makes only that row bad."""
-
-    name: str
-    cells: Any
-
-    def __getitem__(self, row: int) -> Any:
-        return from_json(self.name, self.cells[row])
 
 
 def left_out(followed: Schema | None, stored: Targets, columns: Collection[str]) -> set[str]:

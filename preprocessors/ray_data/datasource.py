@@ -38,14 +38,14 @@ class SourceDatasource(Datasource):
 
     def __init__(self, source: Source | Stream) -> None:
         super().__init__()
-        self.source = source
+        self.source, self.mode = source, source.mode
 
     def to_dataset(self, **read_options: Any) -> Dataset:
         if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
             # Ray would make 200 of any size, and a shuffle costs the square of their number.
             read_options["override_num_blocks"] = self.default_blocks()
         dataset = ray.data.read_datasource(self, **read_options)
-        dataset.context.set_config(_MODE_KEY, self.source.mode)
+        dataset.context.set_config(_MODE_KEY, self.mode)
         dataset.context.set_config(PACKED_SCHEMA, self.schema)
         if self.source.options.on_error == "skip":
             skips.start(dataset)
@@ -60,6 +60,9 @@ class SourceDatasource(Datasource):
     @functools.cached_property
     def schema(self) -> pa.Schema:
         """That of the first good rows."""
+        return self.source.without_trace(self._first_schema)
+
+    def _first_schema(self) -> pa.Schema:
         cause = "The source has no rows."
         for numbers, rows in self.source.chunks(self.source.shards(), _ROWS_PER_TABLE):
             if len(rows.kept):

@@ -18,10 +18,9 @@ from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ran
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.packed import PackedSource
-from preprocessors.storage.format.cells import array_rows
+from preprocessors.storage.format.cells import array_rows, no_entries
 from preprocessors.storage.format.columns import ARRAY, ENCODED, Column
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.entries import no_entries
 from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import Manifest, ShardInfo
 from preprocessors.storage.format.shards import ShardReader, damage

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -15,13 +15,15 @@ from pyarrow.fs import FileType
 from preprocessors import files
 from preprocessors.errors import BadImage
 from preprocessors.sources.shared.collation import Rows, collate_rows
-from preprocessors.sources.shared.fetching import Cursor, Snapshots, fetch
+from preprocessors.sources.shared.fetching import Cursor, ImpliedTargets, Snapshots, fetch
+from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
 from preprocessors.storage.options import PackOptions, RowOptions
 from preprocessors.storage.writing.rows import Row
 from preprocessors.targets import Declaration
 
 _BLOCK_ROWS = 1024
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Bundles(NamedTuple):
     readers: int  # how many ranks share the epoch
 
 
+class _FirstLook(NamedTuple):
+    """What some rows have shown."""
+
+    names: list[str]  # of the columns
+    targets: Mapping[str, Declaration]  # that the first one's tv_tensors imply
+    read_as: str | None
+
+
 class Format(ABC):
     """What both protocols have. A row is a dict, whose images are paths, bytes, PIL images, arrays or tensors."""
 
@@ -61,6 +71,7 @@ class Format(ABC):
 
     classes: list[str] | None = None
     place = ""  # follows "Row 3" in messages
+    runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
 
     def __init__(self, location: Any, options: SourceOptions) -> None:
         """A format that knows its targets, their shapes or its mode completes `self.options` with them."""
@@ -88,12 +99,12 @@ class Format(ABC):
     @functools.cached_property
     def mode(self) -> str:
         """That in which its files are decoded, unless the reader asks for another."""
-        return self._first_look[0].read_as or "RGB"
+        return self._first_look.read_as or "RGB"
 
     @functools.cached_property
     def targets(self) -> Mapping[str, Declaration]:
         """Those that it declares itself. Their cells come in lists, and in the frame of the decoded image."""
-        return {} if isinstance(self.options.targets, Mapping) else self._first_look[0].declared
+        return self._first_look.targets
 
     def name(self, row: int) -> str:
         """The row's number and file, to open a message with."""
@@ -129,11 +140,25 @@ class Format(ABC):
     def seek_indexes(self) -> SeekIndexCache:
         return SeekIndexCache(self.options.decoding, self.options.index_bytes)
 
+    def without_trace(self, work: Callable[[], _Result]) -> _Result:
+        """The result of `work`, which reads rows. It is done here only if it gives nothing in another process."""
+        return (self.runs_user_code and in_forked_process(work)) or work()
+
     @functools.cached_property
-    def _first_look(self) -> tuple[RowOptions, list[str]]:
-        """The options with what the first rows imply, and the names of their columns."""
-        looked = self.snapshots(replace(self.options, columns=self.options.columns or self.image_columns))
-        return looked.options, looked.names
+    def _first_look(self) -> _FirstLook:
+        def look() -> _FirstLook | None:
+            rows = self.snapshots(replace(self.options, columns=self.options.columns or self.image_columns))
+            implied = rows.options.targets if isinstance(rows.options.targets, ImpliedTargets) else {}
+            return _FirstLook(rows.names, implied, rows.options.read_as) if rows.names else None
+
+        return self.without_trace(look) or _FirstLook([], {}, None)
+
+    @functools.cached_property
+    def _reading(self) -> RowOptions:
+        """The options, with what the first look adds."""
+        _, targets, read_as = self._first_look
+        columns = self.options.columns or self.image_columns
+        return replace(self.options, columns=columns, targets=targets or self.options.targets, read_as=read_as)
 
 
 class Source(Format):
@@ -143,7 +168,6 @@ class Source(Format):
     """
 
     remote = False
-    runs_user_code = False  # whether `row` does, so that it must be called afresh in each epoch, and holds the GIL
     # Whether `targets` need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
     targets_upright = False
 
@@ -166,12 +190,15 @@ class Source(Format):
 
     def read(self, rows: np.ndarray) -> Rows:
         """These rows, in this order. A shard that cannot be opened raises DatasetError."""
-        (options, names), numbers = self._first_look, np.asarray(rows).tolist()
+        options, numbers = self._reading, np.asarray(rows).tolist()
         fetched = [(number, fetch(self.row, number, options, self.place)) for number in numbers]
-        return collate_rows(fetched, names, options, self.targets, self.seek_indexes)
+        return collate_rows(fetched, self._first_look.names, options, self.targets, self.seek_indexes)
 
     def column(self, name: str) -> np.ndarray:
         """A whole column of numbers. A format that can reads no image for it."""
+        return np.array(self.without_trace(functools.partial(self._numbers_in, name)))
+
+    def _numbers_in(self, name: str) -> list[float]:
         values = []
         for number in range(len(self)):
             if isinstance(row := fetch(self.row, number, self.options, self.place), BadImage):
@@ -180,7 +207,7 @@ class Source(Format):
             if value.ndim or value.dtype.kind not in "biuf":
                 raise ValueError(f"{self.name(number)} has no number in a column {name!r}. It has {list(row)}.")
             values.append(value.item())
-        return np.array(values)
+        return values
 
     def will_need(self, rows: np.ndarray) -> None:
         """A hint that these rows will be read soon, the first ones first."""
@@ -195,18 +222,9 @@ class Source(Format):
     def check_unchanged(self) -> None:
         """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
 
-    def learned(self) -> Any:
-        """In a forked process: what it has found out since the last call, for its parent to `learn`."""
-        return self.seek_indexes.take_news()
-
-    def learn(self, facts: Any) -> None:
-        """So that the processes of the next pass are forked with them."""
-        for fact in facts:
-            self.seek_indexes.remember(*fact)
-
-    def share_memory(self, processes: int) -> None:
-        """Called in each of several forked processes, which together keep to this source's bound on memory."""
-        self.seek_indexes.share(processes)
+    def target_cells(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The columns of a read as declarations take them, where the format has another spelling."""
+        return columns
 
     def shards(self) -> Sequence[range]:
         return [range(len(self))]
@@ -237,7 +255,7 @@ class Stream(Format):
     def rows(self, shard: Any) -> Iterator[Row]: ...
 
     def chunks(self, shards: Sequence[Any], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        options, names = self._first_look
+        options, names = self._reading, self._first_look.names
         rows = self.snapshots(options, shards).starting_at(0)
         while some := list(itertools.islice(rows, size)):
             yield np.array([n for n, _ in some]), collate_rows(some, names, options, self.targets, self.seek_indexes)

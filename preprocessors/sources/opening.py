@@ -43,12 +43,12 @@ def refuse_unused(options: SourceOptions, used: tuple[str, ...] = ()) -> None:
     _import_formats()
     for name in (name for each in FORMATS for name in each.own_options):
         if getattr(options, name) is not None and name not in used:
-            users = " or ".join(each.description for each in FORMATS if name in each.own_options)
+            users = " or ".join(sorted(each.description for each in FORMATS if name in each.own_options)[::-1])
             raise ValueError(f"{name}= is for {users}, which this source is not. Leave it out.")
 
 
 @functools.cache
 def _import_formats() -> None:
     """Each registers itself, so that a new one needs no line elsewhere."""
-    for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages([os.path.dirname(__file__)], f"{__package__}."):
+        importlib.import_module(module.name)

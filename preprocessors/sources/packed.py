@@ -16,12 +16,10 @@ from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
 from preprocessors.sources.base import Bundles, Source, SourceOptions
 from preprocessors.sources.shared.classes import match_classes
 from preprocessors.sources.shared.collation import Rows
-from preprocessors.sources.shared.fetching import SourceError
 from preprocessors.storage.format import kernels
-from preprocessors.storage.format.cells import array_rows
+from preprocessors.storage.format.cells import array_rows, no_entries, split_entries
 from preprocessors.storage.format.columns import ARRAY, ENCODED, IMAGE, LABEL, PLAIN, VALUE, Column
 from preprocessors.storage.format.directory import Directory
-from preprocessors.storage.format.entries import no_entries, split_entries
 from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import MANIFEST, RESTORE, DatasetError, open_dataset
 from preprocessors.storage.format.native import HASH
@@ -119,12 +117,8 @@ class PackedSource(Source):
 
     def row(self, number: int) -> Row:
         """Arrow scalars keep their exact type."""
-        (place,) = self._mapper.shards_of(np.array([number]))
-        try:
-            self._mapper.check_unchanged([place])
-            shard, inner = self._mapper.including([place]).shards[place], int(number - self._starts[place])
-        except DatasetError as error:  # no row's fault
-            raise SourceError(str(error)) from error
+        place, inner = self._place_of(number)
+        shard = self._mapper.open(place)
         if len(shard.damaged(inner, inner + 1)):
             raise BadImage(damage(shard.info))
         row = {}
@@ -158,8 +152,7 @@ class PackedSource(Source):
 
     def _numbers_by_row(self, number: int, name: str) -> np.ndarray:
         """Where a shard has no good checksum for the column, those of its rows decide. That reads its images too."""
-        self._mapper.check_unchanged([number])
-        shard, info = self._mapper.including([number]).shards[number], self.manifest.shards[number]
+        shard, info = self._mapper.open(number), self.manifest.shards[number]
         stored = shard.arrays[name]
         values = np.zeros(0) if stored.null_count else numbers_in(self._columns[name], stored)
         if len(damaged := shard.damaged(0, info.rows)):
@@ -175,14 +168,17 @@ class PackedSource(Source):
                     place = f"{files.shown(path)} in {place}"
         return f"Row {row} ({place})"
 
-    def _path_of(self, row: int) -> Any:
+    def _place_of(self, row: int) -> tuple[int, int]:
+        """Its shard's number, and its own within that."""
         (number,) = self._mapper.shards_of(np.array([row]))
-        inner = int(row - self._starts[number])
+        return number, int(row - self._starts[number])
+
+    def _path_of(self, row: int) -> Any:
+        number, inner = self._place_of(row)
         if self._bundles and number not in self._mapper.current.shards:
             shard, _ = self._bundles.ranges(number).rows(inner, inner + 1)
         else:
-            self._mapper.check_unchanged([number])
-            shard = self._mapper.including([number]).shards[number]
+            shard = self._mapper.open(number)
         return None if len(shard.damaged(inner, inner + 1)) else shard.arrays["path"][inner].as_py()
 
     def check_unchanged(self) -> None:
@@ -283,7 +279,7 @@ class PackedSource(Source):
         return self._damage(row)
 
     def _damage(self, row: int) -> str:
-        return damage(self.manifest.shards[self._mapper.shards_of(np.array([row]))[0]])
+        return damage(self.manifest.shards[self._place_of(row)[0]])
 
     def _entries(self, column: Column, mapped: MappedShards, places: np.ndarray, spans: np.ndarray) -> list[Any]:
         step = self._layout.step[column.name, "data", "item", "values"]

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset
 from torchvision.transforms import v2
 
@@ -115,3 +116,22 @@ def test_a_loader_refuses_a_stream_and_what_is_no_source():
         Loader(Counting(3), batch_size=1)
     with pytest.raises(TypeError, match="A int is no source"):
         Loader(3, batch_size=1)
+
+
+class OpensLate:
+    """As datasets of HDF5, LMDB or zip files do, so that each worker has a file of its own."""
+
+    opened_in = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        self.opened_in = self.opened_in or os.getpid()
+        return {"image": Image.fromarray(picture(i)[..., 0]), "label": i % 2, "is_own": self.opened_in == os.getpid()}
+
+
+def test_only_workers_ask_a_dataset_for_rows():
+    dataset = OpensLate()
+    (batch,) = Loader(dataset, batch_size=4, class_weights="balanced")
+    assert dataset.opened_in is None and batch["is_own"].all() and batch["image"].shape[1] == 1

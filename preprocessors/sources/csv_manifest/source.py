@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -73,14 +75,14 @@ class CsvManifest(ListedFiles):
                     name = f"csv_{name}"
                 others[name] = _files(table, key, root, on_error)[1] if key in file_columns else to_values(table, key)
         super().__init__(path, options, root, paths, labels, others)
-        self.classes, self._listed = names, listed
+        self.classes, self._listed, self._more_files = names, listed, more_files
         self._as_json = set(Schema(options.declared, [*others, LABEL]).columns) - set(more_files)
 
     def relative_paths(self) -> list[str]:
         return self._listed.to_pylist()
 
     def row(self, number: int) -> Row:
-        return {name: from_json(name, v) if name in self._as_json else v for name, v in super().row(number).items()}
+        return {name: _from_json(name, v) if name in self._as_json else v for name, v in super().row(number).items()}
 
     def read(self, rows: np.ndarray) -> Rows:
         read = super().read(rows)
@@ -88,8 +90,24 @@ class CsvManifest(ListedFiles):
             read.images[name] = list(read.columns.pop(name))
         return read
 
+    def target_cells(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self.options.declared:
+            return columns
+        return {name: cells if name in self._more_files else _Parsed(name, cells) for name, cells in columns.items()}
 
-def from_json(name: str, cell: Any) -> Any:
+
+@dataclass
+class _Parsed:
+    """Each cell is parsed as its row is read, so that a fault makes only that row bad."""
+
+    name: str
+    cells: Any
+
+    def __getitem__(self, row: int) -> Any:
+        return _from_json(self.name, self.cells[row])
+
+
+def _from_json(name: str, cell: Any) -> Any:
     try:
         return json.loads(cell) if isinstance(cell, str) and cell.startswith("[") else cell
     except (ValueError, RecursionError) as error:

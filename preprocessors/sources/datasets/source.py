@@ -40,7 +40,8 @@ class DatasetSource(Source):
         return is_indexable and not isinstance(location, Mapping | IterableDataset | bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DatasetSource, (self.location, self.options)
+        known = {name: value for name, value in vars(self).items() if name == "_first_look"}
+        return DatasetSource, (self.location, self.options), known
 
     def __len__(self) -> int:
         return self._count

@@ -11,9 +11,9 @@ import torch
 
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
+from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCache, to_encoded
 from preprocessors.storage.options import PackOptions, RowOptions
-from preprocessors.storage.writing.pictures import FILES
 from preprocessors.storage.writing.rows import Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
 from preprocessors.targets import Declaration, Schema

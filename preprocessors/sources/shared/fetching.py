@@ -13,6 +13,7 @@ from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask
 from preprocessors import targets
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.sources.shared.own_files import noting_opened_files, own_file
+from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.format.shards import CHECKSUM
 from preprocessors.storage.options import PackOptions, RowOptions
 from preprocessors.storage.writing.pictures import own_mode, unwrap
@@ -31,15 +32,15 @@ class NotARow(TypeError):
     """The source gives something that cannot be used, so skipping rows would not help."""
 
 
-class SourceError(RuntimeError):
-    """A source cannot go on, which is no row's fault."""
+class StreamError(RuntimeError):
+    """A stream cannot go on, which is no row's fault."""
 
 
-class _EndOfStream(SourceError):
+class _EndOfStream(StreamError):
     pass
 
 
-class _Implied(dict[str, Any]):
+class ImpliedTargets(dict[str, Any]):
     """Targets that the first row declared, as opposed to the caller."""
 
 
@@ -49,7 +50,7 @@ def fetch(get_row: Callable[[int], Row], number: int, options: RowOptions, place
         row = get_row(number)
     except NotARow as error:
         raise TypeError(f"Row {number}{place} cannot be used: {str(error).rstrip('.')}.") from error
-    except (Unreachable, SourceError):
+    except (Unreachable, StreamError, DatasetError):
         raise
     except Exception as error:
         return _blamed(error)
@@ -59,7 +60,7 @@ def fetch(get_row: Callable[[int], Row], number: int, options: RowOptions, place
             f"Row {number}{place} has no field {missing[0]!r}; it has {list(row)}. "
             "Check the names in columns=, targets= and shapes=."
         )
-    for name, value in row.items() if isinstance(options.targets, _Implied | None) else ():
+    for name, value in row.items() if isinstance(options.targets, ImpliedTargets | None) else ():
         if isinstance(value, _TARGETS) and name not in declared:
             cause = f"its {name!r} is a {type(value).__name__}, unlike the first row's"
             raise TypeError(f"Row {number}{place} cannot be used: {cause}; declare it in targets=.")
@@ -97,7 +98,7 @@ class Cursor:
         except (NotARow, Unreachable):
             raise
         except Exception as error:
-            raise SourceError(f"The source raised {error!r} before row {number}, and cannot go on.") from error
+            raise StreamError(f"The source raised {error!r} before row {number}, and cannot go on.") from error
         self._next = number + 1
         return row
 
@@ -185,7 +186,7 @@ class Snapshots:
         """Its tv_tensors declare themselves."""
         found = fetch(self._get_row, number, replace(self.options, targets={}), self.place)
         if not isinstance(found, BadImage) and (declared := _implied_targets(found, self.options.columns)):
-            self.options = replace(self.options, targets=_Implied(declared))
+            self.options = replace(self.options, targets=ImpliedTargets(declared))
         return found
 
 

@@ -47,18 +47,24 @@ class SeekIndexCache:
         if known is None and self._room <= 0:
             return IndexedFile(data, header, None)
         index = codecs.build_index(data)
-        self.remember(key, stamp, header, index)
+        self._remember(key, stamp, header, index)
         return IndexedFile(data, header, index)
 
     def share(self, processes: int) -> None:
+        """Called in each of several forked processes, which together keep to the capacity."""
         self._room, self._news = self._room // processes, []
 
     def take_news(self) -> list[Any]:
-        """The arguments of `remember`, for what was added since `share` or the last call."""
+        """In a forked process: what it has found out since the last call, for its parent to `learn`."""
         news, self._news = self._news or [], []
         return [(key, *self._known[key]) for key in news if key in self._known]
 
-    def remember(self, key: Hashable, stamp: int, header: codecs.Header, index: bytes | None) -> None:
+    def learn(self, news: list[Any]) -> None:
+        """So that the processes of the next pass are forked with them."""
+        for entry in news:
+            self._remember(*entry)
+
+    def _remember(self, key: Hashable, stamp: int, header: codecs.Header, index: bytes | None) -> None:
         # Never waiting means that a lock which was held during a fork cannot hang the child.
         if not self._lock.acquire(blocking=False):
             return

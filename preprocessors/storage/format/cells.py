@@ -1,5 +1,7 @@
 """Between the values of single rows and the Arrow arrays of a shard."""
 
+import itertools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from preprocessors.storage.format.columns import ARRAY, ENCODED, NULL, PLAIN, CellType
+from preprocessors.storage.format.columns import ARRAY, ENCODED, NULL, PLAIN, CellType, Column
 from preprocessors.storage.format.layout import is_storable
 
 
@@ -88,6 +90,29 @@ def array_rows(stored: pa.Array) -> list[np.ndarray | None]:
         elements[offsets[i] - first : offsets[i + 1] - first].reshape(shape) if valid else None
         for i, (shape, valid) in enumerate(zip(shapes, stored.is_valid().to_pylist(), strict=True))
     ]
+
+
+def split_entries(column: Column, memories: Sequence[memoryview], spans: np.ndarray) -> list[Any]:
+    """A tensor for each row of a column that `is_flat`. `spans` are the rows' elements in their shards' `memories`.
+
+    Raises ValueError if a row holds part of an entry.
+    """
+    dtype, entry = column.kind.dtype, _entry_shape(column)
+    counts, left_over = np.divmod(spans[:, 1] - spans[:, 0], math.prod(entry))
+    if left_over.any():
+        raise ValueError(f"a row's length does not fit the shape {column.kind.shape}")
+    pieces = [memory[a:b] for memory, (a, b) in zip(memories, (spans * dtype.itemsize).tolist(), strict=True)]
+    entries = np.frombuffer(bytearray().join(pieces), dtype).reshape(-1, *entry)
+    return [torch.from_numpy(entries[a:b]) for a, b in itertools.pairwise([0, *counts.cumsum().tolist()])]
+
+
+def no_entries(column: Column) -> np.ndarray:
+    """What null stands for in an array column that `has_entries`."""
+    return np.zeros((0, *_entry_shape(column)), column.kind.dtype)
+
+
+def _entry_shape(column: Column) -> list[int]:
+    return [length or 0 for length in column.kind.shape[1:]]
 
 
 def _offsets(sizes: list[int]) -> np.ndarray:

@@ -77,6 +77,10 @@ class ShardMapper:
             raise IndexError(f"Rows {min(rows)} to {max(rows)} are not all among the {starts[-1]} of the dataset.")
         return list(numbers)
 
+    def open(self, number: int) -> ShardReader:
+        self.check_unchanged([number])
+        return self.including([number]).shards[number]
+
     def including(self, numbers: Iterable[int]) -> MappedShards:
         known, needed = self.current.shards, {}
         for number in numbers:

@@ -18,7 +18,6 @@ from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.format.columns import ARRAY, IMAGE_FILE, CellType
 from preprocessors.storage.options import PackOptions
 
-FILES = bytes, bytearray, memoryview, str, os.PathLike  # what stands for an image file
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"}
 
 

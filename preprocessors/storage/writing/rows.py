@@ -15,11 +15,11 @@ from PIL import Image
 
 from preprocessors import files
 from preprocessors.errors import BadImage
-from preprocessors.pipeline.rows.samples import NO_IMAGE
+from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE
 from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.format.columns import ARRAY
 from preprocessors.storage.options import PackOptions
-from preprocessors.storage.writing.pictures import FILES, changes_pixels, to_image_cell, unwrap
+from preprocessors.storage.writing.pictures import changes_pixels, to_image_cell, unwrap
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
 from preprocessors.storage.writing.tied_columns import refuse_left_behind
 from preprocessors.targets import Schema
