@@ -79,11 +79,22 @@ class _File(io.BytesIO):
 
     def __init__(self, data: Bytes) -> None:
         super().__init__(bytes(data))
+        self._length = len(self.getvalue())
 
     def read(self, size: int | None = -1, /) -> bytes:
         chunk = super().read(size)
-        self.ran_out |= size != 0 and not chunk
+        self.ran_out |= not chunk and self.tell() >= self._length  # at the end, Pillow may ask for 0 bytes
         return chunk
+
+
+class _AvifDecoder:
+    """From Pillow 13.1, a frame is decoded under a limit that comes from Pillow's global one. This one has ours."""
+
+    def __init__(self, decoder: Any, max_pixels: int) -> None:
+        self._decoder, self._limit = decoder, int(min(max_pixels, 2**31 - 1))
+
+    def get_frame(self, frame: int, *pillows_limit: int) -> Any:
+        return self._decoder.get_frame(frame, self._limit) if pillows_limit else self._decoder.get_frame(frame)
 
 
 @functools.cache
@@ -114,6 +125,8 @@ def opened(source: Bytes, options: Decoding) -> Iterator[tuple[Any, Header]]:
             tiff.check_is_one_picture(data, options.mode)
         with formats.readers()[name][0](file, "") as image:
             options.check_size(image.height, image.width)
+            if type(image).__module__ == "PIL.AvifImagePlugin":
+                image._decoder = _AvifDecoder(image._decoder, options.max_pixels)
             if image.mode == "F" or (image.mode == "I" and name == "TIFF"):
                 raise BadImage(
                     f"This {name} image holds floats or signed or 32-bit integers, which have no fixed range. "

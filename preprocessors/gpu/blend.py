@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu import planes
-from preprocessors.gpu.planes import OPTIONS, TO_BYTE, TYPES, build_table, in_range, limit, locate
+from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
+from preprocessors.gpu.tiles import TYPES, limit
 from preprocessors.ops.blends import GREY_WEIGHTS, Adjustment
 from preprocessors.ops.pixels import Work
 
@@ -113,8 +114,8 @@ def _turn_hue(r: tl.tensor, g: tl.tensor, b: tl.tensor, shift: tl.tensor, TYPE: 
 
     sixths = tl.where(hue < 1, hue * 6, 0.0)
     swing, paleness = saturation * _fraction(sixths), 1 - saturation
-    low, falling = limit(paleness * value, 1.0), limit((1 - swing) * value, 1.0)
-    rising = limit((swing + paleness) * value, 1.0)
+    low, falling = limit(paleness * value, 0.0, 1.0), limit((1 - swing) * value, 0.0, 1.0)
+    rising = limit((swing + paleness) * value, 0.0, 1.0)
     r = tl.where(sixths < 2, tl.where(sixths < 1, value, falling), tl.where(sixths < 4, low, rising))
     r = tl.where(sixths < 5, r, value)
     g = tl.where(sixths < 1, rising, tl.where(sixths < 3, value, tl.where(sixths < 4, falling, low)))

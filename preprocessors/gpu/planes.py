@@ -1,17 +1,16 @@
 """What the colour kernels share. They see an image as planes of pixels, and a program takes one block of them."""
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.tiles import limit
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.ops import blends
 from preprocessors.ops.pixels import Work
 
 BLOCK = 1024
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # only torchvision's own multiply-adds round once
-TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32}
 TO_BYTE = tl.constexpr(blends.TO_BYTE)
 
 
@@ -30,12 +29,6 @@ def locate(table: tl.tensor, row: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def limit(x: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """As `torch.clamp` from 0, which keeps a NaN."""
-    return tl.where(x < 0, 0.0, tl.where(x > most, most, x))
-
-
-@triton.jit
 def in_range(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """What a pixel of TYPE would hold, as a float."""
-    return tl.floor(limit(x, 255.0)) if TYPE.is_int() else limit(x, 1.0)
+    return tl.floor(limit(x, 0.0, 255.0)) if TYPE.is_int() else limit(x, 0.0, 1.0)

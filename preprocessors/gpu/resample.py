@@ -5,27 +5,38 @@ reads share cache lines and its writes are whole ones. Nothing passes through sh
 filtered as integers, since converting each tap to a float would cost more than the memory traffic.
 """
 
+from collections.abc import Callable
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 
-from preprocessors.gpu.table import (
-    ADDRESS,
-    BITS,
-    CHANNEL_STRIDE,
-    COLUMNS,
-    COUNT,
-    FIRSTS,
-    HEIGHT,
-    PIXEL_STRIDE,
-    ROW_STRIDE,
-    SOURCE,
-    TAPS,
-    TARGET,
-    VERTICAL_FIRST,
-    WIDTH,
-)
+from preprocessors import images
+from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, SOURCE, TAPS, TARGET, VERTICAL_FIRST, build_table
+from preprocessors.gpu.taps import OPTIONS, fill_taps
+from preprocessors.gpu.tiles import ADDRESS, HEIGHT, TYPES, WIDTH, load_float, sizes_of, tiling
 
-OPTIONS = {"num_warps": 8}
+ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = map(tl.constexpr, range(images.ROW_STRIDE, images.CHANNEL_STRIDE + 1))
+
+
+def launch(
+    views: tuple[np.ndarray, np.ndarray, np.ndarray],
+    windows: np.ndarray,
+    colours: np.ndarray,
+    settings: tuple[int, bool, int],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    upload: Callable[[np.ndarray], torch.Tensor],
+) -> None:
+    """The arguments are those of `cpu.resample`. `views` is its sources, origins and targets."""
+    (source, middle, target), rows, channels = dtypes, len(views[2]), colours.shape[1]
+    values, room = build_table(*views, windows, colours)
+    table, rounds, group = upload(values), middle == torch.uint8, 1 if channels % 3 else 3
+    memory = torch.empty(room, dtype=torch.int32, device=table.device)
+    fill_taps[rows, 2](table, memory, *map(int, (*settings, rounds)), **OPTIONS)
+    down, across, side = tiling(sizes_of(views[2]))
+    variant = TYPES[source], TYPES[target], rounds, group, side
+    resample[rows * across, down, channels // group](table, memory, rows, channels, across, *variant, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["rows", "channels", "across"])
@@ -152,15 +163,10 @@ def _write(
 ) -> None:
     if TYPE.is_uint8() and value.dtype.is_floating():  # adding 2²³ rounds, with halves to even
         value = (tl.minimum(tl.maximum(value, 0.0), 255.0) + 8388608.0).to(tl.int32) - 8388608
-    gain, bias, fill = _float(colours), _float(colours + channels), _float(colours + 2 * channels)
+    gain, bias, fill = load_float(colours), load_float(colours + channels), load_float(colours + 2 * channels)
     value = tl.where(padding, fill, value.to(tl.float32) * gain + bias)
     if TYPE.is_bf16():  # rounded to even by hand, because Triton's interpreter truncates
         bits = value.to(tl.int32, bitcast=True)
         upper = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         value = upper.to(tl.int16).to(tl.bfloat16, bitcast=True)
     tl.store(tl.ravel(out), tl.ravel(value.to(TYPE)), tl.ravel(inside))
-
-
-@triton.jit
-def _float(pointer: tl.tensor) -> tl.tensor:
-    return tl.load(pointer).to(tl.int32).to(tl.float32, bitcast=True)

@@ -7,7 +7,6 @@ source pixels that Pillow's nearest picks. Each of those depends on the one befo
 import numpy as np
 import triton.language as tl
 
-from preprocessors import images
 from preprocessors.ops import window
 
 # A row: two views, the source's origin (top, left and reduction), where the taps and the picks of each axis are, and
@@ -15,10 +14,6 @@ from preprocessors.ops import window
 SOURCE, TARGET, ORIGIN, SHRINK, TAPS, PICKS, WINDOW = map(tl.constexpr, (0, 6, 12, 14, 15, 17, 19))
 COLUMNS, VERTICAL_FIRST = tl.constexpr(WINDOW.value + 2 * window.PLANES), tl.constexpr(WINDOW.value + window.FIRST)
 
-ADDRESS, HEIGHT, WIDTH = map(tl.constexpr, (images.ADDRESS, images.HEIGHT, images.WIDTH))
-ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = map(
-    tl.constexpr, (images.ROW_STRIDE, images.PIXEL_STRIDE, images.CHANNEL_STRIDE)
-)
 
 # The taps of an axis are int32: how many each output pixel has, the weights' fractional bits, each pixel's
 # first source pixel (its complement, for padding), and then a line of weights for each tap.

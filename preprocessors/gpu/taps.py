@@ -7,7 +7,8 @@ result two levels away. So they are worked out once for each image, in float64, 
 import triton
 import triton.language as tl
 
-from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, HEIGHT, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
+from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
+from preprocessors.gpu.tiles import HEIGHT
 from preprocessors.ops import window as planes
 from preprocessors.ops.geometry import Border, Filter
 
@@ -38,17 +39,8 @@ def fill_taps(
     shift = tl.where(mirror, _double(origin + count) - after, before - _double(origin))
     stretch = tl.where((antialias != 0) & (scale > 1), scale, 1.0)
     picks = (filter <= NEAREST_EXACT) | ((length == resized) & (shrink == 1))
-    grid = (
-        count,
-        resized,
-        scale,
-        shift,
-        stretch,
-        filter,
-        picks,
-        _int(window + TIES),
-        table + tl.load(row + PICKS + axis),
-    )
+    ties, summed = _int(window + TIES), table + tl.load(row + PICKS + axis)
+    grid = (count, resized, scale, shift, stretch, filter, picks, ties, summed)
     shape = (count, 1.0 / stretch, filter, antialias)
     lanes = tl.arange(0, _BLOCK)
 

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from preprocessors import images
-from preprocessors.gpu.table import ADDRESS, HEIGHT, WIDTH
 
+ADDRESS, HEIGHT, WIDTH = map(tl.constexpr, (images.ADDRESS, images.HEIGHT, images.WIDTH))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32}
+TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 GPU_TILE = 32  # a warp wide, and four pixels for each thread
 
 _tile = 128 if INTERPRETED else GPU_TILE  # the interpreter takes its time for each program, not for each pixel
@@ -19,10 +19,16 @@ _tile = 128 if INTERPRETED else GPU_TILE  # the interpreter takes its time for e
 
 def cover(kernel: Any, table: torch.Tensor, sizes: np.ndarray, channels: int, *arguments: Any) -> None:
     """Launch `kernel(table, across, *arguments, TILE)` over images of `sizes`, with no multiply fused unasked."""
-    down, across = (-(-sizes.max(axis=0) // _tile)).tolist()
+    down, across, side = tiling(sizes)
     if down and across:
         grid = len(sizes) * across, down, channels
-        kernel[grid](table, across, *arguments, _tile, num_warps=8, enable_fp_fusion=False)
+        kernel[grid](table, across, *arguments, side, num_warps=8, enable_fp_fusion=False)
+
+
+def tiling(sizes: np.ndarray) -> tuple[int, int, int]:
+    """How many tiles down and across cover the largest of `sizes`, and their side."""
+    down, across = (-(-sizes.max(axis=0) // _tile)).tolist()
+    return down, across, _tile
 
 
 def sizes_of(views: np.ndarray) -> np.ndarray:
@@ -54,6 +60,12 @@ def offset(y: tl.tensor, x: tl.tensor, width: tl.tensor) -> tl.tensor:
 def limit(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """As `torch.clamp`, which keeps a NaN."""
     return tl.where(value < low, low, tl.where(value > high, high, value))
+
+
+@triton.jit
+def load_float(pointer: tl.tensor) -> tl.tensor:
+    """The float32 whose bits a table of int64 holds."""
+    return tl.load(pointer).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu import planes
-from preprocessors.gpu.planes import OPTIONS, TO_BYTE, TYPES, build_table, in_range, limit, locate
+from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
+from preprocessors.gpu.tiles import TYPES, limit
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.tones import Curve
 
@@ -92,7 +93,7 @@ def tone(
             if TYPE.is_int():
                 x = x.to(tl.int32) & -(256 // levels.to(tl.int32))
             else:
-                x = limit(tl.floor(x * levels), levels - 1) * tl.div_rn(1.0, levels)
+                x = limit(tl.floor(x * levels), 0.0, levels - 1) * tl.div_rn(1.0, levels)
         elif CURVE == AUTOCONTRAST:
             least, most = tl.load(settings + 2 * plane), -tl.load(settings + 2 * plane + 1)
             spread = tl.where(least < most, (most - least) * (1 / WHITE), 1.0)

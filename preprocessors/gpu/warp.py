@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.table import SOURCE, TARGET
-from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile
+from preprocessors.gpu.tiles import TYPES, cover, load_float, offset, plane, sizes_of, tile
 from preprocessors.ops import warp_table
 from preprocessors.ops.pixels import Work
 
@@ -109,11 +109,6 @@ def _rounded(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fill(fills: tl.tensor) -> tl.tensor:
-    return tl.load(fills).to(tl.int32).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _narrowed(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     if tl.uint8 == TYPE:
         value = (value + 8388608.0).to(tl.int32, bitcast=True)  # rounds to even, into the lowest byte
@@ -130,7 +125,7 @@ def _nearest(
     at, found = j * width + i, (i >= 0) & (i < width) & (j >= 0) & (j < height)
     c = tl.zeros((), tl.int64)
     while c < channels:
-        fill = _narrowed(_fill(fills + c), out.dtype.element_ty)
+        fill = _narrowed(load_float(fills + c), out.dtype.element_ty)
         tl.store(out + c * area, tl.load(pixels + c * (height * width) + at, found, fill), inside)
         c += 1
 
@@ -156,7 +151,7 @@ def _bilinear(
         total = tl.fma(tl.load(at + 1, has_north & has_east, 0).to(tl.float32), (1 - south) * east, total)
         total = tl.fma(tl.load(at + width, has_south & has_west, 0).to(tl.float32), south * (1 - east), total)
         total = tl.fma(tl.load(at + width + 1, has_south & has_east, 0).to(tl.float32), south * east, total)
-        fill = _fill(fills + c)
+        fill = load_float(fills + c)
         total = tl.where(fades != 0, (total - fill) * (across * down) + fill, total)
         tl.store(out + c * area, _narrowed(total, out.dtype.element_ty), inside)
         c += 1

@@ -104,7 +104,8 @@ class _Walk:
         listed = {id(step) for stage in program for step in stage.steps}
         opening = [step for step in steps if id(step) not in listed]
         for stage in program:
-            yield _listed(f"fused: {_DECODING if self.encoded else ''}{_stage(stage, compiler)}", opening + stage.steps)
+            title = f"fused: {_DECODING if self.encoded else ''}{_stage(stage, compiler)}"
+            yield _listed(title, [*opening, *stage.steps])
             self.encoded, opening = False, []
 
     def _fused(self, run: Run) -> Fused:

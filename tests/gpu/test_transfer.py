@@ -46,7 +46,7 @@ def test_bad_rows_are_as_on_the_cpu():
 
 
 def test_running_out_of_memory_names_the_batch_and_its_largest_image(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr(backend, "upload_table", fail)

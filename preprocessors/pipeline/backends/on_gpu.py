@@ -1,6 +1,7 @@
 """Run launches with the Triton kernels. They are queued on the current stream, like any torch operation."""
 
 import contextlib
+import functools
 import importlib
 import threading
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from preprocessors import timing
 from preprocessors.codecs import nvjpeg, upright_sizes
 from preprocessors.errors import BadRow
-from preprocessors.images import ADDRESS, HEIGHT, WIDTH, Encoded, Pixels, whole_origins
+from preprocessors.images import ADDRESS, Encoded, Pixels, whole_origins
 from preprocessors.ops.pixels import Work
 from preprocessors.pipeline.backends.buffers import Images, dense_images, dense_views
 from preprocessors.pipeline.backends.crops import cut_out
@@ -23,19 +24,12 @@ from preprocessors.pipeline.rows.samples import as_pixels
 from preprocessors.pipeline.streams import on_side_stream
 
 try:
-    import triton
-    import triton.language as tl
-except ImportError as error:
+    from preprocessors.gpu import resample, tiles
+except ModuleNotFoundError as error:
     raise ImportError("device='cuda' needs Triton, which torch's CUDA builds for Linux install.") from error
 
-from preprocessors.gpu import resample, taps
-from preprocessors.gpu.table import build_table
+INTERPRETED = bool(tiles.INTERPRETED)
 
-INTERPRETED = not isinstance(resample.resample, triton.JITFunction)
-GPU_TILE = 32  # a warp wide, and four pixels for each thread
-
-_TYPES = {torch.uint8: tl.uint8, torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_tile = 128 if INTERPRETED else GPU_TILE  # the interpreter takes its time for each program, not for each pixel
 _launching = threading.Lock()  # the interpreter has global state, and threads need not compile a kernel twice
 
 
@@ -47,7 +41,7 @@ class OnGpu:
         self.nvjpeg = nvjpeg.Decoder(cpu.decoding, self.device) if decoder == "gpu" else None
 
     def run(self, images: Encoded | Pixels, job: Job) -> tuple[Images, list[BadRow]]:
-        form, memories = job.form, []
+        form, memories, upload = job.form, [], functools.partial(upload_table, device=self.device)
 
         def allocate(size: int) -> int:
             memories.append(torch.empty(size, dtype=torch.uint8, device=self.device))
@@ -68,14 +62,12 @@ class OnGpu:
                 with _launching, timing.stage(timing.KERNELS):
                     if isinstance(stage, Pass):
                         origins = pixels.origins if launch is job.launches[0] else whole_origins(len(made))
-                        self._resample(stage, sources, origins[: len(made)], made, launch.params)
+                        views, dtypes = (sources, origins[: len(made)], made), (stage.source, stage.middle, stage.dtype)
+                        resample.launch(views, launch.params, stage.colours, stage.settings, dtypes, upload)
                     else:
                         module = importlib.import_module(f"preprocessors.gpu.{stage.op.kernel}")
-                        module.launch(Work(stage.op, stage.source, sources, made, launch.params), self._upload_table)
+                        module.launch(Work(stage.op, stage.source, sources, made, launch.params), upload)
         return dense_images(memories[0].view(form.dtype), job.sizes, form.channels, job.channels_last), bad
-
-    def _upload_table(self, table: np.ndarray) -> torch.Tensor:
-        return upload_table(table, self.device)
 
     def _fetch(self, images: Encoded | Pixels, launch: Launch) -> tuple[Pixels, list[BadRow]]:
         """What `launch` reads, on the device and ready for the current stream."""
@@ -113,19 +105,6 @@ class OnGpu:
         frames = np.concatenate([upright_sizes(images.headers, self.cpu.decoding), origins[order]], axis=1)
         pixels = replace(crops, views=views[order], frames=frames, owner=(whole.owner, crops.owner))
         return pixels, [BadRow(int(left[row.position]), row.cause) for row in bad]
-
-    def _resample(
-        self, fused: Pass, sources: np.ndarray, origins: np.ndarray, targets: np.ndarray, windows: np.ndarray
-    ) -> None:
-        values, room = build_table(sources, origins, targets, windows, fused.colours)
-        table, memory = self._upload_table(values), torch.empty(room, dtype=torch.int32, device=self.device)
-        rows, rounds, group = len(targets), fused.middle == torch.uint8, 1 if fused.channels % 3 else 3
-        down, across = -(-int(targets[:, HEIGHT].max()) // _tile), -(-int(targets[:, WIDTH].max()) // _tile)
-        variant = _TYPES[fused.source], _TYPES[fused.dtype], rounds, group, _tile
-        taps.fill_taps[rows, 2](table, memory, *map(int, (*fused.settings, rounds)), **taps.OPTIONS)
-        resample.resample[rows * across, down, fused.channels // group](
-            table, memory, rows, fused.channels, across, *variant, **resample.OPTIONS
-        )
 
 
 def _resolve(device: torch.device) -> torch.device:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,58 +79,84 @@ def nodes_in(chain: Iterable[Run | Call | Node]) -> Iterator[Node]:
             yield from nodes_in(itertools.chain(*node.branches))
 
 
+@dataclass(frozen=True)
 class Pass:
-    """One call of the resample kernel: a `Window`, then a gain and bias for each channel."""
+    """One call of the resample kernel: a `Window`, then a gain and bias for each channel. Without ops, it copies."""
 
-    def __init__(self, form: Form, source: torch.dtype | None = None) -> None:
-        self.source, self.dtype, self.source_channels = source or form.dtype, form.dtype, form.channels
-        self.middle = self.source  # between the two filters, and so whether they round
-        self.steps: list[Native] = []
-        self.geometry: list[tuple[Geometry, int]] = []
-        self.resample: Resample | None = None
-        self.pad: Pad | None = None
-        self.is_copy = True
-        self._set_colours(np.array([[1.0], [0.0], [0.0]]).repeat(form.channels, axis=1))
+    form: Form  # before its ops
+    ops: tuple[tuple[Op, int], ...] = ()  # each with its salt
+    steps: tuple[Native, ...] = ()
+
+    def then(self, op: Op, salt: int) -> "Pass | None":
+        """One pass that also does `op`, or None if that would change the pixels."""
+        if isinstance(op, Resample):  # filtering commutes with a gain and bias, but not with a filter or a border
+            fits = not (self.resample or self.pad)
+        elif isinstance(op, Pad):
+            fits = not self.pad
+        elif isinstance(op, Cast):
+            awaits_rounding = self.dtype == torch.uint8 and self.middle != torch.uint8
+            fits = op.dtype in _FLOATS and not awaits_rounding
+        else:
+            fits = isinstance(op, Geometry | Normalize | Broadcast)
+        return replace(self, ops=(*self.ops, (op, salt))) if fits else None
 
     @property
+    def is_copy(self) -> bool:
+        return not self.ops
+
+    @functools.cached_property
+    def geometry(self) -> list[tuple[Geometry, int]]:
+        return [(op, salt) for op, salt in self.ops if isinstance(op, Geometry)]
+
+    @functools.cached_property
+    def resample(self) -> Resample | None:
+        return next((op for op, _ in self.ops if isinstance(op, Resample)), None)
+
+    @functools.cached_property
+    def pad(self) -> Pad | None:
+        return next((op for op, _ in self.ops if isinstance(op, Pad)), None)
+
+    @functools.cached_property
     def settings(self) -> tuple[int, bool, int]:
         """The filter, whether it antialiases, and the border."""
         border = int(self.pad.border if self.pad else Border.CONSTANT)
         return (int(self.resample.filter), self.resample.antialias, border) if self.resample else (0, False, border)
 
-    def absorb(self, op: Op, salt: int) -> bool:
-        """Take `op` into this pass if the pixels stay the same."""
-        if isinstance(op, Resample):
-            # Filtering commutes with a gain and bias, but not with another filter or a border.
-            if self.resample or self.pad:
-                return False
-            self.resample = op
-            if op.filter >= Filter.BILINEAR and (self.dtype != torch.uint8 or op.in_floats):
-                self.middle = torch.float32
-        elif isinstance(op, Pad):
-            if self.pad:
-                return False
-            self.pad = op
-            self._set_colours(np.array([*self._exact[:2], op.fill]))
-        elif isinstance(op, Cast) and op.dtype in _FLOATS:
-            if self.dtype == torch.uint8 != self.middle:  # the filter's floats have yet to be rounded
-                return False
-            self._set_colours(self._exact * (1 / 255 if op.scale and self.dtype == torch.uint8 else 1))
-            self.dtype = op.dtype
-        elif isinstance(op, Normalize):
-            self._set_colours((self._exact - np.outer([0, 1, 1], op.mean)) / op.std)
-        elif isinstance(op, Broadcast):
-            self._set_colours(self._exact.repeat(op.channels, axis=1))
-        elif not isinstance(op, Geometry):
-            return False
-        if isinstance(op, Geometry):
-            self.geometry.append((op, salt))
-        self.is_copy = False
-        return True
+    @property
+    def source(self) -> torch.dtype:
+        """Kernels read no 16-bit floats, so between passes those stay float32."""
+        return torch.uint8 if self.form.dtype == torch.uint8 else torch.float32
 
-    def _set_colours(self, exact: np.ndarray) -> None:
-        """The gain, bias and fill of each channel."""
-        self._exact, self.colours, self.channels = exact, exact.astype(np.float32), exact.shape[1]
+    @functools.cached_property
+    def middle(self) -> torch.dtype:
+        """The dtype between the two filters, and so whether they round."""
+        if not self.resample or self.resample.filter < Filter.BILINEAR:
+            return self.source
+        first = next(op for op, _ in self.ops if isinstance(op, Cast | Resample))
+        return torch.float32 if isinstance(first, Cast) or self.resample.in_floats else self.source
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        return next((op.dtype for op, _ in reversed(self.ops) if isinstance(op, Cast)), self.form.dtype)
+
+    @functools.cached_property
+    def colours(self) -> np.ndarray:
+        """float32 (3, C): the gain, bias and fill of each channel."""
+        colours, dtype = np.array([[1.0], [0.0], [0.0]]).repeat(self.form.channels, axis=1), self.form.dtype
+        for op, _ in self.ops:
+            if isinstance(op, Pad):
+                colours = np.array([*colours[:2], op.fill])
+            elif isinstance(op, Cast):
+                colours, dtype = colours * (1 / 255 if op.scale and dtype == torch.uint8 else 1), op.dtype
+            elif isinstance(op, Normalize):
+                colours = (colours - np.outer([0, 1, 1], op.mean)) / op.std
+            elif isinstance(op, Broadcast):
+                colours = colours.repeat(op.channels, axis=1)
+        return colours.astype(np.float32)
+
+    @property
+    def channels(self) -> int:
+        return self.colours.shape[1]
 
 
 @dataclass(frozen=True)
@@ -143,7 +169,7 @@ class Apply:
     dtype: torch.dtype
     channels: int
     branches: list["Program"]
-    steps: list[Native] = field(default_factory=list)
+    steps: tuple[Native, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -153,7 +179,7 @@ class Fork:
     op: Choose
     salt: int
     branches: list["Program"]
-    steps: list[Native] = field(default_factory=list)
+    steps: tuple[Native, ...] = ()
 
 
 Program = list[Pass | Apply | Fork]
@@ -179,11 +205,14 @@ def _fuse(run: Run, form: Form, kernels: bool) -> Fused:
         op, after = specialise(general, form)
         if op is not None:
             node = replace(general, op=op)
-            if not (kernels and _join(program, node, form, after)):
-                rest = run.nodes[i:] if program else run.nodes[i + 1 :]
-                return Fused(program or node, form if program else after, Run(rest) if rest else None)
-        if program and not (program[-1].steps and program[-1].steps[-1] is general.step):
-            program[-1].steps.append(general.step)
+            if longer := kernels and _joined(program, node, form, after):
+                program = longer
+            elif program:
+                return Fused(program, form, Run(run.nodes[i:]))
+            else:
+                return Fused(node, after, Run(run.nodes[i + 1 :]) if i + 1 < len(run.nodes) else None)
+        if program and not any(step is general.step for step in program[-1].steps):
+            program[-1] = replace(program[-1], steps=(*program[-1].steps, general.step))
         form = after
     return Fused(program, form, None)
 
@@ -195,28 +224,25 @@ def specialise(node: Node, form: Form) -> tuple[Op | None, Form]:
         raise type(error)(f"{node.step.name} cannot take the image: {error}") from None
 
 
-def _join(program: Program, node: Node, form: Form, after: Form) -> bool:
-    """Add `node` to the program's last pass, or else as a stage of its own."""
-    op, last = node.op, program[-1] if program and isinstance(program[-1], Pass) else None
+def _joined(program: Program, node: Node, form: Form, after: Form) -> Program | None:
+    """With `node` in the last pass, or else as a stage of its own. None if no kernel can do it there."""
+    op = node.op
     if isinstance(op, PixelOp | Choose):
         branches = _programs(node, form) if form.dtype in READABLE else None
         if branches is None or (isinstance(op, PixelOp) and not op.runs_on(form)):
-            return False
+            return None
         if isinstance(op, PixelOp):
-            program.append(Apply(op, node.salt, form, after.dtype, after.channels, branches))
-        else:
-            program.append(Fork(op, node.salt, branches))
-        return True
-    if last and last.absorb(op, node.salt):
-        return True
-    # Kernels read no 16-bit floats, so between passes those stay float32.
-    fresh = Pass(form, torch.float32 if last and form.dtype in _FLOATS else form.dtype)
-    if fresh.source not in READABLE or not fresh.absorb(op, node.salt):
-        return False
-    if last:
-        last.dtype = fresh.source
-    program.append(fresh)
-    return True
+            return [*program, Apply(op, node.salt, form, after.dtype, after.channels, branches)]
+        return [*program, Fork(op, node.salt, branches)]
+    if program and isinstance(last := program[-1], Pass):
+        if longer := last.then(op, node.salt):
+            return [*program[:-1], longer]
+        if form.dtype not in READABLE:  # 16-bit floats, which the next pass could not read
+            program = [*program[:-1], replace(last, ops=(*last.ops, (Cast(torch.float32, scale=False), 0)))]
+    elif form.dtype not in READABLE:
+        return None
+    fresh = Pass(form).then(op, node.salt)
+    return [*program, fresh] if fresh else None
 
 
 def _programs(node: Node, form: Form) -> list[Program] | None:

@@ -1,6 +1,6 @@
 """Take files of over 8 bits to their result without rounding them to uint8 on the way.
 
-A transform is written for uint8 files. For the others, its steps up to the conversion are rewritten for floats.
+A transform is written for uint8 files. For deeper ones, its steps up to the conversion are rewritten for floats.
 A grey one that no step scales stays uint16, as it would in torchvision.
 """
 
@@ -60,9 +60,9 @@ class Opening(Run):
         return self._keeps_numbers[form]
 
     def taking(self, form: Form) -> Run:
-        return (
-            self._rewritten(replace(form, dtype=torch.uint8, high_bit_depth=False)) if form.high_bit_depth else None
-        ) or self
+        if not form.high_bit_depth:
+            return self
+        return self._rewritten(replace(form, dtype=torch.uint8, high_bit_depth=False)) or self
 
     def fused(self, form: Form, kernels: bool = True) -> Fused:
         if form.high_bit_depth:
@@ -92,15 +92,13 @@ def as_written(run: Run, rest: Run | None, form: Form) -> tuple[tuple[Node, ...]
 
 def split(group: Group, decoding: codecs.Decoding, grey: bool = False) -> tuple[Group | None, Group | None]:
     """The other files, and the high-bit-depth ones."""
-    pairs = zip(group.images.files, group.images.indexes, strict=True)
-    high_depth = [
-        index is None and codecs.is_high_bit_depth(file, decoding, grey) for file, index in pairs
-    ]  # only JPEGs have one
-    if not any(high_depth):
+    deep = np.zeros(len(group.rows), bool)
+    for row, (file, index) in enumerate(zip(group.images.files, group.images.indexes, strict=True)):
+        if index is None and codecs.is_high_bit_depth(file, decoding, grey):  # only JPEGs have an index
+            deep[row] = True
+    if not deep.any():
         return group, None
-    return None if all(high_depth) else group.take(np.flatnonzero(np.logical_not(high_depth))), group.take(
-        np.flatnonzero(high_depth)
-    )
+    return None if deep.all() else group.take(np.flatnonzero(~deep)), group.take(np.flatnonzero(deep))
 
 
 def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[BadRow]], None]) -> list[Group]:
@@ -131,10 +129,9 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
 def _first_to_set_the_range(nodes: tuple[Node, ...], form: Form) -> Op | None:
     """The first op that converts an image of this form, or that only takes 8 bits."""
     for node in nodes:
-        if found := next(
-            (each.op for each in nodes_in([node]) if isinstance(each.op, Recompress | ToUnitTensor)), None
-        ):
-            return found
+        for nested in nodes_in([node]):
+            if isinstance(nested.op, Recompress | ToUnitTensor):
+                return nested.op
         try:
             op, form = node.op.on(form)
         except (TypeError, ValueError):  # reported when it runs

@@ -141,7 +141,7 @@ def _edits(stage: Pass | Apply) -> bool:
 
 def _broadcast(launch: Launch, sources: np.ndarray) -> np.ndarray:
     """A pass that makes more channels than it reads finds the grey one in each."""
-    if isinstance(launch.stage, Pass) and launch.stage.channels != launch.stage.source_channels:
+    if isinstance(launch.stage, Pass) and launch.stage.channels != launch.stage.form.channels:
         sources = sources.copy()
         sources[:, CHANNEL_STRIDE] = 0
     return sources
