@@ -29,16 +29,21 @@ def chunks(png: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 def plain_size(png: memoryview) -> tuple[int, int] | None:
     """The height and width of a whole 8-bit file with no metadata. Pillow takes longer than a small file's pixels."""
-    if png[:8] != SIGNATURE or png[8:16] != b"\0\0\0\rIHDR" or zlib.crc32(png[12:29]) != int.from_bytes(png[29:33]):
+    if png[:8] != SIGNATURE or zlib.crc32(png[12:29]) != int.from_bytes(png[29:33]):
+        return None
+    kinds = [kind for kind, _ in chunks(png)]
+    shape = _plain_shape(png, kinds)
+    return shape[:2] if shape and b"IDAT" in kinds and _INERT.issuperset(kinds[1:-1]) else None
+
+
+def _plain_shape(png: memoryview, kinds: list[bytes]) -> tuple[int, int, int] | None:
+    """The height, width and channels of a file with these chunks, if it is whole, 8-bit and not interlaced."""
+    if png[8:16] != b"\0\0\0\rIHDR" or kinds[-1:] != [b"IEND"]:
         return None
     width, height, bits, colour, methods = struct.unpack_from(">IIBB3s", png, 16)
-    kinds = [kind for kind, _ in chunks(png)]
-    plain = kinds[-1:] == [b"IEND"] and b"IDAT" in kinds and _INERT.issuperset(kinds[1:-1])
-    return (
-        (height, width)
-        if plain and width * height and bits == 8 and colour in _COLOUR_TYPES and not any(methods)
-        else None
-    )
+    if not width * height or bits != 8 or colour not in _COLOUR_TYPES or any(methods):
+        return None
+    return height, width, 1 + _COLOUR_TYPES.index(colour)
 
 
 def assemble(lines: np.ndarray, width: int, bits: int, channels: int) -> bytes:
@@ -57,15 +62,14 @@ def decode_corner(png: memoryview, height: int, width: int, bottom: int, right: 
 
     `height` and `width` are those that Pillow read, and were checked against the limit.
     """
-    kinds, bodies = zip(*chunks(png), (b"", memoryview(b"")), strict=True)
-    if kinds[0] != b"IHDR" or len(bodies[0]) != 13 or kinds[-2] != b"IEND" or b"tRNS" in kinds or b"acTL" in kinds:
+    parts = list(chunks(png))
+    kinds = [kind for kind, _ in parts]
+    shape = _plain_shape(png, kinds)
+    if not shape or shape[:2] != (height, width) or b"tRNS" in kinds or b"acTL" in kinds:
         return None
-    *size, bits, colour, methods = struct.unpack(">IIBB3s", bodies[0])
-    if size != [width, height] or bits != 8 or colour not in _COLOUR_TYPES or any(methods):
-        return None
-    channels, inflater = 1 + _COLOUR_TYPES.index(colour), zlib.decompressobj()
+    channels, inflater = shape[2], zlib.decompressobj()
     length = height * (1 + width * channels)
-    packed = b"".join(body for kind, body in zip(kinds, bodies, strict=True) if kind == b"IDAT")
+    packed = b"".join(body for kind, body in parts if kind == b"IDAT")
     try:
         lines = np.frombuffer(inflater.decompress(packed, length + 1), np.uint8)
     except zlib.error:

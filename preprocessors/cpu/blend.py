@@ -14,7 +14,7 @@ from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.blends import GREY_WEIGHTS, TO_BYTE, Adjustment
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import TAGS, copy_bytes, itemsize
 from preprocessors.simd.lanes import F32, F64, Lanes, clamp, floor, fma, maximum, minimum, where
 from preprocessors.simd.sweeps import fold, sweep
@@ -22,7 +22,7 @@ from preprocessors.simd.sweeps import fold, sweep
 _, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjustment)
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     channels = work.form.channels, work.op.on(work.form)[1].channels
     turns = work.op.turns(work.params)
     return functools.partial(_blend, work.sources, work.targets, turns, *channels, TAGS[work.form.dtype])

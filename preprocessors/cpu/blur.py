@@ -6,7 +6,6 @@ Loops over taps stop at a zero weight: given a count, LLVM unrolls them and runs
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,11 @@ from preprocessors.cpu.memory import keep, resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
 from preprocessors.ops.filters import gaussian_taps
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import BYTES, FLOAT, LANES, TAGS
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     taps = gaussian_taps(work.params, work.op.radii, work.form.dtype)
     return functools.partial(blur, work.sources, work.targets, taps, work.form.channels, TAGS[work.form.dtype])
 

@@ -1,7 +1,5 @@
 """Make noise, blur it and warp by it, for as many rows at a time as stay in the L2 cache."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from preprocessors import simd
@@ -11,13 +9,13 @@ from preprocessors.cpu.normals import hashes
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.elastic import field_planes
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import BYTES, FLOAT, LANES
 
 _BLOCK_BYTES = 1 << 17
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     (noise, gains, taps), sample = field_planes(work), warp.bind(work)
     largest = 8 * int((noise[:, HEIGHT] * noise[:, WIDTH]).max())
     block, offsets = min(max(_BLOCK_BYTES // largest, 1), len(work.params)), noise[::2, ADDRESS].tolist()

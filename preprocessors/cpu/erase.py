@@ -1,7 +1,6 @@
 """Paint over a box of each target, which already holds its image."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.erase import Paint
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import LANES, TAGS
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     values, paint = np.array(work.op.value, np.float32), work.op.paint
     settings = quantiles().ctypes.data, paint is Paint.CHANNEL_NOISE, paint is Paint.PIXEL_NOISE
     return functools.partial(erase, work.targets, work.params, values, *settings, TAGS[work.form.dtype])

@@ -1,7 +1,6 @@
 """Add normal noise to every value."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,11 @@ from preprocessors.cpu.normals import normals
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import LANES, TAGS
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     op, form, sources, targets, params = work
     settings = quantiles().ctypes.data, form.channels, *op.levels(form.dtype), TAGS[form.dtype]
     return functools.partial(add_noise, sources, targets, params, *settings)

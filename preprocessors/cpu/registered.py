@@ -1,15 +1,14 @@
 """Call a user's function on images that lie between two kernels."""
 
 import ctypes
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     dtype, channels = np.dtype(np.uint8 if work.form.dtype == torch.uint8 else np.float32), work.form.channels
     sources, targets, params = work.sources[:, :3].tolist(), work.targets[:, :3].tolist(), work.params.tolist()
 

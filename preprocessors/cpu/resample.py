@@ -17,9 +17,7 @@ from preprocessors.cpu.transpose import to_columns, to_rows
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH
 from preprocessors.jit import bytes_at, helper, kernel, subroutine
 from preprocessors.ops.window import FIRST
-from preprocessors.simd import BYTES, LANES
-
-_FLOAT = np.float32(0)
+from preprocessors.simd import BYTES, FLOAT, LANES
 
 
 class _Source(NamedTuple):
@@ -184,9 +182,9 @@ def _spread_colours(xs: np.ndarray, colours: np.ndarray, planes: int, paint: int
         gain, bias, fill = colours[0, channel], colours[1, channel], colours[2, channel]
         at, step = (paint + 4 * channel * len(xs), 4) if planes == channels else (paint + 4 * channel, 4 * channels)
         for x in xs:
-            simd.poke(at, _FLOAT if x == PADDING else gain)
+            simd.poke(at, np.float32(0) if x == PADDING else gain)
             simd.poke(at + table_bytes, fill if x == PADDING else bias)
-            simd.poke(at + 2 * table_bytes, _FLOAT)
+            simd.poke(at + 2 * table_bytes, np.float32(0))
             simd.poke(at + 3 * table_bytes, fill)
             at += step
 
@@ -284,7 +282,7 @@ def _blend_lines(inputs: Any, taps: int, pairs: int, output: Any, middle_tag: An
         for pair in range(2, pairs):
             total = _add(total, _pair(lines, weights, 2 * pair, taps, middle_tag), at, middle_tag)
         total = sums.end(total, bits, middle_tag)
-        total = simd.affine(total, simd.load(gains + 4 * i, _FLOAT), simd.load(biases + 4 * i, _FLOAT))
+        total = simd.affine(total, simd.load(gains + 4 * i, FLOAT), simd.load(biases + 4 * i, FLOAT))
         if simd.is_uint8(tag) and not simd.is_uint8(middle_tag):
             total = simd.rint(simd.clamp(total, simd.splat(0.0), simd.splat(255.0)))
         if streams:

@@ -1,7 +1,6 @@
 """Blend an image with its 3×3 smoothing, in torchvision's order of operations."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,13 @@ from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import LANES, TAGS
 
 _BAND = 16  # lines: going down a column reuses each line's sum twice, and a band stays in the L1 cache
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     return functools.partial(
         sharpen, work.sources, work.targets, work.params, work.form.channels, TAGS[work.form.dtype]
     )

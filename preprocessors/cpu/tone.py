@@ -1,7 +1,6 @@
 """Curves that each channel goes through alone: solarize, invert, posterize, autocontrast and equalize."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
 from preprocessors.ops.blends import TO_BYTE
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.ops.tones import Curve
 from preprocessors.simd import TAGS, copy_bytes, is_uint8, itemsize
 from preprocessors.simd.lanes import F32, I8, I64, Lanes, assemble, clamp, floor, maximum, minimum, where
@@ -23,7 +22,7 @@ from preprocessors.simd.sweeps import fold, sweep
 _SOLARIZE, _POSTERIZE, _AUTOCONTRAST, _EQUALIZE, _PERMUTE = map(int, Curve)
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     settings = work.op.settings(work.params, work.form)
     return functools.partial(_tone, work.sources, work.targets, settings, int(work.op.curve), TAGS[work.form.dtype])
 

@@ -1,7 +1,6 @@
 """A weighted sum of images. Every product and sum is rounded to float32, as in torchvision's AugMix."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.ops.weighted_sum import check_sizes
 from preprocessors.simd import LANES, TAGS
 
 
-def bind(work: Work) -> Callable[[int, int, int], None]:
+def bind(work: Work) -> Kernel:
     check_sizes(work.sources)
     weights = work.params.astype(np.float32)
     return functools.partial(

@@ -4,10 +4,7 @@ Contrast needs the mean grey of the image as it is at that turn. So a first laun
 before it and only sums, which costs less than writing the image out in between.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
@@ -15,13 +12,13 @@ from preprocessors.gpu import planes
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
 from preprocessors.gpu.tiles import TYPES, limit
 from preprocessors.ops.blends import GREY_WEIGHTS, Adjustment
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 _, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY = (tl.constexpr(int(adjustment)) for adjustment in Adjustment)
 RED, GREEN, BLUE = map(tl.constexpr, GREY_WEIGHTS)
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     turns = work.op.turns(work.params)
     rows, count, _ = turns.shape
     values, blocks = build_table(work)

@@ -1,7 +1,5 @@
 """The twin of `cpu/blur.py`: down the columns into float32, then along the lines."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import triton
@@ -11,21 +9,16 @@ from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
 from preprocessors.images import ADDRESS
 from preprocessors.ops.filters import gaussian_taps
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     op, form, sources, targets, sigmas = work
     blur(sources, targets, gaussian_taps(sigmas, op.radii, form.dtype), form.channels, form.dtype, upload)
 
 
 def blur(
-    sources: np.ndarray,
-    targets: np.ndarray,
-    taps: np.ndarray,
-    channels: int,
-    dtype: torch.dtype,
-    upload: Callable[[np.ndarray], torch.Tensor],
+    sources: np.ndarray, targets: np.ndarray, taps: np.ndarray, channels: int, dtype: torch.dtype, upload: Upload
 ) -> None:
     """`taps` is as `gaussian_taps` makes it, and must reach less far than an image's side."""
     weights, sizes, between = upload(taps), sizes_of(sources), sources.copy()

@@ -1,7 +1,5 @@
 """The twin of `cpu/elastic.py`: make noise, blur it and warp by it."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import triton
@@ -13,12 +11,12 @@ from preprocessors.gpu.normals import hashes
 from preprocessors.gpu.tiles import cover, offset, plane, sizes_of, tile
 from preprocessors.images import ADDRESS
 from preprocessors.ops.elastic import field_planes
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 _KEY, _COLUMNS = map(tl.constexpr, (6, 8))  # a row is a plane's view, then its key
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     views, gains, taps = field_planes(work)
     sizes, uploaded_gains = sizes_of(views), upload(gains)
     memory = torch.empty(int(sizes.prod(axis=1).sum()), dtype=torch.float32, device=uploaded_gains.device)

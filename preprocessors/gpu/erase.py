@@ -1,9 +1,6 @@
 """The twin of `cpu/erase.py`. Tiles cover the boxes, not the images."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
@@ -11,13 +8,13 @@ from preprocessors.gpu.normals import normals
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, tile, write
 from preprocessors.ops.erase import Paint
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 _TOP, _LEFT, _HEIGHT, _WIDTH, _KEY, _COLUMNS = map(tl.constexpr, (6, 7, 8, 9, 10, 12))  # a view, then the parameters
 _VALUE, _PIXEL_NOISE = map(tl.constexpr, (Paint.VALUE.value, Paint.PIXEL_NOISE.value))
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     op, form, _, targets, params = work
     table = upload(np.concatenate([targets, params], axis=1))
     numbers = upload(np.array(op.value, np.float32) if op.paint is Paint.VALUE else quantiles())

@@ -1,9 +1,6 @@
 """The twin of `cpu/noise.py`."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
@@ -11,12 +8,12 @@ from preprocessors.gpu.normals import normals
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, limit, offset, plane, sizes_of, tile, write
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 _KEY, _FRAME, _COLUMNS = map(tl.constexpr, (12, 14, 15))  # a row is two views, then the parameters
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     op, form, sources, targets, params = work
     table = upload(np.concatenate([sources, targets, params], axis=1))
     settings = upload(quantiles()), *op.levels(form.dtype), TYPES[form.dtype]

@@ -5,8 +5,6 @@ reads share cache lines and its writes are whole ones. Nothing passes through sh
 filtered as integers, since converting each tap to a float would cost more than the memory traffic.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import triton
@@ -16,6 +14,7 @@ from preprocessors import images
 from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, SOURCE, TAPS, TARGET, VERTICAL_FIRST, build_table
 from preprocessors.gpu.taps import OPTIONS, fill_taps
 from preprocessors.gpu.tiles import ADDRESS, HEIGHT, TYPES, WIDTH, load_float, sizes_of, tiling
+from preprocessors.ops.pixels import Upload
 
 ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = map(tl.constexpr, range(images.ROW_STRIDE, images.CHANNEL_STRIDE + 1))
 
@@ -26,7 +25,7 @@ def launch(
     colours: np.ndarray,
     settings: tuple[int, bool, int],
     dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
-    upload: Callable[[np.ndarray], torch.Tensor],
+    upload: Upload,
 ) -> None:
     """The arguments are those of `cpu.resample`. `views` is its sources, origins and targets."""
     (source, middle, target), rows, channels = dtypes, len(views[2]), colours.shape[1]

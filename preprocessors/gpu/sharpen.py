@@ -1,18 +1,15 @@
 """The twin of `cpu/sharpen.py`."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import INTERPRETED, TYPES, cover, limit, offset, plane, sizes_of, tile, write
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     _, form, sources, targets, factors = work
     table, shares = upload(np.concatenate([sources, targets], axis=1)), upload((1 - factors).astype(np.float32))
     cover(sharpen, table, sizes_of(targets), form.channels, shares, TYPES[form.dtype])

@@ -1,8 +1,5 @@
 """The twin of `cpu/tone.py`. For the curves that depend on the image, earlier launches measure each plane."""
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,13 +7,13 @@ import triton.language as tl
 from preprocessors.gpu import planes
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
 from preprocessors.gpu.tiles import TYPES, limit
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 from preprocessors.ops.tones import Curve
 
 SOLARIZE, POSTERIZE, AUTOCONTRAST, EQUALIZE, PERMUTE = (tl.constexpr(int(curve)) for curve in Curve)
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     values, blocks = build_table(work)
     table, curve, count = upload(values), work.op.curve, len(values) * work.form.channels
     grid, args = (count * blocks,), (blocks, work.form.channels, TYPES[work.form.dtype], int(curve), planes.BLOCK)

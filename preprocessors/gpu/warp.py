@@ -3,17 +3,14 @@
 A program writes every channel of one square tile, whose sources lie close together at any angle.
 """
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, load_float, offset, plane, sizes_of, tile
 from preprocessors.ops import warp_table
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 
 # A row of the table is int64: two views, the address of a displacement, and the bits of a row of `warp_table`.
 _FIELD, _MATRIX, _COLUMNS = map(tl.constexpr, (12, 13, 13 + warp_table.COLUMNS))
@@ -21,7 +18,7 @@ _FIRST_X, _FIRST_Y, _MODE = map(tl.constexpr, (warp_table.FIRST_X, warp_table.FI
 _BILINEAR = tl.constexpr(warp_table.BILINEAR)
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor], fields: np.ndarray | None = None) -> None:
+def launch(work: Work, upload: Upload, fields: np.ndarray | None = None) -> None:
     """`fields` has the address of each row's displacement, float32 (2, H, W)."""
     op, count, (table, fill) = work.op, len(work.targets), warp_table.build_table(work)
     fields = np.zeros(count, np.int64) if fields is None else fields

@@ -1,20 +1,17 @@
 """The twin of `cpu/weighted_sum.py`."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Upload, Work
 from preprocessors.ops.weighted_sum import check_sizes
 
 _VIEW = tl.constexpr(6)
 
 
-def launch(work: Work, upload: Callable[[np.ndarray], torch.Tensor]) -> None:
+def launch(work: Work, upload: Upload) -> None:
     _, form, sources, targets, weights = work
     check_sizes(sources)
     table = upload(np.concatenate([targets[:, None], sources], axis=1))

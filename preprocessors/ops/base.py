@@ -1,9 +1,9 @@
 """What every op has: a draw, an output size and a slow reference."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 import PIL.Image
@@ -39,9 +39,12 @@ class Form:
     high_bit_depth: bool = False  # from a file of over 8 bits, as floats from 0 to 1, until the first run takes it
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
-    """One thing done to an image. Methods take a whole batch: `sizes` is int64 (N, 2), height first."""
+    """One thing done to an image. Methods take a whole batch: `sizes` is int64 (N, 2), height first.
+
+    Every subclass becomes a frozen dataclass, since plans are reused wherever their ops are equal.
+    """
 
     random: ClassVar[bool] = False
     needs: ClassVar[type | None] = None  # a kind of target without which it makes no sense
@@ -49,6 +52,9 @@ class Op:
     # Users store these and the op's class name, so neither may change.
     param_names: ClassVar[tuple[str, ...] | str] = ()
     param_limits: ClassVar[tuple[float, float]] = -np.inf, np.inf
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(cls, frozen=True, kw_only=kw_only)
 
     @property
     def moves(self) -> bool:
@@ -101,7 +107,6 @@ class Op:
         return list(map(self.reference, images, params.tolist()))
 
 
-@dataclass(frozen=True)
 class Motion(Op):
     """An op that moves pixels in a way that targets can follow."""
 

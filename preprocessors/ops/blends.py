@@ -1,6 +1,6 @@
 """Brightness, contrast, saturation, hue and grey: the ops of the `blend` kernel."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -34,12 +34,10 @@ class Adjustment(IntEnum):
 _ADJUST = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue
 
 
-@dataclass(frozen=True)
-class Blend(PixelOp):
-    """Adjustments of a grey or RGB image, one after another. Contrast comes at most once."""
+class Enhancement(PixelOp):
+    """An op on a grey or RGB image. Pillow does it for a PIL image with alpha, which the tensor functions refuse."""
 
-    kernel = "blend"
-    by_pillow: bool = field(default=False, kw_only=True)  # for a PIL image with alpha, which only Pillow takes
+    by_pillow: bool = field(default=False, kw_only=True)
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         if has_alpha(form):
@@ -50,22 +48,30 @@ class Blend(PixelOp):
     def runs_on(self, form: Form) -> bool:
         return not self.by_pillow and super().runs_on(form)
 
-    def turns(self, params: np.ndarray) -> np.ndarray:
-        """float64 (N, turns, 2): each `Adjustment` and its factor."""
-        return params.reshape(len(params), -1, 2)
-
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return in_pillow(self._call, image, params) if self.by_pillow else self._call(image, params).contiguous()
 
     def _call(self, image: Any, params: list[Any]) -> Any:
-        """torchvision's functions, on a tensor or a PIL image."""
+        """torchvision's function, on a tensor or a PIL image."""
+        raise NotImplementedError
+
+
+class Blend(Enhancement):
+    """Adjustments, one after another. Contrast comes at most once."""
+
+    kernel = "blend"
+
+    def turns(self, params: np.ndarray) -> np.ndarray:
+        """float64 (N, turns, 2): each `Adjustment` and its factor."""
+        return params.reshape(len(params), -1, 2)
+
+    def _call(self, image: Any, params: list[Any]) -> Any:
         for adjustment, factor in self.turns(np.array([params], np.float64))[0].tolist():
             if adjustment != Adjustment.NOTHING:
                 image = _ADJUST[int(adjustment)](image, factor)
         return image
 
 
-@dataclass(frozen=True)
 class Adjust(Blend):
     param_names = ("factor",)
     param_limits = 0.0, float(LARGEST_FACTOR)
@@ -85,28 +91,23 @@ class Adjust(Blend):
         return turns
 
 
-@dataclass(frozen=True)
 class Brightness(Adjust):
     adjustment = Adjustment.BRIGHTNESS
 
 
-@dataclass(frozen=True)
 class Contrast(Adjust):
     adjustment = Adjustment.CONTRAST
 
 
-@dataclass(frozen=True)
 class Saturation(Adjust):
     adjustment = Adjustment.SATURATION
 
 
-@dataclass(frozen=True)
 class Hue(Adjust):
     adjustment = Adjustment.HUE
     param_limits = -0.5, 0.5
 
 
-@dataclass(frozen=True)
 class Jitter(Blend):
     """Every part, in any order. Parameters: for each turn, the `Adjustment` and its factor."""
 
@@ -134,7 +135,6 @@ class Jitter(Blend):
         return _picked(turns, rolls[:, :-1].argsort(axis=1))
 
 
-@dataclass(frozen=True)
 class Distort(Jitter):
     """Each of the four parts with probability `p`. Contrast comes second or last."""
 
@@ -145,7 +145,6 @@ class Distort(Jitter):
         return _picked(turns, np.where(rolls[:, -1:] < 0.5, (0, 1, 2, 3), (0, 2, 3, 1)))
 
 
-@dataclass(frozen=True)
 class Grey(Blend):
     channels: int | None  # None keeps their number
 

@@ -1,7 +1,6 @@
 """Ops that change targets and no pixel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torchvision import tv_tensors
@@ -9,13 +8,11 @@ from torchvision import tv_tensors
 from preprocessors.ops.base import Form, Op
 
 
-@dataclass(frozen=True)
 class Cleanup(Op):
     def on(self, form: Form) -> tuple[None, Form]:
         return None, form
 
 
-@dataclass(frozen=True)
 class Sanitize(Cleanup):
     """Drop members of the sample's first target of the kind that it `needs`, with their labels."""
 
@@ -23,34 +20,28 @@ class Sanitize(Cleanup):
     find_labels: Callable[[Any], Any]
 
 
-@dataclass(frozen=True)
 class SanitizeBoxes(Sanitize):
     needs = tv_tensors.BoundingBoxes
     min_size: float
     min_area: float
 
 
-@dataclass(frozen=True)
 class SanitizePoints(Sanitize):
     needs = tv_tensors.KeyPoints
 
 
-@dataclass(frozen=True)
 class ClampBoxes(Cleanup):
     mode: str | None  # "auto" is the boxes' own
 
 
-@dataclass(frozen=True)
 class ClampPoints(Cleanup):
-    pass
+    """To the canvas."""
 
 
-@dataclass(frozen=True)
 class SetClamping(Cleanup):
     mode: str | None
 
 
-@dataclass(frozen=True)
 class ConvertBoxes(Cleanup):
     format: tv_tensors.BoundingBoxFormat
 

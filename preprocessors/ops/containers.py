@@ -1,7 +1,5 @@
 """Random choices among branches."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from preprocessors.ops.base import Op
@@ -10,7 +8,6 @@ from preprocessors.ops.rng import RowRng
 from preprocessors.ops.steps import Native
 
 
-@dataclass(frozen=True)
 class Maybe(Choose):
     """The one branch, with probability `p`."""
 
@@ -20,7 +17,6 @@ class Maybe(Choose):
         return (rng.uniform(1) < self.p) - 1
 
 
-@dataclass(frozen=True)
 class OneOf(Choose):
     weights: tuple[float, ...]
 
@@ -29,7 +25,6 @@ class OneOf(Choose):
         return np.searchsorted(edges / edges[-1], rng.uniform(1), side="right")
 
 
-@dataclass(frozen=True)
 class Shuffled(Choose):
     """Every branch, in any order."""
 

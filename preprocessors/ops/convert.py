@@ -1,6 +1,6 @@
 """Changes of type, dtype and scale."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.base import ByType, Form, Kind, Op
 
 
-@dataclass(frozen=True)
 class Become(Op):
     """Change the Python type of images whose kind is in `sources`."""
 
@@ -21,12 +20,10 @@ class Become(Op):
         return None, replace(form, kind=self.kind) if form.kind in self.sources else form
 
 
-@dataclass(frozen=True)
 class Purify(Become):
     """Makes plain tensors of the targets too."""
 
 
-@dataclass(frozen=True)
 class Cast(Op):
     dtype: torch.dtype
     scale: bool
@@ -38,7 +35,6 @@ class Cast(Op):
         return F.to_dtype(image, self.dtype, self.scale)
 
 
-@dataclass(frozen=True)
 class CastByType(Op):
     dtypes: ByType
     scale: bool
@@ -50,7 +46,6 @@ class CastByType(Op):
         return (None, form) if dtype is None else Cast(dtype, self.scale).on(form)
 
 
-@dataclass(frozen=True)
 class ToUnitTensor(Op):
     """ToTensor: uint8 becomes floats in 0..1, and other dtypes stay as they are."""
 
@@ -64,7 +59,6 @@ class ToUnitTensor(Op):
         return Cast(dtype, scale=True).on(replace(form, kind=Kind.TENSOR))
 
 
-@dataclass(frozen=True)
 class Normalize(Op):
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -84,7 +78,6 @@ class Normalize(Op):
         return F.normalize(image, list(self.mean), list(self.std))
 
 
-@dataclass(frozen=True)
 class Broadcast(Op):
     """Repeat a grey image in each of `channels`, and leave any other alone."""
 
@@ -97,7 +90,6 @@ class Broadcast(Op):
         return image.repeat_interleave(self.channels, dim=-3)
 
 
-@dataclass(frozen=True)
 class ToRGB(Op):
     """Of a PIL image, this drops the alpha channel too."""
 

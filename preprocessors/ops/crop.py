@@ -1,7 +1,6 @@
 """The ways to choose a box from an image's size."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from preprocessors.ops.rng import RowRng
 _TRIES = 10
 
 
-@dataclass(frozen=True)
 class CropCenter(Crop):
     size: tuple[int, int]
 
@@ -23,7 +21,6 @@ class CropCenter(Crop):
         return boxes
 
 
-@dataclass(frozen=True)
 class CropAnywhere(Crop):
     random = True
     size: tuple[int, int]
@@ -43,7 +40,6 @@ class CropAnywhere(Crop):
         return f"at {size} it is smaller than the {height}×{width} crop. Resize first, or set pad_if_needed=True."
 
 
-@dataclass(frozen=True)
 class CropArea(Crop):
     """A box of random area and aspect ratio."""
 

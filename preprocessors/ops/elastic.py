@@ -1,6 +1,5 @@
 """ElasticTransform."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from preprocessors.ops.rng import RowRng
 from preprocessors.ops.warp import Warp
 
 
-@dataclass(frozen=True)
 class Elastic(Warp):
     """Move each pixel by smoothed noise.
 

@@ -1,7 +1,7 @@
 """RandomErasing."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -25,7 +25,6 @@ class Paint(IntEnum):
     PIXEL_NOISE = 2
 
 
-@dataclass(frozen=True)
 class Erase(PixelOp):
     """Paint over a box with a share `scale` of the area, and a height over width in `ratio`.
 

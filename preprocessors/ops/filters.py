@@ -1,16 +1,14 @@
 """GaussianBlur and RandomAdjustSharpness."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.errors import BadImage
-from preprocessors.ops.alpha import has_alpha, in_pillow
 from preprocessors.ops.base import LARGEST_FACTOR, Form, Op, refuse
+from preprocessors.ops.blends import Enhancement
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Value
@@ -19,7 +17,6 @@ from preprocessors.ops.values import Value
 _NEGLIGIBLE = {torch.uint8: 2.0**-14, torch.float32: 2.0**-24}
 
 
-@dataclass(frozen=True)
 class Blur(PixelOp):
     """A Gaussian that reaches `radii` pixels down and across, with mirrored edges."""
 
@@ -54,8 +51,7 @@ def gaussian_taps(sigmas: np.ndarray, radii: tuple[int, int], dtype: torch.dtype
     return (weights / (weights @ sides)[:, :, None]).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class Sharpness(PixelOp):
+class Sharpness(Enhancement):
     """Move away from a 3×3 smoothing by `factor`: 0 smooths and 1 changes nothing."""
 
     param_names = ("factor",)
@@ -63,25 +59,15 @@ class Sharpness(PixelOp):
     kernel = "sharpen"
     random = True
     factor: Value
-    by_pillow: bool = False  # for a PIL image with alpha, which only Pillow takes
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         least = min(self.factor.extremes)
         if not least >= 0:
             raise ValueError(f"the sharpness factor must be at least 0, not {least}.")
-        if has_alpha(form):
-            return replace(self, by_pillow=True), form
-        if form.channels not in (1, 3):
-            raise BadImage(f"it has {form.channels} channels, and sharpness takes 1 or 3. Convert it to RGB or grey.")
-        return self, form
+        return super().on(form)
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return self.factor.at(rng.uniform(1))
 
-    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        if self.by_pillow:
-            return in_pillow(replace(self, by_pillow=False).reference, image, params)
+    def _call(self, image: Any, params: list[Any]) -> Any:
         return F.adjust_sharpness(image, params[0])
-
-    def runs_on(self, form: Form) -> bool:
-        return not self.by_pillow and super().runs_on(form)

@@ -1,6 +1,6 @@
 """The four families of ops that a `Window` can hold. Their members differ only in how they draw."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -47,13 +47,11 @@ class Border(IntEnum):
     SYMMETRIC = 3
 
 
-@dataclass(frozen=True)
 class Geometry(Motion):
     def fold(self, window: Window, params: np.ndarray) -> None:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Crop(Geometry):
     """Keep a box that lies inside the image."""
 
@@ -76,7 +74,6 @@ class Crop(Geometry):
         return F.crop(image, *params)
 
 
-@dataclass(frozen=True)
 class Flip(Geometry):
     param_names = ("flipped",)
     param_limits = 0, 1
@@ -103,12 +100,11 @@ class Flip(Geometry):
         return (image[..., order] if self.axis else image[..., order, :]) if params[0] else image
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pad(Geometry):
+class Pad(Geometry, kw_only=True):
     param_names = "pad_top", "pad_left", "pad_bottom", "pad_right"
     param_limits = 0, LONGEST_SIDE
     border: Border = Border.CONSTANT
-    fills: ByType = ByType(())  # noqa: RUF009  (immutable)
+    fills: ByType = ByType(())
     fill: tuple[float, ...] = ()  # for each channel, once the form is known
     repeats: bool = False  # whether a mirrored border may be wider than the image, as in PIL
 
@@ -149,8 +145,7 @@ class Pad(Geometry):
         return F.pad(image, [left, top, right, bottom], fill, self.border.name.lower())
 
 
-@dataclass(frozen=True, kw_only=True)
-class Resample(Geometry):
+class Resample(Geometry, kw_only=True):
     param_names = "new_height", "new_width"
     param_limits = 1, LONGEST_SIDE
     filter: Filter
@@ -194,7 +189,6 @@ class Resample(Geometry):
         return resize(image, params, InterpolationMode[self.filter.name], antialias=self.antialias)
 
 
-@dataclass(frozen=True)
 class ResampleByAlpha(PixelOp, Resample):
     """`plain`, with colours weighed by their alpha, so that those of transparent pixels do not bleed."""
 

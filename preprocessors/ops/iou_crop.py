@@ -1,7 +1,5 @@
 """RandomIoUCrop, the one draw that looks at the boxes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from torchvision import tv_tensors
 
@@ -12,7 +10,6 @@ from preprocessors.ops.rng import RowRng, roll
 _ROUNDS = 1000  # torchvision never gives up, and hangs where no crop can do and no option is 1
 
 
-@dataclass(frozen=True)
 class CropByOverlap(Crop):
     """A box that holds a box's centre and overlaps it enough, or else the whole image."""
 

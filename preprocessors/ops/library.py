@@ -1,7 +1,7 @@
 """Transforms whose work is one library call: JPEG, LinearTransformation and UniformTemporalSubsample."""
 
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between
 
 
-@dataclass(frozen=True)
 class Recompress(Op):
     """Through JPEG and back."""
 
@@ -46,7 +45,6 @@ class Recompress(Op):
         return torch.from_numpy(pixels).permute(2, 0, 1).to(image.device)
 
 
-@dataclass(frozen=True)
 class Linear(Op):
     identity: tuple[int, ...]  # of the tensors, so that an edit to them makes another op
     matrix: torch.Tensor = field(compare=False)
@@ -73,7 +71,6 @@ class Linear(Op):
         return self.reference(images, []) if isinstance(images, torch.Tensor) else super().references(images, params)
 
 
-@dataclass(frozen=True)
 class Subsample(Op):
     frames: int
 

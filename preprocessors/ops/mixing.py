@@ -1,7 +1,6 @@
 """MixUp and CutMix: one draw for the batch, which mixes each row and its label with the one before."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from preprocessors.ops.rng import RowRng
 _ROW_BY_ROW_BYTES = 1 << 16  # from here on, a second copy of the batch costs more than a loop
 
 
-@dataclass(frozen=True)
 class Mix(Op):
     """Takes the batch as a whole, through `mix`. So does any choice that holds it."""
 
@@ -49,7 +47,6 @@ class Mix(Op):
         return torch.nn.functional.one_hot(labels.long(), self.classes).float()
 
 
-@dataclass(frozen=True)
 class MixUp(Mix):
     def _mix_images(self, batch: torch.Tensor, share: float, generator: np.random.Generator) -> float:
         if not batch.is_floating_point():
@@ -63,7 +60,6 @@ class MixUp(Mix):
         return share
 
 
-@dataclass(frozen=True)
 class CutMix(Mix):
     def _mix_images(self, batch: torch.Tensor, share: float, generator: np.random.Generator) -> float:
         spans = []

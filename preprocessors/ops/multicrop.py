@@ -1,6 +1,5 @@
 """FiveCrop and TenCrop."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from preprocessors.ops.pixels import Fan
 from preprocessors.ops.rng import RowRng
 
 
-@dataclass(frozen=True)
 class CropCorner(Crop):
     size: tuple[int, int]
     corner: tuple[int, int]  # 1 for the bottom and for the right
@@ -21,7 +19,6 @@ class CropCorner(Crop):
         return np.concatenate([(sizes - self.size) * self.corner, np.full_like(sizes, self.size)], axis=1)
 
 
-@dataclass(frozen=True)
 class Crops(Fan):
     """A tuple of crops."""
 

@@ -1,7 +1,6 @@
 """GaussianNoise."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 
 
-@dataclass(frozen=True)
 class Noise(PixelOp):
     """Add noise to every value, on a scale of 0 to 1."""
 

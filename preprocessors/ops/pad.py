@@ -1,7 +1,5 @@
 """The ways to choose margins."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from preprocessors.ops.base import refuse
@@ -13,7 +11,6 @@ from preprocessors.ops.values import Between
 Margins = tuple[int, ...]  # top, left, bottom, right
 
 
-@dataclass(frozen=True)
 class PadBy(Pad):
     """Add margins. Where that is still short of `at_least`, add the whole shortfall on both sides."""
 
@@ -30,7 +27,6 @@ class PadBy(Pad):
         return margins
 
 
-@dataclass(frozen=True)
 class PadToFit(Pad):
     """Centre an image that is smaller than `size`, with the odd pixel at the bottom or right."""
 
@@ -48,7 +44,6 @@ class PadToFit(Pad):
         return stretching(1, np.rint((params[:, :2] + params[:, 2:]) / 2))  # torchvision rounds for boxes only
 
 
-@dataclass(frozen=True)
 class Trim(Crop):
     """What negative padding does."""
 
@@ -65,7 +60,6 @@ class Trim(Crop):
         return np.concatenate([np.full_like(sizes, self.margins[:2]), left_over], axis=1)
 
 
-@dataclass(frozen=True)
 class ZoomOut(Pad):
     """With probability `p`, put the image anywhere on a canvas that is `factor` times as large."""
 

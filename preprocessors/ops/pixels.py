@@ -1,6 +1,6 @@
 """Ops that have a kernel of their own, and ops that hold other steps."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,14 +10,14 @@ from preprocessors.ops.base import Form, Op, within
 from preprocessors.ops.steps import Step
 
 Branches = tuple[tuple[Step, ...], ...]
+Kernel = Callable[[int, int, int], None]  # takes the scratch address, and the start and stop of the rows to do
+Upload = Callable[[np.ndarray], torch.Tensor]  # puts an array on the device
 
 
-@dataclass(frozen=True)
 class PixelOp(Op):
     """An op that runs in the module named `kernel`, in `preprocessors.cpu` and in `preprocessors.gpu`.
 
-    The CPU module has `bind(work)`, which returns a function of (scratch, start, stop) that does those rows.
-    The GPU module has `launch(work, upload)`, where `upload` puts a NumPy array on the device.
+    The CPU module has `bind(work) -> Kernel`. The GPU module has `launch(work, upload)`.
     """
 
     kernel: ClassVar[str]
@@ -42,7 +42,6 @@ class Work(NamedTuple):
     params: np.ndarray  # from `draw`
 
 
-@dataclass(frozen=True)
 class Choose(Op):
     """Run some of `branches` on each row. Parameters: the branch for each turn, or -1 for none."""
 
@@ -56,7 +55,6 @@ class Choose(Op):
         return within(params, -1, len(self.branches) - 1) & ~repeats.any(axis=1)
 
 
-@dataclass(frozen=True)
 class Fan(Op):
     """Run every branch on the same input, then `combine`. One that is also a `PixelOp` combines in its kernel."""
 

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,7 +113,6 @@ class PolicyEntry(NamedTuple):
         return (warp.Translate(int(name[-1] == "X"), AnyOf(values), self.relative, **options),)
 
 
-@dataclass(frozen=True)
 class SubPolicy(Choose):
     """One of `turns`, each a sequence of branches with their probabilities."""
 

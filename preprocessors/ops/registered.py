@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -89,7 +88,6 @@ class Operation:
         raise TypeError(f"The draw of {self.__name__} must return a dict of numbers up to 2**53, not {params!r}.")
 
 
-@dataclass(frozen=True)
 class Registered(PixelOp):
     """Parameters: the values of the user's draw. It runs on the CPU, whatever the pipeline's device."""
 

@@ -1,7 +1,5 @@
 """The ways to choose a new size."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from preprocessors.ops.base import refuse
@@ -10,7 +8,6 @@ from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf, Between
 
 
-@dataclass(frozen=True)
 class ResizeTo(Resample):
     size: tuple[int, int]
 
@@ -18,7 +15,6 @@ class ResizeTo(Resample):
         return np.full_like(sizes, self.size)
 
 
-@dataclass(frozen=True)
 class ResizeSides(Resample):
     """Keep the aspect ratio: set the short side, unless the long one would then pass its limit."""
 
@@ -38,7 +34,6 @@ class ResizeSides(Resample):
         return np.where(tall, sides[:, ::-1], sides)
 
 
-@dataclass(frozen=True)
 class ResizeKeepRatio(Resample):
     """Cover `box` where `longest` is 0, and fit inside it where it is 1."""
 
@@ -51,7 +46,6 @@ class ResizeKeepRatio(Resample):
         return _with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
 
 
-@dataclass(frozen=True)
 class ResizeAtRandom(Resample):
     """The short side becomes a whole number from `least` up to, but not including, `most`."""
 
@@ -64,7 +58,6 @@ class ResizeAtRandom(Resample):
         return short * sizes // sizes.min(axis=1, keepdims=True)
 
 
-@dataclass(frozen=True)
 class ScaleShortSide(Resample):
     random = True
     short: AnyOf
@@ -75,7 +68,6 @@ class ScaleShortSide(Resample):
         return _scaled(sizes, np.minimum(scales, self.longest / sizes.max(axis=1)))
 
 
-@dataclass(frozen=True)
 class ScaleToFit(Resample):
     """Fit inside `box`, times a random factor."""
 

@@ -1,6 +1,5 @@
 """Curves that each channel goes through alone: the ops of the `tone` kernel."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -25,7 +24,6 @@ class Curve(IntEnum):
     PERMUTE = 4
 
 
-@dataclass(frozen=True)
 class Tone(PixelOp):
     """A curve that each channel goes through alone."""
 
@@ -42,7 +40,6 @@ class Tone(PixelOp):
         return 0
 
 
-@dataclass(frozen=True)
 class Solarize(Tone):
     """The threshold is a fraction of the dtype's range."""
 
@@ -65,7 +62,6 @@ class Solarize(Tone):
         return F.solarize(image, self._setting(params[0], image.dtype))
 
 
-@dataclass(frozen=True)
 class SolarizeFrom(Tone):
     """The threshold is in the image's own range."""
 
@@ -86,7 +82,6 @@ class SolarizeFrom(Tone):
         return F.solarize(image, self.threshold)
 
 
-@dataclass(frozen=True)
 class Invert(Tone):
     curve = Curve.SOLARIZE
 
@@ -97,7 +92,6 @@ class Invert(Tone):
         return F.invert(image)
 
 
-@dataclass(frozen=True)
 class Posterize(Tone):
     """Keep so many bits. A value that is not whole is rounded."""
 
@@ -120,7 +114,6 @@ class Posterize(Tone):
         return F.posterize(image, int(params[0]))
 
 
-@dataclass(frozen=True)
 class Autocontrast(Tone):
     curve = Curve.AUTOCONTRAST
 
@@ -132,7 +125,6 @@ class Autocontrast(Tone):
         return F.autocontrast(image)
 
 
-@dataclass(frozen=True)
 class Equalize(Tone):
     curve = Curve.EQUALIZE
 
@@ -140,7 +132,6 @@ class Equalize(Tone):
         return F.equalize(image)
 
 
-@dataclass(frozen=True)
 class PermuteChannels(Tone):
     """Parameters: the source of each channel."""
 
@@ -165,7 +156,6 @@ class PermuteChannels(Tone):
         return F.permute_channels(image, [int(channel) for channel in params])
 
 
-@dataclass(frozen=True)
 class AsV1(Op):
     """Refuse what only v2 takes."""
 

@@ -1,6 +1,5 @@
 """The ops that take predictions back through a step."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from preprocessors.ops.geometry import Border, Crop, Filter, Flip, Pad, Resample
 from preprocessors.ops.warp import Warp
 
 
-@dataclass(frozen=True)
 class Project(Warp):
     """Parameters: a matrix from the result to the source, then the new height and width."""
 

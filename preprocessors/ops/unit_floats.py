@@ -1,15 +1,15 @@
 """Steps that were written for uint8 images, done on floats from 0 to 1. That is how a file keeps over 8 bits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from preprocessors.ops.base import ByType, Form, Kind, Op
-from preprocessors.ops.blends import Blend
+from preprocessors.ops.blends import Enhancement
 from preprocessors.ops.convert import Become, Broadcast, Cast, Normalize, ToRGB
 from preprocessors.ops.erase import Erase, Paint
-from preprocessors.ops.filters import Blur, Sharpness
+from preprocessors.ops.filters import Blur
 from preprocessors.ops.geometry import Filter, Geometry, Pad, Resample
 from preprocessors.ops.multicrop import Crops
 from preprocessors.ops.noise import Noise
@@ -18,10 +18,9 @@ from preprocessors.ops.tones import SolarizeFrom, Tone
 from preprocessors.ops.warp import Warp
 from preprocessors.ops.weighted_sum import WeightedSum
 
-_ALIKE_ON_FLOATS = Geometry, Warp, Blend, Tone, Blur, Sharpness, Noise, Broadcast, ToRGB, Choose, WeightedSum
+_ALIKE_ON_FLOATS = Geometry, Warp, Enhancement, Tone, Blur, Noise, Broadcast, ToRGB, Choose, WeightedSum
 
 
-@dataclass(frozen=True)
 class Clamp(Op):
     """What uint8 does to a filter that overshoots."""
 
@@ -29,7 +28,6 @@ class Clamp(Op):
         return image.clamp(0, 1)
 
 
-@dataclass(frozen=True)
 class ToUint16(Op):
     """Unlike torchvision's conversion, it gives back the very numbers that the floats were made from."""
 
@@ -53,7 +51,7 @@ def on_unit_floats(general: Op, form: Form) -> tuple[Op, ...] | None:
         return (replace(op, fills=ByType.of([level / 255 for level in op.fill])),)
     if isinstance(op, Erase) and op.paint is Paint.VALUE:
         return (replace(op, value=tuple(level / 255 for level in op.value)),)
-    if isinstance(op, Blend | Sharpness) and op.by_pillow:
+    if isinstance(op, Enhancement) and op.by_pillow:
         return None
     if isinstance(op, SolarizeFrom):
         return (SolarizeFrom(op.threshold / 255),)

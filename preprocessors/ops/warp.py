@@ -1,7 +1,7 @@
 """Rotations, shears, translations, and affine and perspective warps."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,8 +22,7 @@ _LARGEST_SQUARE = 45_000  # kernels number pixels in int32
 Point = tuple[float, float]  # x and y, from the top-left corner
 
 
-@dataclass(frozen=True, kw_only=True)
-class Warp(PixelOp, Motion):
+class Warp(PixelOp, Motion, kw_only=True):
     """Sample the source where `matrices` say, and fill what lies outside it."""
 
     random = True
@@ -90,7 +89,6 @@ class Warp(PixelOp, Motion):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Rotate(Warp):
     """In degrees anticlockwise. Only with `expand` is the new size among the parameters."""
 
@@ -140,7 +138,6 @@ class Rotate(Warp):
         return F.rotate(image, params[0], expand=self.expand, center=self.center and list(self.center), **options)
 
 
-@dataclass(frozen=True)
 class Shear(Warp):
     """About the top-left corner, along x for axis 1 and y for axis 0."""
 
@@ -159,7 +156,6 @@ class Shear(Warp):
         return F.affine(image, 0.0, [0, 0], 1.0, degrees, center=[0, 0], **options)
 
 
-@dataclass(frozen=True)
 class Translate(Warp):
     """By whole pixels, along x for axis 1 and y for axis 0."""
 
@@ -181,7 +177,6 @@ class Translate(Warp):
         return F.affine(image, 0.0, _along(self.axis, params[0]), 1.0, [0.0, 0.0], **options)
 
 
-@dataclass(frozen=True)
 class Affine(Warp):
     """The angle is in degrees clockwise, the shifts in whole pixels, and the shears in degrees."""
 
@@ -207,7 +202,6 @@ class Affine(Warp):
         return F.affine(image, params[0], params[1:3], params[3], params[4:], center=center, **options)
 
 
-@dataclass(frozen=True)
 class Perspective(Warp):
     """Parameters: x and y of the pixels to which the corners move, clockwise from the top left."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ _TRIES = 6  # each succeeds 95 times in 100 or more
 GAMMA_ROLLS = 1 + 3 * _TRIES
 
 
-@dataclass(frozen=True)
 class WeightedSum(Fan, PixelOp):
     """Mix the input with its branches' results. Parameters: the weight of the input, then of each branch.
 

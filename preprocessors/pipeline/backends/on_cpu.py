@@ -17,7 +17,7 @@ from preprocessors.cpu.taps import fill_reach
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE, PIXEL_STRIDE, Encoded, Pixels, whole_origins
 from preprocessors.ops.geometry import Filter
-from preprocessors.ops.pixels import Work
+from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.ops.window import LENGTH, RESIZED
 from preprocessors.pipeline.backends.buffers import BufferPool, Images, dense_images, dense_views
 from preprocessors.pipeline.backends.threads import Threads
@@ -30,8 +30,6 @@ _SHARE_BYTES = 1 << 21  # the least that is worth handing to another thread
 _MOST_FILES = 8  # for a thread to take at a time
 _COPIES = 3  # of a whole image, while it is decoded or user code has it
 _STREAM_BYTES = 1 << 23  # a larger batch leaves the cache before anyone reads it
-
-Kernel = Callable[[int, int, int], None]  # takes the scratch address, and the first and last row
 
 
 class OnCpu:
@@ -77,38 +75,24 @@ class OnCpu:
         return functools.partial(memory.Reservation, self.pool.limit, extra, memory.is_reserved())
 
     def _write(self, images: Encoded | Pixels, job: Job, targets: np.ndarray, size: int) -> list[BadRow]:
-        count, decode = job.count, None
+        """Returns the rows that could not be decoded."""
+        count, decode, grain = job.count, None, self._grain(images, job, size)
         if isinstance(images, Encoded):
-            sources, origins = np.zeros((count, 6), np.int64), whole_origins(count)
-            grain = count if self.threads.count == 1 else min(-(-count // (4 * self.threads.count)), _MOST_FILES)
+            sources, origins, scratch = np.zeros((count, 6), np.int64), whole_origins(count), _Scratch(1, self.pool)
         else:
-            sources, origins, grain = images.views, images.origins, count
-            if self.threads.count > 1:
-                cost = (size + int(images.sizes.prod(axis=1).sum())) * len(job.launches)
-                grain = max(count * _SHARE_BYTES // cost, count // (4 * self.threads.count), 1)
-        scratch = _Scratch(1 if isinstance(images, Encoded) else min(grain, count))
+            sources, origins, scratch = images.views, images.origins, _Scratch(min(grain, count), self.pool)
         wires = job.wire(sources, targets, scratch.place)
         if isinstance(images, Encoded):
-            decode = self._run_decoder(images, job.launches[0], wires[0][0], origins)
-        block = scratch.block
-        edges = np.arange(0, count + block, block)
-        kernels: list[tuple[Kernel, list[int]]] = []
+            decode = self._batch_decoder(images, job.launches[0], wires[0][0], origins)
+        edges = np.arange(0, count + scratch.block, scratch.block)
+        kernels: list[tuple[Kernel, list[int]]] = []  # each with where its own rows start in every block
         for launch, views in zip(job.launches, wires, strict=True):
             streams = size >= _STREAM_BYTES and bool(views[1][:, ADDRESS].min() > 0)  # none of it goes to scratch
             kernel = _bind(launch, *views, None if kernels else origins, streams)
             kernels.append((kernel, launch.rows.searchsorted(edges).tolist()))
         bad: list[BadRow] = []
-        local, watch = threading.local(), timing.running.get()
-
-        extra = scratch.size if decode and scratch.size > self.pool.limit.share else 0
-        reservation = self.reservations(extra)
-
-        def scratch_memory() -> np.ndarray:
-            if extra:  # too large to keep
-                return self.pool.take(extra)
-            if not hasattr(local, "memory"):
-                local.memory = self.pool.take(scratch.size)
-            return local.memory
+        is_huge = decode is not None and scratch.size > self.pool.limit.share
+        reservation, watch = self.reservations(scratch.size if is_huge else 0), timing.running.get()
 
         def run_some(start: int, stop: int) -> int:
             """As many blocks as are decoded at once. Returns the first that is not done."""
@@ -118,7 +102,7 @@ class OnCpu:
             except BadImage as error:
                 bad.append(BadRow(start, str(error)))
                 return start + 1
-            decoded, between = perf_counter(), scratch_memory() if scratch.size else None
+            decoded, between = perf_counter(), scratch.memory(keep=not is_huge) if scratch.size else None
             address, step = (0, end - start) if between is None else (between.ctypes.data, 1)
             for turn in range(start, end, step):
                 for kernel, bounds in kernels:
@@ -135,20 +119,30 @@ class OnCpu:
                     start = run_some(start, stop)
 
         with timing.stage(None):  # each thread counts its own
-            self.threads.share(work, len(edges) - 1, max(grain // block, 1))
+            self.threads.share(work, len(edges) - 1, max(grain // scratch.block, 1))
         return sorted(bad, key=lambda row: row.position)
 
-    def _run_decoder(
+    def _grain(self, images: Encoded | Pixels, job: Job, size: int) -> int:
+        """How many rows a thread takes at a time."""
+        if self.threads.count == 1:
+            return job.count
+        turns = 4 * self.threads.count
+        if isinstance(images, Encoded):
+            return min(-(-job.count // turns), _MOST_FILES)
+        cost = (size + int(images.sizes.prod(axis=1).sum())) * len(job.launches)
+        return max(job.count * _SHARE_BYTES // cost, job.count // turns, 1)
+
+    def _batch_decoder(
         self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray
     ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
         """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
         one, boxes, channels = self.decoder(images, launch, views, origins), reach(launch), self.decoding.channels
-        runs = codecs.BatchDecoder(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
+        several = codecs.BatchDecoder(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
         views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
         views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
 
         def decode(start: int, stop: int) -> tuple[int, np.ndarray | None]:
-            end = start if self.decoding.draft else runs.decode(start, stop, views[:, ADDRESS])
+            end = start if self.decoding.draft else several.decode(start, stop, views[:, ADDRESS])
             return (end, None) if end > start else (start + 1, one(start))
 
         return decode
@@ -177,10 +171,18 @@ class OnCpu:
 
 
 class _Scratch:
-    """One thread's memory for the images between launches, for `block` rows at a time."""
+    """Each thread's memory for the images between launches, for `block` rows at a time."""
 
-    def __init__(self, block: int) -> None:
+    def __init__(self, block: int, pool: BufferPool) -> None:
         self.block, self.size = block, 0
+        self._pool, self._kept = pool, threading.local()
+
+    def memory(self, keep: bool) -> np.ndarray:
+        if not keep:
+            return self._pool.take(self.size)
+        if not hasattr(self._kept, "memory"):
+            self._kept.memory = self._pool.take(self.size)
+        return self._kept.memory
 
     def place(self, rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         largest = max(int(sizes.max()), 64)
