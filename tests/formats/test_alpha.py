@@ -12,6 +12,7 @@ from preprocessors import BadRowError, Pipeline
 from preprocessors.codecs import encode_16_bit_png
 from tests.pictures import chw, encoded, noise
 from tests.transforms.parity import devices
+from tests.transforms.tolerances import allowed
 
 
 @devices
@@ -45,7 +46,7 @@ def test_a_file_is_a_pil_image_only_before_its_conversion():
         for steps in ([resize, v2.ToImage()], [v2.ToImage(), resize])
     )
     assert torch.equal(before, chw(np.asarray(resize(Image.fromarray(pixels)))))
-    torch.testing.assert_close(after, resize(chw(pixels)), atol=1, rtol=0)
+    torch.testing.assert_close(after, resize(chw(pixels)), atol=allowed("bilinear resize"), rtol=0)
 
 
 def test_transparent_colours_do_not_bleed_at_16_bits():

@@ -15,6 +15,7 @@ from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import expected_pixels, files
 from tests.formats.routes import class_each, loose, on_routes
 from tests.pictures import chw
+from tests.transforms.tolerances import allowed
 
 WHOLE = v2.Identity()
 TO_BYTES = v2.ToDtype(torch.uint8, scale=True)
@@ -190,7 +191,7 @@ def test_a_lambda_and_a_closure_run_once_a_row_in_their_place(route, tmp_path):
 def test_a_shrink_from_941_pixels_to_10(route, tmp_path):
     data, resize = save(draw(941, 10)), v2.Resize((10, 10))
     (image,) = route(class_each(tmp_path, [data]), resize).images
-    torch.testing.assert_close(image, resize(chw(reference(data))), atol=1, rtol=0)
+    torch.testing.assert_close(image, resize(chw(reference(data))), atol=allowed("bilinear resize"), rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -18,9 +18,9 @@ from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, examples, needs_cuda, on_gpu
 from tests.pictures import MEAN, STD, chw, distinct, encoded, evaluation, finish, noise, train
 from tests.pipeline.test_pixels import by_torchvision, copies, images, layouts, levels_apart, resizes
+from tests.transforms.tolerances import allowed, allowed_for_resize
 
 FILTERS = [Mode.NEAREST, Mode.NEAREST_EXACT, Mode.BILINEAR, Mode.BICUBIC]
-ALLOWED = {Mode.BILINEAR: 1, Mode.BICUBIC: 2}
 
 
 def both(steps, image, **options):
@@ -44,7 +44,7 @@ def test_copies_are_exact(image, steps, memory_format):
 @given(images(), st.lists(copies, max_size=2), resizes, st.lists(copies, max_size=2), layouts())
 def test_one_resize_among_copies(image, before, resize, after, memory_format):
     result, expected = both([*before, resize, *after], image, memory_format=memory_format)
-    assert levels_apart(result[0], expected) <= ALLOWED.get(resize.interpolation, 0)
+    assert levels_apart(result[0], expected) <= allowed_for_resize(resize.interpolation)
 
 
 @settings(max_examples=examples(10))
@@ -62,7 +62,7 @@ def test_every_filter_on_a_mirrored_batch_of_mixed_sizes(mode, antialias):
     steps = [v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1), v2.Resize((14, 21), mode, antialias=antialias)]
     transform = v2.Compose(steps)
     result = on_gpu(transform, batch)
-    assert levels_apart(result, torch.stack([transform(image) for image in batch])) <= ALLOWED.get(mode, 0)
+    assert levels_apart(result, torch.stack([transform(image) for image in batch])) <= allowed_for_resize(mode)
     assert torch.equal(result, Pipeline(transform)(batch))
 
 
@@ -74,13 +74,13 @@ def test_every_border_even_wider_than_the_image(border):
 
 def test_an_axis_of_several_blocks():
     image, transform = chw(noise(2, 290)), v2.Resize((3, 300))
-    assert levels_apart(on_gpu(transform, [image])[0], transform(image)) <= 1
+    assert levels_apart(on_gpu(transform, [image])[0], transform(image)) <= allowed("bilinear resize")
 
 
 @pytest.mark.parametrize("size", [(941, 10), (10, 941), pytest.param((941, 941), marks=needs_cuda)])
 def test_a_steep_shrink(size):
     image, transform = chw(noise(*size)), v2.Resize((10, 10))
-    assert levels_apart(on_gpu(transform, [image])[0], transform(image)) <= 1
+    assert levels_apart(on_gpu(transform, [image])[0], transform(image)) <= allowed("bilinear resize")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -7,7 +7,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline, codecs
-from tests.gpu.support import assert_same
+from tests.gpu.support import assert_same, needs_cuda
 from tests.pictures import encoded, noise
 
 pytest.importorskip("torchcodec")
@@ -52,7 +52,15 @@ def test_a_mixed_batch_keeps_its_order_and_its_bad_rows():
         pipeline()(files[:3])
 
 
-def test_a_batch_of_plain_files_alone():
+def test_a_batch_of_plain_files_is_cropped_from_what_the_decoder_gives():
+    pipe, files = pipeline(), PLAIN[:2]
+    headers = np.array([codecs.read_header(file, pipe.decoding) for file in files])
+    whole = [image.cpu() for image in pipe._backend.nvjpeg.decode(files, headers).values()]
+    assert_same(pipe(files), on_cpu(whole))
+
+
+@needs_cuda
+def test_nvjpegs_pixels_are_close_to_libjpegs():
     assert (pipeline()(PLAIN[:2]).cpu().float() - on_cpu(PLAIN[:2])).abs().mean() < 3
 
 

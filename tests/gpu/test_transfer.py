@@ -19,6 +19,7 @@ from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, needs_cuda, on_gpu
 from tests.pictures import chw, encoded, finish, noise, on_tensor, train
+from tests.transforms.tolerances import allowed
 
 
 @pytest.mark.parametrize("sample", [encoded(noise(90, 99), "JPEG"), noise(90, 99), chw(noise(90, 99))], ids=type)
@@ -184,4 +185,4 @@ def test_the_device_that_was_named():
     for source in (image, image.to("cuda:0"), image.to("cuda:1")):
         result = Pipeline(transform, device="cuda:1")([source])
         assert result.device == torch.device("cuda:1") and torch.cuda.current_device() == 0
-        assert (result[0].cpu().int() - transform(image)).abs().max() <= 1
+        assert (result[0].cpu().int() - transform(image)).abs().max() <= allowed("bilinear resize")

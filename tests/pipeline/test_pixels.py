@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Pipeline
 from tests.pictures import MEAN, STD, chw, decoded, encoded, evaluation, finish, noise, train
 from tests.transforms.parity import devices
+from tests.transforms.tolerances import allowed, allowed_for_resize
 
 # Where torch resizes uint8 natively, the kernel repeats its arithmetic. Elsewhere torch goes through floats.
 NATIVE_UINT8 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -96,8 +97,7 @@ def test_one_resize_among_copies(image, before, resize, after, memory_format):
     except BadRowError as error:
         assume("leaves no pixels" not in str(error))
         raise
-    allowed = {Mode.BILINEAR: 1, Mode.BICUBIC: 2}.get(resize.interpolation, 0)
-    assert levels_apart(result, expected) <= allowed
+    assert levels_apart(result, expected) <= allowed_for_resize(resize.interpolation)
 
 
 @pytest.mark.skipif(not NATIVE_UINT8, reason="torch resizes uint8 through floats on this CPU")
@@ -134,7 +134,7 @@ def test_resizing_a_pil_image_follows_pil(height, width, size, mode, antialias, 
     except BadRowError as error:
         assume("leaves no pixels" not in str(error))
         raise
-    assert levels_apart(result, expected) <= {Mode.BILINEAR: 1, Mode.BICUBIC: 2}.get(mode, 0)
+    assert levels_apart(result, expected) <= allowed_for_resize(mode)
 
 
 @devices
@@ -202,14 +202,14 @@ def test_a_wide_mirror_works_only_where_it_does_in_torchvision(mode):
 @pytest.mark.parametrize("mode", [Mode.BILINEAR, Mode.BICUBIC])
 def test_a_steep_shrink(size, mode):
     image, transform = chw(noise(*size)), v2.Resize((10, 10), mode)
-    assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= 1
+    assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= allowed("bilinear resize")
 
 
 @pytest.mark.parametrize("mode", [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC])
 def test_a_sliver_is_resized_only_where_it_is_cropped(mode):
     transform = v2.Compose([v2.Resize(8, mode), v2.CenterCrop((6, 40))])
     image = chw(noise(2, 20_000))
-    assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= 1
+    assert levels_apart(Pipeline(transform)([image])[0], transform(image)) <= allowed("bilinear resize")
     flat = torch.full((1, 1, 2_000_000), 7, dtype=torch.uint8)  # whole, it would be 10¹⁰ pixels long
     assert (Pipeline(v2.Compose([v2.Resize(5000, Mode.BILINEAR), v2.CenterCrop(9)]))([flat]) == 7).all()
 

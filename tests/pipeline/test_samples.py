@@ -72,7 +72,7 @@ def test_grey_keeps_its_channel_except_among_colour():
 def test_cmyk_and_grey_jpegs_among_colour_ones():
     files = [encoded(ARRAY, "JPEG", mode) for mode in ("RGB", "CMYK", "L")]
     result = Pipeline(v2.ToImage())(files)
-    assert (result.int() - torch.stack([decoded(data) for data in files])).abs().max() <= 2
+    assert torch.equal(result, torch.stack([decoded(data) for data in files]))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

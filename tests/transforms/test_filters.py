@@ -35,7 +35,7 @@ versions = pytest.mark.parametrize("version", [v1, v2])
 dtypes = pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
 IMAGE = chw(noise(21, 37))
 BATCH = torch.stack([chw(noise(21, 37, seed=i)) for i in range(4)])
-ROUNDING = 1e-3  # of a level: float32 sums in another order
+ROUNDING = allowed("filter of floats")
 
 
 @dataclass
@@ -164,7 +164,7 @@ def test_filters_mean_what_their_classes_do(version, dtype):
         ("sharpness", version.RandomAdjustSharpness(5, 0)),
     ]:
         for result in (Pipeline(transform)([image])[0], by_reference(transform, [image])[0]):
-            atol = allowed(step) if dtype == torch.uint8 else 1e-5
+            atol = allowed(step) if dtype == torch.uint8 else ROUNDING / 255
             torch.testing.assert_close(result, transform(image), atol=atol, rtol=0)
 
 

@@ -10,6 +10,7 @@ from scipy import stats
 
 from preprocessors import Pipeline
 from tests.pictures import STD, noise
+from tests.transforms.tolerances import allowed
 
 data = pytest.importorskip("timm.data")
 IMAGE = PIL.Image.fromarray(noise(12, 17)).resize((85, 60))
@@ -21,7 +22,7 @@ def test_evaluation(crop_mode, size):
     transform = data.create_transform(size, crop_mode=crop_mode, interpolation="bicubic")
     pipe = Pipeline(transform)
     assert "as written" not in pipe.explain()
-    assert (pipe([IMAGE])[0] - transform(IMAGE)).abs().max() <= 2.001 / 255 / min(STD)
+    assert (pipe([IMAGE])[0] - transform(IMAGE)).abs().max() <= (allowed("bicubic resize") + 0.001) / 255 / min(STD)
 
 
 @pytest.mark.parametrize(

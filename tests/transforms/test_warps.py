@@ -117,8 +117,8 @@ def assert_close(result, expected, op, image, params):
     error = (result.double() - expected.double()).abs() * (1 if result.dtype == torch.uint8 else 255)
     if op.filter is Filter.NEAREST:
         error[:, ties(op, tuple(image.shape[-2:]), params, result.shape[-2:])] = 0
-    limit = allowed(f"{op.filter.name.lower()} warp")
-    assert error.max() <= (limit if result.dtype == torch.uint8 else limit / 10)
+    of_floats = " of floats" if op.filter is Filter.BILINEAR and result.dtype != torch.uint8 else ""
+    assert error.max() <= allowed(f"{op.filter.name.lower()} warp{of_floats}")
 
 
 def check(case, seed, device):
