@@ -7,8 +7,8 @@ from scipy import stats
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
+from tests.gpu.support import needs_cuda
 from tests.pictures import chw, noise
-from tests.transforms.parity import devices
 
 LABELS = torch.arange(5)
 
@@ -17,7 +17,7 @@ def batch(side):
     return torch.stack([chw(noise(side, side + 3, seed=i)) for i in range(5)]) / 255
 
 
-@devices
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])  # torch mixes, not a kernel
 @pytest.mark.parametrize("side", [9, 80])
 def test_mixup_is_torchvisions_with_the_same_weight(side, device):
     images, mixup = batch(side), v2.MixUp(num_classes=5)
