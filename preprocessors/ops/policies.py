@@ -1,6 +1,5 @@
 """The pieces that auto-augment policies are made of."""
 
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from preprocessors.ops import blends, filters, tones, warp
 from preprocessors.ops.base import ByType, Form, Kind, Op
 from preprocessors.ops.geometry import FILTERS_BY_MODE
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.registered import apply_once
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import AnyOf
 
@@ -77,8 +77,7 @@ class Augment:
         for general in self.ops():
             op, _ = general.on(Form(Kind.TENSOR, image.dtype, image.shape[-3]))
             if op is not None:
-                params = op.draw(np.array([image.shape[-2:]]), RowRng(np.array([secrets.randbits(63)]), 0))
-                image = op.reference(image, params[0].tolist())
+                image = apply_once(op, image)
         return image
 
     def __repr__(self) -> str:

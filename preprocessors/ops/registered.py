@@ -12,6 +12,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
+from preprocessors.ops.base import Op
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 
@@ -65,9 +66,7 @@ class Operation:
             return F.to_pil_image(self(F.pil_to_tensor(image)))
         if type(image) not in (torch.Tensor, tv_tensors.Image, tv_tensors.Video):
             raise TypeError(f"Outside a Pipeline, {self.__name__} takes one image, not a {type(image).__name__}.")
-        op = Registered(self)
-        params = op.draw(np.array([image.shape[-2:]]), RowRng(torch.randint(2**62, (1,)).numpy(), 0))
-        return op.reference(image, params[0].tolist()).as_subclass(type(image))
+        return apply_once(Registered(self), image).as_subclass(type(image))
 
     def __repr__(self) -> str:
         return f"{self.__name__} (registered, {self.layout})"
@@ -145,6 +144,12 @@ class Registered(PixelOp):
         for frame, result in zip(frames, out, strict=True):
             self.apply(frame, params, result)
         return torch.from_numpy(out).view(*image.shape[:-2], *size).to(image.device)
+
+
+def apply_once(op: Op, image: torch.Tensor) -> torch.Tensor:
+    """Outside a pipeline. Like torchvision's transforms, it draws from torch's generator."""
+    params = op.draw(np.array([image.shape[-2:]]), RowRng(torch.randint(2**62, (1,)).numpy(), 0))
+    return op.reference(image, params[0].tolist())
 
 
 def check_signature(function: Function, *positional: str, **named: Any) -> None:

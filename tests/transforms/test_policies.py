@@ -121,3 +121,11 @@ def test_a_share_of_the_side_truncates_as_in_torchvision(version, level):
     for width in (331, 662, 993, 1655):
         image = torch.ones(1, 2, width, dtype=torch.uint8)
         assert Pipeline(policy)([image]).sum() == policy(image).sum()
+
+
+def test_outside_a_pipeline_augment_follows_torchs_seed():
+    step, image, runs = Augment("Rotate", range(5, 90, 5), signed=True), chw(noise(12, 12)), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(torch.stack([step(image) for _ in range(8)]))
+    assert torch.equal(*runs) and len(runs[0].unique(dim=0)) > 1
