@@ -52,6 +52,29 @@ class BatchMaker:
         """Read the rows and run the steps on single ones. The result does the rest."""
         return self._timed(request, plan, partial(self._begin, request, plan), {})
 
+    def can_join(self, plan: Plan) -> bool:
+        """Whether a row's result is the same in any batch, and needs no hand-over."""
+        processor, source = self.processor, self.source
+        together = plan.calls or plan.mixes or processor.padding or processor.annotations.targets
+        user_code = plan.registered or self.pipeline.hook or source.runs_user_code
+        return not (together or user_code or source.remote or self.pipeline.options.on_gpu)
+
+    def joined(self, requests: list[Request], plan: Plan) -> list[Loaded] | None:
+        """Several batches, made as one. None if a row was skipped, or the images did not come out alike."""
+        rows, repeats, *_ = zip(*requests, strict=True)
+        repeated = None if repeats[0] is None else np.concatenate(repeats)
+        whole = self.begin(requests[0]._replace(rows=np.concatenate(rows), repeats=repeated), plan)()
+        if whole.skipped or not all(
+            torch.is_tensor(whole.columns[name]) for name in plan.views or self.processor.columns.outputs
+        ):
+            return None
+        batches, start = [], 0
+        for count in map(len, rows):
+            columns = {name: values[start : start + count] for name, values in whole.columns.items()}
+            batches.append(Loaded(columns, [], whole.tiny_files, {} if start else whole.seconds))
+            start += count
+        return batches
+
     def first_half(self, request: Request, plan: Plan) -> Loaded:
         """Its image columns are rows for `second_half`, in another process."""
         with timing.timed() as watch:

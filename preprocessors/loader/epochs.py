@@ -240,7 +240,7 @@ def _stop(prefetcher: Prefetcher, cause: BaseException) -> None:
         if not isinstance(cause, GeneratorExit):
             raise
         # A `break` closes the pass in a finalizer, which would swallow it.
-        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
 
 
 def _choose_shuffle(sampling: Sampling, source: Source) -> bool | str:

@@ -23,6 +23,7 @@ from preprocessors.pipeline.streams import ahead_of_the_loop, on_side_stream
 
 _NAME = "tvprep-loader"
 _WORTH_FORKING = 2000  # rows of tiny files
+_JOINED_BYTES, _MOST_JOINED = 4 << 20, 8  # A small batch costs more in Python than in kernels.
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
 Receive = Callable[[], Loaded]  # hands a batch over, on the thread that will use it
@@ -82,13 +83,17 @@ class Venue(Enum):
 class WorkerPool:
     """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches.
 
-    Without `sizes` it has one lane, for the first batch.
+    Small batches are made `span` at a time, as one. Without `sizes` it has one lane, for the first batch.
     """
 
     def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
         self._venue = venue = Venue.of(maker, plan, budget, bool(sizes and sizes.tiny_files))
-        ahead = sizes and venue is not Venue.LOOP
-        fit = budget.prefetch_bytes // max(1, sizes.batch_bytes + sizes.read_bytes) if sizes and ahead else 1
+        self.span, fit = 1, 1
+        if sizes and venue is not Venue.LOOP:
+            each = max(1, sizes.batch_bytes + sizes.read_bytes)
+            if venue is Venue.THREADS and maker.can_join(plan):
+                self.span = max(1, min(min(_JOINED_BYTES, budget.prefetch_bytes // 16) // each, _MOST_JOINED))
+            fit = budget.prefetch_bytes // (each * self.span)
         lanes = budget.cores if venue.forks and sizes else max(1, min(budget.cores, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
@@ -104,8 +109,11 @@ class WorkerPool:
             self._maker = maker.with_options(pool, threads=budget.cores - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
-    def submit(self, request: Callable[[], Request]) -> Future[Receive]:
-        return self._threads.submit(self._make, request)
+    def submit(self, requests: list[Callable[[], Request]]) -> Future[list[Receive]]:
+        """Up to `span` of one epoch."""
+        if len(requests) > 1:
+            return self._threads.submit(self._make_joined, requests)
+        return self._threads.submit(lambda: [self._make(requests[0])])
 
     @property
     def is_inherited(self) -> bool:
@@ -128,6 +136,14 @@ class WorkerPool:
             if self._workers:
                 self._workers.close()
 
+    def _make_joined(self, requests: list[Callable[[], Request]]) -> list[Receive]:
+        with contextlib.suppress(Exception):  # Made alone, each batch raises when it is due.
+            if batches := self._maker.joined([request() for request in requests], self._plan):
+                return [partial(_as_it_is, batch) for batch in batches]
+        self.span = 1
+        alone = [self._threads.submit(self._make, request) for request in requests]
+        return [partial(_when_done, future) for future in alone]
+
     def _make(self, next_request: Callable[[], Request]) -> Receive:
         maker, plan, request = self._maker, self._plan, next_request()
         device, start = maker.pipeline.result_device, partial(maker.begin, request, plan)
@@ -145,6 +161,14 @@ class WorkerPool:
 
         ahead = partial(ahead_of_the_loop, device, begin, plan)
         return (lambda: ahead()()) if self._venue is Venue.LOOP else ahead()
+
+
+def _as_it_is(batch: Loaded) -> Loaded:
+    return batch
+
+
+def _when_done(future: Future[Receive]) -> Loaded:
+    return future.result()()
 
 
 def _start_worker(

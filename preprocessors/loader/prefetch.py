@@ -30,7 +30,7 @@ class Prefetcher:
 
     def __init__(self, maker: BatchMaker, schedule: Schedule, budget: Budget) -> None:
         self._pool: WorkerPool | None = None
-        self._queue: deque[tuple[Step, Future[Receive]]] = deque()
+        self._queue: deque[tuple[Step, Future[list[Receive]], int]] = deque()  # with its place in that list
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._plan: Plan | None = None
         self._sizes: Sizes | None = None
@@ -66,7 +66,7 @@ class Prefetcher:
 
     def settle(self) -> None:
         """Wait for the batches that are in the making."""
-        futures.wait([future for _, future in self._queue])
+        futures.wait([future for _, future, _ in self._queue])
 
     def __del__(self) -> None:
         self.stop()
@@ -83,14 +83,14 @@ class Prefetcher:
     def _first(self, step: Step, plan: Plan, watch: Watch) -> Loaded:
         self._pool = pool = WorkerPool(self._maker, plan, self._budget, None)
         source, rows = self._maker.source, self.schedule.batch_size
-        batch = pool.submit(partial(_request, source, self.schedule, step)).result()()
+        batch = pool.submit([partial(_request, source, self.schedule, step)]).result()[0]()
         watch.ignore_changes()
         self.stop()
         pool.load_kernels()
         made = sum(tensor.nbytes for tensor in tensors_in(batch.columns)) * rows // max(1, len(batch.columns[ROW_ID]))
         self._sizes = Sizes(made, source.nbytes * rows // len(source), batch.tiny_files)
         if self._edits <= 1:  # after two in a row, the next batch is likely to be edited too
-            self._fill(self._after(step))
+            self._fill(step, after=True)
         return batch
 
     def _prefetched(self, step: Step) -> Loaded:
@@ -99,19 +99,26 @@ class Prefetcher:
                 self._queue.pop()[1].cancel()
         if not self._queue:
             self._fill(step)
-        receive = self._queue.popleft()[1].result()
-        self._fill(self._after(self._queue[-1][0] if self._queue else step))
+        _, future, place = self._queue.popleft()
+        receive = future.result()[place]
+        self._fill(self._queue[-1][0] if self._queue else step, after=True)
         if self._pool and self._runs_code and not step.next():
             self._pool.load_kernels()
         return receive()
 
-    def _fill(self, step: Step | None) -> None:
-        if step and self._pool is None:
-            assert self._plan is not None
-            self._pool = WorkerPool(self._maker, self._plan, self._budget, self._sizes)
-        while step and self._pool and len(self._queue) < self._pool.depth:
-            self._queue.append((step, self._pool.submit(partial(_request, self._maker.source, self.schedule, step))))
-            step = self._after(step) if len(self._queue) < self._pool.depth else None
+    def _fill(self, step: Step, after: bool = False) -> None:
+        """Queue batches from `step` on, or from the one after it."""
+        assert self._plan is not None
+        while not self._pool or len(self._queue) <= (self._pool.depth - 1) * self._pool.span:
+            if (first := self._after(step) if after else step) is None:
+                return
+            self._pool = self._pool or WorkerPool(self._maker, self._plan, self._budget, self._sizes)
+            steps = [first]
+            while len(steps) < self._pool.span and (following := steps[-1].next()):
+                steps.append(following)
+            future = self._pool.submit([partial(_request, self._maker.source, self.schedule, each) for each in steps])
+            self._queue.extend((each, future, place) for place, each in enumerate(steps))
+            step, after = steps[-1], True
 
     def _after(self, step: Step) -> Step | None:
         """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""

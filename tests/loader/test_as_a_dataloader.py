@@ -249,6 +249,7 @@ def test_ctrl_c_during_a_break_is_not_lost(dataset, monkeypatch):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
     with pytest.raises(KeyboardInterrupt):
         for _ in Loader(dataset, batch_size=2):
             monkeypatch.setattr(Prefetcher, "stop", interrupted)
@@ -273,3 +274,20 @@ def test_python_code_on_rows_and_on_gpu_batches_repeats_with_the_seed(tmp_path, 
         return torch.cat([batch["image"] for batch, _ in batches])
 
     assert run().shape == (12, 3, 8, 8) and torch.equal(run(), run())
+
+
+@pytest.mark.parametrize("transform", [train(), None, {"a": train(), "b": v2.CenterCrop(5)}])
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"class_weights": "balanced"}, {"rank": 1, "world_size": 2}])
+def test_small_batches_that_are_made_as_one_are_the_same(dataset, monkeypatch, transform, options):
+    def passes():
+        loader = Loader(dataset, transform, batch_size=2, seed=0, params_column="params", **options)
+        batches = [*loader, *loader]
+        return [batch.pop("params") for batch in batches], batches
+
+    params, joined = passes()
+    monkeypatch.setattr("preprocessors.loader.pool._MOST_JOINED", 1)
+    alone = passes()
+    assert params == alone[0]
+    torch.testing.assert_close(
+        *([{**batch, "path": 0} for batch in each] for each in (joined, alone[1])), rtol=0, atol=0
+    )

@@ -92,10 +92,10 @@ def test_buffers_are_reused(dataset):
     hoard = []  # of memory that the allocator would otherwise hand out again
 
     def address(batch):
-        hoard.append(np.empty(batch["image"].nbytes + 64, np.uint8))
-        return batch["image"].data_ptr()
+        hoard.append(np.empty((memory := batch["image"].untyped_storage()).nbytes() + 64, np.uint8))
+        return memory.data_ptr()
 
-    assert len({address(batch) for _ in range(5) for batch in loader}) <= 10
+    assert len({address(batch) for _ in range(20) for batch in loader}) <= 10
 
 
 def test_tuples(dataset):
