@@ -141,9 +141,11 @@ def _to_table(source: Source | Stream, numbers: np.ndarray, rows: Rows) -> pa.Ta
 
 def _images(images: Any) -> pa.Array:
     """A PIL image goes as a file, so that user code receives one again."""
-    cells = images.files if isinstance(images, Encoded) else images
+    cells = list(map(bytes, images.files)) if isinstance(images, Encoded) else images
     if any(isinstance(cell, np.ndarray | torch.Tensor) for cell in cells):
         return _values(cells)
+    if odd := [cell for cell in cells if not isinstance(cell, Image.Image | bytes | None)]:
+        raise TypeError(f"An image is of type {type(odd[0]).__name__}. Give a path, bytes, a PIL image or an array.")
     return pa.array([encode_png(cell) if isinstance(cell, Image.Image) else cell for cell in cells], pa.large_binary())
 
 

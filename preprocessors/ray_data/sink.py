@@ -14,7 +14,6 @@ from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.arrow_table import TableSource
-from preprocessors.sources.shared.fetching import Snapshots
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.destination import claim, commit
@@ -89,8 +88,7 @@ class PackedDatasink(Datasink[tuple[int, list[_WrittenBlock]]]):
 
     def _write(self, table: pa.Table, task: int, block: int) -> _WrittenBlock:
         source = TableSource(table.drop_columns([n for n in self.left_out if n in table.column_names]), self.reading)
-        options, place = source.complete(self.options), f" of block {task}"
-        # All rows decide the mode, unless the first is a file or in colour.
-        rows = Snapshots(source.row, len(table), options, place, peek=len(table))
-        writer = ShardWriter(self.directory, rows.options, self.threads or 1, place, f"{task:06}-{block:04}-")
+        source.place = f" of block {task}"
+        rows = source.snapshots(source.complete(self.options), peek=len(table))  # The first colour image ends that.
+        writer = ShardWriter(self.directory, rows.options, self.threads or 1, source.place, f"{task:06}-{block:04}-")
         return _WrittenBlock(writer.write(rows.starting_at), source.classes, rows.options.read_as)

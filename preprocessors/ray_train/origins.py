@@ -55,25 +55,29 @@ def as_dataset(name: str, value: Any, recipe: Recipe) -> Dataset:
     if isinstance(value, Dataset):
         return value
     try:
-        source = open_source(value, _options_for(value, recipe))
+        return _datasource(open_source(value, _options_for(value, recipe))).to_dataset()
     except TypeError as error:
         raise TypeError(f"datasets[{name!r}]: {error}") from error
+
+
+def _datasource(source: Source | Stream) -> SourceDatasource:
     if isinstance(source, Stream) and not source.repeatable:
-        raise TypeError(f"datasets[{name!r}] gives its rows only once. Pass an iterable that starts again, or pack it.")
+        raise TypeError("It gives its rows only once. Pass an iterable that starts again, or pack it.")
     if isinstance(source, PackedSource):
-        return PackedDatasource(source).to_dataset()
-    return (ListingDatasource(source) if isinstance(source, ListedFiles) else SourceDatasource(source)).to_dataset()
+        return PackedDatasource(source)
+    return ListingDatasource(source) if isinstance(source, ListedFiles) else SourceDatasource(source)
 
 
 def _options_for(value: Any, recipe: Recipe) -> SourceOptions:
     """Files name their own image columns. A dataset's are those that the transform reads."""
     if recipe.images is None:
         return SourceOptions(columns=())
-    pipeline = recipe.images.processor.pipeline
+    processor = recipe.images.processor
+    pipeline, staying = processor.pipeline, dict.fromkeys(processor.annotations.staying or ())
     names_its_own = isinstance(value, str | os.PathLike) or recipe.feeders_of_images()
     return SourceOptions(
-        columns=() if names_its_own else list(dict.fromkeys(recipe.images.processor.columns.inputs)),
-        targets=pipeline.targets,
+        columns=() if names_its_own else list(dict.fromkeys(processor.columns.inputs)),
+        targets={**(pipeline.targets or {}), **staying} if staying else pipeline.targets,
         exif=pipeline.options.exif,
         max_pixels=pipeline.decoding.max_pixels,
         on_error=pipeline.options.on_error,

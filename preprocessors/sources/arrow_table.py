@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 
 from preprocessors.sources.base import Source, SourceOptions
-from preprocessors.sources.shared.classes import renumbered
 from preprocessors.storage.writing.rows import Row
 from tensor_extension import is_ragged_type, is_tensor_type, to_numpy
 
@@ -24,16 +23,14 @@ class TableSource(Source):
         ragged = {f.name: (None,) * f.type.ndim for f in location.schema if is_ragged_type(f.type)}
         shapes = {name: shape for name, shape in ragged.items() if name not in images}
         super().__init__(location, replace(options, shapes={**shapes, **options.shapes}))
-        cells = {name: _cells(location[name], name in images) for name in location.column_names}
-        own = classes_in(location.schema)
-        self.classes = own if options.classes is None else list(options.classes)
-        self._row = renumbered(lambda i: {name: cell(i) for name, cell in cells.items()}, own, options.classes)
+        self._cells = {name: _cells(location[name], name in images) for name in location.column_names}
+        self.own_classes = classes_in(location.schema)
 
     def __len__(self) -> int:
         return len(self.location)
 
     def row(self, number: int) -> Row:
-        return self._row(number)
+        return {name: cell(number) for name, cell in self._cells.items()}
 
 
 def classes_in(schema: Any) -> list[str] | None:

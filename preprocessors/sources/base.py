@@ -14,8 +14,9 @@ from pyarrow.fs import FileType
 
 from preprocessors import files
 from preprocessors.errors import BadImage
+from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.collation import Rows, collate_rows
-from preprocessors.sources.shared.fetching import Cursor, ImpliedTargets, Snapshots, fetch
+from preprocessors.sources.shared.fetching import ROWS_PEEKED, Cursor, ImpliedTargets, Snapshots, fetch
 from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
 from preprocessors.storage.options import PackOptions, RowOptions
@@ -69,7 +70,8 @@ class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its files, in lower case and with the dot
     own_options: ClassVar[tuple[str, ...]] = ()  # those of SourceOptions that other formats refuse
 
-    classes: list[str] | None = None
+    own_classes: list[str] | None = None  # the names of the labels in its rows
+    numbers_labels = False  # whether it follows `options.classes` itself, and sets `classes`
     place = ""  # follows "Row 3" in messages
     runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
 
@@ -90,6 +92,10 @@ class Format(ABC):
         if (found := system.get_file_info(inner).type) == FileType.NotFound:
             raise FileNotFoundError(f"The file {files.shown(location)} does not exist. Check the path.")
         return found != FileType.Directory
+
+    @functools.cached_property
+    def classes(self) -> list[str] | None:
+        return self.own_classes if self.options.classes is None else list(self.options.classes)
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -145,6 +151,10 @@ class Format(ABC):
         return (self.runs_user_code and in_forked_process(work)) or work()
 
     @functools.cached_property
+    def _relabel(self) -> Relabeller:
+        return Relabeller(self.own_classes, None if self.numbers_labels else self.options.classes)
+
+    @functools.cached_property
     def _first_look(self) -> _FirstLook:
         def look() -> _FirstLook | None:
             rows = self.snapshots(replace(self.options, columns=self.options.columns or self.image_columns))
@@ -190,8 +200,8 @@ class Source(Format):
 
     def read(self, rows: np.ndarray) -> Rows:
         """These rows, in this order. A shard that cannot be opened raises DatasetError."""
-        options, numbers = self._reading, np.asarray(rows).tolist()
-        fetched = [(number, fetch(self.row, number, options, self.place)) for number in numbers]
+        options, get_row = self._reading, self._row_getter()
+        fetched = [(number, fetch(get_row, number, options, self.place)) for number in np.asarray(rows).tolist()]
         return collate_rows(fetched, self._first_look.names, options, self.targets, self.seek_indexes)
 
     def column(self, name: str) -> np.ndarray:
@@ -199,9 +209,9 @@ class Source(Format):
         return np.array(self.without_trace(functools.partial(self._numbers_in, name)))
 
     def _numbers_in(self, name: str) -> list[float]:
-        values = []
+        values, get_row = [], self._row_getter()
         for number in range(len(self)):
-            if isinstance(row := fetch(self.row, number, self.options, self.place), BadImage):
+            if isinstance(row := fetch(get_row, number, self._reading, self.place), BadImage):
                 raise ValueError(f"{self.name(number)} has no {name!r} that can be trusted: {row}") from row
             value = np.asarray(row.get(name))
             if value.ndim or value.dtype.kind not in "biuf":
@@ -236,8 +246,12 @@ class Source(Format):
     def by_number(self) -> "Source":
         return self
 
-    def snapshots(self, options: RowOptions) -> Snapshots:
-        return Snapshots(self.row, len(self), options, self.place)
+    def snapshots(self, options: RowOptions, peek: int = ROWS_PEEKED) -> Snapshots:
+        return Snapshots(self._row_getter(), len(self), options, self.place, peek)
+
+    def _row_getter(self) -> Callable[[int], Row]:
+        relabel = self._relabel  # A mistake in classes= is no row's fault, so it is raised here.
+        return lambda number: relabel(self.row(number))
 
 
 class Stream(Format):
@@ -267,9 +281,9 @@ class Stream(Format):
         )
 
     def snapshots(self, options: RowOptions, shards: Sequence[Any] | None = None) -> Snapshots:
-        chosen = self.shards() if shards is None else shards
+        chosen, relabel = self.shards() if shards is None else shards, self._relabel
         cursor = Cursor(lambda: (row for shard in chosen for row in self.rows(shard)))
-        return Snapshots(cursor.row, None, options, self.place)
+        return Snapshots(lambda number: relabel(cursor.row(number)), None, options, self.place, ROWS_PEEKED)
 
 
 FORMATS: list[type[Source | Stream]] = []

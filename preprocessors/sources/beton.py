@@ -20,7 +20,6 @@ from PIL import Image
 from preprocessors import files
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.sources.base import Source, SourceOptions, register
-from preprocessors.sources.shared.classes import renumbered
 from preprocessors.storage.format.cells import to_cell
 from preprocessors.storage.format.columns import NULL, CellType
 from preprocessors.storage.writing.rows import Row
@@ -89,8 +88,6 @@ class BetonSource(Source):
             for i, (name, field) in enumerate(zip(names, fields, strict=True))
         }
         self.fingerprint = xxhash.xxh3_64_hexdigest(fields.tobytes() + self._records.tobytes())
-        self.classes = None if options.classes is None else list(options.classes)
-        self._row = renumbered(self._stored_row, None, options.classes)
         # The file says which fields are images. `columns` can add those that hold image files as plain bytes.
         images = [name for name, kind in zip(names, fields["type"].tolist(), strict=True) if kind == _IMAGE]
         unasked = images and options.columns in ((), SourceOptions.columns)
@@ -103,9 +100,6 @@ class BetonSource(Source):
         return len(self._records)
 
     def row(self, number: int) -> Row:
-        return self._row(number)
-
-    def _stored_row(self, number: int) -> Row:
         row = {}
         for name, get in self._getters.items():
             try:

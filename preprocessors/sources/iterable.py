@@ -6,7 +6,6 @@ from typing import Any
 from preprocessors.sources.base import SourceOptions, Stream
 from preprocessors.sources.datasets import hugging_face
 from preprocessors.sources.datasets.source import to_row
-from preprocessors.sources.shared.classes import renumbered
 from preprocessors.storage.writing.rows import Row
 
 
@@ -16,13 +15,11 @@ class IterableStream(Stream):
     def __init__(self, location: Iterable[Any], options: SourceOptions) -> None:
         super().__init__(location, options)
         self.repeatable = not isinstance(location, Iterator)
-        self._own_classes = hugging_face.class_names(location) if hugging_face.is_dataset(location) else None
-        self.classes = self._own_classes if options.classes is None else list(options.classes)
+        self.own_classes = hugging_face.class_names(location) if hugging_face.is_dataset(location) else None
 
     @classmethod
     def accepts(cls, location: Any) -> bool:
         return isinstance(location, Iterable) and not isinstance(location, Mapping | bytes)
 
     def rows(self, shard: None) -> Iterator[Row]:
-        named = renumbered(lambda item: to_row(item, self.image_columns), self._own_classes, self.options.classes)
-        return map(named, self.location)
+        return (to_row(item, self.image_columns) for item in self.location)

@@ -35,6 +35,7 @@ class PackedSource(Source):
     """Maps a shard when a row of it is first read, and verifies each row the first time."""
 
     description = "a packed dataset"
+    numbers_labels = True
 
     def __init__(self, path: str | os.PathLike[str], options: SourceOptions, fingerprint: str | None = None) -> None:
         self.directory = directory = Directory(path)
@@ -211,7 +212,6 @@ class PackedSource(Source):
             float(self._decoding.max_pixels),
             HASH,
         )
-        self._mapper.confirm(mapped, places)
         if failed:
             return self._read_again(rows, numbers, mapped, places, views)
 

@@ -20,7 +20,6 @@ from preprocessors.storage.format.columns import IMAGE, IMAGE_FILE, Column
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import Manifest
 from preprocessors.storage.format.shards import ShardReader, write_shard
-from preprocessors.storage.reading import mapping
 from preprocessors.storage.reading.changes import ChangeWatch
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import encoded, noise, on_tensor, train
@@ -77,11 +76,10 @@ def test_a_shard_that_changes_between_passes_is_refused_by_name(tmp_path, twins,
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_before_or_after_a_read_is_noticed(tmp_path, twins, change):
+def test_a_change_between_reads_is_noticed(tmp_path, twins, change):
     source = open_source(tmp_path)
-    with pytest.raises(DatasetError, match="written over"), mapping.confirming_reads():
-        source.read(np.arange(8))
-        CHANGES[change](*twins)
+    source.read(np.arange(8))
+    CHANGES[change](*twins)
     with pytest.raises(DatasetError, match="written over"):
         source.read(np.arange(8))
 

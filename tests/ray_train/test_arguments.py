@@ -35,7 +35,7 @@ def test_mistakes_are_refused_before_a_worker_starts(preprocessor, names, error,
 def test_what_is_no_dataset_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         trainer(PLAIN, train=tmp_path / "absent")
-    with pytest.raises(TypeError, match=r"datasets\['train'\] is a list"):
+    with pytest.raises(TypeError, match=r"datasets\['train'\]: An image is of type int"):
         trainer(PLAIN, train=[1, 2])
     with pytest.raises(ValueError, match="loader_options cannot set 'rank'"):
         TorchTrainer(lambda: None, loader_options={"rank": 0})

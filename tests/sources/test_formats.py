@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset
 from torchvision.transforms import v2
 
-from preprocessors import BadRowError, Loader, storage
+from preprocessors import BadRowError, Loader, Mask, storage
 from tests.sources.examples import BY_NUMBER, coco, detections
 from tests.storage.drawn import assert_mixed, contents, mixed_rows, pack, picture, read_all
 from tests.storage.test_datasets import Made
@@ -135,3 +135,17 @@ def test_only_workers_ask_a_dataset_for_rows():
     dataset = OpensLate()
     (batch,) = Loader(dataset, batch_size=4, class_weights="balanced")
     assert dataset.opened_in is None and batch["is_own"].all() and batch["image"].shape[1] == 1
+
+
+def test_boxes_that_the_caller_does_not_declare_are_not_left_behind():
+    rows = [{"image": image, "boxes": own["boxes"], "mask": picture(0)[..., 0]} for image, own in detections()]
+    with pytest.raises(TypeError, match="'boxes' is a BoundingBoxes that would not follow"):
+        list(Loader(rows, TRANSFORM, batch_size=2, targets={"mask": Mask()}))
+    assert len(list(Loader(rows, TRANSFORM, batch_size=2, targets={"mask": Mask(), "boxes": None}))) == 3
+
+
+def test_a_new_format_follows_classes(tmp_path):
+    path = BY_NUMBER["a new format"](tmp_path)
+    path.write_text(path.read_text().replace(": 0}", ': "ant"}').replace(": 1}", ': "bee"}'))
+    loader = Loader(path, TRANSFORM, batch_size=5, classes=["bee", "ant"])
+    assert loader.classes == ["bee", "ant"] and next(iter(loader))["label"].tolist() == [1, 0, 1, 0, 1]

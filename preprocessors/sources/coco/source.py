@@ -33,6 +33,7 @@ class CocoSource(Source):
     description = "a COCO file"
     suffixes = (".json",)
     own_options = ("image_folder",)
+    numbers_labels = True
 
     def __init__(self, location: Any, options: SourceOptions) -> None:
         asked = options.declared if isinstance(options.targets, Mapping) else options.targets

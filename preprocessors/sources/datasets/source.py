@@ -15,7 +15,7 @@ from torchvision.tv_tensors import Mask
 
 from preprocessors.sources.base import Source, SourceOptions
 from preprocessors.sources.datasets import hugging_face, torchvision_datasets
-from preprocessors.sources.shared.classes import renumbered
+from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.fetching import NotARow, is_mask
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
@@ -26,7 +26,7 @@ _Getter = tuple[Callable[[int], Row], list[str] | None]  # with the class names
 
 class DatasetSource(Source):
     description = "an indexable dataset"
-    runs_user_code = True
+    runs_user_code = numbers_labels = True
 
     def __init__(self, location: Any, options: SourceOptions) -> None:
         super().__init__(location, options)
@@ -69,7 +69,8 @@ def _getter(dataset: Any, classes: Sequence[str] | None, columns: Sequence[str])
         item, names = hugging_face.items(dataset, columns), hugging_face.class_names(dataset)
     else:
         item, names = torchvision_datasets.items(dataset), torchvision_datasets.class_names(dataset)
-    return renumbered(lambda i: to_row(item(i), columns), names, classes), names if classes is None else list(classes)
+    relabel = Relabeller(names, classes)
+    return lambda i: relabel(to_row(item(i), columns)), names if classes is None else list(classes)
 
 
 def _joined(parts: list[_Getter], starts: list[int]) -> _Getter:

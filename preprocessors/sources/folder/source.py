@@ -48,7 +48,7 @@ class FolderSource(ListedFiles):
             tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (top(f), f)) if tree[folder]}
             labels = np.repeat(np.array([numbers[top(f)] for f in tree], np.int64), list(map(len, tree.values())))
         else:
-            tree = {"": loose}
+            self.classes, tree = None, {"": loose}
         super().__init__(root, options, root, _paths(root, tree), labels, {})
         image_column(self.image_columns)
 

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,30 +49,30 @@ def renumbering(names: Mapping[Any, str], classes: Sequence[str], where: str) ->
     return dict(zip(moved, match_classes(list(moved.values()), classes, where), strict=True))
 
 
-def renumbered(
-    get_row: Callable[[Any], Row], own: Sequence[str] | None, classes: Sequence[str] | None
-) -> Callable[[Any], Row]:
-    """With labels that follow `classes` in place of `own`. Those that have no names are taken to follow it already."""
-    if classes is None:
-        return get_row
-    moved = renumbering(dict(enumerate(own or [])), classes, "The dataset")
-    by_name = {name: number for number, name in enumerate(classes)}  # Matching takes as long as there are classes.
+class Relabeller:
+    """Gives a row the label that follows `classes` in place of `own`. One that has no name is taken to follow it."""
 
-    def get_renumbered(key: Any) -> Row:
-        row = get_row(key)
+    def __init__(self, own: Sequence[str] | None, classes: Sequence[str] | None) -> None:
+        self._classes = classes
+        self._moved = {} if classes is None else renumbering(dict(enumerate(own or [])), classes, "The dataset")
+        self._by_name = {name: number for number, name in enumerate(classes or [])}  # Matching takes far longer.
+
+    def __call__(self, row: Row) -> Row:
+        if self._classes is None:
+            return row
         label = row.get(LABEL)
         label = label.as_py() if isinstance(label, pa.Scalar) else label
         if isinstance(label, str):
-            label = by_name[label] if label in by_name else match_classes([label], classes, "The row")[0]
-        elif not moved or (LABEL in row and label is None):
+            label = (
+                self._by_name[label] if label in self._by_name else match_classes([label], self._classes, "The row")[0]
+            )
+        elif not self._moved or (LABEL in row and label is None):
             return row
         elif label is None or np.size(label := np.asarray(label)) != 1 or label.item() % 1:
             raise NotARow("classes= can renumber only a 'label' of one whole number; give the dataset's own order")
         else:
-            label = moved.get(int(label.item()), int(label.item()))
+            label = self._moved.get(int(label.item()), int(label.item()))
         return row | {LABEL: label}
-
-    return get_renumbered
 
 
 def by_number(names: Mapping[int, str]) -> list[str]:

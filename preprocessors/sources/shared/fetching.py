@@ -24,7 +24,7 @@ from preprocessors.targets.nesting import PICTURES, image_size
 from preprocessors.targets.rules import is_custom
 
 _TARGETS = BoundingBoxes, KeyPoints, Mask
-_ROWS_PEEKED = 16
+ROWS_PEEKED = 16
 _RESERVED = ("row_id", CHECKSUM)  # Readers supply these, so a source's own become "source_row_id" and so on.
 
 
@@ -60,11 +60,19 @@ def fetch(get_row: Callable[[int], Row], number: int, options: RowOptions, place
             f"Row {number}{place} has no field {missing[0]!r}; it has {list(row)}. "
             "Check the names in columns=, targets= and shapes=."
         )
-    for name, value in row.items() if isinstance(options.targets, ImpliedTargets | None) else ():
-        if isinstance(value, _TARGETS) and name not in declared:
-            cause = f"its {name!r} is a {type(value).__name__}, unlike the first row's"
+    for name, value in row.items():
+        if isinstance(value, _TARGETS) and name not in declared and not _may_stay(name, options):
+            cause = f"its {name!r} is a {type(value).__name__} that would not follow the image"
             raise TypeError(f"Row {number}{place} cannot be used: {cause}; declare it in targets=.")
     return {_free_name(name, row): unwrap(v) if name in options.columns else v for name, v in row.items()}
+
+
+def _may_stay(name: str, options: RowOptions) -> bool:
+    """A pack stores it as a plain array, which its readers can still declare."""
+    given = options.targets
+    if not isinstance(given, Mapping) or isinstance(given, ImpliedTargets):
+        return isinstance(given, list | tuple | set)
+    return not given or name in given or isinstance(options, PackOptions)
 
 
 def _blamed(error: Exception) -> BadImage:
@@ -111,17 +119,12 @@ class _Snapshot(NamedTuple):
 class Snapshots:
     """Rows that other threads can use later. Only one thread calls `get_row`, so it need not be thread-safe.
 
-    A first look at some rows gives `options` the first one's targets, and the mode that they all have, unless those
+    A first look at `peek` rows gives `options` the first one's targets, and the mode that they all have, unless those
     are given. `count` is None for a stream.
     """
 
     def __init__(
-        self,
-        get_row: Callable[[int], Row],
-        count: int | None,
-        options: RowOptions,
-        place: str,
-        peek: int = _ROWS_PEEKED,
+        self, get_row: Callable[[int], Row], count: int | None, options: RowOptions, place: str, peek: int
     ) -> None:
         self._get_row, self.count, self.place = get_row, count, place
         self.options: Any = options  # of the class that was given
@@ -178,7 +181,7 @@ class Snapshots:
                     row[name] = value if name == STATED_SIZE else _detach(value)
         except Unreachable:
             raise
-        except (OSError, SyntaxError, ValueError) as error:  # Pillow reads a file only now
+        except Exception as error:  # Pillow, for one, reads its file only now
             return _Snapshot(_blamed(error), set())
         return _Snapshot(row, modes)
 

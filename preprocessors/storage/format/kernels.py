@@ -7,7 +7,7 @@ through those addresses is untrusted.
 
 import numpy as np
 
-from preprocessors.jit import brief_kernel, helper, kernel
+from preprocessors.jit import helper, kernel
 from preprocessors.simd import copy_bytes
 from preprocessors.storage.format.native import call_hash, load_int32, load_int64, load_uint8, set_flag
 
@@ -91,15 +91,11 @@ def checksums(steps: np.ndarray, tables: np.ndarray, rows: np.ndarray, hasher: i
     return values
 
 
-@brief_kernel
-def first_replaced(tables: np.ndarray, last_line: int) -> int:
-    """The first of these shards that has lost its digest, or -1. A table may be 0, for no shard."""
-    for i in range(len(tables)):
-        if tables[i]:
-            mark = _entry(tables[i], last_line, MARK)
-            if load_int64(load_int64(mark)) != load_int64(mark + 8):
-                return i
-    return -1
+@helper
+def _has_its_digest(table: int, last_line: int) -> bool:
+    """Shows another shard written over this one. Unlike a look at the file, it is quick enough for every row."""
+    mark = _entry(table, last_line, MARK)
+    return load_int64(load_int64(mark)) == load_int64(mark + 8)
 
 
 @helper
@@ -117,6 +113,8 @@ def _verify(
     steps: np.ndarray, tables: np.ndarray, rows: np.ndarray, spans: np.ndarray, status: np.ndarray, hasher: int
 ) -> None:
     for i in range(len(rows)):
+        if status[i] == GOOD and not _has_its_digest(tables[i], len(steps)):
+            status[i] = DAMAGED
         if status[i] == GOOD and not load_uint8(_entry(tables[i], len(steps), VERIFIED) + rows[i]):
             stored = load_int64(_entry(tables[i], len(steps), CHECKSUMS) + rows[i] * 8)
             if stored == _checksum(steps, tables[i], spans, i, hasher) and _offsets_are_sound(

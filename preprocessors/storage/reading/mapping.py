@@ -1,40 +1,22 @@
 """Keep the shards that are in use mapped."""
 
-import contextlib
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from preprocessors.storage.format import kernels
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import Manifest
-from preprocessors.storage.format.shards import ShardReader, changed_while_open, open_file, read_whole
+from preprocessors.storage.format.shards import ShardReader, open_file, read_whole
 from preprocessors.storage.machine import memory_bytes
 from preprocessors.storage.reading.cache import ShardCache
 from preprocessors.storage.reading.changes import ChangeWatch
 
 _MOST_MAPS = 16384  # a quarter of what Linux allows a process by default
-_checks: ContextVar[list[Callable[[], None]]] = ContextVar("checks")
-
-
-@contextlib.contextmanager
-def confirming_reads() -> Iterator[None]:
-    """Images are views of mapped files. Read and use them within this, which raises if a file changed meanwhile."""
-    checks: list[Callable[[], None]] = []
-    token = _checks.set(checks)
-    try:
-        yield
-    finally:
-        _checks.reset(token)
-        for check in checks:
-            check()
 
 
 class MappedShards(NamedTuple):
@@ -55,14 +37,13 @@ class ShardMapper:
         self._watch = None if cache else ChangeWatch(directory, manifest.shards, layout)
 
     def for_reading(self, rows: np.ndarray) -> MappedShards:
-        """Local shards are mapped only once `gather` has missed them. Looks for changes now, and after use."""
+        """Local shards are mapped only once `gather` has missed them."""
         if self._watch is None:
             return self.including(self.shards_of(rows))
         if self._watch.has_looks_left():
             numbers = self.shards_of(rows)
-            self._watch.spend(2 * len(numbers))
+            self._watch.spend(len(numbers))
             self.check_unchanged(numbers)
-            _checks.get([]).append(partial(self.check_unchanged, numbers))
         return self.current
 
     def check_unchanged(self, numbers: Iterable[int]) -> None:
@@ -101,19 +82,6 @@ class ShardMapper:
             shards[number], tables[number] = shard, shard.address
         self.current = mapped = MappedShards(shards, tables, current.starts)
         return mapped
-
-    def confirm(self, mapped: MappedShards, places: np.ndarray) -> None:
-        """Raise if another shard was written over that of any row in `gather`'s `places`: now, and after use.
-
-        Unlike a look at the file, this is quick enough for every row.
-        """
-        self._refuse_replaced(mapped, places)
-        _checks.get([]).append(partial(self._refuse_replaced, mapped, places))
-
-    def _refuse_replaced(self, mapped: MappedShards, places: np.ndarray) -> None:
-        """`mapped` keeps alive the tables that `places` points to."""
-        if (row := kernels.first_replaced(places[3], len(self._layout.steps))) >= 0:
-            raise changed_while_open(self._directory, mapped.shards[places[1, row]].info)
 
     def _surplus(self, mapped: list[int], coming: int) -> list[int]:
         if self._cache:  # An evicted copy takes up disk space until it is unmapped.
