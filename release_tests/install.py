@@ -41,7 +41,7 @@ TESTS_WITH_EXTRAS = [
     "tests/ray_data/test_batches.py",
     "tests/ray_data/test_predict.py",
     "tests/ray_train/test_routes.py",
-    "tests/storage/test_coco.py",
+    "tests/sources/test_coco.py",
     "tests/tensor_extension",
 ]
 USERS_SCRIPT = """\

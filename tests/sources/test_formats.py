@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, Mask, storage
 from tests.sources.examples import BY_NUMBER, coco, detections
+from tests.sources.test_datasets import Made
 from tests.storage.drawn import assert_mixed, contents, mixed_rows, pack, picture, read_all
-from tests.storage.test_datasets import Made
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in pycocotools
 TRANSFORM = v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.Resize((12, 16))])

@@ -162,7 +162,7 @@ class Snapshots:
             if self.names or isinstance(self.options.targets, Mapping):
                 found = fetch(self._get_row, number, self.options, self.place)
             else:
-                found = self._take_first(number)
+                found = fetch(self._get_first, number, replace(self.options, targets={}), self.place)
         if isinstance(found, BadImage):
             return _Snapshot(found, set())
         options, row, modes = self.options, {}, set()
@@ -185,12 +185,15 @@ class Snapshots:
             return _Snapshot(_blamed(error), set())
         return _Snapshot(row, modes)
 
-    def _take_first(self, number: int) -> Row | BadImage:
+    def _get_first(self, number: int) -> Row:
         """Its tv_tensors declare themselves."""
-        found = fetch(self._get_row, number, replace(self.options, targets={}), self.place)
-        if not isinstance(found, BadImage) and (declared := _implied_targets(found, self.options.columns)):
-            self.options = replace(self.options, targets=ImpliedTargets(declared))
-        return found
+        row = self._get_row(number)
+        try:
+            if declared := _implied_targets(row, self.options.columns):
+                self.options = replace(self.options, targets=ImpliedTargets(declared))
+        except TypeError as error:
+            raise NotARow(str(error)) from None
+        return row
 
 
 def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from preprocessors.errors import BadImage, BadRowError
 from preprocessors.files import locate
 from tests.storage.drawn import decoded, open_source, pack, picture, raw_images, read_all
 
-WHOLE = gzip.decompress((Path(__file__).parent / "drawn.beton.gz").read_bytes())
+WHOLE = gzip.decompress((Path(__file__).parents[1] / "storage/drawn.beton.gz").read_bytes())
 SAMPLE = Path(__file__).parents[3] / "shared/data/ffcv/sample.beton.gz"
 RECORDS, RECORD = 24 + 8 * 1041, 96  # where the rows' records start, and the size of one
 PAGE, TABLE = 1 << 21, 1 << 22
