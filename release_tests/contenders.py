@@ -173,14 +173,14 @@ def turboloader_raw(job: Job) -> Epochs:
 
 @contender("Ray Data", "ray")
 def tvprep_ray(job: Job) -> Epochs:
-    from preprocessors.ray_data.side_by_side import with_ours
+    from preprocessors.ray_data.demo_jobs import with_ours
 
     return _on_ray(job, with_ours)
 
 
 @contender("Ray Data", "ray")
 def ray_builtin(job: Job) -> Epochs:
-    from preprocessors.ray_data.side_by_side import with_rays
+    from preprocessors.ray_data.demo_jobs import with_rays
 
     return _on_ray(job, with_rays)
 
@@ -249,7 +249,7 @@ def _ffcv(job: Job, write_mode: str) -> Epochs:
 
 
 def _on_ray(job: Job, build: Callable[[Path, Any], Any]) -> Epochs:
-    from preprocessors.ray_data.side_by_side import local_ray
+    from preprocessors.ray_data.demo_jobs import local_ray
 
     with local_ray():
         yield from _forever(build(job.photos, job.transform).iter_batches(batch_size=BATCH), "image")

@@ -31,7 +31,7 @@ from recipes import MEAN, RECIPES, STD
 from torchvision.transforms import v2
 
 from preprocessors import Loader, Pipeline, TorchVisionPreprocessor, pack, predict, read_image_folder
-from preprocessors.ray_data.side_by_side import local_ray, rays_preprocessor
+from preprocessors.ray_data.demo_jobs import local_ray, rays_preprocessor
 
 ray.cloudpickle.register_pickle_by_value(predict_speed)  # workers cannot import it
 

@@ -16,7 +16,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor, predict, read_image_folder
-from preprocessors.ray_data.side_by_side import rays_preprocessor
+from preprocessors.ray_data.demo_jobs import rays_preprocessor
 
 TARGET = 4
 RECIPE = v2.Compose(

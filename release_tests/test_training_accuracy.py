@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 
 from examples import train_with_ray as example
 from preprocessors import TorchTrainer, TorchVisionPreprocessor
-from preprocessors.ray_data.side_by_side import local_ray
+from preprocessors.ray_data.demo_jobs import local_ray
 
 SEEDS = 5
 

@@ -22,7 +22,7 @@ from ray.data.expressions import col
 from recipes import RECIPES
 
 from preprocessors import Loader, TorchTrainer, TorchVisionPreprocessor, pack, read_image_folder, read_packed
-from preprocessors.ray_data.side_by_side import local_ray
+from preprocessors.ray_data.demo_jobs import local_ray
 
 RECIPE, BATCH_SIZE = RECIPES["train"], 64
 BARE, FUSED, RAYS = "Loader, without Ray", "fused route, packed", "Ray's own"

@@ -32,7 +32,7 @@ def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
     if importlib.util.find_spec("ray") is None:
         raise ImportError("The demo needs Ray. Install tvprep with its `ray` extra.")
     sheets.check_path(sheet)
-    from preprocessors.ray_data import side_by_side
+    from preprocessors.ray_data import demo_jobs
 
     with tempfile.TemporaryDirectory(prefix="tvprep-demo-") as temporary:
         photos = Path(temporary, "photos")
@@ -49,8 +49,8 @@ def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
 
         with output.working("Starting Ray, warming up and timing"), contextlib.ExitStack() as stack:
             with importing.hiding_shadowed_modules(temporary):  # Ray's workers import from where Ray was started
-                cpus = stack.enter_context(side_by_side.local_ray())
-            ours, rays = side_by_side.with_ours(photos, TRAIN), side_by_side.with_rays(photos, TRAIN)
+                cpus = stack.enter_context(demo_jobs.local_ray())
+            ours, rays = demo_jobs.with_ours(photos, TRAIN), demo_jobs.with_rays(photos, TRAIN)
             _save_sheet(ours, sheet)
             fast, slow = _rates([ours, rays], sample.rows)
 

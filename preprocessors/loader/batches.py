@@ -56,8 +56,8 @@ class BatchMaker:
         """Whether a row's result is the same in any batch, and needs no hand-over."""
         processor, source = self.processor, self.source
         together = plan.calls or plan.mixes or processor.padding or processor.annotations.targets
-        user_code = plan.registered or self.pipeline.hook or source.runs_user_code
-        return not (together or user_code or source.remote or self.pipeline.options.on_gpu)
+        user_code = plan.registered or self.pipeline.hook
+        return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
 
     def joined(self, requests: list[Request], plan: Plan) -> list[Loaded] | None:
         """Several batches, made as one. None if a row was skipped, or the images did not come out alike."""

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from preprocessors.pipeline.rows.reach import PLAIN, members, reachable
+from preprocessors.pipeline.rows.references import PLAIN, members, reachable
 
 _GROWTH = -1  # stands for a change in the number of members
 

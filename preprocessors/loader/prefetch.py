@@ -9,7 +9,7 @@ from functools import partial
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.pool import Budget, Receive, Sizes, Venue, WorkerPool
-from preprocessors.loader.schedule import Schedule, Step
+from preprocessors.loader.schedule import BatchSpan, Schedule
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 from preprocessors.processing import ROW_ID
@@ -30,7 +30,7 @@ class Prefetcher:
 
     def __init__(self, maker: BatchMaker, schedule: Schedule, budget: Budget) -> None:
         self._pool: WorkerPool | None = None
-        self._queue: deque[tuple[Step, Future[list[Receive]], int]] = deque()  # with its place in that list
+        self._queue: deque[tuple[BatchSpan, Future[list[Receive]], int]] = deque()  # with its place in that list
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._plan: Plan | None = None
         self._sizes: Sizes | None = None
@@ -38,7 +38,7 @@ class Prefetcher:
         self._runs_code = False  # ahead of the loop
         self._edits = 0
 
-    def take(self, step: Step) -> Loaded:
+    def take(self, step: BatchSpan) -> Loaded:
         plan = self._maker.pipeline.plan()
         if self._pool and self._pool.is_inherited:
             self.stop()
@@ -80,7 +80,7 @@ class Prefetcher:
             self._sizes = None
         return Watch(code)
 
-    def _first(self, step: Step, plan: Plan, watch: Watch) -> Loaded:
+    def _first(self, step: BatchSpan, plan: Plan, watch: Watch) -> Loaded:
         self._pool = pool = WorkerPool(self._maker, plan, self._budget, None)
         source, rows = self._maker.source, self.schedule.batch_size
         batch = pool.submit([partial(_request, source, self.schedule, step)]).result()[0]()
@@ -93,7 +93,7 @@ class Prefetcher:
             self._fill(step, after=True)
         return batch
 
-    def _prefetched(self, step: Step) -> Loaded:
+    def _prefetched(self, step: BatchSpan) -> Loaded:
         if self._queue and self._queue[0][0] != step:
             while self._queue:
                 self._queue.pop()[1].cancel()
@@ -106,7 +106,7 @@ class Prefetcher:
             self._pool.load_kernels()
         return receive()
 
-    def _fill(self, step: Step, after: bool = False) -> None:
+    def _fill(self, step: BatchSpan, after: bool = False) -> None:
         """Queue batches from `step` on, or from the one after it."""
         assert self._plan is not None
         while not self._pool or len(self._queue) <= (self._pool.depth - 1) * self._pool.span:
@@ -120,14 +120,14 @@ class Prefetcher:
             self._queue.extend((each, future, place) for place, each in enumerate(steps))
             step, after = steps[-1], True
 
-    def _after(self, step: Step) -> Step | None:
+    def _after(self, step: BatchSpan) -> BatchSpan | None:
         """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""
         if (following := step.next()) or self.schedule.sampled or self._runs_code:
             return following
         return self.schedule.epoch(step.epoch.number + 1).step_ahead(self._maker.source)
 
 
-def _request(source: Source, schedule: Schedule, step: Step) -> Request:
+def _request(source: Source, schedule: Schedule, step: BatchSpan) -> Request:
     number = step.epoch.number
     return Request(
         *step.rows(), number, hash((schedule.seed, number, step.start, schedule.ranks.rank)), step.announce(source)

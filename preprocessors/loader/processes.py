@@ -20,14 +20,14 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from preprocessors.loader import transport
 
-Work = Callable[[Any], Any]
+Handler = Callable[[Any], Any]
 _parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()  # of every Loader's workers
 
 
 class Processes:
     """Call it from up to `count` threads at once. Each worker runs `start()` once, to get its function."""
 
-    def __init__(self, count: int, start: Callable[[], Work], slots: transport.Slots) -> None:
+    def __init__(self, count: int, start: Callable[[], Handler], slots: transport.Slots) -> None:
         self._slots, self._pids = slots, []
         self._idle: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
         try:
@@ -81,7 +81,7 @@ class Processes:
             self._idle.get()[1].close()
 
 
-def _serve(connection: Connection, start: Callable[[], Work], slots: transport.Slots) -> NoReturn:
+def _serve(connection: Connection, start: Callable[[], Handler], slots: transport.Slots) -> NoReturn:
     """Ends when the parent does, which closes the connection."""
     try:
         for end in _parent_ends:

@@ -66,11 +66,11 @@ class Epoch:
     pace: Pace
     blocks: "Blocks | None" = None
 
-    def step_at(self, start: int) -> "Step | None":
+    def step_at(self, start: int) -> "BatchSpan | None":
         stop = start + self.pace.stride(self.members.size - start)
-        return Step(self, start, stop) if self.pace.share(start, stop) else None
+        return BatchSpan(self, start, stop) if self.pace.share(start, stop) else None
 
-    def step_ahead(self, source: Source) -> "Step | None":
+    def step_ahead(self, source: Source) -> "BatchSpan | None":
         """The first step, to make before this epoch is asked for. Where that would fetch much, only its window is."""
         step = self.step_at(0)
         if step is None or not (self.blocks and self.blocks.run):
@@ -89,12 +89,12 @@ class Epoch:
         return not self.pace.stride(self.members.size - position)
 
 
-class Step(NamedTuple):
+class BatchSpan(NamedTuple):
     epoch: Epoch
     start: int
     stop: int
 
-    def next(self) -> "Step | None":
+    def next(self) -> "BatchSpan | None":
         return self.epoch.step_at(self.stop)
 
     def rows(self) -> tuple[np.ndarray, np.ndarray | None]:

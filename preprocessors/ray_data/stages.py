@@ -27,7 +27,7 @@ from preprocessors.storage.format.columns import ARRAY, IMAGE
 GPU_BATCH_SIZE = 256
 _THREADS_PER_CPU = 2  # fills a core that Ray leaves idle, as it does in the first second of an execution
 
-Work = Callable[[pa.Table], Iterator[pa.Table]]
+BlockFunction = Callable[[pa.Table], Iterator[pa.Table]]
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _is_picture(read: internals.Read, name: str) -> bool:
     return any(each.name == name and each.role == IMAGE and each.kind.encoding == ARRAY for each in columns)
 
 
-def map_blocks(dataset: Dataset, name: str, work: Work, **options: Any) -> Dataset:
+def map_blocks(dataset: Dataset, name: str, work: BlockFunction, **options: Any) -> Dataset:
     """Ray runs a class in actors and any other callable in tasks, and names the stage after the class."""
     stage = type(name, (_Stage,), {})
     options |= {"batch_format": "pyarrow", "zero_copy_batch": True}
@@ -193,7 +193,7 @@ _turns = threading.RLock()  # an actor may have several calls at once, and user 
 
 @dataclass
 class _Stage(internals.OurStage):
-    work: Work
+    work: BlockFunction
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         blocks = self.work(block)

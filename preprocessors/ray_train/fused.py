@@ -138,10 +138,8 @@ class FusedShard(Shard):
         )
         source = open_source(feed.origin.location, reading).by_number()
         order = {"shuffle": True} | feed.options_among("shuffle", "window", "cache_bytes")
-        order |= {"rank": self._ranks.rank, "world_size": self._ranks.size} | (
-            {} if feed.name == TRAIN else {"shuffle": False}
-        )
+        order |= {"rank": self._ranks.rank, "world_size": self._ranks.size, "drop_last": batching.drop_last}
+        if feed.name != TRAIN:
+            order["shuffle"] = False
         budget = Budget(**feed.options_among("threads", "processes", "prefetch_bytes", "resident"))
-        return Epochs(
-            source, processor, Sampling(batch_size=batching.rows, drop_last=batching.drop_last, **order), budget
-        )
+        return Epochs(source, processor, Sampling(batch_size=batching.rows, **order), budget)

@@ -178,6 +178,7 @@ class Source(Format):
     """
 
     remote = False
+    has_schema = False  # whether a column is a tensor or a list whichever rows are read
     # Whether `targets` need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
     targets_upright = False
 

@@ -35,7 +35,7 @@ class PackedSource(Source):
     """Maps a shard when a row of it is first read, and verifies each row the first time."""
 
     description = "a packed dataset"
-    numbers_labels = True
+    numbers_labels = has_schema = True
 
     def __init__(self, path: str | os.PathLike[str], options: SourceOptions, fingerprint: str | None = None) -> None:
         self.directory = directory = Directory(path)

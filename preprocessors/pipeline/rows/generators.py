@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from preprocessors.ops.rng import digest
-from preprocessors.pipeline.rows.reach import reachable
+from preprocessors.pipeline.rows.references import reachable
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 

@@ -29,7 +29,7 @@ _REQUESTS = 16  # at once, to an object store
 class ListedFiles(Source):
     """It reads whole columns at a time, since a tiny file takes less time than a row's dict."""
 
-    numbers_labels = True
+    numbers_labels = has_schema = True
 
     def __init__(
         self,
