@@ -18,7 +18,7 @@ from ray.data.block import BlockMetadata
 
 from preprocessors.errors import SKIP_HINT, BadRowError, all_rows_skipped
 from preprocessors.images import Encoded
-from preprocessors.ray_data import internals, reach, skips
+from preprocessors.ray_data import internals, mounts, skips
 from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.sources import Rows, Source, Stream
@@ -49,7 +49,7 @@ class SourceDatasource(Datasource):
         dataset.context.set_config(PACKED_SCHEMA, self.schema)
         if self.source.options.on_error == "skip":
             skips.start(dataset)
-        return reach.send(dataset, self.source.location if isinstance(self.source.location, str) else None)
+        return mounts.send(dataset, self.source.location if isinstance(self.source.location, str) else None)
 
     def default_blocks(self) -> int:
         source = self.source

@@ -14,7 +14,7 @@ from ray.data import ActorPoolStrategy, Dataset
 
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
-from preprocessors.ray_data import batches, internals, reach, skips, target_columns, wire_format
+from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
 from preprocessors.ray_data.chunking import in_chunks
 from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
@@ -113,7 +113,7 @@ class Stages:
         """Check what can be checked on the driver, and give the feeder for tasks of `cpus` CPUs."""
         self._check(dataset)
         processor, options, traced = self.processor, self.processor.pipeline.options, internals.trace(dataset)
-        reach.send(dataset, options.filesystem)
+        mounts.send(dataset, options.filesystem)
         if options.skips:
             skips.start(dataset)
         processor = replace(processor.with_options(threads=cpus * _THREADS_PER_CPU), seeds_user_code=True)

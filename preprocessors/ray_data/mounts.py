@@ -17,7 +17,7 @@ def send(dataset: Dataset, path: str | None = None, listed: str | None = None) -
     its first member's context, so each context sends all that any was given.
     """
     _receive([files.mount(path)] if path else [], [listed] if listed else [])
-    dataset.context.set_config("tvprep.reach", _Everything())
+    dataset.context.set_config("tvprep.mounts", _Everything())
     return dataset
 
 
