@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
-from tests.pictures import chw, decoded, distinct, encoded, finish, noise, train
+from tests.pictures import chw, decoded, distinct, encoded, finish, noise, on_tensor, train
 from tests.transforms.parity import by_reference, devices, levels_off
 
 DOT = torch.zeros(3000, 1, 1, 1, dtype=torch.uint8)
@@ -46,7 +46,9 @@ IMAGES = [chw(noise(12 + i, 20 - i, seed=i)) for i in range(6)]
 def test_any_nesting_matches_the_reference(transform, seed, memory_format):
     assert levels_off(transform, IMAGES, seed=seed, memory_format=memory_format) == 0
     files = [encoded(image.permute(1, 2, 0).numpy()) for image in IMAGES]
-    assert all(map(torch.equal, Pipeline(transform, seed=seed)(files), by_reference(transform, IMAGES, seed)))
+    assert all(
+        map(torch.equal, Pipeline(on_tensor(transform), seed=seed)(files), by_reference(transform, IMAGES, seed))
+    )
 
 
 @settings(max_examples=12)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from torch.utils.data import default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -59,9 +60,10 @@ def test_zoom_out_places_the_image_as_torchvision_does():
 @devices
 @pytest.mark.parametrize("transform", [v1.FiveCrop(8), v2.FiveCrop((21, 9)), v1.TenCrop(8, True), v2.TenCrop((6, 7))])
 def test_several_crops(transform, device):
-    stacked = Pipeline(None, batch_transform=transform, device=device)([IMAGE, IMAGE[:, :, 1:]])
-    for crops, image in zip(stacked, [IMAGE, IMAGE[:, :, 1:]], strict=True):
-        assert isinstance(crops, tuple) and torch.equal(torch.stack(crops).cpu(), torch.stack(transform(image)))
+    images = [IMAGE, IMAGE[:, :, 1:]]
+    batches = Pipeline(None, batch_transform=transform, device=device)(images)
+    expected = default_collate(list(map(transform, images)))
+    torch.testing.assert_close([batch.cpu() for batch in batches], expected, rtol=0, atol=0)
     with pytest.raises(BadRowError, match=r"Sample 1.*smaller than crops"):
         Pipeline(transform)([IMAGE, IMAGE[:, :3]])
 
