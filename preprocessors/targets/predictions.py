@@ -11,15 +11,17 @@ from preprocessors import codecs
 from preprocessors.errors import BadImage
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Size
-from preprocessors.targets.declarations import Boxes, ExtraImage, KeyPoints, Mask, Targets, implied
+from preprocessors.targets.declarations import Boxes, ExtraImage, KeyPoints, Mask, Targets, implied, implied_by
 from preprocessors.targets.sample import Sample, in_column
 from preprocessors.targets.schema import Schema
+from preprocessors.targets.specs import TargetSpec
 
 ALONE = "prediction"  # the name of one that is in no structure
-HINT = "Declare them as for targets=, such as inverse={'boxes': Boxes('XYXY'), 'out': ExtraImage()}."
-# The keys of torchvision's detectors and segmenters.
-_DETECTED, _MAY_BE_DETECTED = {"boxes", "labels", "scores"}, {"masks", "keypoints", "keypoints_scores"}
-_PLACED, _SEGMENTED = {"boxes", "masks", "keypoints"}, {"out", "aux"}
+HINT = "Declare the outputs as for targets=, such as inverse={'boxes': Boxes('XYXY'), 'out': ExtraImage()}."
+_PLACED, _SEGMENTED = (
+    {"boxes", "masks", "keypoints"},
+    {"out", "aux"},
+)  # torchvision's detectors and segmenters give these
 
 
 def read_prediction(prediction: Any, targets: Targets, size: Size, padded: Size, decoding: codecs.Decoding) -> Sample:
@@ -49,25 +51,33 @@ def read_prediction(prediction: Any, targets: Targets, size: Size, padded: Size,
 
 
 def declare_outputs(outputs: Mapping[str, Sequence[Any]], trained_on: Targets) -> Targets:
-    """For `inverse=True`: by their classes, or because they are exactly what one of torchvision's models returns.
+    """For `inverse=True`: by their classes, or else by torchvision's names.
 
     Keypoints get the `flip_pairs` of those in `trained_on`.
     """
-    # Indexing would strip a batch's tv_tensor class.
-    declared = implied({name: rows[0] if isinstance(rows, list) else rows for name, rows in outputs.items()})
-    plain = [name for name in outputs if name in {ALONE, *_PLACED, *_SEGMENTED} and name not in declared]
-    is_detector = outputs.keys() - _MAY_BE_DETECTED == _DETECTED and isinstance(outputs["boxes"], list)
-    is_segmenter = outputs.keys() in ({ALONE}, {"out"}, _SEGMENTED)
-    for name in plain:
-        if is_detector and name != "masks":
-            declared[name] = Boxes("XYXY") if name == "boxes" else KeyPoints()
-        elif is_detector or (is_segmenter and _is_map(outputs[name][0])):
-            declared[name] = ExtraImage() if torch.as_tensor(outputs[name][0]).is_floating_point() else Mask()
-    if unknown := [name for name in plain if name not in declared] or (not declared and list(outputs)):
-        raise ValueError(f"The model's outputs {unknown} could be boxes in any format, points, maps or none. {HINT}")
     points = [each for each in trained_on.values() if isinstance(each, KeyPoints)]
     paired = KeyPoints(points[0].flip_pairs if len(points) == 1 else ())
-    return {name: paired if isinstance(each, KeyPoints) else each for name, each in declared.items()}
+    declared = {}
+    for name, rows in outputs.items():
+        # Indexing would strip a batch's tv_tensor class.
+        if spec := implied_by(rows[0] if isinstance(rows, list) else rows) or _named(name, rows[0]):
+            declared[name] = paired if isinstance(spec, KeyPoints) else spec
+    if not declared:
+        raise ValueError(f"None of the model's outputs {list(outputs)} is known to lie in the picture. {HINT}")
+    return declared
+
+
+def _named(name: str, row: Any) -> TargetSpec | None:
+    """What a plain output is by its name. `row` is its first entry."""
+    if name in ("boxes", "keypoints"):
+        return Boxes("XYXY") if name == "boxes" else KeyPoints()
+    if name not in ("masks", ALONE, *_SEGMENTED) or getattr(row, "ndim", 0) < 2:
+        return None
+    if not _is_map(row) and (name == ALONE or row.ndim == 2):
+        raise ValueError(
+            f"The model's output {name!r}, of shape {tuple(row.shape)}, could be coordinates or a map. {HINT}"
+        )
+    return ExtraImage() if torch.as_tensor(row).is_floating_point() else Mask()
 
 
 def _typed(prediction: Any) -> Any:

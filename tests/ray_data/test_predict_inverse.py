@@ -99,25 +99,44 @@ def test_pairs_swap_back():
     assert column(result, "keypoints")[0].tolist() == [[26, 6], [30, 2]]
 
 
-def test_the_outputs_of_torchvisions_segmenters_need_no_declaration():
-    logits = torch.zeros(2, 3, 8, 9)
-    assert declare_outputs({"out": logits, "aux": logits}, {}) == {"out": ExtraImage(), "aux": ExtraImage()}
-    assert declare_outputs({"prediction": logits.argmax(1)}, {}) == {"prediction": Mask()}
+LOGITS = torch.zeros(1, 3, 4, 4)
 
 
 @pytest.mark.parametrize(
-    ("outputs", "unknown"),
+    ("outputs", "declared"),
     [
-        ({"boxes": [torch.rand(3, 4)], "logits": [torch.rand(3, 9)]}, "boxes"),
-        ({"boxes": torch.rand(1, 3, 4), "labels": torch.ones(1, 3), "scores": torch.ones(1, 3)}, "boxes"),
-        ({"ids": tv_tensors.Mask(torch.zeros(1, 8, 8)), "keypoints": torch.rand(1, 17, 2)}, "keypoints"),
-        ({"out": torch.rand(1, 3, 8, 8), "features": torch.rand(1, 9)}, "out"),
-        ({"prediction": torch.rand(1, 2, 17, 3)}, "prediction"),
+        ({"out": LOGITS, "aux": LOGITS}, {"out": ExtraImage(), "aux": ExtraImage()}),
+        ({"out": LOGITS, "aux": torch.rand(1, 9), "features": torch.rand(1, 9, 7, 7)}, {"out": ExtraImage()}),
+        ({"prediction": torch.zeros(1, 8, 9, dtype=torch.int64)}, {"prediction": Mask()}),
+        ({"boxes": torch.zeros(1, 3, 4), "masks": [LOGITS.bool()]}, {"boxes": Boxes("XYXY"), "masks": Mask()}),
+        (
+            {"ids": tv_tensors.Mask(LOGITS), "keypoints": torch.zeros(1, 17, 2)},
+            {"ids": Mask(), "keypoints": KeyPoints()},
+        ),
     ],
 )
-def test_a_name_alone_does_not_say_what_an_output_is(outputs, unknown):
-    with pytest.raises(ValueError, match=rf"\['{unknown}'\] could be .* targets=, such as inverse="):
-        declare_outputs(outputs, {})
+def test_torchvisions_names_need_no_declaration(outputs, declared):
+    assert declare_outputs(outputs, {}) == declared
+
+
+def test_boxes_and_scores_alone_come_back():
+    model = module(lambda images: [{key: row[key] for key in ("boxes", "scores")} for row in detect(images)])
+    result = predict(rows(), model, preprocessor=make(GROW, FLIP), as_list=True, inverse=True)
+    np.testing.assert_allclose(column(result, "boxes")[2], BOXES[2], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("key", "row", "message"),
+    [
+        ("boxes", torch.full((3, 4), 0.5), "between 0 and 1"),
+        ("out", torch.ones(17, 2), "coordinates or a map"),
+        ("prediction", torch.ones(2, 17, 3), "coordinates or a map"),
+    ],
+)
+def test_an_output_that_could_mean_two_things_is_refused(key, row, message):
+    model = module(lambda images: [{key: row} for _ in images])
+    with pytest.raises(Exception, match=message):
+        predict(rows(), model, preprocessor=make(FLIP), inverse=True).take_all()
 
 
 def test_where_nothing_can_be_restored_it_says_so():
@@ -133,5 +152,5 @@ def test_where_nothing_can_be_restored_it_says_so():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             predict(rows(), model, preprocessor=preprocessor, inverse=inverse)
-    with pytest.raises(Exception, match="could be boxes in any format"):
+    with pytest.raises(Exception, match="is known to lie in the picture"):
         predict(rows(), module(lambda x: torch.ones(len(x), 10)), preprocessor=make(FLIP), inverse=True).take_all()

@@ -193,12 +193,13 @@ def test_declared_predictions_swap_their_pairs_back():
     assert torch.equal(result["heat"], heat.flip(0, 2)) and result["labels"] == [1, 2]
 
 
-def test_what_was_cropped_away_needs_a_fill():
+def test_what_was_cropped_away_gets_a_fill():
     pipe = Pipeline(v2.Compose([v2.Resize(20), v2.CenterCrop(10)]))
     _, records = pipe([torch.zeros(3, 40, 40)], return_params=True)
     for unknown in torch.ones(10, 10, dtype=torch.uint8), torch.ones(1, 10, 10):
-        with pytest.raises(ValueError, match=r"no values there.*fill="):
-            pipe.inverse([unknown], records)
+        with pytest.warns(UserWarning, match=r"gives 0 there.*fill="):
+            [restored] = pipe.inverse([unknown], records)
+        assert restored.sum().round() == restored[..., 10:30, 10:30].sum().round() == 400
     [mask] = pipe.inverse([tv_tensors.Mask(torch.ones(10, 10, dtype=torch.bool))], records)
     assert mask.sum() == mask[10:30, 10:30].sum() == 400
     [heat] = pipe.inverse([torch.ones(1, 10, 10)], records, fill=float("nan"))
@@ -230,9 +231,11 @@ def test_a_fill_must_fit():
     prediction = tv_tensors.Mask(torch.ones(6, 6, dtype=torch.uint8)), tv_tensors.Image(torch.ones(6, 6))
     [(mask, heat)] = pipe.inverse([prediction], records, fill=255)
     assert mask[0, 0] == heat[0, 0, 0] == 255
-    for fill in -1, float("nan"):
-        with pytest.raises(ValueError, match="does not fit"):
-            pipe.inverse([prediction], records, fill=fill)
+    with pytest.warns(UserWarning, match="gives 0 there in '/0'"):
+        [(mask, heat)] = pipe.inverse([prediction], records, fill=float("nan"))
+    assert mask[0, 0] == 0 and heat[0, 0, 0].isnan()
+    with pytest.raises(ValueError, match="does not fit"):
+        pipe.inverse([prediction], records, fill=-1)
 
 
 def test_the_pipelines_own_plain_results_come_back():

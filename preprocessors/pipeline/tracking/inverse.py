@@ -1,6 +1,8 @@
 """Take predictions on a transformed image back to the coordinates of its source."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,12 +125,14 @@ def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
 
 def _filled(name: str, raster: torch.Tensor, seen: torch.Tensor, fill: float | None) -> torch.Tensor:
     plain = raster.as_subclass(torch.Tensor)
-    if fill is None and plain.dtype != torch.bool:
-        raise ValueError(
-            f"A crop or warp took part of the source away, so {name!r} has no values there. Choose them with fill=, "
-            "such as 0, 255 for a class to ignore, or NaN for a heat map."
-        )
-    fill = 0 if fill is None else fill
+    if fill is None or (math.isnan(fill) and not plain.is_floating_point()):
+        fill = 0
+        if plain.dtype != torch.bool:
+            warnings.warn(
+                f"A crop or warp took part of the source away, so inverse gives 0 there in {name!r}. Choose the value "
+                "with fill=, such as 255 for a class to ignore, or NaN for a heat map.",
+                stacklevel=2,
+            )
     value = torch.tensor(fill, dtype=torch.float64).to(plain)
     if not plain.is_floating_point() and value.item() != fill:
         raise ValueError(f"fill={fill} does not fit {name!r}, which is {plain.dtype}. Convert it, or choose another.")
