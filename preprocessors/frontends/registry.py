@@ -11,28 +11,17 @@ from torchvision.transforms import v2
 from preprocessors.ops.base import Op
 from preprocessors.ops.steps import Call, Native, Step
 
-Lowering = Callable[[Any], tuple[Op, ...]]
-Members = Callable[[Any], Iterable[Any]]
+Lowering = Callable[[Any], Op | tuple[Op, ...]]
 _Function = TypeVar("_Function")
 
-# By class, or by a class's full name for a library that need not be installed.
-LOWERINGS: dict[type | str, Lowering] = {}
-_SEQUENCES: dict[type | str, Members] = {}
+# By exact class, or by its full name for a library that need not be installed. Subclasses are not covered.
+LOWERINGS: dict[type | str, Lowering] = {}  # gives a transform's ops
+SEQUENCES: dict[type | str, Callable[[Any], Iterable[Any]]] = {}  # gives the members that it only calls in turn
 _HOOKS = {"forward", "transform", "make_params", "get_params", "_augmentation_space"}
 
 
 class NotNative(Exception):
     """Why a transform of a known class has to run as written."""
-
-
-def lowers(*classes: type | str) -> Callable[[Lowering], Lowering]:
-    """Register a function that gives the ops of these exact classes. Subclasses are not covered."""
-    return functools.partial(_register, LOWERINGS, classes)
-
-
-def flattens(*classes: type | str) -> Callable[[Members], Members]:
-    """Register a function that gives the members of these exact classes, which only call them in turn."""
-    return functools.partial(_register, _SEQUENCES, classes)
 
 
 def lower(transform: Any, batched: bool = False) -> tuple[Step, ...]:
@@ -49,11 +38,6 @@ def is_patched(transform: Any) -> bool:
     return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
 
 
-def _register(table: dict[type | str, _Function], classes: Iterable[type | str], function: _Function) -> _Function:
-    table.update(dict.fromkeys(classes, function))
-    return function
-
-
 def _look_up(table: dict[type | str, _Function], kind: type) -> _Function | None:
     return table.get(kind) or table.get(f"{kind.__module__}.{kind.__name__}")
 
@@ -65,7 +49,7 @@ def _leaves(transform: Any) -> Iterator[Any]:
         raise TypeError(f"{transform.__name__} is a class. Make a transform from it: {transform.__name__}(...).")
     if not getattr(transform, "__dict__", {}).get("is_active", getattr(type(transform), "is_active", True)):
         return
-    if (members := _look_up(_SEQUENCES, type(transform))) and not is_patched(transform):
+    if (members := _look_up(SEQUENCES, type(transform))) and not is_patched(transform):
         for member in members(transform):
             yield from _leaves(member)
     else:
@@ -85,6 +69,7 @@ def _step(transform: Any, batched: bool) -> Step:
     try:
         if is_patched(transform):
             raise NotNative("it has hooks or replaced methods")
-        return Native(vars(transform).get("__name__", name), lowering(transform), transform, batched)
+        ops = lowering(transform)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
+    return Native(vars(transform).get("__name__", name), ops if isinstance(ops, tuple) else (ops,), transform, batched)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.registry import LOWERINGS, NotNative
 from preprocessors.frontends.torchvision.geometry import center_crop, crop_area
 from preprocessors.frontends.torchvision.resize import pair, sampling_by
 from preprocessors.ops.base import ByType, Kind, Op
@@ -17,6 +17,7 @@ from preprocessors.ops.geometry import Resample
 from preprocessors.ops.resize import ResizeKeepRatio, ResizeTo
 
 _MODULE = "timm.data.transforms"
+_NOT_TENSORS = Kind.PIL, Kind.ARRAY
 
 
 def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:
@@ -26,19 +27,16 @@ def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:
     return ops[0] if len(ops) == 1 else OneOf(tuple(branch("", op) for op in ops), (1.0,) * len(ops))
 
 
-@lowers(f"{_MODULE}.RandomResizedCropAndInterpolation")
 def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
     return crop_area(transform), _resample(transform, ResizeTo, pair(transform.size))
 
 
-@lowers(f"{_MODULE}.ResizeKeepRatio")
-def _resize_keep_ratio(transform: Any) -> tuple[Op, ...]:
+def _resize_keep_ratio(transform: Any) -> Op:
     if transform.random_scale_prob or transform.random_aspect_prob:
         raise NotNative("no op has its random scale and aspect")
-    return (_resample(transform, ResizeKeepRatio, pair(transform.size), transform.longest),)
+    return _resample(transform, ResizeKeepRatio, pair(transform.size), transform.longest)
 
 
-@lowers(f"{_MODULE}.CenterCropOrPad")
 def _center_crop_or_pad(transform: Any) -> tuple[Op, ...]:
     if transform.padding_mode != "constant":
         raise NotNative("it pads with another mode than constant")
@@ -46,17 +44,6 @@ def _center_crop_or_pad(transform: Any) -> tuple[Op, ...]:
     return replace(pad, fills=ByType.of(transform.fill)), crop
 
 
-@lowers(f"{_MODULE}.MaybeToTensor")
-def _maybe_to_tensor(transform: Any) -> tuple[Op, ...]:
-    return (ToUnitTensor(torch.get_default_dtype(), (Kind.PIL, Kind.ARRAY)),)
-
-
-@lowers(f"{_MODULE}.MaybePILToTensor")
-def _maybe_pil_to_tensor(transform: Any) -> tuple[Op, ...]:
-    return (Become(Kind.TENSOR, (Kind.PIL, Kind.ARRAY)),)
-
-
-@lowers("timm.data.random_erasing.RandomErasing")
 def _random_erasing(transform: Any) -> tuple[Op, ...]:
     if transform.num_splits > 1:
         raise NotNative("it spares a part of each batch")
@@ -71,3 +58,15 @@ def _random_erasing(transform: Any) -> tuple[Op, ...]:
         for count in counts
     ]
     return maybe(transform.probability, OneOf(tuple(branch("", *ops) for ops in erasures), (1.0,) * len(counts)))
+
+
+LOWERINGS.update(
+    {
+        f"{_MODULE}.RandomResizedCropAndInterpolation": _random_resized_crop,
+        f"{_MODULE}.ResizeKeepRatio": _resize_keep_ratio,
+        f"{_MODULE}.CenterCropOrPad": _center_crop_or_pad,
+        f"{_MODULE}.MaybeToTensor": lambda _: ToUnitTensor(torch.get_default_dtype(), _NOT_TENSORS),
+        f"{_MODULE}.MaybePILToTensor": lambda _: Become(Kind.TENSOR, _NOT_TENSORS),
+        "timm.data.random_erasing.RandomErasing": _random_erasing,
+    }
+)

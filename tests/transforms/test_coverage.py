@@ -7,8 +7,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from preprocessors.frontends import registry
-from preprocessors.frontends.registry import LOWERINGS
+from preprocessors.frontends.registry import LOWERINGS, SEQUENCES
 from preprocessors.ops.geometry import Flip
 from tests.pictures import chw, noise
 from tests.transforms.tolerances import MANUAL, manual_with_table
@@ -40,9 +39,7 @@ class Mirror(Chain):
 
 
 def test_a_frontend_needs_only_the_names_of_a_librarys_classes(monkeypatch):
-    monkeypatch.setattr(registry, "LOWERINGS", dict(LOWERINGS))
-    monkeypatch.setattr(registry, "_SEQUENCES", {})
-    registry.flattens(f"{__name__}.Chain")(lambda chain: chain.members)
-    registry.lowers(f"{__name__}.Mirror")(lambda mirror: (Flip(axis=1, p=1.0),))
+    monkeypatch.setitem(SEQUENCES, f"{__name__}.Chain", lambda chain: chain.members)
+    monkeypatch.setitem(LOWERINGS, f"{__name__}.Mirror", lambda mirror: Flip(axis=1, p=1.0))
     image = chw(noise(4, 5))
     assert torch.equal(Pipeline(Chain(Mirror(), v2.RandomVerticalFlip(1)))([image])[0], image.flip(1, 2))

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
 from preprocessors.frontends import lower
-from preprocessors.frontends.registry import lowers
+from preprocessors.frontends.registry import LOWERINGS
 from preprocessors.gpu import tiles
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Sharpness
@@ -48,7 +48,7 @@ class Bare:
         raise AssertionError("it is native")
 
 
-lowers(Bare)(lambda bare: (bare.op,))
+LOWERINGS[Bare] = lambda bare: bare.op
 
 
 def mix(*branches, alpha=1.0):

@@ -3,14 +3,12 @@
 from typing import Any
 
 import numpy as np
-from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import lowers
 from preprocessors.ops.base import Op
 from preprocessors.ops.blends import Adjust, Brightness, Contrast, Distort, Grey, Hue, Jitter, Saturation
 from preprocessors.ops.containers import maybe
-from preprocessors.ops.tones import AsV1, Autocontrast, Equalize, Invert, PermuteChannels, Posterize, SolarizeFrom
+from preprocessors.ops.tones import AsV1, PermuteChannels, Posterize
 from preprocessors.ops.values import AnyOf, Between
 
 
@@ -24,63 +22,29 @@ def _parts(transform: Any) -> tuple[Adjust, ...]:
         raise ValueError(f"{type(transform).__name__} has a bad range. {error}") from None
 
 
-def _sometimes(transform: Any, op: Op, needs_uint8: bool = False) -> tuple[Op, ...]:
+def sometimes(transform: Any, op: Op, needs_uint8: bool = False) -> tuple[Op, ...]:
     checks = () if isinstance(transform, v2.Transform) else (AsV1(needs_uint8),)
     return maybe(transform.p, *checks, op)
 
 
-@lowers(v1.ColorJitter, v2.ColorJitter)
-def _color_jitter(transform: Any) -> tuple[Op, ...]:
+def color_jitter(transform: Any) -> tuple[Op, ...]:
     parts = _parts(transform)
     return (Jitter(parts),) if len(parts) > 1 else parts
 
 
-@lowers(v2.RandomPhotometricDistort)
-def _photometric_distort(transform: Any) -> tuple[Op, ...]:
+def photometric_distort(transform: Any) -> tuple[Op, ...]:
     if len(parts := _parts(transform)) < 4:
         raise TypeError("RandomPhotometricDistort needs a range for each of its four factors, not None.")
     return Distort(parts, float(transform.p)), *maybe(transform.p, PermuteChannels())
 
 
-@lowers(v1.Grayscale, v2.Grayscale)
-def _grayscale(transform: Any) -> tuple[Op, ...]:
+def grayscale(transform: Any) -> Op:
     if transform.num_output_channels not in (1, 3):
         raise ValueError(f"Grayscale makes 1 or 3 channels, not {transform.num_output_channels}.")
-    return (Grey(int(transform.num_output_channels)),)
+    return Grey(int(transform.num_output_channels))
 
 
-@lowers(v1.RandomGrayscale, v2.RandomGrayscale)
-def _random_grayscale(transform: Any) -> tuple[Op, ...]:
-    return maybe(transform.p, Grey(None))
-
-
-@lowers(v1.RandomInvert, v2.RandomInvert)
-def _invert(transform: Any) -> tuple[Op, ...]:
-    return _sometimes(transform, Invert())
-
-
-@lowers(v1.RandomPosterize, v2.RandomPosterize)
-def _posterize(transform: Any) -> tuple[Op, ...]:
+def posterize(transform: Any) -> tuple[Op, ...]:
     if transform.bits not in range(9):
         raise ValueError(f"RandomPosterize keeps a whole number of bits from 0 to 8, not {transform.bits}.")
-    return _sometimes(transform, Posterize(AnyOf((transform.bits,))), needs_uint8=True)
-
-
-@lowers(v1.RandomSolarize, v2.RandomSolarize)
-def _solarize(transform: Any) -> tuple[Op, ...]:
-    return _sometimes(transform, SolarizeFrom(float(transform.threshold)))
-
-
-@lowers(v1.RandomAutocontrast, v2.RandomAutocontrast)
-def _autocontrast(transform: Any) -> tuple[Op, ...]:
-    return maybe(transform.p, Autocontrast())
-
-
-@lowers(v1.RandomEqualize, v2.RandomEqualize)
-def _equalize(transform: Any) -> tuple[Op, ...]:
-    return _sometimes(transform, Equalize(), needs_uint8=True)
-
-
-@lowers(v2.RandomChannelPermutation)
-def _channel_permutation(transform: Any) -> tuple[Op, ...]:
-    return (PermuteChannels(),)
+    return sometimes(transform, Posterize(AnyOf((transform.bits,))), needs_uint8=True)

@@ -5,39 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.registry import NotNative
 from preprocessors.ops.base import Op
 from preprocessors.ops.containers import maybe
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Blur, Sharpness
-from preprocessors.ops.library import Linear, Recompress, Subsample
-from preprocessors.ops.noise import Noise
+from preprocessors.ops.library import Linear, Recompress
 from preprocessors.ops.values import AnyOf, Between
 
 
-@lowers(v1.GaussianBlur, v2.GaussianBlur)
-def _gaussian_blur(transform: Any) -> tuple[Op, ...]:
+def gaussian_blur(transform: Any) -> Op:
     (width, height), (low, high) = transform.kernel_size, transform.sigma
     if min(width, height) < 1 or not width % 2 == height % 2 == 1 or not 0 < low <= high:
         raise ValueError(f"GaussianBlur needs an odd, positive kernel_size and a positive sigma: {transform}")
-    return (Blur((int(height) // 2, int(width) // 2), Between(float(low), float(high))),)
+    return Blur((int(height) // 2, int(width) // 2), Between(float(low), float(high)))
 
 
-@lowers(v1.RandomAdjustSharpness, v2.RandomAdjustSharpness)
-def _adjust_sharpness(transform: Any) -> tuple[Op, ...]:
+def adjust_sharpness(transform: Any) -> tuple[Op, ...]:
     return maybe(transform.p, Sharpness(AnyOf((float(transform.sharpness_factor),))))
 
 
-@lowers(v2.GaussianNoise)
-def _gaussian_noise(transform: Any) -> tuple[Op, ...]:
-    return (Noise(float(transform.mean), float(transform.sigma), bool(transform.clip)),)
-
-
-@lowers(v1.RandomErasing, v2.RandomErasing)
-def _random_erasing(transform: Any) -> tuple[Op, ...]:
+def random_erasing(transform: Any) -> tuple[Op, ...]:
     scale, ratio = ((float(ends[0]), float(ends[1])) for ends in (transform.scale, transform.ratio))
     if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1] < math.inf):
         raise NotNative("its scale or ratio is not a range of positive numbers")
@@ -47,19 +37,12 @@ def _random_erasing(transform: Any) -> tuple[Op, ...]:
     return maybe(transform.p, replace(erase, value=tuple(map(float, np.ravel(transform.value)))))
 
 
-@lowers(v2.JPEG)
-def _jpeg(transform: Any) -> tuple[Op, ...]:
+def jpeg(transform: Any) -> Op:
     qualities = np.ravel(transform.quality).tolist()
-    return (Recompress(Between(qualities[0], qualities[-1] + 1)),)
+    return Recompress(Between(qualities[0], qualities[-1] + 1))
 
 
-@lowers(v1.LinearTransformation, v2.LinearTransformation)
-def _linear(transform: Any) -> tuple[Op, ...]:
+def linear(transform: Any) -> Op:
     tensors = transform.transformation_matrix, transform.mean_vector
     versions = (0 if tensor.is_inference() else tensor._version for tensor in tensors)
-    return (Linear((*map(id, tensors), *versions), *tensors),)
-
-
-@lowers(v2.UniformTemporalSubsample)
-def _subsample(transform: Any) -> tuple[Op, ...]:
-    return (Subsample(transform.num_samples),)
+    return Linear((*map(id, tensors), *versions), *tensors)

@@ -6,8 +6,8 @@ from typing import Any
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import NotNative, lowers
-from preprocessors.frontends.torchvision.resize import pair, resize, sampling
+from preprocessors.frontends.registry import NotNative
+from preprocessors.frontends.torchvision.resize import pair, resize_op, sampling
 from preprocessors.ops.base import ByType, Op
 from preprocessors.ops.containers import branch
 from preprocessors.ops.crop import CropAnywhere, CropArea, CropCenter
@@ -18,23 +18,7 @@ from preprocessors.ops.pad import Margins, PadBy, PadToFit, Trim, ZoomOut
 from preprocessors.ops.values import Between
 
 
-@lowers(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip)
-def _horizontal(transform: Any) -> tuple[Op, ...]:
-    return (Flip(axis=1, p=float(transform.p)),)
-
-
-@lowers(v1.RandomVerticalFlip, v2.RandomVerticalFlip)
-def _vertical(transform: Any) -> tuple[Op, ...]:
-    return (Flip(axis=0, p=float(transform.p)),)
-
-
-@lowers(v1.CenterCrop, v2.CenterCrop)
-def _center_crop(transform: Any) -> tuple[Op, ...]:
-    return center_crop(transform.size)
-
-
-@lowers(v1.RandomCrop, v2.RandomCrop)
-def _random_crop(transform: Any) -> tuple[Op, ...]:
+def random_crop(transform: Any) -> tuple[Op, ...]:
     size = _crop_size(transform.size)
     padding: Any = transform.padding or 0
     at_least = size if transform.pad_if_needed else None
@@ -42,46 +26,36 @@ def _random_crop(transform: Any) -> tuple[Op, ...]:
         padding = [padding[i] for i in (0, 2, 1, 3)]  # v2 keeps left, right, top, bottom
     if type(transform) is v1.RandomCrop and transform.padding_mode in ("reflect", "symmetric"):
         # v1 pads twice, so its second mirror sees the first.
-        return *_pad_ops(transform, padding), *_pad_ops(transform, 0, at_least), CropAnywhere(size)
-    return *_pad_ops(transform, padding, at_least), CropAnywhere(size)
+        return *pad_ops(transform, padding), *pad_ops(transform, 0, at_least), CropAnywhere(size)
+    return *pad_ops(transform, padding, at_least), CropAnywhere(size)
 
 
-@lowers(v1.RandomResizedCrop, v2.RandomResizedCrop)
-def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
-    return crop_area(transform), resize(pair(transform.size), None, filters_masks=False, **sampling(transform))
+def random_resized_crop(transform: Any) -> tuple[Op, ...]:
+    return crop_area(transform), resize_op(pair(transform.size), None, filters_masks=False, **sampling(transform))
 
 
-@lowers(v2.RandomIoUCrop)
-def _random_iou_crop(transform: Any) -> tuple[Op, ...]:
+def random_iou_crop(transform: Any) -> Op:
     scale = float(transform.min_scale), float(transform.max_scale)
     if not (min(scale) >= 0 and max(scale) <= 1 and len(transform.options)):
         raise NotNative("its crops may reach past the image")
     ratio = float(transform.min_aspect_ratio), float(transform.max_aspect_ratio)
-    return (CropByOverlap(scale, ratio, tuple(map(float, transform.options)), int(transform.trials)),)
+    return CropByOverlap(scale, ratio, tuple(map(float, transform.options)), int(transform.trials))
 
 
-@lowers(v1.FiveCrop, v2.FiveCrop)
-def _five_crop(transform: Any) -> tuple[Op, ...]:
+def five_crop(transform: Any) -> Op:
     size = pair(transform.size)
-    return (Crops(tuple(branch("", crop) for crop in _five(size)), size),)
+    return Crops(tuple(branch("", crop) for crop in _five(size)), size)
 
 
-@lowers(v1.TenCrop, v2.TenCrop)
-def _ten_crop(transform: Any) -> tuple[Op, ...]:
+def ten_crop(transform: Any) -> Op:
     size, flip = pair(transform.size), Flip(axis=0 if transform.vertical_flip else 1, p=1.0)
-    return (Crops(tuple(branch("", *first, crop) for first in ((), (flip,)) for crop in _five(size)), size),)
+    return Crops(tuple(branch("", *first, crop) for first in ((), (flip,)) for crop in _five(size)), size)
 
 
-@lowers(v1.Pad, v2.Pad)
-def _pad(transform: Any) -> tuple[Op, ...]:
-    return _pad_ops(transform, transform.padding)
-
-
-@lowers(v2.RandomZoomOut)
-def _random_zoom_out(transform: Any) -> tuple[Op, ...]:
+def random_zoom_out(transform: Any) -> Op:
     if min(transform.side_range) < 1:
         raise ValueError(f"RandomZoomOut needs a side_range of at least 1, not {transform.side_range}.")
-    return (ZoomOut(Between(*transform.side_range), float(transform.p), fills=fills_of(transform)),)
+    return ZoomOut(Between(*transform.side_range), float(transform.p), fills=fills_of(transform))
 
 
 def crop_area(transform: Any) -> CropArea:
@@ -120,7 +94,7 @@ def _margins(padding: Any) -> Margins:
     return top, left, bottom, right
 
 
-def _pad_ops(transform: Any, padding: Any, at_least: tuple[int, int] | None = None) -> tuple[Op, ...]:
+def pad_ops(transform: Any, padding: Any, at_least: tuple[int, int] | None = None) -> tuple[Op, ...]:
     margins = _margins(padding)
     ops: list[Op] = []
     if min(margins) < 0:

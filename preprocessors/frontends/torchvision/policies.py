@@ -9,7 +9,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.registry import NotNative
 from preprocessors.frontends.torchvision.warps import warping
 from preprocessors.ops.base import Op
 from preprocessors.ops.containers import Maybe, OneOf, branch
@@ -21,32 +21,28 @@ from preprocessors.ops.weighted_sum import WeightedSum
 Table = tuple[PolicyEntry, ...]
 
 
-@lowers(v1.RandAugment, v2.RandAugment)
-def _rand_augment(policy: Any) -> tuple[Op, ...]:
+def rand_augment(policy: Any) -> tuple[Op, ...]:
     table, level = _table(policy, policy.num_magnitude_bins), policy.magnitude
     return (_any_of(table, warping(policy), level, level + 1 or None),) * policy.num_ops
 
 
-@lowers(v1.TrivialAugmentWide, v2.TrivialAugmentWide)
-def _trivial_augment(policy: Any) -> tuple[Op, ...]:
-    return (_any_of(_table(policy, policy.num_magnitude_bins), warping(policy), None, None),)
+def trivial_augment(policy: Any) -> Op:
+    return _any_of(_table(policy, policy.num_magnitude_bins), warping(policy), None, None)
 
 
-@lowers(v1.AutoAugment, v2.AutoAugment)
-def _auto_augment(policy: Any) -> tuple[Op, ...]:
+def auto_augment(policy: Any) -> Op:
     policies = policy._policies if type(policy) is v2.AutoAugment else policy.policies
     turns = tuple(tuple(map(tuple, each)) for each in policies)
-    return (_sub_policies(_table(policy, 10), warping(policy), turns),)
+    return _sub_policies(_table(policy, 10), warping(policy), turns)
 
 
-@lowers(v1.AugMix, v2.AugMix)
-def _aug_mix(policy: Any) -> tuple[Op, ...]:
+def aug_mix(policy: Any) -> Op:
     one = _any_of(_table(policy, policy._PARAMETER_MAX), warping(policy), None, policy.severity)
     ops: tuple[Op, ...] = (one,) * policy.chain_depth
     if policy.chain_depth <= 0:  # one, two or three operations, equally often
         ops = one, Maybe((branch("", one, Maybe((branch("", one),), 1 / 2)),), 2 / 3)
     chain: tuple[Native, ...] = branch("", *ops)
-    return (WeightedSum((chain,) * policy.mixture_width, float(policy.alpha)),)
+    return WeightedSum((chain,) * policy.mixture_width, float(policy.alpha))
 
 
 def _table(policy: Any, bins: int) -> Table:

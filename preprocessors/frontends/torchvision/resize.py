@@ -3,41 +3,36 @@
 from typing import Any
 
 import numpy as np
-from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.registry import NotNative
 from preprocessors.ops.base import Op
 from preprocessors.ops.geometry import FILTERS_BY_MODE, Filter, Resample
 from preprocessors.ops.resize import ResizeAtRandom, ResizeSides, ResizeTo, ScaleShortSide, ScaleToFit
 from preprocessors.ops.values import AnyOf, Between
 
 
-@lowers(v1.Resize, v2.Resize)
-def _resize(transform: Any) -> tuple[Op, ...]:
-    return (resize(transform.size, transform.max_size, **sampling(transform)),)
+def plain_resize(transform: Any) -> Op:
+    return resize_op(transform.size, transform.max_size, **sampling(transform))
 
 
-@lowers(v2.RandomResize)
-def _random_resize(transform: Any) -> tuple[Op, ...]:
+def random_resize(transform: Any) -> Op:
     if not 0 < transform.min_size < transform.max_size:
         raise ValueError(f"RandomResize needs 0 < min_size < max_size: {transform!r}.")
-    return (ResizeAtRandom(transform.min_size, transform.max_size, **sampling(transform)),)
+    return ResizeAtRandom(transform.min_size, transform.max_size, **sampling(transform))
 
 
-@lowers(v2.RandomShortestSize)
-def _random_shortest_size(transform: Any) -> tuple[Op, ...]:
+def random_shortest_size(transform: Any) -> Op:
     shorts = AnyOf(tuple(np.ravel(transform.min_size).tolist()))
-    return (ScaleShortSide(shorts, transform.max_size or np.inf, **sampling(transform)),)
+    return ScaleShortSide(shorts, transform.max_size or np.inf, **sampling(transform))
 
 
-@lowers(v2.ScaleJitter)
-def _scale_jitter(transform: Any) -> tuple[Op, ...]:
+def scale_jitter(transform: Any) -> Op:
     width, height = transform.target_size  # in this order, as torchvision compares them
-    return (ScaleToFit((height, width), Between(*transform.scale_range), **sampling(transform)),)
+    return ScaleToFit((height, width), Between(*transform.scale_range), **sampling(transform))
 
 
-def resize(size: Any, max_size: int | None, **sampled: Any) -> Resample:
+def resize_op(size: Any, max_size: int | None, **sampled: Any) -> Resample:
     sides = [] if size is None else [int(side) for side in (size if hasattr(size, "__len__") else [size])]
     if min(sides, default=max_size or 0) < 1:
         raise ValueError(f"Resize needs a positive size, not {size}.")

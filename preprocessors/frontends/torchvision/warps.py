@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from torchvision import transforms as v1
-from torchvision.transforms import v2
-
-from preprocessors.frontends.registry import NotNative, lowers
+from preprocessors.frontends.registry import NotNative
 from preprocessors.frontends.torchvision.geometry import fills_of
 from preprocessors.frontends.torchvision.resize import filter_of
 from preprocessors.ops.base import Op
@@ -15,31 +12,27 @@ from preprocessors.ops.values import Between
 from preprocessors.ops.warp import WARP_FILTERS, Affine, Perspective, Point, Rotate, Warping
 
 
-@lowers(v1.RandomRotation, v2.RandomRotation)
-def _random_rotation(transform: Any) -> tuple[Op, ...]:
+def random_rotation(transform: Any) -> Op:
     angle = _between(*transform.degrees)
-    return (Rotate(angle, bool(transform.expand), _center(transform), **warping(transform)._asdict()),)
+    return Rotate(angle, bool(transform.expand), _center(transform), **warping(transform)._asdict())
 
 
-@lowers(v1.RandomAffine, v2.RandomAffine)
-def _random_affine(transform: Any) -> tuple[Op, ...]:
+def random_affine(transform: Any) -> Op:
     shifts = [(-share, share) for share in transform.translate or (0, 0)]
     shears = [*(transform.shear or ()), 0, 0, 0, 0]
     ranges = transform.degrees, *shifts, transform.scale or (1, 1), shears[:2], shears[2:4]
-    return (Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)._asdict()),)
+    return Affine(tuple(_between(*ends) for ends in ranges), _center(transform), **warping(transform)._asdict())
 
 
-@lowers(v1.RandomPerspective, v2.RandomPerspective)
-def _random_perspective(transform: Any) -> tuple[Op, ...]:
+def random_perspective(transform: Any) -> tuple[Op, ...]:
     return maybe(transform.p, Perspective(float(transform.distortion_scale), **warping(transform)._asdict()))
 
 
-@lowers(v1.ElasticTransform, v2.ElasticTransform)
-def _elastic(transform: Any) -> tuple[Op, ...]:
+def elastic(transform: Any) -> Op:
     alpha, sigma = (tuple(map(float, setting)) for setting in (transform.alpha, transform.sigma))
     if min(sigma) <= 0 < max(sigma):
         raise ValueError(f"ElasticTransform smooths along both axes or neither, so sigma cannot be {sigma}.")
-    return (Elastic(alpha, sigma, **warping(transform)._asdict()),)
+    return Elastic(alpha, sigma, **warping(transform)._asdict())
 
 
 def warping(transform: Any) -> Warping:
