@@ -6,7 +6,7 @@ import numpy as np
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.ops.base import ByType, Motion, Op
+from preprocessors.ops.base import ByType, Op
 from preprocessors.ops.geometry import Border, Crop, Filter, Flip, Pad, Resample
 from preprocessors.ops.warp import Warp
 
@@ -29,26 +29,17 @@ class Project(Warp):
         return F.perspective(canvas, None, None, coefficients=[value / params[8] for value in params[:8]])
 
 
-_PROJECT = Project(filter=Filter.BILINEAR, fills=ByType(()))
+PROJECT = Project(filter=Filter.BILINEAR, fills=ByType(()))
 RESIZE = Resample(filter=Filter.NEAREST_EXACT, antialias=True)
 
 
-def undo_for_points(op: Motion, sizes: np.ndarray, params: np.ndarray) -> tuple[Op, np.ndarray]:
-    """`op` has a matrix, and was drawn with these sizes and parameters."""
-    return (op, params) if isinstance(op, Flip) else _projection(op.forward(sizes, params), sizes)
-
-
-def undo_for_pixels(op: Motion, sizes: np.ndarray, params: np.ndarray, border: Border) -> tuple[Op, np.ndarray]:
-    """`border` says what stands where a crop took pixels away."""
+def undo_for_pixels(op: Op, size: tuple[int, int], params: list[Any], border: Border) -> tuple[Op, list[Any]]:
+    """For one row. `op` has a matrix, and `border` says what stands where a crop took pixels away."""
     if isinstance(op, Crop):
-        margins = [params[:, :2], sizes - params[:, :2] - params[:, 2:]]
-        return Pad(border=border), np.concatenate(margins, axis=1)
+        top, left, height, width = params
+        return Pad(border=border), [top, left, size[0] - top - height, size[1] - left - width]
     if isinstance(op, Pad):
-        return Crop(), np.concatenate([params[:, :2], sizes], axis=1)
+        return Crop(), [*params[:2], *size]
     if isinstance(op, Warp):
-        return _projection(np.linalg.inv(op.matrices(sizes, params)), sizes)
-    return (op, params) if isinstance(op, Flip) else (RESIZE, sizes)
-
-
-def _projection(matrices: Any, sizes: np.ndarray) -> tuple[Op, np.ndarray]:
-    return _PROJECT, np.concatenate([matrices.reshape(-1, 9), sizes], axis=1)
+        return PROJECT, [*np.linalg.inv(op.matrices(np.array([size]), np.array([params]))).flat, *size]
+    return (op, params) if isinstance(op, Flip) else (RESIZE, [*size])

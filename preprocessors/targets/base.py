@@ -2,8 +2,9 @@
 
 import colorsys
 import copy
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -11,10 +12,10 @@ import torch
 from torchvision import tv_tensors
 
 from preprocessors.errors import BadImage
-from preprocessors.ops import undo
 from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Crop
+from preprocessors.ops.undo import RESIZE
 
 Size = tuple[int, int]  # height and width
 Pairs = Sequence[Sequence[int]]
@@ -22,19 +23,27 @@ CANVASED = (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints)  # the classes that 
 
 
 class Move(NamedTuple):
-    """One op, as it was drawn for some rows."""
+    """One op, as it was drawn for one row."""
 
     op: Op
-    sizes: np.ndarray
-    params: np.ndarray
-    new_sizes: np.ndarray
+    size: Size  # before it
+    params: list[Any]
+    new_size: Size
+    acts: bool  # whether it moves this row's pixels
+    matrix: Any  # 3×3, from a point before it to its place after; None where no matrix says that
 
     @classmethod
-    def of(cls, op: Op, sizes: np.ndarray, params: np.ndarray) -> "Move":
-        return cls(op, sizes, params, op.sizes_after(sizes, params) if op.moves else sizes)
+    def each(cls, op: Op, sizes: np.ndarray, params: np.ndarray) -> list["Move"]:
+        """For each row of a batch's draw."""
+        new_sizes = op.sizes_after(sizes, params) if op.moves else sizes
+        acts = op.acts(sizes, params).tolist() if isinstance(op, Motion) else repeat(op.moves)
+        matrices = op.forward(sizes, params) if isinstance(op, Motion) else None
+        columns = map(tuple, sizes.tolist()), params.tolist(), map(tuple, new_sizes.tolist()), acts
+        return list(map(cls, repeat(op), *columns, repeat(None) if matrices is None else matrices))
 
-    def take(self, rows: Any) -> "Move":
-        return Move(self.op, self.sizes[rows], self.params[rows], self.new_sizes[rows])
+    @classmethod
+    def of(cls, op: Op, size: Size, params: Any) -> "Move":
+        return cls.each(op, np.array([size]), np.array([params]))[0]
 
 
 class Target:
@@ -46,30 +55,16 @@ class Target:
     flags: "Plain | None" = None  # says which of its entries are visible
     instances: bool | None = False  # whether it has an entry for each box; None if their numbers decide
 
-    @property
-    def batch_key(self) -> Hashable:
-        """Equal for targets that `follow` can take together."""
-        return type(self).__name__
-
-    @classmethod
-    def follow(cls, targets: Sequence[Self], move: Move) -> None:
-        """Take one op, each target with its own row of `move`."""
-
-    def needs_rule(self, registered: bool) -> bool:
-        """Whether it follows a step that moves pixels only by a user's rule. The step may be a registered operation."""
-        return registered
+    def follow(self, move: Move) -> None:
+        """Take one op."""
 
     def value(self, size: Size) -> Any:
-        """As hooks and rules get it, on an image of this size."""
+        """As hooks and rules get it, on an image of this size. They may write into it."""
         raise NotImplementedError
 
     def for_user_code(self, size: Size) -> Any:
         """`value`, as a step that runs as written gets it."""
-        self.detach()
         return self.value(size)
-
-    def detach(self) -> None:
-        """Stop sharing memory with the caller's value, since user code may write into it."""
 
     def result(self, size: Size) -> Any:
         """`value`, as the caller gets it in the end."""
@@ -83,6 +78,10 @@ class Target:
 
     def count(self) -> int | None:
         """The length of its first axis, if it has one that may run along instances."""
+        raise NotImplementedError
+
+    def valid(self, op: Any, size: Size) -> np.ndarray:
+        """Which of its instances a Sanitize step for its kind keeps."""
         raise NotImplementedError
 
     def keep(self, wanted: np.ndarray) -> None:
@@ -104,12 +103,12 @@ class Target:
         if canvas == size and padded != (size[0] * stride, size[1] * stride):  # its padding has been cut off
             return
         if canvas != padded:
-            self.follow([self], Move.of(undo.RESIZE, np.array([canvas]), np.array([padded])))
+            self.follow(Move.of(RESIZE, canvas, padded))
         if padded != size:
-            self.follow([self], Move.of(Crop(), np.array([padded]), np.array([[0, 0, *size]])))
+            self.follow(Move.of(Crop(), padded, [0, 0, *size]))
 
-    def undo(self, op: Motion, move: Move) -> None:
-        """Go back through an op that has a matrix. `move` is its draw for this row."""
+    def undo(self, move: Move) -> None:
+        """Go back through a move that has a matrix."""
 
 
 class Plain(Target):
@@ -119,16 +118,16 @@ class Plain(Target):
         self.content = value
 
     def value(self, size: Size) -> Any:
+        if isinstance(self.content, torch.Tensor):
+            return self.content.clone()
+        is_mutable = self.kind is not object or isinstance(self.content, np.ndarray | list | dict)
+        return copy.deepcopy(self.content) if is_mutable else self.content
+
+    def result(self, size: Size) -> Any:
         return self.content
 
     def assign(self, value: Any) -> None:
         self.content = value
-
-    def detach(self) -> None:
-        if isinstance(self.content, torch.Tensor):
-            self.content = self.content.clone()
-        elif self.kind is not object or isinstance(self.content, np.ndarray | list | dict):
-            self.content = copy.deepcopy(self.content)
 
     def count(self) -> int | None:
         sized = hasattr(self.content, "__len__") and getattr(self.content, "shape", None) != ()

@@ -1,7 +1,6 @@
 """What boxes and keypoints share. The arithmetic rounds as torchvision's does, so that the same ones survive."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +8,10 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops import undo
-from preprocessors.ops.base import Motion
+from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.convert import CastByType
-from preprocessors.ops.geometry import Flip, Geometry, Pad
+from preprocessors.ops.geometry import Flip, Geometry, Pad, Resample
+from preprocessors.ops.undo import PROJECT, RESIZE
 from preprocessors.targets.base import Move, Size, Target, dtype_for
 from preprocessors.targets.cells import as_array
 
@@ -48,64 +47,35 @@ class Coordinates(Target):
         fractions.canvas_size = UNIT
         return fractions
 
-    @classmethod
-    def follow(cls, targets: Sequence[Self], move: Move) -> None:
-        op = move.op
-        if isinstance(op, CastByType) and (dtype := dtype_for(op, cls.kind)):
-            for target in targets:
-                target.coords = as_array(torch.from_numpy(target.coords).to(dtype))
-        if not isinstance(op, Motion):
-            return
-        rows = [i for i in op.acts(move.sizes, move.params).nonzero()[0].tolist() if targets[i].coords.size]
-        if rows:
-            cls._move([targets[i] for i in rows], move.take(rows), op)
+    def follow(self, move: Move) -> None:
+        if isinstance(move.op, CastByType) and (dtype := dtype_for(move.op, self.kind)):
+            self.coords = as_array(torch.from_numpy(self.coords).to(dtype))
+        elif isinstance(move.op, Motion) and move.acts and self.coords.size:
+            self._move(move)
 
-    @classmethod
-    def _move(cls, targets: Sequence[Self], move: Move, op: Motion) -> None:
-        matrices, dtype = op.forward(move.sizes, move.params), targets[0].coords.dtype
+    def _move(self, move: Move) -> None:
         # Integers are truncated, so after a warp only torchvision's own rounding gives its results.
-        exact = dtype in (np.float32, np.float64) or (dtype.kind == "i" and isinstance(op, Geometry))
-        if matrices is not None and exact and targets[0].follows_in_bulk(op):
-            owners, joined = cls.joined(targets)
-            cls.split_among(targets, targets[0].moved(joined, move.take(owners), matrices[owners]))
-            return
-        for row, target in enumerate(targets):
-            (height, width), params = move.sizes[row].tolist(), move.params[row].tolist()
-            value = target.value((height, width))
-            if isinstance(op, Flip):
-                value = F.horizontal_flip(value) if op.axis else F.vertical_flip(value)
-            elif isinstance(op, Pad) and matrices is not None:
-                left, top = matrices[row, :2, 2].astype(int).tolist()
-                value = F.pad(value, [left, top, params[1] + params[3] - left, params[0] + params[2] - top])
-            else:
-                value = op.reference(value, params)
-            target.coords = as_array(value)
+        dtype = self.coords.dtype
+        exact = dtype in (np.float32, np.float64) or (dtype.kind == "i" and isinstance(move.op, Geometry))
+        if move.matrix is None or not exact or not self._moves_in_numpy(move.op):
+            self.coords = as_array(_by_torchvision(self.value(move.size), move))
+        elif isinstance(move.op, Resample):
+            ratios = move.matrix.diagonal()[:2].astype(np.float32)
+            self.coords = (floats(self.coords).reshape(-1, 2) * ratios).astype(dtype).reshape(self.coords.shape)
+        else:
+            self.coords = self._moved(move)
 
-    def follows_in_bulk(self, op: Motion) -> bool:
-        """Whether `moved` gives torchvision's result. If not, torchvision's functions take one row at a time."""
+    def _moves_in_numpy(self, op: Op) -> bool:
+        """Whether `_moved` gives torchvision's result. Its own functions take several times as long."""
         return True
 
-    def moved(self, coords: np.ndarray, move: Move, matrices: np.ndarray) -> np.ndarray:
-        """Entries of targets like this one, each with its own row of `move` and `matrices`."""
+    def _moved(self, move: Move) -> np.ndarray:
+        """`coords` after a flip, a shift or a warp."""
         raise NotImplementedError
 
-    @staticmethod
-    def joined(targets: Sequence["Coordinates"]) -> tuple[np.ndarray, np.ndarray]:
-        """For each box or point the index of its target, and a copy of them all in one array."""
-        parts = [target.coords.reshape(-1, target.coords.shape[-1]) for target in targets]
-        return np.repeat(np.arange(len(parts)), [len(part) for part in parts]), np.concatenate(parts)
-
-    @staticmethod
-    def split_among(targets: Sequence["Coordinates"], entries: np.ndarray) -> None:
-        """The opposite of `joined`."""
-        flat, start = entries.reshape(-1), 0
-        for target in targets:
-            target.coords = flat[start : start + target.coords.size].reshape(target.coords.shape)
-            start += target.coords.size
-
     def resize(self, size: Size, new_size: Size) -> None:
-        value = self.value(size)
-        self.assign(F.resize(tv_tensors.wrap(value.float(), like=value), list(new_size)))
+        self.coords = floats(self.coords)
+        self.follow(Move.of(RESIZE, size, new_size))
 
     def unpad(self, size: Size, padded: Size) -> None:
         self.coords = floats(self.coords)
@@ -119,9 +89,9 @@ class Coordinates(Target):
         else:
             super().unpad(size, padded)
 
-    def undo(self, op: Motion, move: Move) -> None:
-        opposite, params = undo.undo_for_points(op, move.sizes, move.params)
-        self.follow([self], Move.of(opposite, move.new_sizes, params))
+    def undo(self, move: Move) -> None:
+        is_flip = isinstance(move.op, Flip)
+        self.follow(move if is_flip else Move.of(PROJECT, move.new_size, [*move.matrix.flat, *move.size]))
 
     def count(self) -> int:
         return len(self.coords)
@@ -139,7 +109,11 @@ def sides_of(count: int, size: Size) -> np.ndarray:
     return np.array([size[1], size[0]] * (count // 2) + [1] * (count % 2), np.float32)
 
 
-def scaled(coords: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    """`coords` are (N, 2k), with x and y in turn."""
-    ratios = np.tile(matrices[:, [0, 1], [0, 1]].astype(np.float32), coords.shape[1] // 2)
-    return (floats(coords) * ratios).astype(coords.dtype)
+def _by_torchvision(value: Any, move: Move) -> Any:
+    if isinstance(move.op, Flip):
+        return F.horizontal_flip(value) if move.op.axis else F.vertical_flip(value)
+    if isinstance(move.op, Pad):  # for coordinates, a margin may round otherwise than for pixels
+        left, top = move.matrix[:2, 2].astype(int).tolist()
+        rows, columns = np.subtract(move.new_size, move.size).tolist()
+        return F.pad(value, [left, top, columns - left, rows - top])
+    return move.op.reference(value, move.params)

@@ -1,7 +1,7 @@
 """Keypoints, with the pairs that swap in a mirror and the flags that say which are visible."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -10,13 +10,12 @@ import torch
 from torchvision import tv_tensors
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.base import Motion
 from preprocessors.ops.cleanup import ClampPoints, SanitizePoints
 from preprocessors.ops.geometry import Flip, Geometry, Pad, Resample
 from preprocessors.ops.matrices import mapped
 from preprocessors.targets.base import Move, Pairs, Plain, Size, mirrored_order
 from preprocessors.targets.cells import as_array, as_coordinates
-from preprocessors.targets.coordinates import Coordinates, scaled
+from preprocessors.targets.coordinates import Coordinates
 
 
 class PointSet(Coordinates):
@@ -49,48 +48,37 @@ class PointSet(Coordinates):
     def value(self, size: Size) -> tv_tensors.KeyPoints:
         return self.kind(torch.from_numpy(self.coords), canvas_size=size)
 
-    @property
-    def batch_key(self) -> Hashable:
-        return PointSet, self.coords.dtype
-
-    @classmethod
-    def follow(cls, targets: Sequence[Self], move: Move) -> None:
+    def follow(self, move: Move) -> None:
         if isinstance(move.op, ClampPoints):
-            owners, coords = cls.joined(targets)
-            cls.split_among(targets, coords.clip(0, move.sizes[owners, ::-1] - 1).astype(coords.dtype))
+            self.coords = self.coords.clip(0, np.array(move.size[::-1]) - 1).astype(self.coords.dtype)
         else:
-            super().follow(targets, move)
+            super().follow(move)
 
-    @classmethod
-    def _move(cls, targets: Sequence[Self], move: Move, op: Motion) -> None:
-        flagged = [] if isinstance(op, Flip | Pad | Resample) else [i for i, each in enumerate(targets) if each.flags]
-        if flagged:
+    def _move(self, move: Move) -> None:
+        if self.flags and not isinstance(move.op, Flip | Pad | Resample):
             # A flip puts a point of the last column at up to -1, which is no reason to lose it in the next crop.
-            probes = [PointSet(np.nan_to_num(targets[i].coords).clip(0)) for i in flagged]
-            super()._move(probes, move.take(flagged), op)  # type: ignore[arg-type]
-            for i, probe in zip(flagged, probes, strict=True):
-                targets[i]._edit_flags(keep=_inside(probe.coords, move.new_sizes[i]))
-        super()._move(targets, move, op)
-        if isinstance(op, Flip):
-            for target in targets:
-                target._mirror()
+            probe = PointSet(np.nan_to_num(self.coords).clip(0))
+            probe.follow(move)
+            self._edit_flags(keep=probe._are_inside(move.new_size))
+        super()._move(move)
+        if isinstance(move.op, Flip):
+            self._mirror()
 
-    def moved(self, coords: np.ndarray, move: Move, matrices: np.ndarray) -> np.ndarray:
-        op = move.op
-        if isinstance(op, Resample):
-            return scaled(coords, matrices)
+    def _moved(self, move: Move) -> np.ndarray:
+        op, coords = move.op, self.coords.copy()
         if isinstance(op, Flip):  # torchvision flips points as the numbers of pixels
-            coords[:, 1 - op.axis] = (move.sizes[:, op.axis] - 1).astype(coords.dtype) - coords[:, 1 - op.axis]
+            coords[..., 1 - op.axis] = move.size[op.axis] - 1 - coords[..., 1 - op.axis]
             return coords
         if isinstance(op, Geometry):
-            return coords + matrices[:, :2, 2].astype(coords.dtype)
-        return mapped(matrices, coords[:, None])[:, 0].astype(coords.dtype)
+            return coords + move.matrix[:2, 2].astype(coords.dtype)
+        return mapped(move.matrix[None], coords).reshape(coords.shape).astype(coords.dtype)
 
-    @classmethod
-    def valid(cls, targets: Sequence[Self], op: SanitizePoints, sizes: np.ndarray) -> list[np.ndarray]:
-        """Which groups of each target lie wholly on the canvas."""
-        insides = (_inside(target.coords, size) for target, size in zip(targets, sizes, strict=True))
-        return [inside.all(axis=tuple(range(1, inside.ndim))) for inside in insides]
+    def valid(self, op: SanitizePoints, size: Size) -> np.ndarray:
+        """Which groups lie wholly on the canvas."""
+        return self._are_inside(size).all(axis=tuple(range(1, self.coords.ndim - 1)))
+
+    def _are_inside(self, size: Size) -> Any:
+        return ((self.coords >= 0) & (self.coords < size[::-1])).all(axis=-1)
 
     def transpose(self, size: Size) -> None:
         self.coords = self.coords[..., ::-1].copy()
@@ -111,7 +99,3 @@ class PointSet(Coordinates):
             self.flags.content = torch.from_numpy(
                 np.ascontiguousarray((as_array(self.flags.content) * keep)[..., order])
             )
-
-
-def _inside(coords: np.ndarray, size: np.ndarray) -> Any:
-    return ((coords >= 0) & (coords < size[::-1])).all(axis=-1)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -14,10 +14,10 @@ from preprocessors import codecs
 from preprocessors.codecs.masks import decode_mask, mask_shape, values_of
 from preprocessors.errors import BadImage
 from preprocessors.files import read_file
-from preprocessors.ops import undo
-from preprocessors.ops.base import Motion, Op
+from preprocessors.ops.base import Motion
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Border, Flip
+from preprocessors.ops.undo import undo_for_pixels
 from preprocessors.targets.base import Move, Size, Target, colour_of, dtype_for, mirrored_order
 from preprocessors.targets.rules import FullImage
 from preprocessors.targets.specs import RasterSpec
@@ -25,21 +25,11 @@ from preprocessors.targets.specs import RasterSpec
 _BYTES = (bytes, bytearray, memoryview)
 
 
-class PendingOp(NamedTuple):
-    """An op that the image has taken, and a raster has not yet."""
-
-    op: Op
-    size: list[int]  # before it
-    params: list[Any]
-
-
 class Raster(Target):
-    pending: list[PendingOp]
+    pending: list[Move]  # that the image has made, and this has not yet
 
-    @classmethod
-    def follow(cls, targets: Sequence[Self], move: Move) -> None:
-        for target, size, params in zip(targets, move.sizes.tolist(), move.params.tolist(), strict=True):
-            target.pending.append(PendingOp(move.op, size, params))
+    def follow(self, move: Move) -> None:
+        self.pending.append(move)
 
 
 class PendingRaster(NamedTuple):
@@ -52,7 +42,7 @@ class PendingRaster(NamedTuple):
 
     @property
     def first_size(self) -> Size:
-        return tuple(self.target.pending[0].size) if self.target.pending else self.size
+        return self.target.pending[0].size if self.target.pending else self.size
 
 
 class Planes(Raster):
@@ -130,18 +120,14 @@ class Planes(Raster):
     def for_user_code(self, size: Size) -> Any:
         return tv_tensors.Mask(self.value(size))  # as an Image, depth would get the colour changes too
 
-    @classmethod
-    def follow(cls, targets: Sequence[Self], move: Move) -> None:
+    def follow(self, move: Move) -> None:
         op = move.op
         if isinstance(op, Motion):
-            super().follow(targets, move)
-        if isinstance(op, Flip):
-            for row in move.params[:, 0].nonzero()[0].tolist():
-                targets[row]._mirror()
-        elif isinstance(op, CastByType):
-            for target in targets:
-                if target.kind is tv_tensors.Mask:
-                    target.dtype = dtype_for(op, target.kind) or target.dtype
+            super().follow(move)
+        if isinstance(op, Flip) and move.acts:
+            self._mirror()
+        elif isinstance(op, CastByType) and self.kind is tv_tensors.Mask:
+            self.dtype = dtype_for(op, self.kind) or self.dtype
 
     def count(self) -> int | None:
         if len(self._shape) == 2:
@@ -181,11 +167,11 @@ class Planes(Raster):
         for number, region in regions:
             picture.paste(colour_of(number), mask=PIL.Image.fromarray(region * np.uint8(128)))
 
-    def undo(self, op: Motion, move: Move) -> None:
+    def undo(self, move: Move) -> None:
         # A heat map must not fade into what was cropped away.
         border = Border.CONSTANT if self.kind is tv_tensors.Mask else Border.EDGE
-        opposite, params = undo.undo_for_pixels(op, move.sizes, move.params, border)
-        self.follow([self], Move.of(opposite, move.new_sizes, params))
+        opposite, params = undo_for_pixels(move.op, move.size, move.params, border)
+        self.follow(Move.of(opposite, move.new_size, params))
 
 
 class PairedImage(Raster):
@@ -205,9 +191,6 @@ class PairedImage(Raster):
 
     def count(self) -> None:
         return None
-
-    def needs_rule(self, registered: bool) -> bool:
-        return False
 
 
 def _tensor(array: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from preprocessors.ops.base import Motion, Op
+from preprocessors.ops.base import Op
 from preprocessors.ops.elastic import Elastic
 from preprocessors.ops.geometry import Border, Pad
 from preprocessors.ops.matrices import mapped
@@ -83,15 +83,17 @@ class CustomTarget(Plain):
     def __init__(self, value: Any) -> None:
         self.content, self.kind = value, type(value)
 
-    def needs_rule(self, registered: bool) -> bool:
-        return True
-
 
 def is_custom(kind: type) -> bool:
     """An unknown tv_tensor counts too, so that the lack of its rules is an error."""
     return hasattr(kind, _RULES) or (
         issubclass(kind, tv_tensors.TVTensor) and not issubclass(kind, (*BUILT_IN, tv_tensors.Video))
     )
+
+
+def needs_rule(kind: type, transform: Any) -> bool:
+    """Whether only a user's rule takes this kind of target through a step that moves pixels."""
+    return kind is not FullImage and (kind not in BUILT_IN or isinstance(transform, Operation))
 
 
 def find_rule(kind: type, transform: Any, has_matrix: bool, inverse: bool = False) -> Rule | None:
@@ -109,9 +111,7 @@ def obstacle(op: Op, transform: Any, kind: type) -> str | None:
         return "it makes or blends several pictures, which no one target fits. Use it without targets."
     if isinstance(op, Pad) and op.border != Border.CONSTANT and kind in CANVASED:
         return "its padding would repeat objects that have no target. Use padding_mode='constant'."
-    if not op.moves or kind is FullImage or (isinstance(op, Motion) and kind in BUILT_IN):
-        return None
-    if find_rule(kind, transform, not isinstance(op, Elastic)):
+    if not op.moves or not needs_rule(kind, transform) or find_rule(kind, transform, not isinstance(op, Elastic)):
         return None
     step = transform.__name__ if isinstance(transform, Operation) else type(transform).__name__
     return f"it moves pixels and has no rule for them. Register one with @rule({kind.__name__}, {step})."

@@ -1,8 +1,7 @@
 """One row's targets, and the structure that they came in."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from preprocessors import codecs
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Kind
 from preprocessors.ops.cleanup import Sanitize
+from preprocessors.ops.convert import Purify
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Move, Plain, Size, Target
 from preprocessors.targets.declarations import implied_by
@@ -92,10 +92,8 @@ class Sample:
         """The values as the caller gets them in the end. No op may be pending."""
         values = {}
         for name, target in self.targets.items():
-            try:  # faster than `in_column`, and this runs for each cell of each batch
+            with in_column(name):
                 value = target.result(self.size)
-            except BadImage as error:
-                raise _named(name, error) from None
             is_wrapped = self.pure and isinstance(value, tv_tensors.TVTensor)
             values[name] = value.as_subclass(torch.Tensor) if is_wrapped else value
         return values
@@ -120,23 +118,33 @@ class Sample:
     def first(self, kind: type | None) -> str | None:
         return next((name for name, target in self.followers.items() if target.kind is kind), None)
 
-    def instances(self, kind: type, find_labels: Callable[[Any], Any]) -> Links:
-        """The targets that a Sanitize step for this kind judges, each with all that loses an entry when it does."""
-        links = self._checked(self._links(kind, find_labels))
-        leaders = [name for name in links if self.targets[name].kind is kind]
-        led = {name for leader in leaders for name in links[leader]}
-        return {leader: self._linked_to(leader, links) for leader in leaders if leader not in led}
+    def follow(self, move: Move) -> None:
+        if isinstance(move.op, Sanitize):
+            return self._sanitize(move.op)
+        self.pure |= isinstance(move.op, Purify)
+        for target in self.followers.values():
+            target.follow(move)
 
-    def _links(self, kind: type, find_labels: Callable[[Any], Any]) -> Links:
+    def _sanitize(self, op: Sanitize) -> None:
+        """Drop the instances that a leading target finds invalid, from all that is linked to it."""
+        links = self._checked(self._links(op))
+        leaders = [name for name in links if self.targets[name].kind is op.needs]
+        led = {name for leader in leaders for name in links[leader]}
+        for leader in leaders:
+            if leader not in led and not (valid := self.targets[leader].valid(op, self.size)).all():
+                for target in self._linked_to(leader, links):
+                    target.keep(valid)
+
+    def _links(self, op: Sanitize) -> Links:
         """As in torchvision, the first of its kind leads the labels, and others of its kind that are as many."""
-        leader = self.first(kind)
-        assert leader is not None
-        count, labels = self.targets[leader].count(), find_labels(self.structure)
+        if (leader := self.first(op.needs)) is None:
+            return {}
+        count, labels = self.targets[leader].count(), op.find_labels(self.structure)
         named = nesting.leaves(self.structure)
         several = isinstance(labels, list | tuple) and not any(leaf is labels for leaf in named.values())
         wanted = {id(each) for each in (labels if several else [labels]) if each is not None}
         names = [name for name, leaf in named.items() if id(leaf) in wanted]
-        names += [name for name, other in self.followers.items() if other.kind is kind and other.count() == count]
+        names += [name for name, other in self.followers.items() if other.kind is op.needs and other.count() == count]
         return {leader: [name for name in names if name not in (leader, self.image)]}
 
     def _per_box(self, target: Target, boxes: int | None) -> bool:
@@ -162,46 +170,15 @@ class Sample:
                     )
         return links
 
-    def _linked_to(self, leader: str, links: Links) -> list[str]:
-        """Everything that is linked to `leader`, directly or not and in either direction, with the points' flags."""
+    def _linked_to(self, leader: str, links: Links) -> set[Target]:
+        """`leader` and all that is linked to it, directly or not and in either direction, with the points' flags."""
         names = {leader}
         for _ in links:
             for owner, linked in links.items():
                 if owner in names or names.intersection(linked):
                     names.update((owner, *linked))
-        flags = [self.targets[name].flags for name in names]
-        return [name for name, target in self.targets.items() if name != leader and (name in names or target in flags)]
-
-
-def sanitize(op: Sanitize, groups: Sequence[tuple[Sample, str, Sequence[str]]]) -> None:
-    """Each group is a sample, its target to judge, and those that go with it. Groups may share all their targets."""
-    verdicts: dict[frozenset[Target], np.ndarray] = {}
-    for judged, alike in in_batches((group, group[0].targets[group[1]]) for group in groups):
-        found = judged[0].valid(judged, op, np.array([sample.size for sample, _, _ in alike]))
-        for (sample, leader, names), valid in zip(alike, found, strict=True):
-            members = frozenset(sample.targets[name] for name in (leader, *names))
-            verdicts[members] = verdicts[members] & valid if members in verdicts else valid
-    for members, valid in verdicts.items():
-        for target in () if valid.all() else members:
-            target.keep(valid)
-
-
-def follow(samples: Sequence[Sample], move: Move) -> None:
-    """Take the targets of each sample through its row of `move`."""
-    for targets, rows in in_batches(
-        (row, target) for row, each in enumerate(samples) for target in each.followers.values()
-    ):
-        targets[0].follow(targets, move.take(np.array(rows)))
-
-
-def in_batches(pairs: Iterable[tuple[Any, Target]]) -> Iterable[tuple[list[Any], list[Any]]]:
-    """Targets that can be moved together, each with the tag that it came with."""
-    batches: dict[Hashable, tuple[list[Target], list[Any]]] = defaultdict(lambda: ([], []))
-    for tag, target in pairs:
-        targets, tags = batches[target.batch_key]
-        targets.append(target)
-        tags.append(tag)
-    return batches.values()
+        targets = {self.targets[name] for name in names}
+        return targets | {target.flags for target in targets if target.flags}
 
 
 @contextlib.contextmanager
@@ -210,8 +187,4 @@ def in_column(column: str) -> Iterator[None]:
     try:
         yield
     except BadImage as error:
-        raise _named(column, error) from None
-
-
-def _named(column: str, error: BadImage) -> BadImage:
-    return BadImage(f"The column {column!r} cannot be used: {error}")
+        raise BadImage(f"The column {column!r} cannot be used: {error}") from None

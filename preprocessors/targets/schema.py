@@ -1,7 +1,7 @@
 """Rows whose targets are declared by column."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class DeclaredSample(Sample):
         self.links, self.notes, self.split_flags = schema.links, schema.noted, split_flags
         self._checked(self.links)
 
-    def _links(self, kind: type, find_labels: Callable[[Any], Any]) -> Links:
+    def _links(self, op: Sanitize) -> Links:
         return self.links
 
     def _per_box(self, target: Target, boxes: int | None) -> bool:

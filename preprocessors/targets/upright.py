@@ -40,16 +40,16 @@ def stand_upright(sample: Sample, header: Header, exif: bool | None, stated: Siz
 def _turn(sample: Sample, orientation: int) -> None:
     """The orientation swaps the axes."""
     size, axes = sample.size, [axis for axis in (0, 1) if STEPS[orientation][axis]]
-    sizes, flipped = np.array([size]), np.array([STEPS[orientation][:2]])
+    flipped = np.array([STEPS[orientation][:2]])
     for name, target in sample.followers.items():
         with in_column(name):
             if isinstance(target, CustomTarget):
-                matrix = stretching(1 - 2 * flipped, sizes * flipped)[0, [1, 0, 2]]
+                matrix = stretching(1 - 2 * flipped, flipped * size)[0, [1, 0, 2]]
                 if (function := find_rule(target.kind, None, True)) is None:
                     raise BadImage("it has to be turned upright, and has no rule for a matrix. Pass exif=False.")
                 target.assign(function(target.content, AppliedStep("EXIF", None, {}, size, size[::-1], matrix)))
             elif not isinstance(target, PairedImage):
                 for axis in axes:
-                    target.follow([target], Move.of(Flip(axis, 1.0), sizes, np.ones((1, 1), np.int64)))
+                    target.follow(Move.of(Flip(axis, 1.0), size, [1]))
                 target.transpose(size)
     sample.size = size[::-1]

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 from torchvision.transforms import v2
 
-from preprocessors.ops.base import Motion
-from preprocessors.ops.registered import Operation
 from preprocessors.ops.steps import Call
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import CANVASED, Move, Size
 from preprocessors.targets.rasters import Raster
-from preprocessors.targets.rules import find_rule
+from preprocessors.targets.rules import find_rule, needs_rule
 
 _FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
 
@@ -35,26 +33,21 @@ class OpenStep:
         return AppliedStep(name, transform, self.params, self.size, new_size, self.matrix)
 
 
-def extend_steps(stacks: list[list[OpenStep]], move: Move) -> None:
-    """Add each row of `move` to the steps that are open for that row."""
-    op = move.op
-    matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
-    acts = op.acts(move.sizes, move.params).tolist() if isinstance(op, Motion) else [op.moves] * len(stacks)
-    for row, (stack, params) in enumerate(zip(stacks, move.params.tolist(), strict=True)):
-        named = op.named(params)
-        for step in stack:
-            step.params |= named
-            if acts[row]:
-                step.matrix = None if matrices is None or step.matrix is None else matrices[row] @ step.matrix
-        if stack:
-            stack[-1].moved |= acts[row]
+def extend_steps(steps: list[OpenStep], move: Move) -> None:
+    """Add a row's move to the steps that are open for it, the innermost last."""
+    for step in steps:
+        step.params |= move.op.named(move.params)
+        if move.acts:
+            step.matrix = None if move.matrix is None or step.matrix is None else move.matrix @ step.matrix
+    if steps:
+        steps[-1].moved |= move.acts
 
 
 def apply_rules(sample: Sample, step: AppliedStep, settle: Settle, inverse: bool = False) -> None:
     """After a step that moved pixels, for the targets that did not follow it themselves."""
-    registered, changed = isinstance(step.transform, Operation), {}
+    changed = {}
     for name, target in sample.followers.items():
-        if target.needs_rule(registered):
+        if needs_rule(target.kind, step.transform):
             function = find_rule(target.kind, step.transform, step.matrix is not None, inverse)
             if function is None:
                 rule = f"@rule({target.kind.__name__}, ...{', inverse=True' * inverse})"
@@ -136,5 +129,4 @@ def _own_value(sample: Sample, name: str, size: Size, settle: Settle) -> Any:
     target = sample.targets[name]
     if isinstance(target, Raster):
         settle(name)
-    target.detach()
     return target.value(size)

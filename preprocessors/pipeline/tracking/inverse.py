@@ -39,7 +39,7 @@ def restore(
     for row, (prediction, record) in enumerate(zip(predictions, params, strict=True)):
         try:
             moves = _moves(nodes, record)
-            size = tuple(moves[-1][1].new_sizes[0].tolist() if moves else records.loaded(record)["size"])
+            size = moves[-1][1].new_size if moves else tuple(records.loaded(record)["size"])
             padded = tuple(records.loaded(record).get("padded", size))  # by a Loader, after the last step
             sample = read_prediction(prediction, targets, size, padded, execution.decoding)
             if sample.rasters(row):
@@ -76,25 +76,23 @@ def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
             raise BadImage(f"this transform has no step {place}. Use the one that the parameters came from.")
         sizes = np.array([step["size"]], np.int64)
         drawn = node.op.draw(sizes, RowRng(np.zeros(1, np.int64), 0))[0]
-        move = Move.of(node.op, sizes, records.restored(step, place, node.op, sizes[0], drawn)[None])
-        if moves and (moves[-1][1].new_sizes != sizes).any():
+        move = Move.of(node.op, step["size"], records.restored(step, place, node.op, sizes[0], drawn))
+        if moves and moves[-1][1].new_size != move.size:
             raise BadImage(f"the size before {place} is not the one that the step before it left. Use unedited ones.")
         moves.append((node, move))
     return moves
 
 
 def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], None]) -> None:
-    op, size = move.op, tuple(move.sizes[0].tolist())
-    matrices = op.forward(move.sizes, move.params) if isinstance(op, Motion) else None
+    op, size = move.op, move.size
     if isinstance(op, Motion):
-        if matrices is None:
+        if move.matrix is None:
             raise BadImage(f"{node.step.name} has no inverse. Leave it out.")
         for target in sample.followers.values():
-            target.undo(op, move)
+            target.undo(move)
     seen = None if isinstance(op, Motion) else sample.followers.pop(_SEEN, None)
-    matrix = None if matrices is None else np.linalg.inv(matrices[0])
-    params = op.named(move.params[0].tolist())
-    step = AppliedStep(node.step.name, node.step.transform, params, sample.size, size, matrix)
+    matrix = None if move.matrix is None else np.linalg.inv(move.matrix)
+    step = AppliedStep(node.step.name, node.step.transform, op.named(move.params), sample.size, size, matrix)
     sample.size = size
     hooks.apply_rules(sample, step, functools.partial(settle, step.size), inverse=True)
     if seen:  # only the user's rules know what their step left out

@@ -12,17 +12,18 @@ import numpy as np
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import Op
 from preprocessors.ops.pixels import Fan
+from preprocessors.targets.base import Size
 
 Record = dict[str, Any]
 
 _SAME_TRANSFORM = "Use the parameters that this transform returned for it."
 
 
-def entry(place: str, op: Op, size: list[int], params: list[Any]) -> Record | None:
+def entry(place: str, op: Op, size: Size, params: list[Any]) -> Record | None:
     """None for an op with nothing to say."""
     if not (params or op.moves or isinstance(op, Fan)):
         return None
-    return {"step": place, **({"size": size} if op.moves else {}), "params": op.named(params)}
+    return {"step": place, **({"size": list(size)} if op.moves else {}), "params": op.named(params)}
 
 
 def call_entry(name: str) -> Record:

@@ -24,7 +24,6 @@ from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.pipeline.tracking.tracker import RowState, TargetTracker
 from preprocessors.targets import ExtraImage, Sample, Schema, nesting
-from preprocessors.targets.boxes import note_format_changes
 from preprocessors.targets.declarations import implied
 from preprocessors.targets.rules import is_custom, obstacle
 from preprocessors.targets.undeclared import check_none_is_tied
@@ -104,7 +103,7 @@ def undeclared_in(read: Read, staying: Collection[str]) -> Undeclared:
         except BadImage:  # reported when the targets are read
             return {}
         plain = sample.targets.keys() - sample.followers.keys() - {*staying}
-        return {name: sample.targets[name].value(size) for name in sorted(plain)}
+        return {name: sample.targets[name].result(size) for name in sorted(plain)}
 
     return undeclared
 
@@ -145,9 +144,7 @@ def begin(
 
 def attach(execution: Execution, states: dict[int, RowState], hook: Hook | None) -> None:
     has_samples = any(state.sample.image for state in states.values())
-    followers = [target for state in states.values() for target in state.sample.followers.values()]
-    note_format_changes(followers, [node.op for node in execution.plan.nodes])
-    kinds = dict.fromkeys(target.kind for target in followers)
+    kinds = dict.fromkeys(target.kind for state in states.values() for target in state.sample.followers.values())
     check_targets(execution.plan, kinds)
     tracker = TargetTracker(states, has_samples, execution.draws, hook, execution.decoding, execution.name)
     registered = any(isinstance(node.op, Registered) and node.op.moves for node in execution.plan.nodes)

@@ -15,8 +15,6 @@ from torchvision import tv_tensors
 from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.ops.base import Form, Kind, Op
-from preprocessors.ops.cleanup import Sanitize
-from preprocessors.ops.convert import Purify
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.pixels import Choose
 from preprocessors.ops.steps import Call
@@ -29,7 +27,6 @@ from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move
 from preprocessors.targets.nesting import image_size
 from preprocessors.targets.rasters import PendingRaster
-from preprocessors.targets.sample import follow, sanitize
 
 Render = Callable[
     [list[PendingRaster], bool], list[BadRow]
@@ -164,19 +161,17 @@ class TargetTracker:
         else:
             return [], np.zeros((0, 0), np.int64)
         self._draws.give(node.salt, rows, params.tolist())
-        move, samples = Move.of(node.op, sizes, params), [state.sample for state in states]
-        for state, size, drawn in zip(states, sizes.tolist(), params.tolist(), strict=True):
-            if state.record and (entry := records.entry(node.place, op, size, drawn)):
+        for row, state, move in zip(rows, states, Move.each(node.op, sizes, params), strict=True):
+            if state.record and (entry := records.entry(node.place, op, move.size, move.params)):
                 state.record["steps"].append(entry)
-            if self.watches and node.opens:
-                state.open_steps.append(hooks.OpenStep(state.sample.size))
-        if self.watches:
-            hooks.extend_steps([state.open_steps for state in states], move)
-        if self.has_samples and not node.branches:
-            self._follow(node, rows, samples, move)
-        if op.moves:
-            for sample, size in zip(samples, move.new_sizes.tolist(), strict=True):
-                sample.size = tuple(size)
+            if self.watches:
+                state.open_steps += [hooks.OpenStep(move.size)] if node.opens else []
+                hooks.extend_steps(state.open_steps, move)
+            if self.has_samples and not node.branches:
+                with self._blaming(row):
+                    state.sample.follow(move)
+            if op.moves:
+                state.sample.size = move.new_size
         return rows, params
 
     def _draw(self, node: Node, op: Op, rows: list[int], states: list[RowState], sizes: np.ndarray) -> np.ndarray:
@@ -194,23 +189,6 @@ class TargetTracker:
                 [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]
             ) from None
         return _replayed(node.place, op, states, sizes, params) if replays else params
-
-    def _follow(self, node: Node, rows: list[int], samples: list[Sample], move: Move) -> None:
-        op = node.op
-        if isinstance(op, Sanitize):
-            return self._sanitize(op, rows, samples)
-        if isinstance(op, Purify):
-            for sample in samples:
-                sample.pure = True
-        follow(samples, move)
-
-    def _sanitize(self, op: Sanitize, rows: list[int], samples: list[Sample]) -> None:
-        groups = []
-        for row, sample in zip(rows, samples, strict=True):
-            with self._blaming(row):
-                linked = sample.instances(op.needs, op.find_labels) if sample.first(op.needs) else {}
-                groups += [(sample, leader, names) for leader, names in linked.items()]
-        sanitize(op, groups)
 
     def _leave(self, node: Node, rows: list[int]) -> None:
         for row in rows if self.watches and node.closes else ():
