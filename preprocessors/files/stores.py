@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import cloudpickle
+import pyarrow as pa
 from pyarrow import fs
 
 from preprocessors.errors import Unreachable
@@ -165,4 +166,14 @@ def _in_this_process(name: str, pid: int) -> fs.FileSystem:
     if pid != _pid:  # A copy has connections of its own. What cannot be pickled has to do as it is.
         with contextlib.suppress(TypeError, pickle.PicklingError):
             system = pickle.loads(cloudpickle.dumps(system))
-    return system if isinstance(system, fs.FileSystem) else fs.PyFileSystem(fs.FSSpecHandler(system))
+    wrapped = fsspec_in(system) if isinstance(system, fs.FileSystem) else system
+    return system if wrapped is None else fs.PyFileSystem(_FsspecFiles(wrapped))
+
+
+class _FsspecFiles(fs.FSSpecHandler):
+    """pyarrow's own asks `isfile`, which takes any failure of the store for a missing file."""
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        if self.fs.info(path)["type"] == "directory":
+            raise FileNotFoundError(path)
+        return pa.PythonFile(self.fs.open(path, mode="rb"), mode="r")

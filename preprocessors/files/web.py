@@ -93,15 +93,26 @@ class _WebFile(io.RawIOBase):
         return _get(self._uri, {"Range": "bytes=0-0"}, stated)  # A signed address may allow no HEAD.
 
     def read(self, count: int = -1) -> bytes:
-        start = self._position
-        if count < 0 or "size" in vars(self):
-            count = min(self.size - start, self.size if count < 0 else count)
+        stop = self.size if count < 0 else self._position + count
+        if "size" in vars(self):  # Otherwise it is not worth a request.
+            stop = min(stop, self.size)
+        data = b""
+        while self._position < stop:
+            data += self._read_some(self._position, stop)
+            if self._position < stop:  # The file ends there, or the server has a limit for one answer.
+                stop = min(stop, self.size)
+        return data
 
+    def _read_some(self, start: int, stop: int) -> bytes:
         def body(response: http.client.HTTPResponse) -> bytes | None:
-            is_as_asked = response.status == 206 or (start == 0 and (response.length or 0) <= count)
-            return response.read() if is_as_asked else None
+            if start and response.status != 206:
+                return None
+            data = response.read(stop - start)
+            if not data or (len(data) < stop - start and response.length):
+                raise http.client.IncompleteRead(data)
+            return data
 
-        data = _get(self._uri, {"Range": f"bytes={start}-{start + count - 1}"}, body) if count > 0 else b""
+        data = _get(self._uri, {"Range": f"bytes={start}-{stop - 1}"}, body)
         if data is None:
             raise OSError(errno.ENOTSUP, "the server does not send parts of files")
         self._position += len(data)

@@ -13,6 +13,7 @@ import uuid
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
 from torchvision.transforms import v2
 from werkzeug.serving import make_server
@@ -230,3 +231,41 @@ def test_a_web_password_goes_to_its_own_server_only(site, folder):
     assert first.headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}"
     assert first.environ["RAW_URI"] == "/old%2Fname?sig=hunter2" and "Authorization" not in redirected.headers
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_server_that_sends_less_than_a_range_loses_no_bytes(site, tmp_path):
+    (tmp_path / "file").write_bytes(data := bytes(range(100)))
+    site.faults.append(Response(data[10:14], 206, {"Content-Range": "bytes 10-13/100"}))
+    assert files.RangeReader(f"{site.url}/file").read(10, 30) == data[10:30]
+
+
+def test_a_server_that_ignores_ranges_gives_no_other_bytes(site):
+    data, reader = bytes(range(100)), files.RangeReader(f"{site.url}/file")
+    site.faults += [Response(iter([data])), Response(iter([data]))]  # of no stated length
+    assert reader.read(0, 30) == data[:30]
+    with pytest.raises(OSError, match="does not send parts"):
+        reader.read(10, 30)
+
+
+@pytest.mark.parametrize("wrap", [lambda system: system, lambda system: fs.PyFileSystem(fs.FSSpecHandler(system))])
+def test_an_outage_of_an_fsspec_store_is_no_bad_row(folder, wrap):
+    class Flaky(LocalFileSystem):
+        cachable = False
+
+        def info(self, path, **options):
+            if is_down and str(path).endswith("0000.jpg"):
+                raise ConnectionResetError
+            return super().info(path, **options)
+
+        def _open(self, path, *arguments, **options):
+            self.info(path)
+            return super()._open(path, *arguments, **options)
+
+    is_down = False
+    loader = Loader(str(folder), batch_size=8, filesystem=wrap(Flaky()), on_error="skip")
+    is_down = True
+    with pytest.raises(Unreachable, match=NODE):
+        list(loader)
+    is_down = False
+    (folder / "class0/0000.jpg").unlink()
+    assert ids(loader) == [1, 2, 3, 4, 5]
