@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 
 from preprocessors.codecs import pillow
+from preprocessors.codecs.high_bit_depth import decode_high_bit_depth, is_high_bit_depth
 from preprocessors.codecs.options import Bytes, Decoding
 from preprocessors.errors import BadImage
 from preprocessors.jit import kernel
@@ -46,7 +47,12 @@ def mask_shape(data: Bytes, options: Decoding) -> tuple[int, ...]:
 def decode_mask(data: Bytes, options: Decoding = Decoding(), planes: np.ndarray | None = None) -> np.ndarray:  # noqa: B008
     """The stored values, so a palette's indices and not its colours. A colour image is CHW. `planes` picks some."""
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
-        with pillow.opened(data, replace(options, mode="RGBA")) as (image, header):  # so that no band is dropped
+        as_stored = replace(options, mode="RGBA", exif=False)  # so that no band is dropped
+        with pillow.opened(data, as_stored) as (image, header):
+            if image.mode in ("RGB", "RGBA") and is_high_bit_depth(
+                data, as_stored
+            ):  # Pillow would keep only the high bytes
+                return _channels_first(decode_high_bit_depth(data, as_stored)[..., : len(image.mode)])
             return _channels_first(pillow.load(image, header, _numbers))
     shape, lengths, values = _parse(data, options)
     ends = lengths.cumsum(dtype=np.int64)
@@ -67,7 +73,7 @@ def values_of(image: PIL.Image.Image) -> np.ndarray:
 
 
 def _numbers(image: PIL.Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.array(image, np.uint8 if image.mode == "1" else None))
+    return np.atleast_3d(np.array(image, {"1": np.uint8, "I;16B": np.uint16}.get(image.mode)))
 
 
 def _channels_first(values: np.ndarray) -> np.ndarray:

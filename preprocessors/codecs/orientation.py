@@ -27,7 +27,7 @@ def upright_sizes(headers: np.ndarray, options: Decoding) -> np.ndarray:
 
 
 def turn(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Stand C-contiguous HWC pixels of 1, 3 or 4 channels upright. The result is C-contiguous too."""
+    """Stand C-contiguous HWC pixels of up to 4 channels upright. The result is C-contiguous too."""
     if orientation == 1:
         return pixels
     flip_rows, flip_columns, swap = STEPS[orientation]
@@ -52,7 +52,9 @@ def _gather(source: np.ndarray, start: int, down: int, across: int, out: np.ndar
                 at, column = start + y * down + x * across, np.uint64(x)  # unsigned indexes need no wrapping
                 out[y, column, 0] = source[np.uint64(at)]
                 if channels > 1:
-                    out[y, column, 1], out[y, column, 2] = source[np.uint64(at + 1)], source[np.uint64(at + 2)]
+                    out[y, column, 1] = source[np.uint64(at + 1)]
+                if channels > 2:
+                    out[y, column, 2] = source[np.uint64(at + 2)]
                 if channels > 3:
                     out[y, column, 3] = source[np.uint64(at + 3)]
 

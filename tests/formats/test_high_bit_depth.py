@@ -13,8 +13,9 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors import ExtraImage, Loader, Pipeline, pack
+from preprocessors import ExtraImage, Loader, Mask, Pipeline, pack
 from preprocessors.codecs import Decoding, decode, decode_high_bit_depth, encode_16_bit_png, is_high_bit_depth
+from preprocessors.codecs.masks import decode_mask
 from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import files
 from tests.pictures import chw, noise
@@ -262,3 +263,18 @@ def test_max_side_keeps_the_bits(tmp_path, channels):
     (batch,) = Loader(tmp_path, TO_FLOAT, batch_size=1, mode=mode)
     expected = Pipeline(v1.Compose([v1.Resize((16, 20)), v1.ToTensor()]), mode=mode)([data])
     torch.testing.assert_close(batch["image"] * 65535, expected * 65535, atol=1, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["png", "big-endian tiff", "ppm"])
+def test_colour_files_among_the_targets_keep_all_their_bits(kind):
+    flow, ids = words(), words(channels=1, top=200).repeat(3, axis=2)
+    pipe = Pipeline(v2.RandomHorizontalFlip(1), targets={"flow": ExtraImage(), "ids": Mask()})
+    (result,) = pipe([{"image": chw(noise(6, 9)), "flow": WRITERS[kind](flow), "ids": WRITERS[kind](ids)}])
+    assert_array_equal(result["flow"], flow[:, ::-1].transpose(2, 0, 1))
+    assert_array_equal(result["ids"], ids[:, ::-1, 0])
+
+
+def test_turned_tiffs_among_the_targets_give_their_stored_values():
+    depth, pairs = words(channels=1), noise(300, 300)[..., :2]
+    assert_array_equal(decode_mask(tiff(depth, ">", orientation=6)), depth[..., 0])
+    assert_array_equal(decode_mask(save(Image.fromarray(pairs), "TIFF", 3)), pairs.transpose(2, 0, 1))
