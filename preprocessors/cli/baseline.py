@@ -37,13 +37,9 @@ class Baseline(torch.utils.data.Dataset):
                 cells = {name: batch[name][0] for name in Schema(self.targets, batch).columns}
                 self.items[row] = bytes(stored.files[0]) if isinstance(stored, Encoded) else batch["image"][0], cells
                 held += sum(getattr(value, "nbytes", 0) for value in (batch["image"], *cells.values()))
-        if not self.items:
-            raise ValueError(f"No image in {source} can be read. Check it with `tvprep verify`, or name another.")
         self.rows = np.resize(list(self.items), max(min(rows, _MOST_BYTES * len(self.items) // held), len(self.items)))
-        plan = Pipeline(transform).plan()
-        self._takes_pil = plan.conversion is not None and (
-            bool(plan.views) or plan.opening_form(Form(Kind.FILE, torch.uint8, 3)).kind is Kind.PIL
-        )
+        plan, file = Pipeline(transform).plan(), Form(Kind.FILE, torch.uint8, 3)
+        self._takes_pil = any(view.opening_form(file).kind is Kind.PIL for view in plan.views.values() or [plan])
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from preprocessors.loader import Loader, ranks
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.generators import seed_generators
 
-_ROUNDS, _COMPARED = 3, 64
+ROUNDS, _COMPARED = 3, 64
 _ADVICE = {
     "read": "Pack the dataset, or move it to a faster disk.",
     "decode": "Packing with --max-side, --quality or --raw makes that less.",
@@ -43,10 +43,7 @@ def run(
         _pass(ours, device)  # which compiles, and indexes loose files
         ours.stats(reset=True)
         ahead = 2 * threads + 1
-        rounds = [
-            [_rate(each, len(baseline), ahead, seconds, device) for each in loaders.values()] for _ in range(_ROUNDS)
-        ]
-    rates = dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        rates = median_rates(loaders, lambda loader: _rate(loader, len(baseline), ahead, seconds, device))
     stages = ours.stats()["stages"]
     return {
         "rows": len(baseline),
@@ -71,6 +68,12 @@ def show(facts: dict[str, Any]) -> None:
     slowest_first = sorted(shares, key=shares.get, reverse=True)
     output.table((stage, f"{shares[stage]:4.0%}") for stage in slowest_first if shares[stage] >= 0.005)
     output.say(f"The largest share is {slowest_first[0]!r}. {_ADVICE.get(slowest_first[0], '')}".strip())
+
+
+def median_rates(contenders: dict[str, Any], rate: Callable[[Any], float]) -> dict[str, float]:
+    """They take turns, so that a busy moment of the machine's harms all alike."""
+    rounds = [{name: rate(contender) for name, contender in contenders.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(rates[name] for rates in rounds) for name in contenders}
 
 
 def _rate(loader: Any, rows: int, ahead: int, seconds: float, device: str) -> float:

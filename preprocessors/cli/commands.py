@@ -55,13 +55,8 @@ def explain(
     from preprocessors.pipeline import Pipeline
 
     with output.blaming_the_transform():
-        plan = (
-            Pipeline(load_transform(transform), device=_usable(device)).explain(sample and np.load(sample)).splitlines()
-        )
-    if as_json:
-        output.as_json({"plan": plan})
-    else:
-        output.say(*plan)
+        plan = Pipeline(load_transform(transform), device=_usable(device)).explain(sample and np.load(sample))
+    output.report({"plan": plan.splitlines()}, as_json, lambda facts: output.say(*facts["plan"]))
 
 
 @app.command()
@@ -84,10 +79,8 @@ def preview(
     reading = _reading(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
         facts = run(load_transform(transform), source, reading, sheet, rows, draws, seed)
-    if as_json:
-        output.as_json(facts)
-    else:
-        output.say(f"Contact sheet: {sheet}. It shows the rows {', '.join(map(str, facts['rows']))}, each at the left.")
+    line = f"Contact sheet: {sheet}. It shows the rows {', '.join(map(str, facts['rows']))}, each at the left."
+    output.report(facts, as_json, lambda _: output.say(line))
 
 
 @app.command()
@@ -113,10 +106,7 @@ def bench(
         facts = bench.run(
             load_transform(transform), source, reading, batch_size, rows, threads, seconds, _usable(device)
         )
-    if as_json:
-        output.as_json(facts)
-    else:
-        bench.show(facts)
+    output.report(facts, as_json, bench.show)
 
 
 @app.command()
@@ -165,7 +155,7 @@ def pack(
         threads=threads,
         progress=output.is_watched(),
     )
-    _show(facts, as_json)
+    output.report(facts, as_json, _show)
 
 
 @app.command()
@@ -173,7 +163,7 @@ def info(path: Packed, as_json: AsJson = False) -> None:
     """Say what a packed dataset holds."""
     from preprocessors import storage
 
-    _show(storage.describe(path), as_json)
+    output.report(storage.describe(path), as_json, _show)
 
 
 @app.command()
@@ -182,10 +172,8 @@ def verify(path: Packed, as_json: AsJson = False) -> None:
     from preprocessors import storage
 
     problems, rows = storage.verify(path, progress=output.is_watched()), storage.describe(path)["rows"]
-    if as_json:
-        output.as_json({"rows": rows, "problems": problems})
-    else:
-        output.say(*problems or [f"All {rows:,} rows are intact."])
+    lines = problems or [f"All {rows:,} rows are intact."]
+    output.report({"rows": rows, "problems": problems}, as_json, lambda _: output.say(*lines))
     raise typer.Exit(int(bool(problems)))
 
 
@@ -204,11 +192,9 @@ def _usable(device: str) -> str:
     return device
 
 
-def _show(facts: dict[str, Any], as_json: bool) -> None:
+def _show(facts: dict[str, Any]) -> None:
     from rich.filesize import decimal
 
-    if as_json:
-        return output.as_json(facts)
     classes = facts["classes"] or []
     names = ", ".join(classes[:_CLASSES_SHOWN]) + (", ..." if len(classes) > _CLASSES_SHOWN else "")
     packing = {name: value for name, value in facts["packing"].items() if value is not None}

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors.cli import drawing, importing, output, sampling, sheets
+from preprocessors.cli.bench import ROUNDS, median_rates
 from preprocessors.pipeline import Pipeline
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -24,7 +24,6 @@ TRAIN = v2.Compose(
         v2.Normalize(MEAN, STD),
     ]
 )
-_ROUNDS = 3
 _SHEET_ROWS, _SHEET_COLUMNS = 4, 8
 
 
@@ -52,35 +51,34 @@ def run(folder: str | None, sheet: Path, rows: int, as_json: bool) -> None:
                 cpus = stack.enter_context(demo_jobs.local_ray())
             ours, rays = demo_jobs.with_ours(photos, TRAIN), demo_jobs.with_rays(photos, TRAIN)
             _save_sheet(ours, sheet)
-            fast, slow = _rates([ours, rays], sample.rows)
+            for dataset in ours, rays:  # which starts the workers, and compiles
+                _rate(dataset, sample.rows)
+            rates = median_rates({"tvprep": ours, "ray": rays}, lambda dataset: _rate(dataset, sample.rows))
 
-    if as_json:
-        rates = {"tvprep": fast, "ray": slow}
-        return output.as_json(
-            {"plan": plan, "cpus": cpus, "rows": sample.rows, "images_per_second": rates, "sheet": str(sheet)}
-        )
-    output.say(f"Speed, from file to float32 batch, on {cpus} CPUs", style="bold")
+    facts = {"plan": plan, "cpus": cpus, "rows": sample.rows, "images_per_second": rates, "sheet": str(sheet)}
+    origin = f"{sample.files:,} {'files' if folder else 'drawn pictures'}"
+    output.report(facts, as_json, lambda facts: _show(facts, origin))
+
+
+def _show(facts: dict[str, Any], origin: str) -> None:
+    fast, slow = facts["images_per_second"].values()
+    output.say(f"Speed, from file to float32 batch, on {facts['cpus']} CPUs", style="bold")
     output.table([("tvprep", f"{fast:6,.0f} images/s"), ("Ray's own class", f"{slow:6,.0f} images/s")])
     output.say(
-        f"tvprep ran at {fast / slow:.1f}× the speed: the median of {_ROUNDS} alternating passes, after a warm-up, "
-        f"over {sample.rows:,} rows from {sample.files:,} {'files' if folder else 'drawn pictures'}.",
+        f"tvprep ran at {fast / slow:.1f}× the speed: the median of {ROUNDS} alternating passes, after a warm-up, "
+        f"over {facts['rows']:,} rows from {origin}.",
         "",
-        f"Contact sheet: {sheet}",
+        f"Contact sheet: {facts['sheet']}",
     )
 
 
-def _rates(datasets: list[Any], rows: int) -> list[float]:
-    """Images a second. The first round starts the workers and compiles, and is not counted."""
-    rounds = [[_seconds(dataset, rows) for dataset in datasets] for _ in range(1 + _ROUNDS)]
-    return [rows / statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
-
-
-def _seconds(dataset: Any, rows: int) -> float:
+def _rate(dataset: Any, rows: int) -> float:
+    """Images a second, over one pass."""
     start = time.perf_counter()
     count = sum(len(batch["image"]) for batch in dataset.iter_batches(batch_size=64))
     if count != rows:
         raise RuntimeError(f"A pass gave {count} rows of {rows}, so the speeds cannot be compared.")
-    return time.perf_counter() - start
+    return rows / (time.perf_counter() - start)
 
 
 def _save_sheet(dataset: Any, path: Path) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rich.console import Console
@@ -31,8 +31,12 @@ def table(rows: Iterable[tuple[str, str]]) -> None:
     _out.print(grid)
 
 
-def as_json(facts: dict[str, Any]) -> None:
-    print(json.dumps(facts, indent=2))
+def report(facts: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+    """A command's result, for programs or for people."""
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        show(facts)
 
 
 def is_watched() -> bool:

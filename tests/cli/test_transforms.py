@@ -119,3 +119,11 @@ def test_bench_does_not_blame_tvprep_for_pillows_clipping_of_16_bits(tvprep, tmp
     PIL.Image.fromarray(np.full((8, 8), 1000, np.uint16)).save(tmp_path / "deep/0.png")
     result = tvprep("bench", "my_recipes:flip", "deep", "--seconds", "0", "--rows", "2", "--threads", "1", "--json")
     assert json.loads(result.out)["largest_difference"] <= 1
+
+
+def test_bench_gives_user_code_the_same_image_on_both_sides(tvprep, tmp_path):
+    (tmp_path / "by_pillow.py").write_text(
+        "import numpy, torch\nturn = lambda image: torch.tensor(numpy.array(image.rotate(180))).permute(2, 0, 1)"
+    )
+    result = tvprep("bench", "by_pillow.py:turn", "photos", "--seconds", 0, "--rows", 2, "--threads", 1, "--json")
+    assert result.status == 0 and json.loads(result.out)["largest_difference"] == 0
