@@ -16,6 +16,7 @@ from preprocessors.pipeline.tracking.inverse import as_results
 from preprocessors.sources import SourceOptions, open_source
 from preprocessors.targets import Sample, Schema
 from preprocessors.targets.coordinates import UNIT
+from preprocessors.targets.predictions import read_declared
 from preprocessors.targets.specs import CANVAS
 
 
@@ -55,6 +56,6 @@ def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
 def _sample(row: dict[str, Any], schema: Schema, size: tuple[int, int]) -> Sample:
     """With a canvas size, results may lie anywhere and still pass for what they are declared as."""
     row |= {CANVAS.format(name): UNIT if spec.normalized else size for name, spec in schema.specs.items()}
-    sample = Schema.for_prediction(schema.specs, row).read(row, None, size, codecs.Decoding())
+    sample = read_declared(row, schema.specs, size, codecs.Decoding())
     sample.fit(size)
     return sample

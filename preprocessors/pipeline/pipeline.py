@@ -156,7 +156,7 @@ class Pipeline:
         check_one_each("params dict", params, samples)
         read, plan = None, self.plan()
         if isinstance(samples, list) and (self.targets or any(map(is_sample, samples))):
-            samples, read = side_inputs.reading_samples(samples, self.targets, plan)
+            samples, read = side_inputs.reading_samples(samples, self.targets, plan, self.staying)
 
         def name(row: int) -> str:
             return name_row(f"Sample {row}" if ids is None else f"Row {ids[row]}", samples[row])
@@ -165,8 +165,7 @@ class Pipeline:
         if seed is None:  # forked workers may have generators that are alike
             seed = draw_seed() ^ self.rows.start() if plan.draws else 0
         keys = row_keys(seed, epoch, "image", self.rows.take(len(samples)) if ids is None else ids)
-        others = side_inputs.undeclared_in(read, self.staying) if read and self.staying is not None else None
-        inputs = SideInputs(read, return_params, params, whole=True, undeclared=others)
+        inputs = SideInputs(read, return_params, params, whole=True)
         result = self.run(samples, keys, name, plan, labels=labels, inputs=inputs)
         self.note_skipped(self.check(result.bad, name))
         images = {name: unwrapped(view) for name, view in result.images.items()} if plan.views else result.images
@@ -203,7 +202,7 @@ class Pipeline:
         """The plan for samples like this one, or by default for encoded images."""
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
         if is_sample(sample):
-            (sample,), _ = side_inputs.reading_samples([sample], self.targets, plan)
+            (sample,), _ = side_inputs.reading_samples([sample], self.targets, plan, self.staying)
         if sample is not None and not isinstance(sample, FILES):
             groups, bad = gather([sample], self.decoding, self.options.layout, plan.conversion is not None)
             if bad:

@@ -14,7 +14,7 @@ from preprocessors.ray_data import batches, target_columns
 from preprocessors.ray_data.batches import RayBatch
 from preprocessors.targets import Targets, specs_of
 from preprocessors.targets.batches import conform_empty
-from preprocessors.targets.specs import FORMAT, LABELS, TargetSpec, notes_of
+from preprocessors.targets.specs import LABELS, TargetSpec, notes_of
 
 _ROWS = 16  # at a time, since masks grow to the size of their sources
 
@@ -38,7 +38,7 @@ class InversePlan:
         if isinstance(params, pa.Array | pa.ChunkedArray) or hasattr(params, "iloc"):
             params = batches.objects_of(params)
         if self.view is not None and not isinstance(params, Mapping | str):
-            params = [dict(records.loaded(record) or {}).get(self.view) for record in params]
+            params = records.in_view(params, self.view)
         return self.pipeline.inverse(predictions, params, targets=targets, fill=fill, name=name)
 
 
@@ -74,7 +74,7 @@ class Restorer:
         restored = self.plan.restore(
             rows,
             batch[self.plan.params_column or ""],
-            _in_stated_formats(specs, rows[0] if rows else {}),
+            specs,
             self.fill,
             lambda row: f"Row {row} of the batch" if ids is None else f"Row {ids[row]}",
         )
@@ -93,9 +93,3 @@ def _channels_first(cell: Any, spec: TargetSpec) -> Any:
     """As a tensor, a raster is CHW. An array's layout would be read from its size, and a prediction has any."""
     is_array = spec.is_raster and isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf"
     return torch.from_dlpack(np.ascontiguousarray(cell)) if is_array else cell
-
-
-def _in_stated_formats(specs: Mapping[str, TargetSpec], row: Mapping[str, Any]) -> Targets:
-    """The transform may have converted the boxes since they were declared."""
-    stated = {name: row.get(FORMAT.format(name)) for name in specs}
-    return {name: spec.with_options(format=str(stated[name])) if stated[name] else spec for name, spec in specs.items()}

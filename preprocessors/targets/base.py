@@ -78,7 +78,7 @@ class Target:
 
     def count(self) -> int | None:
         """The length of its first axis, if it has one that may run along instances."""
-        raise NotImplementedError
+        return None
 
     def valid(self, op: Any, size: Size) -> np.ndarray:
         """Which of its instances a Sanitize step for its kind keeps."""
@@ -112,10 +112,10 @@ class Target:
 
 
 class Plain(Target):
-    """Labels, and anything else that has no place in the picture."""
+    """Labels and other values that have no place in the picture, or a `kind` that only the user's rules can move."""
 
-    def __init__(self, value: Any) -> None:
-        self.content = value
+    def __init__(self, value: Any, kind: type = object) -> None:
+        self.content, self.kind = value, kind
 
     def value(self, size: Size) -> Any:
         if isinstance(self.content, torch.Tensor):

@@ -1,7 +1,7 @@
 """The values of `targets=`, which say what a column holds."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -64,14 +64,14 @@ class Boxes(CoordinateSpec):
         super().__post_init__()
         object.__setattr__(self, "format", box_format(self.format).name)
 
-    def _coordinates(self, name: str, cell: Any, row: dict[str, Any]) -> BoxSet:
-        format, note = box_format(self.format), row.get(FORMAT.format(name))
+    def read(self, name: str, cell: Any, context: Context) -> Target:
+        format, note = box_format(self.format), context.row.get(FORMAT.format(name))
         stated = cell.format if isinstance(cell, self.kind) else note and note.content
         if stated and box_format(stated) is not format:
             raise BadImage(
                 f"it is declared as {format.name} and says that it is {box_format(stated).name}. Declare that."
             )
-        return BoxSet(cell, format, self.clamping_mode)
+        return self._declared(BoxSet(cell, format, self.clamping_mode), name, context)
 
     def renamed(self, rename: Rename) -> TargetSpec:
         has_lost_default = self.labels is None and rename("labels") not in (None, "labels")
@@ -132,9 +132,6 @@ class Mask(RasterSpec):
     def stored(self, value: torch.Tensor) -> bytes:
         return encode_mask(super().stored(value))
 
-    def for_prediction(self, value: Any, row: Collection[str]) -> TargetSpec:
-        return Mask(instances=False)
-
 
 @dataclass(frozen=True)
 class KeyPoints(CoordinateSpec):
@@ -162,12 +159,12 @@ class KeyPoints(CoordinateSpec):
         super().__post_init__()
         object.__setattr__(self, "flip_pairs", _pairs(self.flip_pairs))
 
-    def _coordinates(self, name: str, cell: Any, row: dict[str, Any]) -> PointSet:
-        flags = row[self.visibility] if self.visibility else None
+    def read(self, name: str, cell: Any, context: Context) -> Target:
+        flags = context.row[self.visibility] if self.visibility else None
         if flags is None and (coords := as_coordinates(cell)).shape[-1:] == (3,):
             cell = coords[..., :2]
-            flags = row[FLAGS.format(name)] = Plain(torch.from_numpy(coords[..., 2].copy()))
-        return PointSet(cell, self.flip_pairs, flags)
+            flags = context.row[FLAGS.format(name)] = Plain(torch.from_numpy(coords[..., 2].copy()))
+        return self._declared(PointSet(cell, self.flip_pairs, flags), name, context)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,10 +214,6 @@ class ExtraImage(RasterSpec):
 
     def padded(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec], size: Size) -> Columns:
         return {name: self._padded(columns[name], size, self.fill or 0, dense=True)}
-
-    def for_prediction(self, value: Any, row: Collection[str]) -> TargetSpec:
-        """A predicted image is a heat map."""
-        return replace(self, colour=False, interpolation=self.interpolation or "bilinear")
 
 
 Declaration = TargetSpec | type  # one of the classes above, or a class of the user's

@@ -11,10 +11,11 @@ from preprocessors import codecs
 from preprocessors.errors import BadImage
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Size
-from preprocessors.targets.declarations import Boxes, ExtraImage, KeyPoints, Mask, Targets, implied, implied_by
+from preprocessors.targets.coordinates import UNIT
+from preprocessors.targets.declarations import Boxes, ExtraImage, KeyPoints, Mask, Targets, implied, specs_of
 from preprocessors.targets.sample import Sample, in_column
 from preprocessors.targets.schema import Schema
-from preprocessors.targets.specs import TargetSpec
+from preprocessors.targets.specs import FORMAT, TargetSpec
 
 ALONE = "prediction"  # the name of one that is in no structure
 HINT = "Declare the outputs as for targets=, such as inverse={'boxes': Boxes('XYXY'), 'out': ExtraImage()}."
@@ -27,12 +28,12 @@ _PLACED, _SEGMENTED = (
 def read_prediction(prediction: Any, targets: Targets, size: Size, padded: Size, decoding: codecs.Decoding) -> Sample:
     """As a sample of this size. Each of its targets may have been predicted at another, or on the `padded` one."""
     if isinstance(prediction, Mapping) and targets.keys() & prediction.keys():
-        sample = Schema.for_prediction(targets, prediction).read(prediction, None, padded, decoding)
+        sample = read_declared(prediction, targets, padded, decoding)
     else:
         structure = prediction if nesting.is_nested(prediction) else {ALONE: _typed(prediction)}
         named = nesting.leaves(structure)
-        specs = {name: spec.for_prediction(named[name], ()) for name, spec in implied(named).items()}
-        sample = Sample.of(structure, named, None, decoding, specs)
+        specs = {name: _as_predicted(spec, name, named) for name, spec in implied(named).items()}
+        sample = Sample.of(structure, None, decoding, specs)
     if plain := _PLACED.intersection(sample.targets).difference(sample.followers):
         raise BadImage(
             f"{min(plain)!r} is plain, and would stay as it is. Wrap it in a tv_tensor, or declare it in targets=."
@@ -50,6 +51,28 @@ def read_prediction(prediction: Any, targets: Targets, size: Size, padded: Size,
     return sample
 
 
+def read_declared(row: Mapping[str, Any], targets: Targets, size: Size, decoding: codecs.Decoding) -> Sample:
+    """A row of predictions may lack some of `targets`, and hold other tv_tensors."""
+    specs = implied(row) | {name: spec for name, spec in specs_of(targets).items() if name in row}
+    schema = Schema({name: _as_predicted(spec, name, row) for name, spec in specs.items()}, list(row))
+    return schema.read(row, None, size, decoding)
+
+
+def _as_predicted(spec: TargetSpec, name: str, row: Mapping[str, Any]) -> TargetSpec:
+    """No instance is dropped on the way back, and an image is a heat map. What the row says of a value holds."""
+    value = row[name]
+    format = value.format if isinstance(value, tv_tensors.BoundingBoxes) else row.get(FORMAT.format(name))
+    return spec.with_options(
+        labels=(),
+        instances=False,
+        colour=False,
+        interpolation=spec.interpolation or "bilinear",
+        visibility=spec.visibility if spec.visibility in row else None,
+        normalized=tuple(getattr(value, "canvas_size", UNIT)) == UNIT and spec.normalized,
+        **({"format": format} if format else {}),
+    )
+
+
 def declare_outputs(outputs: Mapping[str, Sequence[Any]], trained_on: Targets) -> Targets:
     """For `inverse=True`: by their classes, or else by torchvision's names.
 
@@ -57,11 +80,10 @@ def declare_outputs(outputs: Mapping[str, Sequence[Any]], trained_on: Targets) -
     """
     points = [each for each in trained_on.values() if isinstance(each, KeyPoints)]
     paired = KeyPoints(points[0].flip_pairs if len(points) == 1 else ())
-    declared = {}
-    for name, rows in outputs.items():
-        # Indexing would strip a batch's tv_tensor class.
-        if spec := implied_by(rows[0] if isinstance(rows, list) else rows) or _named(name, rows[0]):
-            declared[name] = paired if isinstance(spec, KeyPoints) else spec
+    # Indexing would strip a batch's tv_tensor class.
+    typed = implied({name: rows[0] if isinstance(rows, list) else rows for name, rows in outputs.items()})
+    specs = {name: typed.get(name) or _named(name, rows[0]) for name, rows in outputs.items()}
+    declared = {name: paired if isinstance(spec, KeyPoints) else spec for name, spec in specs.items() if spec}
     if not declared:
         raise ValueError(f"None of the model's outputs {list(outputs)} is known to lie in the picture. {HINT}")
     return declared

@@ -189,9 +189,6 @@ class PairedImage(Raster):
         assert not self.pending
         return self.content
 
-    def count(self) -> None:
-        return None
-
 
 def _tensor(array: Any) -> torch.Tensor:
     array = np.asarray(array)

@@ -15,7 +15,7 @@ from preprocessors.ops.matrices import mapped
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Fan
 from preprocessors.ops.registered import Operation, check_signature
-from preprocessors.targets.base import CANVASED, Plain, Size
+from preprocessors.targets.base import CANVASED, Size
 
 BUILT_IN = (tv_tensors.BoundingBoxes, tv_tensors.Mask, tv_tensors.KeyPoints, tv_tensors.Image)
 _RULES = "_tvprep_rules"  # on the user's class, so that they travel with it to other processes
@@ -75,13 +75,6 @@ def rule(kind: type, *steps: Any, inverse: bool = False) -> Callable[[Rule], Rul
 
 class FullImage:
     """The kind of a further image that takes every step itself, and so needs no rule."""
-
-
-class CustomTarget(Plain):
-    """A target of a kind that only the user's rules know."""
-
-    def __init__(self, value: Any) -> None:
-        self.content, self.kind = value, type(value)
 
 
 def is_custom(kind: type) -> bool:

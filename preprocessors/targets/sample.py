@@ -28,32 +28,31 @@ class Sample:
     `targets` has each leaf by name, with None in place of the image. `followers` are those that move with it.
     """
 
+    staying: Mapping[str, None] = {}
+
     def __init__(self, structure: Any, image: str | None, targets: dict[str, Target]) -> None:
         self.structure, self.image, self.targets = structure, image, targets
-        self.followers = {name: target for name, target in targets.items() if type(target) is not Plain}
+        self.followers = {name: target for name, target in targets.items() if target.kind is not object}
         self.size: Size = 0, 0  # of the image, as it is now
         self.kind = Kind.IMAGE  # of the image
         self.pure = False  # whether results are to be plain tensors
 
     @classmethod
     def of(
-        cls,
-        structure: Any,
-        named: Mapping[str, Any],
-        image: str | None,
-        decoding: codecs.Decoding,
-        declared: Mapping[str, TargetSpec],
+        cls, structure: Any, image: str | None, decoding: codecs.Decoding, declared: Mapping[str, TargetSpec | None]
     ) -> "Sample":
-        """`named` are the structure's leaves. Their classes say what they are, unless they are `declared`."""
+        """The classes of its leaves say what they are, unless they are `declared`, with None for those that stay."""
         targets: dict[str, Target] = {}
-        for name, leaf in named.items():
-            if name == image or not (spec := declared.get(name) or implied_by(leaf)):
+        for name, leaf in nesting.leaves(structure).items():
+            if name == image or not (spec := declared.get(name, implied_by(leaf))):
                 targets[name] = Plain(None if name == image else leaf)
                 continue
             with in_column(name):
                 cell = np.array(leaf)[None] if nesting.is_palette(leaf) else leaf  # as tv_tensors.Mask makes it
                 targets[name] = spec.read(name, cell, Context(decoding, None, {}))
-        return cls(structure, image, targets)
+        sample = cls(structure, image, targets)
+        sample.staying = {name: None for name, spec in declared.items() if spec is None}
+        return sample
 
     def fit(self, size: Size) -> None:
         """Tell the targets the size of their image, once, before any step."""
@@ -86,7 +85,7 @@ class Sample:
         image = self.image if self.image in named else nesting.image_name(named)
         if image is None:
             raise TypeError("It must return a sample, as it received one.")
-        return named[image], Sample.of(structure, named, image, decoding, {})
+        return named[image], Sample.of(structure, image, decoding, self.staying)
 
     def results(self) -> dict[str, Any]:
         """The values as the caller gets them in the end. No op may be pending."""
@@ -106,7 +105,8 @@ class Sample:
 
     def built(self, image: Any, values: dict[str, Any]) -> Any:
         """The structure, around these values."""
-        return nesting.rebuilt(self.structure, iter((values | {self.image: image} if self.image else values).values()))
+        values = values | {self.image: image} if self.image else values
+        return values if self.structure is None else nesting.rebuilt(self.structure, iter(values.values()))
 
     def rasters(self, row: int) -> list[PendingRaster]:
         return [

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from preprocessors import codecs
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.targets.base import Plain, Size, Target
-from preprocessors.targets.declarations import FLAGS, Targets, implied, specs_of
+from preprocessors.targets.declarations import FLAGS, Targets, specs_of
 from preprocessors.targets.sample import Links, Sample, in_column
 from preprocessors.targets.specs import CANVAS, FORMAT, LABELS, Context, notes_of
 
@@ -44,12 +44,6 @@ class Schema:
             raise ValueError(f"targets= names the column {missing[0]!r}, and there are only {list(columns)}.")
         self.notes = [note for name in self.links for note in notes_of(name) if note in (columns or ())]
         self.noted = self.notes  # the notes to write beside the results; by default, the same as were read
-
-    @classmethod
-    def for_prediction(cls, targets: Targets, row: Mapping[str, Any]) -> "Schema":
-        """For a row of predictions, which may lack some of `targets` and hold other tv_tensors."""
-        specs = implied(row) | {name: spec for name, spec in specs_of(targets).items() if name in row}
-        return cls({name: spec.for_prediction(row[name], row) for name, spec in specs.items()}, list(row))
 
     @property
     def columns(self) -> list[str]:
@@ -109,9 +103,6 @@ class DeclaredSample(Sample):
                 notes[CANVAS.format(name)] = np.array(result.canvas_size)
                 values |= {note: value for note, value in notes.items() if note in self.notes}
         return values
-
-    def built(self, image: Any, values: dict[str, Any]) -> Any:
-        return values | {self.image: image} if self.image else values
 
 
 def _default_labels(name: str, kind: type, columns: Collection[str], sanitizers: Sequence[Sanitize]) -> list[str]:

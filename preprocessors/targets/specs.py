@@ -1,6 +1,6 @@
 """What every column of targets can do, and what the kinds with coordinates, or with pixels, have in common."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
@@ -16,8 +16,7 @@ from preprocessors.ops.warp import Warp
 from preprocessors.targets.base import CANVASED, Plain, Size, Target
 from preprocessors.targets.batches import rewrapped, stack_padded
 from preprocessors.targets.cells import as_labels, number_type
-from preprocessors.targets.coordinates import UNIT, Coordinates
-from preprocessors.targets.rules import CustomTarget
+from preprocessors.targets.coordinates import Coordinates
 
 # Notes: columns that say what a tv_tensor would, and a plain array of coordinates cannot.
 FORMAT, CANVAS = "{}_format", "{}_canvas_size"
@@ -48,6 +47,7 @@ class TargetSpec:
     visibility: Any = None
     normalized: Any = False
     colour: Any = False
+    interpolation: Any = None
     instances: Any = False
     flip_pairs: Any = ()
 
@@ -88,10 +88,6 @@ class TargetSpec:
         labels = self.labels and [new for old in self.labels if (new := rename(old))]
         return self.with_options(labels=labels, visibility=self.visibility and rename(self.visibility))
 
-    def for_prediction(self, value: Any, row: Collection[str]) -> "TargetSpec":
-        """For a value that a model has predicted beside the columns `row`."""
-        return self
-
 
 LABELS = TargetSpec()
 
@@ -105,7 +101,8 @@ class ClassSpec(TargetSpec):
     takes_objects = True
 
     def read(self, name: str, cell: Any, context: Context) -> Target:
-        return CustomTarget(cell if isinstance(cell, self.kind) else self.kind(cell))
+        value = cell if isinstance(cell, self.kind) else self.kind(cell)
+        return Plain(value, type(value))
 
 
 class CoordinateSpec(TargetSpec):
@@ -121,15 +118,12 @@ class CoordinateSpec(TargetSpec):
     def list_dtype(self, arrow_type: Any) -> type:
         return np.float32  # whether a block's lists hold integers or floats can be chance
 
-    def read(self, name: str, cell: Any, context: Context) -> Target:
-        target = self._coordinates(name, cell, context.row)
+    def _declared(self, target: Coordinates, name: str, context: Context) -> Target:
+        """`target`, with what this and the row's note say of its canvas."""
         target.normalized = self.normalized
         if (note := context.row.get(CANVAS.format(name))) and note.content is not None:
             target.stated_size = int(note.content[0]), int(note.content[1])
         return target
-
-    def _coordinates(self, name: str, cell: Any, row: dict[str, Any]) -> Coordinates:
-        raise NotImplementedError
 
     def padded(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec], size: Size) -> Columns:
         return {} if self.normalized else super().padded(name, columns, specs, size)  # fractions of their own image
@@ -137,20 +131,10 @@ class CoordinateSpec(TargetSpec):
     def stored(self, value: torch.Tensor) -> Any:
         return None if value.shape == (0, 2) else value.numpy(force=True).astype(np.float32)
 
-    def for_prediction(self, value: Any, row: Collection[str]) -> TargetSpec:
-        """No instance is dropped on the way back, so it needs no labels. What a tv_tensor says of itself holds."""
-        return self.with_options(
-            labels=(),
-            visibility=self.visibility if self.visibility in row else None,
-            normalized=tuple(getattr(value, "canvas_size", UNIT)) == UNIT and self.normalized,
-            **({"format": value.format} if isinstance(value, tv_tensors.BoundingBoxes) else {}),
-        )
-
 
 class RasterSpec(TargetSpec):
     is_raster = True
-    interpolation: Any  # None for each op's own
-    fill: Any  # likewise
+    fill: Any  # None for each op's own
 
     @property
     def is_exact(self) -> bool:

@@ -9,7 +9,7 @@ from preprocessors.ops.geometry import Flip
 from preprocessors.ops.matrices import stretching
 from preprocessors.targets.base import Move, Size
 from preprocessors.targets.rasters import PairedImage
-from preprocessors.targets.rules import AppliedStep, CustomTarget, find_rule
+from preprocessors.targets.rules import AppliedStep, find_rule, is_custom
 from preprocessors.targets.sample import Sample, in_column
 
 
@@ -43,11 +43,11 @@ def _turn(sample: Sample, orientation: int) -> None:
     flipped = np.array([STEPS[orientation][:2]])
     for name, target in sample.followers.items():
         with in_column(name):
-            if isinstance(target, CustomTarget):
+            if is_custom(target.kind):
                 matrix = stretching(1 - 2 * flipped, flipped * size)[0, [1, 0, 2]]
                 if (function := find_rule(target.kind, None, True)) is None:
                     raise BadImage("it has to be turned upright, and has no rule for a matrix. Pass exif=False.")
-                target.assign(function(target.content, AppliedStep("EXIF", None, {}, size, size[::-1], matrix)))
+                target.assign(function(target.value(size), AppliedStep("EXIF", None, {}, size, size[::-1], matrix)))
             elif not isinstance(target, PairedImage):
                 for axis in axes:
                     target.follow(Move.of(Flip(axis, 1.0), size, [1]))

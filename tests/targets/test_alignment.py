@@ -147,3 +147,21 @@ def test_the_layout_of_a_predicted_array_is_not_guessed():
         pipe.inverse([{"heat": heat}], params, targets={"heat": ExtraImage()})
     [restored] = pipe.inverse([{"heat": torch.from_numpy(heat)}], params, targets={"heat": ExtraImage()})
     assert restored["heat"].shape == (7, 20, 30)
+
+
+@pytest.mark.parametrize("declared", [{}, {"boxes": Boxes("XYXY")}], ids=["nested", "columns"])
+@pytest.mark.parametrize("steps", [[FLIP], [lambda sample: sample, FLIP]], ids=["native", "user_code"])
+def test_a_value_that_is_declared_to_stay_does_so_whatever_its_class(declared, steps):
+    logo, prior = PIL.Image.fromarray(PIXELS), tv_tensors.Mask(PIXELS[..., 0])
+    row = {"logo": logo, "photo": encoded(255 - PIXELS), "prior": prior, "boxes": [[1.0, 2, 8, 9]]}
+    [result] = Pipeline(v2.Compose([v2.ToImage(), *steps]), targets=declared | {"logo": None, "prior": None})([row])
+    assert np.array_equal(result["photo"].permute(1, 2, 0), 255 - PIXELS[:, ::-1])
+    assert np.array_equal(result["logo"], PIXELS) and torch.equal(result["prior"], prior)
+
+
+def test_a_second_image_that_does_not_fit_is_its_own_rows_fault():
+    seconds = [encoded(PIXELS), b"<html>", encoded(PIXELS[1:]), PIXELS]
+    rows = [{"image": encoded(PIXELS), "right": second, "id": number} for number, second in enumerate(seconds)]
+    results = Pipeline(FLIP, targets={"right": ExtraImage(colour=True)}, on_error="skip")(rows)
+    assert [result["id"] for result in results] == [0, 3]
+    assert all(torch.equal(result["right"], result["image"]) for result in results)

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from preprocessors.codecs import Decoding
 from preprocessors.pipeline.backends.buffers import stacked
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows.collation import pick
-from preprocessors.pipeline.tracking import records, side_inputs
 from preprocessors.pipeline.tracking.side_inputs import SideInputs
 from preprocessors.pipeline.tracking.tracker import needs_text
-from preprocessors.targets import Schema, Targets, specs_of
+from preprocessors.targets import Sample, Schema, Targets, specs_of
+from preprocessors.targets.base import Size
 from preprocessors.targets.batches import conform_empty, rewrapped
 from preprocessors.targets.specs import LABELS, TargetSpec
 
@@ -97,13 +98,9 @@ class Annotations:
         `output` is None where it is the only one.
         """
         replay = None if self.replay_column is None else cells[self.replay_column]
-        if replay is not None and output is not None:
-            replay = [dict(records.loaded(record) or {}).get(output) for record in replay]
-        read = side_inputs.reading_columns(schema, cells, image) if schema else None
-        undeclared = (
-            (lambda row, *_: {name: own[row] for name, own in others.items() if row < len(own)}) if others else None
-        )
-        return SideInputs(read, self.params_column is not None, replay, self.upright, undeclared=undeclared)
+        read = functools.partial(_read_row, schema, cells, image) if schema else None
+        inputs = SideInputs(read, self.params_column is not None, replay, self.upright, undeclared=others)
+        return inputs if output is None else inputs.in_view(output)
 
     def views(self, results: Mapping[str, Result], kept: np.ndarray | None, source: str) -> Iterator[View]:
         """At the positions `kept` in the batch, or all. `source` is the image column that the targets came with."""
@@ -151,6 +148,10 @@ def prefix_of(view: str, source: str, is_alone: bool) -> str:
 
 def as_text(record: Any) -> str:
     return json.dumps(record, separators=(",", ":"))
+
+
+def _read_row(schema: Schema, cells: Mapping[str, Any], image: str, row: int, size: Size, decoding: Decoding) -> Sample:
+    return schema.read({name: cells[name][row] for name in schema.columns}, image, size, decoding)
 
 
 def _only(rows: Any, result: Result, kept: np.ndarray | None) -> Any:

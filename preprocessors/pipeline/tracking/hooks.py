@@ -17,7 +17,7 @@ from preprocessors.targets.rules import find_rule, needs_rule
 _FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
 
 Hook = Callable[[AppliedStep, MutableMapping[str, Any]], Mapping[str, Any] | None]
-Settle = Callable[[str], None]  # runs the pending ops of the raster with this name
+Settle = Callable[[str, Size], None]  # runs the pending ops of the raster with this name, which then has this size
 
 
 @dataclass
@@ -128,5 +128,5 @@ class _Targets(MutableMapping[str, Any]):
 def _own_value(sample: Sample, name: str, size: Size, settle: Settle) -> Any:
     target = sample.targets[name]
     if isinstance(target, Raster):
-        settle(name)
+        settle(name, size)
     return target.value(size)

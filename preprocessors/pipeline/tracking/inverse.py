@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def _moves(nodes: dict[str, Node], record: Any) -> list[tuple[Node, Move]]:
     return moves
 
 
-def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], None]) -> None:
+def _undo(sample: Sample, node: Node, move: Move, settle: hooks.Settle) -> None:
     op, size = move.op, move.size
     if isinstance(op, Motion):
         if move.matrix is None:
@@ -94,13 +94,13 @@ def _undo(sample: Sample, node: Node, move: Move, settle: Callable[[Size, str], 
     matrix = None if move.matrix is None else np.linalg.inv(move.matrix)
     step = AppliedStep(node.step.name, node.step.transform, op.named(move.params), sample.size, size, matrix)
     sample.size = size
-    hooks.apply_rules(sample, step, functools.partial(settle, step.size), inverse=True)
+    hooks.apply_rules(sample, step, settle, inverse=True)
     if seen:  # only the user's rules know what their step left out
         seen.assign(torch.ones(size, dtype=torch.bool))
         sample.followers[_SEEN] = seen
 
 
-def _render_one(execution: Execution, row: int, sample: Sample, size: Size, name: str) -> None:
+def _render_one(execution: Execution, row: int, sample: Sample, name: str, size: Size) -> None:
     _render(execution, [PendingRaster(row, name, sample.targets[name], size)])
 
 

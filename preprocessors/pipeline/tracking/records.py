@@ -5,6 +5,7 @@ A record is {"size": [height, width], "steps": [...]}. Each step is {"step": its
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ def call_entry(name: str) -> Record:
 def loaded(record: Any) -> Record:
     """From itself or its JSON."""
     return json.loads(record) if isinstance(record, str | bytes) else record
+
+
+def in_view(records: Iterable[Any], view: str) -> list[Any]:
+    """Where there are several views, each row has a dict of records."""
+    return [dict(loaded(record) or {}).get(view) for record in records]
 
 
 def steps_of(record: Any) -> list[Record]:

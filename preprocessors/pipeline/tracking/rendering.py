@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.steps import Native
-from preprocessors.pipeline.execution import Execution
+from preprocessors.pipeline.execution import Execution, without
 from preprocessors.pipeline.planning.draws import Check, Draws
 from preprocessors.pipeline.planning.fuse import Node, Run
 from preprocessors.pipeline.rows import user_code
@@ -79,10 +80,11 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
         item = items[number]
         try:
             with in_column(item.name):
-                opened[number] = item.target.planes(item.first_size)
-                _check_size(opened[number].shape[-2:], item)
+                planes = item.target.planes(item.first_size)
+                if cause := _misfit(planes.shape[-2:], item):
+                    raise BadImage(cause)
+            opened[number] = planes
         except BadImage as error:
-            opened.pop(number, None)
             bad.append(BadRow(item.row, str(error)))
 
     execution.cpu.threads.share(decode, len(items), 1)
@@ -114,49 +116,37 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
 
 def _render_paired(execution: Execution, items: list[PendingRaster], final: bool) -> list[BadRow]:
     """They have one name and the same pending ops."""
-    by_row = {item.row: item for item in items}
+    name, rows = items[0].name, np.array([item.row for item in items])
     groups, unread = gather([item.target.content for item in items], execution.decoding, None, True)
-    bad = [
-        BadRow(items[row.position].row, f"The column {items[0].name!r} cannot be used: {row.cause}") for row in unread
-    ]
-    sources = []
+    causes = {row.position: row.cause for row in unread}  # by the place in `items`
     for group in groups:
-        valid = []
-        for position, (number, size) in enumerate(zip(group.rows, group.sizes(execution.decoding), strict=True)):
-            try:
-                with in_column(items[number].name):
-                    _check_size(size.tolist(), items[number])
-                valid.append(position)
-            except BadImage as error:
-                bad.append(BadRow(items[number].row, str(error)))
-        if valid:
-            group = execution.opened(group.take(np.array(valid)), True)
-            sources.append(Group(np.array([items[number].row for number in group.rows]), group.images, group.form))
+        sizes = zip(group.rows.tolist(), group.sizes(execution.decoding).tolist(), strict=True)
+        causes |= {number: cause for number, size in sizes if (cause := _misfit(size, items[number]))}
+    sources = [execution.opened(replace(each, rows=rows[each.rows]), True) for each in without(groups, list(causes))]
 
     def check(op: Op, sizes: np.ndarray, params: np.ndarray) -> None:
         like = op.draw(sizes, RowRng(np.arange(len(sizes)), 0))
         if params.shape != like.shape or not op.allows(sizes, params).all():
-            raise ValueError(
-                f"The image {items[0].name!r} cannot take the first one's draws. Give both the same channels."
-            )
+            raise ValueError(f"The image {name!r} cannot take the first one's draws. Give both the same channels.")
 
     def handed_over(image: torch.Tensor, kind: Kind) -> Any:
         return image if final and kind is Kind.PIL else user_code.hand_over(image, kind)
 
     run, draws = _run(_ops(items[0].target)), _draws(execution, items, check)
     done = [part for source in sources for part in execution.replay(run, [source], draws, final)]
-    rows, images = in_order(done, handed_over)
-    for row, image in zip(rows.tolist(), images, strict=True):
-        by_row.pop(row).target.assign(image)
-    known = {row.position for row in bad}
-    return bad + [
-        BadRow(row, f"The column {item.name!r} cannot be decoded.") for row, item in by_row.items() if row not in known
-    ]
+    images = dict(zip(*in_order(done, handed_over), strict=True))
+    bad = []
+    for number, item in enumerate(items):
+        if item.row in images:
+            item.target.assign(images[item.row])
+        else:
+            bad.append(BadRow(item.row, f"The column {name!r} cannot be used: {causes.get(number, 'it is damaged.')}"))
+    return bad
 
 
-def _check_size(size: Any, item: PendingRaster) -> None:
-    if tuple(size) != item.first_size:
-        raise BadImage("it is {}×{}, and the image is {}×{}. Make them agree.".format(*size, *item.first_size))
+def _misfit(size: Any, item: PendingRaster) -> str | None:
+    sizes = *size, *item.first_size
+    return None if sizes[:2] == sizes[2:] else "it is {}×{}, and the image is {}×{}. Make them agree.".format(*sizes)
 
 
 def _ops(target: Raster) -> tuple[Op, ...]:

@@ -1,6 +1,7 @@
 """What goes along with the images of a batch: their targets, and parameters to record or replay."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,8 +31,7 @@ from preprocessors.targets.undeclared import check_none_is_tied
 from preprocessors.targets.upright import stand_upright
 
 Read = Callable[[int, tuple[int, int], codecs.Decoding], Sample]  # from a position in the batch and its image's size
-Undeclared = Callable[[int, tuple[int, int], codecs.Decoding], Mapping[str, Any]]  # likewise
-_ROWS_TO_CHECK = 2
+_ROWS_TO_CHECK = 2  # for undeclared rasters; these stand for all
 
 
 class SideInputs(NamedTuple):
@@ -40,30 +40,27 @@ class SideInputs(NamedTuple):
     replay: Sequence[Any] | None = None  # a record for each row
     upright: bool = False  # whether the targets are known to be in the upright frame
     whole: bool = False  # whether each image is to come back in the structure of its sample
-    undeclared: Undeclared | None = None  # where a row's other values may hold a raster
+    undeclared: Mapping[str, Sequence[Any]] = {}  # the first cells of other columns, where they may be rasters
 
     def in_view(self, name: str) -> "SideInputs":
-        if self.replay is None:
-            return self
-        return self._replace(replay=[dict(records.loaded(record)).get(name) for record in self.replay])
+        return self if self.replay is None else self._replace(replay=records.in_view(self.replay, name))
 
 
-def reading_columns(schema: Schema, columns: Mapping[str, Sequence[Any]], image: str) -> Read:
-    """`columns` has the cells of `schema.columns`. `image` is the image's name in what user code receives."""
-    names = schema.columns
-    return lambda row, size, decoding: schema.read({name: columns[name][row] for name in names}, image, size, decoding)
+def reading_samples(
+    samples: Sequence[Any], targets: Mapping[str, Any] | None, plan: Plan, staying: Collection[str] | None = None
+) -> tuple[list[Any], Read]:
+    """The image in each nested sample, and how to read the rest. With `targets`, samples are dicts by column.
 
-
-def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, plan: Plan) -> tuple[list[Any], Read]:
-    """The image in each nested sample, and how to read the rest. With `targets`, samples are dicts by column."""
+    `staying` names the values that are declared not to follow. None stands for all plain ones.
+    """
     schema = functools.cache(lambda columns, own: Schema(dict(own) | dict(targets or {}), columns, plan.sanitizers))
-    found = []
+    found, stays, reads = [], dict.fromkeys(staying or ()), itertools.count()
     for row, sample in enumerate(samples):
         if not (isinstance(sample, Mapping) if targets else nesting.is_sample(sample)):
             expected = "With targets=, each sample is a dict" if targets else "Where one sample is nested, all must be"
             raise TypeError(f"{expected}, and sample {row} is of type {type(sample).__name__}.")
         named = sample if targets else nesting.leaves(sample)
-        declared = schema(tuple(sample), ()).columns if targets else ()
+        declared = {*stays, *(schema(tuple(sample), ()).columns if targets else ())}
         image = nesting.image_name({name: leaf for name, leaf in named.items() if name not in declared})
         if image is None:
             raise TypeError(
@@ -73,39 +70,29 @@ def reading_samples(samples: Sequence[Any], targets: Mapping[str, Any] | None, p
 
     def read(row: int, size: tuple[int, int], decoding: codecs.Decoding) -> Sample:
         named, image = found[row]
+        others = {name: leaf for name, leaf in named.items() if name != image and name not in stays}
         if targets:
-            own = implied({name: cell for name, cell in named.items() if name != image})
-            return schema(tuple(named), tuple(own.items())).read(named, image, size, decoding)
-        # ToImage makes an image of any array. Without it, one that is like the first must not stay behind.
-        axes = (2, 3) if isinstance(plan.conversion, v2.ToImage) else (3,) * isinstance(named[image], np.ndarray)
-        arrays = {name: leaf for name, leaf in named.items() if isinstance(leaf, np.ndarray) and leaf.ndim in axes}
-        paired = {name: ExtraImage(colour=True) for name in arrays if arrays[name].shape[:2] == size}
-        return Sample.of(samples[row], named, image, decoding, paired)
+            sample = schema(tuple(named), tuple(implied(others).items())).read(named, image, size, decoding)
+        else:
+            # ToImage makes an image of any array. Without it, one that is like the first must not stay behind.
+            axes = (2, 3) if isinstance(plan.conversion, v2.ToImage) else (3,) * isinstance(named[image], np.ndarray)
+            arrays = {name: leaf for name, leaf in others.items() if isinstance(leaf, np.ndarray) and leaf.ndim in axes}
+            paired = {name: ExtraImage(colour=True) for name in arrays if arrays[name].shape[:2] == size}
+            sample = Sample.of(samples[row], image, decoding, paired | stays)
+        if staying is not None and next(reads) < _ROWS_TO_CHECK and plan.moves:
+            check_none_is_tied({name: others[name] for name in others if name not in sample.followers}, size, decoding)
+        return sample
 
     return [named[image] for named, image in found], read
 
 
 def check_undeclared(inputs: SideInputs, sources: list[Group], decoding: codecs.Decoding) -> None:
-    """The first rows stand for all."""
     for source in sources:
-        if inputs.undeclared and source.form:
+        if source.form:
             first = source.take(np.arange(min(len(source.rows), _ROWS_TO_CHECK)))
-            for row, (height, width) in zip(first.rows.tolist(), first.sizes(decoding).tolist(), strict=True):
-                check_none_is_tied(inputs.undeclared(row, (height, width), decoding), (height, width), decoding)
-
-
-def undeclared_in(read: Read, staying: Collection[str]) -> Undeclared:
-    """Of nested samples."""
-
-    def undeclared(row: int, size: tuple[int, int], decoding: codecs.Decoding) -> dict[str, Any]:
-        try:
-            sample = read(row, size, decoding)
-        except BadImage:  # reported when the targets are read
-            return {}
-        plain = sample.targets.keys() - sample.followers.keys() - {*staying}
-        return {name: sample.targets[name].result(size) for name in sorted(plain)}
-
-    return undeclared
+            for row, size in zip(first.rows.tolist(), first.sizes(decoding).tolist(), strict=True):
+                cells = {name: own[row] for name, own in inputs.undeclared.items() if row < len(own)}
+                check_none_is_tied(cells, size, decoding)
 
 
 def check_targets(plan: Plan, kinds: Iterable[type]) -> None:
@@ -143,15 +130,15 @@ def begin(
 
 
 def attach(execution: Execution, states: dict[int, RowState], hook: Hook | None) -> None:
-    has_samples = any(state.sample.image for state in states.values())
+    plan, ops = execution.plan, [node.op for node in execution.plan.nodes]
     kinds = dict.fromkeys(target.kind for state in states.values() for target in state.sample.followers.values())
-    check_targets(execution.plan, kinds)
-    tracker = TargetTracker(states, has_samples, execution.draws, hook, execution.decoding, execution.name)
-    registered = any(isinstance(node.op, Registered) and node.op.moves for node in execution.plan.nodes)
+    check_targets(plan, kinds)
     # User code may add targets of any kind.
-    tracker.watches |= has_samples and (registered or bool(execution.plan.calls) or any(map(is_custom, kinds)))
-    tracker.render = functools.partial(render, replace(execution))  # a copy, or a cycle would hold the batch
-    execution.tracker = tracker
+    has_rules = plan.calls or any(map(is_custom, kinds)) or any(isinstance(op, Registered) and op.moves for op in ops)
+    renders = functools.partial(render, replace(execution))  # a copy, or a cycle would hold the batch
+    execution.tracker = TargetTracker(
+        states, execution.draws, execution.decoding, execution.name, renders, hook, bool(has_rules)
+    )
 
 
 def completed(result: Result, executions: Execution | dict[str, Execution], whole: bool) -> Result:

@@ -24,13 +24,9 @@ from preprocessors.pipeline.planning.job import choices
 from preprocessors.pipeline.rows import user_code
 from preprocessors.pipeline.tracking import hooks, records
 from preprocessors.targets import AppliedStep, Sample
-from preprocessors.targets.base import Move
+from preprocessors.targets.base import Move, Size
 from preprocessors.targets.nesting import image_size
 from preprocessors.targets.rasters import PendingRaster
-
-Render = Callable[
-    [list[PendingRaster], bool], list[BadRow]
-]  # has the kernels do what rasters owe; True for the final results
 
 
 @dataclass(slots=True)
@@ -43,26 +39,24 @@ class RowState:
     open_steps: list[hooks.OpenStep] = field(default_factory=list)
 
 
+@dataclass
 class TargetTracker:
     """Rows are positions in the batch. Methods return the rows that turned out bad, and the caller drops those."""
 
-    render: Render
+    states: dict[int, RowState]
+    draws: Draws
+    decoding: codecs.Decoding
+    name: Callable[[int], str]
+    render: Callable[[list[PendingRaster], bool], list[BadRow]]  # runs pending ops; True for the final results
+    hook: hooks.Hook | None
+    has_rules: bool  # whether a target may need a user's rule
 
-    def __init__(
-        self,
-        states: dict[int, RowState],
-        has_samples: bool,
-        draws: Draws,
-        hook: hooks.Hook | None,
-        decoding: codecs.Decoding,
-        name: Callable[[int], str],
-    ) -> None:
-        self.states, self.has_samples = states, has_samples
-        self._draws, self._hook, self._decoding, self._name = draws, hook, decoding, name
+    def __post_init__(self) -> None:
+        self.has_samples = any(state.sample.image for state in self.states.values())
+        self.replays = any(state.replay is not None for state in self.states.values())
+        self._watches = self.hook is not None or (self.has_rules and self.has_samples)  # user code wants to see steps
         self._bad: dict[int, str] = {}
         self._reported = 0
-        self.replays = any(state.replay is not None for state in states.values())
-        self.watches = hook is not None  # whether any user code wants to see steps
 
     def walk(self, nodes: Sequence[Node], form: Form, rows: np.ndarray, sizes: np.ndarray) -> list[BadRow]:
         """Nodes whose branches all keep the form."""
@@ -102,9 +96,9 @@ class TargetTracker:
             state = self.states[row]
             with self._blaming(row, f"After the step {step.name}: "):
                 whole = hooks.for_user_code(step, state.sample, images[i])
-                result = user_code.call(step.name, hooks.unpacking(step.transform, whole), whole, self._name, row)
+                result = user_code.call(step.name, hooks.unpacking(step.transform, whole), whole, self.name, row)
                 try:
-                    images[i], sample = state.sample.returned(result, self._decoding)
+                    images[i], sample = state.sample.returned(result, self.decoding)
                 except TypeError as error:
                     raise TypeError(f"The step {step.name} returned {user_code.describe(result)}. {error}") from None
                 sample.size, state.sample = state.sample.size, sample
@@ -120,8 +114,7 @@ class TargetTracker:
             sample = self.states[row].sample
             before, sample.size = sample.size, image_size(image) or sample.size
             sample.kind = Kind(type(image)) if type(image) in _WRAPPED else Kind.TENSOR
-            if self._hook and row not in self._bad:
-                self._call_hook(row, AppliedStep(step.name, step.transform, {}, before, sample.size, None))
+            self._call_hook(row, AppliedStep(step.name, step.transform, {}, before, sample.size, None))
         return self._news()
 
     def note_call(self, name: str, rows: np.ndarray) -> None:
@@ -160,11 +153,11 @@ class TargetTracker:
                 rows = self._alive(rows)
         else:
             return [], np.zeros((0, 0), np.int64)
-        self._draws.give(node.salt, rows, params.tolist())
+        self.draws.give(node.salt, rows, params.tolist())
         for row, state, move in zip(rows, states, Move.each(node.op, sizes, params), strict=True):
             if state.record and (entry := records.entry(node.place, op, move.size, move.params)):
                 state.record["steps"].append(entry)
-            if self.watches:
+            if self._watches:
                 state.open_steps += [hooks.OpenStep(move.size)] if node.opens else []
                 hooks.extend_steps(state.open_steps, move)
             if self.has_samples and not node.branches:
@@ -175,10 +168,10 @@ class TargetTracker:
         return rows, params
 
     def _draw(self, node: Node, op: Op, rows: list[int], states: list[RowState], sizes: np.ndarray) -> np.ndarray:
-        rng, replays = node.rng(self._draws.keys[rows]), states[0].replay is not None
+        rng, replays = node.rng(self.draws.keys[rows]), self.replays
         leaders: list[Any] = [state.sample.first(op.needs) for state in states] if op.needs and not replays else []
         if None in leaders:
-            raise TypeError(f"{self._name(rows[leaders.index(None)])}: {needs_text(node)}")
+            raise TypeError(f"{self.name(rows[leaders.index(None)])}: {needs_text(node)}")
         try:
             if isinstance(op, CropByOverlap) and leaders:
                 boxes: list[Any] = [state.sample.targets[name] for state, name in zip(states, leaders, strict=True)]
@@ -191,23 +184,21 @@ class TargetTracker:
         return _replayed(node.place, op, states, sizes, params) if replays else params
 
     def _leave(self, node: Node, rows: list[int]) -> None:
-        for row in rows if self.watches and node.closes else ():
+        for row in rows if self._watches and node.closes else ():
             state = self.states[row]
             opened = state.open_steps.pop()
             step = opened.applied(node.step.name, node.step.transform, state.sample.size)
             if opened.moved:
                 with self._blaming(row, f"After the rules for {step.name}: "):
-                    hooks.apply_rules(state.sample, step, functools.partial(self._settle_one, row, step.size))
-            if self._hook and row not in self._bad:
-                self._call_hook(row, step)
+                    hooks.apply_rules(state.sample, step, functools.partial(self._settle_one, row))
+            self._call_hook(row, step)
 
     def _call_hook(self, row: int, step: AppliedStep) -> None:
-        assert self._hook is not None
-        with self._blaming(row, f"After the hook for {step.name}: "):
-            settle = functools.partial(self._settle_one, row, step.new_size)
-            hooks.call_hook(self._hook, self.states[row].sample, step, settle)
+        if self.hook and row not in self._bad:
+            with self._blaming(row, f"After the hook for {step.name}: "):
+                hooks.call_hook(self.hook, self.states[row].sample, step, functools.partial(self._settle_one, row))
 
-    def _settle_one(self, row: int, size: tuple[int, int], name: str) -> None:
+    def _settle_one(self, row: int, name: str, size: Size) -> None:
         if bad := self.render([PendingRaster(row, name, self.states[row].sample.targets[name], size)], False):
             raise BadImage(bad[0].cause)
 
@@ -227,7 +218,7 @@ class TargetTracker:
             self._bad[row] = f"{when}{error}"
         except Exception as error:
             if not getattr(error, "__notes__", None):
-                error.add_note(f"It arose in {self._name(row)}.")
+                error.add_note(f"It arose in {self.name(row)}.")
             raise
 
 
