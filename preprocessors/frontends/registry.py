@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 
 from preprocessors.ops.base import Op
 from preprocessors.ops.steps import Call, Native, Step
+from preprocessors.ops.values import OutOfRange
 
 Lowering = Callable[[Any], Op | tuple[Op, ...]]
 _Function = TypeVar("_Function")
@@ -72,4 +73,6 @@ def _step(transform: Any, batched: bool) -> Step:
         ops = lowering(transform)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
+    except OutOfRange as error:
+        raise ValueError(f"{name} has a bad setting. {error}") from None
     return Native(vars(transform).get("__name__", name), ops if isinstance(ops, tuple) else (ops,), transform, batched)

@@ -14,7 +14,7 @@ from preprocessors.ops.base import LARGEST_FACTOR, Form, Op
 from preprocessors.ops.convert import Broadcast
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import Value, need_within
+from preprocessors.ops.values import OneValue
 
 GREY_WEIGHTS = 0.2989, 0.587, 0.114
 TO_BYTE = 255.999  # torchvision truncates this multiple of a float to get a uint8
@@ -72,18 +72,10 @@ class Blend(Enhancement):
         return image
 
 
-class Adjust(Blend):
+class Adjust(OneValue, Blend):
     param_names = ("factor",)
     param_limits = 0.0, float(LARGEST_FACTOR)
-    random = True
     adjustment: ClassVar[Adjustment]
-    factor: Value
-
-    def __post_init__(self) -> None:
-        need_within(self.factor, *self.param_limits, f"A {self.adjustment.name.lower()} factor")
-
-    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        return self.factor.at(rng.uniform(1))
 
     def turns(self, params: np.ndarray) -> np.ndarray:
         turns = np.empty((len(params), 1, 2))
@@ -119,7 +111,7 @@ class Jitter(Blend):
         count = len(self.parts)
         rolls, turns = rng.uniform(2 * count + 1), np.empty((len(sizes), count, 2))
         for i, part in enumerate(self.parts):
-            turns[:, i, 0], turns[:, i, 1] = part.adjustment.value, part.factor.at(rolls[:, i])
+            turns[:, i, 0], turns[:, i, 1] = part.adjustment.value, part.value.at(rolls[:, i])
         return self._arranged(turns, rolls[:, count:]).reshape(len(sizes), -1)
 
     def allows(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.ops.base import LARGEST_FACTOR, Form, Op, refuse
+from preprocessors.ops.base import LARGEST_FACTOR, refuse
 from preprocessors.ops.blends import Enhancement
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import Value
+from preprocessors.ops.values import OneValue, Value
 
 # The share of a filter's weight that may be left out: a 64th of a level, or float32's last bit.
 _NEGLIGIBLE = {torch.uint8: 2.0**-14, torch.float32: 2.0**-24}
@@ -51,23 +51,12 @@ def gaussian_taps(sigmas: np.ndarray, radii: tuple[int, int], dtype: torch.dtype
     return (weights / (weights @ sides)[:, :, None]).astype(np.float32)
 
 
-class Sharpness(Enhancement):
-    """Move away from a 3×3 smoothing by `factor`: 0 smooths and 1 changes nothing."""
+class Sharpness(OneValue, Enhancement):
+    """Move away from a 3×3 smoothing by a factor: 0 smooths and 1 changes nothing."""
 
     param_names = ("factor",)
     param_limits = 0, LARGEST_FACTOR
     kernel = "sharpen"
-    random = True
-    factor: Value
-
-    def on(self, form: Form) -> tuple[Op | None, Form]:
-        least = min(self.factor.extremes)
-        if not least >= 0:
-            raise ValueError(f"the sharpness factor must be at least 0, not {least}.")
-        return super().on(form)
-
-    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        return self.factor.at(rng.uniform(1))
 
     def _call(self, image: Any, params: list[Any]) -> Any:
         return F.adjust_sharpness(image, params[0])

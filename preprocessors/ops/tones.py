@@ -11,7 +11,7 @@ from preprocessors.ops.base import LARGEST_FACTOR, Form, Kind, Op, within
 from preprocessors.ops.blends import need_grey_or_rgb
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.values import Value, need_within
+from preprocessors.ops.values import OneValue
 
 
 class Curve(IntEnum):
@@ -40,20 +40,12 @@ class Tone(PixelOp):
         return 0
 
 
-class Solarize(Tone):
+class Solarize(OneValue, Tone):
     """The threshold is a fraction of the dtype's range."""
 
     param_names = ("threshold",)
     param_limits = -LARGEST_FACTOR, 1
-    random = True
     curve = Curve.SOLARIZE
-    threshold: Value
-
-    def __post_init__(self) -> None:
-        need_within(self.threshold, -np.inf, 1, "A threshold, as a fraction of the range,")
-
-    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        return self.threshold.at(rng.uniform(1))
 
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return params * _white(dtype)
@@ -92,20 +84,15 @@ class Invert(Tone):
         return F.invert(image)
 
 
-class Posterize(Tone):
+class Posterize(OneValue, Tone):
     """Keep so many bits. A value that is not whole is rounded."""
 
     param_names = ("bits",)
     param_limits = 0, 8
-    random = True
     curve = Curve.POSTERIZE
-    bits: Value
-
-    def __post_init__(self) -> None:
-        need_within(self.bits, *self.param_limits, "The number of bits to posterize to")
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        return self.bits.at(rng.uniform(1)).round().astype(np.int64)
+        return super().draw(sizes, rng).round().astype(np.int64)
 
     def _setting(self, params: Any, dtype: torch.dtype) -> Any:
         return 2**params

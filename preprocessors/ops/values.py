@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from preprocessors.ops.base import Op
+from preprocessors.ops.rng import RowRng
+
 
 @dataclass(frozen=True)
 class Between:
@@ -35,7 +38,21 @@ class AnyOf:
 Value = Between | AnyOf
 
 
-def need_within(value: Value, least: float, most: float, name: str) -> None:
-    for end in value.extremes:
-        if not (least <= end <= most and abs(end) < np.inf):
-            raise ValueError(f"{name} must be finite and from {least} to {most}, not {end}.")
+class OutOfRange(ValueError):
+    """Raised by an op, which does not know the transform that it comes from."""
+
+
+class OneValue(Op):
+    """An op whose only parameter is drawn from `value`."""
+
+    random = True
+    value: Value
+
+    def __post_init__(self) -> None:
+        (least, most), name = self.param_limits, f"{type(self).__name__.lower()} {self.param_names[0]}"
+        for end in self.value.extremes:
+            if not least <= end <= most:
+                raise OutOfRange(f"The {name} must be from {least} to {most}, not {end}.")
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.value.at(rng.uniform(1))

@@ -37,8 +37,6 @@ class Warp(PixelOp, Motion, kw_only=True):
     as_pil: bool = False  # whether to pick the source pixels that PIL picks
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        if self.filter not in WARP_FILTERS:
-            raise ValueError(f"warps interpolate by nearest or bilinear, not {self.filter.name.lower()}.")
         is_pil = self.in_pil and form.kind is Kind.PIL and form.dtype == torch.uint8
         op = replace(self, as_pil=is_pil and self.filter is Filter.NEAREST)
         if (setting := self.fills.get(form.kind)) is None:

@@ -60,15 +60,11 @@ def _seen_by(members: Sequence[Preprocessor], dataset: Dataset) -> Dataset:
     """`dataset` as the last of `members` receives it."""
     needed = [members[-1]]
     for member in reversed(members[:-1]):
-        if not isinstance(member, TorchVisionPreprocessor) or any(_reads(later, member) for later in needed):
+        if not isinstance(member, TorchVisionPreprocessor) or any(may_use(later, _columns(member)) for later in needed):
             needed.append(member)
     for member in reversed(needed[1:]):
         dataset = member.transform(dataset)
     return dataset
-
-
-def _reads(member: Preprocessor, images: TorchVisionPreprocessor) -> bool:
-    return may_use(member, _columns(images))
 
 
 def _columns(member: Any) -> set[str]:

@@ -7,17 +7,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors.frontends.registry import LOWERINGS, SEQUENCES, Lowering, lower
-from preprocessors.frontends.torchvision import (
-    colour,
-    containers,
-    convert,
-    filters,
-    geometry,
-    policies,
-    presets,
-    resize,
-    warps,
-)
+from preprocessors.frontends.torchvision import choices, colour, convert, filters, geometry, presets, resize, warps
 from preprocessors.ops import cleanup, tones
 from preprocessors.ops.base import Kind
 from preprocessors.ops.blends import Grey
@@ -31,8 +21,8 @@ from preprocessors.ops.noise import Noise
 # A row serves v2's class of that name, and v1's where there is one.
 _BY_NAME: dict[str, Lowering] = {
     # Containers
-    "RandomApply": containers.random_apply,
-    "RandomChoice": containers.random_choice,
+    "RandomApply": choices.random_apply,
+    "RandomChoice": choices.random_choice,
     "RandomOrder": lambda transform: Shuffled(tuple(map(lower, transform.transforms))),
     # Types and scales
     "ConvertImageDtype": lambda transform: Cast(transform.dtype, scale=True),
@@ -85,10 +75,10 @@ _BY_NAME: dict[str, Lowering] = {
     "RandomErasing": filters.random_erasing,
     "UniformTemporalSubsample": lambda transform: Subsample(transform.num_samples),
     # Policies
-    "AugMix": policies.aug_mix,
-    "AutoAugment": policies.auto_augment,
-    "RandAugment": policies.rand_augment,
-    "TrivialAugmentWide": policies.trivial_augment,
+    "AugMix": choices.aug_mix,
+    "AutoAugment": choices.auto_augment,
+    "RandAugment": choices.rand_augment,
+    "TrivialAugmentWide": choices.trivial_augment,
     # Targets alone
     "ClampBoundingBoxes": lambda transform: cleanup.ClampBoxes(transform.clamping_mode),
     "ClampKeyPoints": lambda _: cleanup.ClampPoints(),

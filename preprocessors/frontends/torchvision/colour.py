@@ -16,10 +16,7 @@ def _parts(transform: Any) -> tuple[Adjust, ...]:
     """torchvision draws factors in float32, which shows where a range is a single number."""
     ranges = transform.brightness, transform.contrast, transform.saturation, transform.hue
     kinds = zip((Brightness, Contrast, Saturation, Hue), ranges, strict=True)
-    try:
-        return tuple(kind(Between(*np.array(ends, np.float32).tolist())) for kind, ends in kinds if ends is not None)
-    except ValueError as error:
-        raise ValueError(f"{type(transform).__name__} has a bad range. {error}") from None
+    return tuple(kind(Between(*np.array(ends, np.float32).tolist())) for kind, ends in kinds if ends is not None)
 
 
 def sometimes(transform: Any, op: Op, needs_uint8: bool = False) -> tuple[Op, ...]:

@@ -1,4 +1,4 @@
-"""AutoAugment, RandAugment, TrivialAugmentWide and AugMix."""
+"""Transforms that choose among others: the random containers, and the auto-augment policies."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from preprocessors.frontends.registry import NotNative
+from preprocessors.frontends.registry import NotNative, lower
 from preprocessors.frontends.torchvision.warps import warping
 from preprocessors.ops.base import Op
 from preprocessors.ops.containers import Maybe, OneOf, branch
@@ -19,6 +19,19 @@ from preprocessors.ops.warp import Warping
 from preprocessors.ops.weighted_sum import WeightedSum
 
 Table = tuple[PolicyEntry, ...]
+
+
+def random_apply(transform: Any) -> Op:
+    steps = tuple(step for member in transform.transforms for step in lower(member))
+    return Maybe((steps,), float(transform.p))
+
+
+def random_choice(transform: Any) -> Op:
+    branches = tuple(map(lower, transform.transforms))
+    weights = (1.0,) * len(branches) if transform.p is None else tuple(map(float, transform.p))
+    if len(weights) != len(branches) or min(weights, default=-1) < 0 or not sum(weights) > 0:
+        raise ValueError(f"RandomChoice needs a weight for each of its {len(branches)} transforms, not {transform.p}.")
+    return OneOf(branches, weights)
 
 
 def rand_augment(policy: Any) -> tuple[Op, ...]:
