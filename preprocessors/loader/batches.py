@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ import torch
 from preprocessors import timing
 from preprocessors.errors import BadRowError
 from preprocessors.images import Encoded
+from preprocessors.ops.rng import digest
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import map_tensors, take
+from preprocessors.pipeline.rows.generators import held_by, seed_generators
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results, Roles
 from preprocessors.sources import Bundles, Source
 from preprocessors.targets.batches import rewrapped
@@ -107,6 +109,10 @@ class BatchMaker:
             return batch
         return batch._replace(columns=map_tensors(batch.columns, lambda tensor: tensor.to(device, non_blocking=True)))
 
+    @cached_property
+    def _source_generators(self) -> list[Any]:
+        return held_by([self.source.location])
+
     def _timed(
         self, request: Request, plan: Plan, begin: Callable[[], Callable[[], Loaded]], before: Mapping[str, float]
     ) -> Callable[[], Loaded]:
@@ -131,6 +137,8 @@ class BatchMaker:
     def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
         """What the processor needs, and the other columns as they are."""
         source, rows, repeats = self.source, request.rows, request.repeats
+        if self.processor.seeds_user_code and source.runs_user_code:
+            seed_generators(digest(request.user_seed, "source") % 2**63, self._source_generators)
         with timing.stage(timing.READ):
             read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
         unread = self.pipeline.check(read.bad, lambda position: source.name(rows[position]))

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from preprocessors.processing.padding import SIZE, Padding
 from preprocessors.targets import Declaration, Schema
 
 Namer = Callable[[int], str]  # describes a position in a batch, for an error
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class BatchProcessor:
     stored: Mapping[str, Declaration] = field(default_factory=dict)  # the targets that the data was packed with
     adds_notes: bool = False  # columns for the format and canvas of coordinates, where tv_tensors cannot be kept
     seeds_user_code: bool = False  # only in a process whose generators are not the training loop's
+    _known: dict[str, tuple[Any, Any]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self.annotations.check(self.columns.inputs, self.image_outputs)
@@ -73,12 +75,8 @@ class BatchProcessor:
         return targets + ([annotations.params_column] if annotations.params_column else [])
 
     def roles(self, present: Collection[str], plan: Plan) -> Roles:
-        """For data with these columns. It is worked out once, and again when the transform is edited."""
-        key = *present, plan
-        if (roles := self._known_roles.get(key)) is None:
-            self._known_roles.clear()
-            roles = self._known_roles[key] = self._roles(present, plan)
-        return roles
+        """For data with these columns."""
+        return self._once("roles", (*present, plan), lambda: self._roles(present, plan))
 
     def begin(self, batch: Batch) -> Callable[[], Results]:
         """Run up to the first step on whole batches, and return the rest."""
@@ -111,12 +109,15 @@ class BatchProcessor:
             rests[output] = self.pipeline.second_half(*half), names.__getitem__
         return functools.partial(self._results, rests)
 
-    @functools.cached_property
-    def _known_roles(self) -> dict[Any, Roles]:
-        return {}
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_known_roles"}
+        return vars(self) | {"_known": {}}
+
+    def _once(self, what: str, key: Any, work_out: Callable[[], _T]) -> _T:
+        """What is the same for every batch, until `key` changes, as it does when the transform is edited."""
+        known = self._known.get(what)
+        if known is None or known[0] != key:
+            known = self._known[what] = key, work_out()
+        return known[1]
 
     def _roles(self, present: Collection[str], plan: Plan) -> Roles:
         columns = self.columns
@@ -154,7 +155,7 @@ class BatchProcessor:
     def _seed(self, seed: int, plan: Plan) -> None:
         """So that each batch draws apart from all others, and the same when it is made again."""
         if self.seeds_user_code and ((code := self.pipeline.user_code(plan)) or plan.registered):
-            seed_generators(seed, held_by(step for _, step in code))
+            seed_generators(seed, self._once("generators", plan, lambda: held_by(step for _, step in code)))
 
     def _results(self, rests: Mapping[str, tuple[Callable[[], Result], Namer]]) -> Results:
         named = {output: (rest(), name) for output, (rest, name) in rests.items()}

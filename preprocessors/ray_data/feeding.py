@@ -72,7 +72,7 @@ class Feeder:
             columns[processor.annotations.params_column] = PerRow(results.params)
         if results.kept is not None:
             rows = batches.take(rows, results.kept)
-        count = len(rows[present[0]]) if (present := batches.column_names(rows)) else 0
+        count, present = len(next(iter(results.images.values()))), batches.column_names(rows)
         if not count:
             columns |= {name: PerRow([]) for name in processor.annotation_outputs(present) if name not in present}
         processor.pipeline.note_skipped(results.skipped)

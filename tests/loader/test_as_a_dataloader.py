@@ -291,3 +291,22 @@ def test_small_batches_that_are_made_as_one_are_the_same(dataset, monkeypatch, t
     torch.testing.assert_close(
         *([{**batch, "path": 0} for batch in each] for each in (joined, alone[1])), rtol=0, atol=0
     )
+
+
+def test_a_dataset_that_draws_does_so_apart_in_each_worker_and_pass():
+    class Noisy(data.Dataset):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, row):
+            draws = [random.random(), np.random.rand(), torch.rand(()).item(), self.rng.random()]
+            return {"image": noise(8, 8), "draws": np.array(draws)}
+
+    def run():
+        loader = Loader(Noisy(), batch_size=2, threads=2, seed=0)
+        return torch.cat([batch["draws"] for _ in range(2) for batch in loader])
+
+    assert [len(column.unique()) for column in run().T] == [24] * 4 and torch.equal(run(), run())
