@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from preprocessors import files
-from preprocessors.sources import SourceOptions, Stream, open_source
+from preprocessors.sources import Source, open_source
 from preprocessors.sources.opening import refuse_unused
 from preprocessors.storage import describe
 from preprocessors.storage.machine import usable_cores
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.progress import progress_bar
 from preprocessors.storage.writing.destination import claim, commit
-from preprocessors.storage.writing.writer import ShardWriter
 
 
 def pack(
@@ -52,26 +51,21 @@ def pack(
         raise TypeError(f"pack has no option {unknown[0]!r}. Those for what is written are {known}.")
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}.")
-    path, writing = files.mount(path, filesystem), PackOptions(**options)
-    reading = SourceOptions(
-        **writing.row_options(),
-        classes=classes,
-        path_header=path_header,
-        label_header=label_header,
-        image_folder=image_folder,
+    path = files.mount(path, filesystem)
+    packing = PackOptions(
+        classes=classes, path_header=path_header, label_header=label_header, image_folder=image_folder, **options
     )
     ray_data = sys.modules.get("ray.data")  # whoever has a Dataset has imported it
     if ray_data is not None and isinstance(source, ray_data.Dataset):
         from preprocessors.ray_data.sink import pack_dataset
 
-        refuse_unused(reading)
-        pack_dataset(source, path, reading, writing, overwrite, threads, progress)
+        refuse_unused(packing)
+        pack_dataset(source, path, packing, overwrite, threads, progress)
         return describe(path)
 
-    opened = open_source(source, reading, filesystem)
-    rows = opened.snapshots(opened.complete(writing))
-    with claim(path, overwrite) as directory, progress_bar("Packing", rows.count, progress) as advance:
-        writer = ShardWriter(directory, rows.options, threads or usable_cores(), opened.place, advance=advance)
-        part = writer.write(rows.starting_at, resume=not isinstance(opened, Stream) or opened.repeatable)
-        commit(directory, [part], rows.options, opened.classes)
+    opened = open_source(source, packing, filesystem)
+    count = len(opened) if isinstance(opened, Source) else None
+    with claim(path, overwrite) as directory, progress_bar("Packing", count, progress) as advance:
+        part = opened.write(directory, threads=threads or usable_cores(), advance=advance)
+        commit(directory, [part], part.options)
     return describe(path)

@@ -147,7 +147,7 @@ class BatchMaker:
         batch = Batch(
             roles,
             read.images,
-            cells=source.target_cells(columns),
+            cells=columns,
             rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
             ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
             name=lambda _, position: source.name(kept[position]),

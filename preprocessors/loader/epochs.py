@@ -38,7 +38,6 @@ class Sampling:
     shuffle: bool | str = False
     drop_last: bool = False
     window: int | None = None
-    cache_bytes: int = 16 << 30
     indices: Any = None
     class_weights: Any = None
     sampler: Any = None
@@ -219,7 +218,7 @@ class Epochs:
         return Schedule(*order, seed, among, int(self._sampling.batch_size), bool(self._sampling.drop_last))
 
     def _blocks(self, among: ranks.Ranks) -> Blocks | None:
-        setting = self._maker.source, among.size, self._sampling.cache_bytes, self._sampling.window
+        setting = self._maker.source, among.size, self._maker.source.options.cache_bytes, self._sampling.window
         if self._shuffle == "runs":
             return Blocks.of_runs(*setting, len(self._selection), self._sampling.batch_size)
         return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
@@ -249,7 +248,7 @@ def _choose_shuffle(sampling: Sampling, source: Source) -> bool | str:
     if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
         return shuffle
     if source.remote:
-        return "runs" if source.nbytes > sampling.cache_bytes else True
+        return "runs" if source.nbytes > source.options.cache_bytes else True
     if source.nbytes > memory_bytes():
         logger.info("The dataset is larger than memory. If its disk is slow to seek, pass shuffle='blocks'.")
     return True

@@ -15,7 +15,7 @@ from preprocessors.ray_data import mounts
 from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.folder.source import FolderSource
-from preprocessors.sources.shared.listing import ListedFiles
+from preprocessors.sources.shared.listed_files import ListedFiles
 
 
 def read_image_folder(
@@ -45,8 +45,8 @@ class ListingDatasource(SourceDatasource):
 
     def __init__(self, source: ListedFiles) -> None:
         super().__init__(source)
-        labels, ids = {} if source.labels is None else {"label": source.labels}, np.arange(len(source))
-        columns = {"image": source.paths, **labels, "path": _public(source.paths), **source.others, "row_id": ids}
+        values = source.with_path(_public(source.paths), source.values)
+        columns = {"image": source.paths, **values, "row_id": np.arange(len(source))}
         self._table = pa.table(columns, metadata=metadata_of(source))
         self.schema = self._table.schema
 

@@ -137,7 +137,7 @@ class FusedShard(Shard):
             **feed.options_among("cache_dir", "cache_bytes", "index_bytes"),
         )
         source = open_source(feed.origin.location, reading).by_number()
-        order = {"shuffle": True} | feed.options_among("shuffle", "window", "cache_bytes")
+        order = {"shuffle": True} | feed.options_among("shuffle", "window")
         order |= {"rank": self._ranks.rank, "world_size": self._ranks.size, "drop_last": batching.drop_last}
         if feed.name != TRAIN:
             order["shuffle"] = False

@@ -17,7 +17,7 @@ from preprocessors.ray_train.recipe import Recipe
 from preprocessors.sources import Source, SourceOptions, Stream, open_source
 from preprocessors.sources.arrow_table import classes_in
 from preprocessors.sources.packed import PackedSource
-from preprocessors.sources.shared.listing import ListedFiles
+from preprocessors.sources.shared.listed_files import ListedFiles
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ def _options_for(value: Any, recipe: Recipe) -> SourceOptions:
     return SourceOptions(
         columns=() if names_its_own else list(dict.fromkeys(processor.columns.inputs)),
         targets={**(pipeline.targets or {}), **staying} if staying else pipeline.targets,
+        mode=pipeline.options.mode,
+        layout=pipeline.options.layout,
         exif=pipeline.options.exif,
         max_pixels=pipeline.decoding.max_pixels,
         on_error=pipeline.options.on_error,

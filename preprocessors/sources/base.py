@@ -1,51 +1,35 @@
 """The two protocols that a format may follow: rows by number, and a stream of shards."""
 
 import functools
+import heapq
 import itertools
+import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import xxhash
 from pyarrow.fs import FileType
 
 from preprocessors import files
-from preprocessors.errors import BadImage
+from preprocessors.errors import BadImage, Unreachable
+from preprocessors.sources.shared.checking import NotARow, RowChecker, attempt, unusable
 from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.collation import Rows, collate_rows
-from preprocessors.sources.shared.fetching import ROWS_PEEKED, Cursor, ImpliedTargets, Snapshots, fetch
 from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
-from preprocessors.storage.options import PackOptions, RowOptions
-from preprocessors.storage.writing.rows import Row
+from preprocessors.storage.format.directory import Directory
+from preprocessors.storage.options import PackOptions, SourceOptions
+from preprocessors.storage.writing.rows import NumberedRows, Row
+from preprocessors.storage.writing.writer import ShardWriter, WrittenPart
 from preprocessors.targets import Declaration
 
 _BLOCK_ROWS = 1024
+_ROWS_PEEKED = 16
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class SourceOptions(RowOptions):
-    """How a source is opened.
-
-    Args:
-        classes: Class names, in the order of the numbers that labels are to have.
-        path_header, label_header: The headers of a CSV manifest's files and labels, if not "path" and "label".
-        image_folder: Where the relative paths in a CSV manifest or a COCO file start from.
-        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
-        index_bytes: The memory for the headers and seek indexes of files that are not packed.
-    """
-
-    classes: Sequence[str] | None = None
-    path_header: str | None = None
-    label_header: str | None = None
-    image_folder: str | os.PathLike[str] | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    cache_bytes: int = 16 << 30
-    index_bytes: int = 1 << 30
 
 
 class Bundles(NamedTuple):
@@ -55,16 +39,11 @@ class Bundles(NamedTuple):
     readers: int  # how many ranks share the epoch
 
 
-class _FirstLook(NamedTuple):
-    """What some rows have shown."""
-
-    names: list[str]  # of the columns
-    targets: Mapping[str, Declaration]  # that the first one's tv_tensors imply
-    read_as: str | None
-
-
 class Format(ABC):
-    """What both protocols have. A row is a dict, whose images are paths, bytes, PIL images, arrays or tensors."""
+    """What both protocols have. A row is a dict, whose images are paths, bytes, PIL images, arrays or tensors.
+
+    A format sets the attributes here, and writes what `Source` or `Stream` asks for. The methods are its readers'.
+    """
 
     description: ClassVar[str]  # such as "a CSV manifest", for messages
     suffixes: ClassVar[tuple[str, ...]] = ()  # of its files, in lower case and with the dot
@@ -74,6 +53,7 @@ class Format(ABC):
     numbers_labels = False  # whether it follows `options.classes` itself, and sets `classes`
     place = ""  # follows "Row 3" in messages
     runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
+    repeatable = True  # whether it gives its rows again when it is asked again
 
     def __init__(self, location: Any, options: SourceOptions) -> None:
         """A format that knows its targets, their shapes or its mode completes `self.options` with them."""
@@ -105,12 +85,12 @@ class Format(ABC):
     @functools.cached_property
     def mode(self) -> str:
         """That in which its files are decoded, unless the reader asks for another."""
-        return self._first_look.read_as or "RGB"
+        return self._checker.options.read_as or "RGB"
 
     @functools.cached_property
     def targets(self) -> Mapping[str, Declaration]:
         """Those that it declares itself. Their cells come in lists, and in the frame of the decoded image."""
-        return self._first_look.targets
+        return self._checker.implied
 
     def name(self, row: int) -> str:
         """The row's number and file, to open a message with."""
@@ -121,26 +101,31 @@ class Format(ABC):
         """Parts that can be read apart from each other. They go to Ray's tasks, so they must pickle."""
 
     @abstractmethod
-    def chunks(self, shards: Sequence[Any], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        """The rows of these shards, `size` at a time, with their numbers."""
-
-    @abstractmethod
     def by_number(self) -> "Source":
         """Itself, for a caller that needs rows by number."""
 
-    @abstractmethod
-    def snapshots(self, options: RowOptions) -> Snapshots:
-        """All rows in order, for a writer."""
+    def chunks(self, shards: Sequence[Any], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
+        """The rows of these shards, `size` at a time, with their numbers."""
+        rows = self._checker.snapshots(self._numbered(shards))
+        while some := list(itertools.islice(rows, size)):
+            yield np.array([number for number, _ in some]), self._collated(iter(some))
 
-    def complete(self, options: PackOptions) -> PackOptions:
-        """With what the source says about its columns."""
+    def write(self, directory: Directory, peek: int = _ROWS_PEEKED, **how: Any) -> WrittenPart:
+        """Its rows as shards, if it was opened with PackOptions. `how` goes to the ShardWriter."""
         if not isinstance(self.options.targets, Mapping | None):
             raise ValueError(
                 f"Only a COCO source knows what {list(self.options.targets)} are. "
                 "For others, targets= is a dict by column, such as {'boxes': Boxes('XYXY')}."
             )
         images = [name for name in self.image_columns if name not in self.options.declared]
-        return replace(options, **replace(self.options, columns=images).row_options())
+        checker = RowChecker(replace(self.options, columns=images), self.place)
+        rows = self._look(checker, peek)
+
+        def again(start: int) -> NumberedRows:
+            return checker.snapshots(itertools.islice(self._numbered(self.shards()), start, None))
+
+        writer = ShardWriter(directory, cast(PackOptions, checker.options), self.classes, self.place, **how)
+        return writer.write(rows, again if self.repeatable else None)
 
     @functools.cached_property
     def seek_indexes(self) -> SeekIndexCache:
@@ -150,25 +135,30 @@ class Format(ABC):
         """The result of `work`, which reads rows. It is done here only if it gives nothing in another process."""
         return (self.runs_user_code and in_forked_process(work)) or work()
 
+    @abstractmethod
+    def _numbered(self, shards: Sequence[Any]) -> NumberedRows:
+        """The rows of these shards, with labels that follow `classes`, and otherwise unchecked."""
+
+    @abstractmethod
+    def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
+        """Show it up to `peek` rows now. Returns its snapshots of all rows, in order."""
+
     @functools.cached_property
     def _relabel(self) -> Relabeller:
         return Relabeller(self.own_classes, None if self.numbers_labels else self.options.classes)
 
     @functools.cached_property
-    def _first_look(self) -> _FirstLook:
-        def look() -> _FirstLook | None:
-            rows = self.snapshots(replace(self.options, columns=self.options.columns or self.image_columns))
-            implied = rows.options.targets if isinstance(rows.options.targets, ImpliedTargets) else {}
-            return _FirstLook(rows.names, implied, rows.options.read_as) if rows.names else None
+    def _checker(self) -> RowChecker:
+        checker = RowChecker(replace(self.options, columns=self.options.columns or self.image_columns), self.place)
 
-        return self.without_trace(look) or _FirstLook([], {}, None)
+        def look() -> RowChecker | None:
+            self._look(checker, _ROWS_PEEKED)
+            return checker if checker.names else None
 
-    @functools.cached_property
-    def _reading(self) -> RowOptions:
-        """The options, with what the first look adds."""
-        _, targets, read_as = self._first_look
-        columns = self.options.columns or self.image_columns
-        return replace(self.options, columns=columns, targets=targets or self.options.targets, read_as=read_as)
+        return self.without_trace(look) or checker
+
+    def _collated(self, rows: NumberedRows) -> Rows:
+        return collate_rows(rows, self._checker, self.targets, self.seek_indexes)
 
 
 class Source(Format):
@@ -201,18 +191,16 @@ class Source(Format):
 
     def read(self, rows: np.ndarray) -> Rows:
         """These rows, in this order. A shard that cannot be opened raises DatasetError."""
-        options, get_row = self._reading, self._row_getter()
-        fetched = [(number, fetch(get_row, number, options, self.place)) for number in np.asarray(rows).tolist()]
-        return collate_rows(fetched, self._first_look.names, options, self.targets, self.seek_indexes)
+        return self._collated(self._checker.checked(self._numbered([np.asarray(rows).tolist()])))
 
     def column(self, name: str) -> np.ndarray:
         """A whole column of numbers. A format that can reads no image for it."""
         return np.array(self.without_trace(functools.partial(self._numbers_in, name)))
 
     def _numbers_in(self, name: str) -> list[float]:
-        values, get_row = [], self._row_getter()
-        for number in range(len(self)):
-            if isinstance(row := fetch(get_row, number, self._reading, self.place), BadImage):
+        values = []
+        for number, row in self._checker.checked(self._numbered(self.shards())):
+            if isinstance(row, BadImage):
                 raise ValueError(f"{self.name(number)} has no {name!r} that can be trusted: {row}") from row
             value = np.asarray(row.get(name))
             if value.ndim or value.dtype.kind not in "biuf":
@@ -233,26 +221,25 @@ class Source(Format):
     def check_unchanged(self) -> None:
         """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
 
-    def target_cells(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The columns of a read as declarations take them, where the format has another spelling."""
-        return columns
-
     def shards(self) -> Sequence[range]:
         return [range(len(self))]
-
-    def chunks(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        for numbers in (np.array(shard[i : i + size]) for shard in shards for i in range(0, len(shard), size)):
-            yield numbers, self.read(numbers)
 
     def by_number(self) -> "Source":
         return self
 
-    def snapshots(self, options: RowOptions, peek: int = ROWS_PEEKED) -> Snapshots:
-        return Snapshots(self._row_getter(), len(self), options, self.place, peek)
-
-    def _row_getter(self) -> Callable[[int], Row]:
+    def _numbered(self, shards: Sequence[Iterable[int]]) -> NumberedRows:
         relabel = self._relabel  # A mistake in classes= is no row's fault, so it is raised here.
-        return lambda number: relabel(self.row(number))
+
+        def get_row(number: int) -> Row:
+            return relabel(self.row(number))
+
+        return ((n, attempt(functools.partial(get_row, n), n, self.place)) for n in itertools.chain(*shards))
+
+    def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
+        spread = np.linspace(0, len(self) - 1, min(len(self), peek)).astype(int).tolist()
+        seen = checker.look(self._numbered([spread]))
+        rest = checker.snapshots(self._numbered([(number for number in range(len(self)) if number not in seen)]))
+        return heapq.merge(seen.items(), rest, key=operator.itemgetter(0))
 
 
 class Stream(Format):
@@ -261,19 +248,11 @@ class Stream(Format):
     A format needs only `rows`, and `shards` if it has several.
     """
 
-    repeatable = True  # whether `rows` gives them again when it is called again
-
     def shards(self) -> Sequence[Any]:
         return [None]
 
     @abstractmethod
     def rows(self, shard: Any) -> Iterator[Row]: ...
-
-    def chunks(self, shards: Sequence[Any], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        options, names = self._reading, self._first_look.names
-        rows = self.snapshots(options, shards).starting_at(0)
-        while some := list(itertools.islice(rows, size)):
-            yield np.array([n for n, _ in some]), collate_rows(some, names, options, self.targets, self.seek_indexes)
 
     def by_number(self) -> Source:
         raise TypeError(
@@ -281,10 +260,24 @@ class Stream(Format):
             "the result; or pass an object with __len__ and __getitem__."
         )
 
-    def snapshots(self, options: RowOptions, shards: Sequence[Any] | None = None) -> Snapshots:
-        chosen, relabel = self.shards() if shards is None else shards, self._relabel
-        cursor = Cursor(lambda: (row for shard in chosen for row in self.rows(shard)))
-        return Snapshots(lambda number: relabel(cursor.row(number)), None, options, self.place, ROWS_PEEKED)
+    def _numbered(self, shards: Sequence[Any]) -> NumberedRows:
+        relabel, rows = self._relabel, (row for shard in shards for row in self.rows(shard))
+        for number in itertools.count():
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+            except NotARow as error:
+                raise unusable(number, self.place, error) from error
+            except Unreachable:
+                raise
+            except Exception as error:  # which is no row's fault
+                raise RuntimeError(f"The source raised {error!r} before row {number}, and cannot go on.") from error
+            yield number, attempt(functools.partial(relabel, row), number, self.place)
+
+    def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
+        rows = self._numbered(self.shards())
+        return itertools.chain(checker.look(itertools.islice(rows, peek)).items(), checker.snapshots(rows))
 
 
 FORMATS: list[type[Source | Stream]] = []

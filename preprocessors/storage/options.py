@@ -1,7 +1,8 @@
-"""How the cells of a row are understood, and how they are packed."""
+"""How a source is read, and how it is packed."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -10,8 +11,8 @@ from preprocessors.targets import Schema
 
 
 @dataclass(frozen=True)
-class RowOptions:
-    """What reading a source and packing it have in common.
+class SourceOptions:
+    """How a source is opened, and how the cells of its rows are understood.
 
     Args:
         columns: The fields that hold images.
@@ -24,6 +25,11 @@ class RowOptions:
         layout: "HWC" or "CHW", for image arrays whose shape does not tell.
         shapes: The shapes that array fields must have, with None for an axis that may vary.
         on_error: "raise", or "skip" to leave out rows that cannot be read.
+        classes: Class names, in the order of the numbers that labels are to have.
+        path_header, label_header: The headers of a CSV manifest's files and labels, if not "path" and "label".
+        image_folder: Where the relative paths in a CSV manifest or a COCO file start from.
+        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
+        index_bytes: The memory for the headers and seek indexes of files that are not packed.
         read_as: Not an option: that mode of the source's own, which is then the readers' default too.
     """
 
@@ -35,6 +41,13 @@ class RowOptions:
     layout: str | None = None
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     on_error: str = "raise"
+    classes: Sequence[str] | None = None
+    path_header: str | None = None
+    label_header: str | None = None
+    image_folder: str | os.PathLike[str] | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_bytes: int = 16 << 30
+    index_bytes: int = 1 << 30
     read_as: str | None = None
     decoding: Decoding = field(init=False, repr=False)
 
@@ -55,17 +68,13 @@ class RowOptions:
         given = self.targets if isinstance(self.targets, Mapping) else {}
         return {name: each for name, each in given.items() if each is not None}
 
-    def row_options(self) -> dict[str, Any]:
-        """As keywords, without those of a subclass."""
-        return {option.name: getattr(self, option.name) for option in fields(RowOptions) if option.init}
-
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True)
-class PackOptions(RowOptions):
-    """The options of `pack` that decide what is written.
+class PackOptions(SourceOptions):
+    """Those, and how the rows are written.
 
     Args:
         max_side: Shrink images whose longer side is above this, and their targets with them.
@@ -79,10 +88,11 @@ class PackOptions(RowOptions):
     raw: bool = False
     shard_bytes: int = 128 << 20
 
-    @classmethod
-    def keywords(cls) -> list[str]:
-        """Those that users may pass."""
-        return [option.name for option in fields(cls) if option.init and option.name != "read_as"]
+    @staticmethod
+    def keywords() -> list[str]:
+        """Those that users may pass, and that decide what is written of a given row."""
+        reading = ["columns", "targets", "mode", "exif", "max_pixels", "layout", "shapes", "on_error"]
+        return [*reading, "max_side", "quality", "raw", "shard_bytes"]
 
     def __post_init__(self) -> None:
         if self.read_as == "RGBA" and self.quality is not None:  # JPEG has no alpha.

@@ -4,7 +4,7 @@ import json
 
 from preprocessors import files
 from preprocessors.sources import Source, register
-from preprocessors.sources.shared.listed_files import join, parent_of
+from preprocessors.sources.shared.paths import join, parent_of
 
 
 @register

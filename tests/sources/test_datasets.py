@@ -133,6 +133,10 @@ def test_a_hugging_face_dataset_keeps_its_files_and_class_names(tmp_path):
     assert files_of(packed) == files[::-1] and storage.describe(packed)["classes"] == ["dog", "cat"]
     renumbered = pack(dataset.with_format("torch"), tmp_path / "other", classes=["cat", "dog"])
     assert files_of(renumbered) == files[::-1] and read_all(renumbered).columns["label"].tolist() == [-1, 0, 0, 1]
+    for given in (dataset, dataset.with_format("torch"), dataset.with_format("pandas")):
+        loader = Loader(given, v2.Compose([v2.ToImage(), v2.Resize((8, 8))]), batch_size=4, classes=["cat", "dog"])
+        (batch,), (wanted,) = loader, Loader(renumbered, loader.transform, batch_size=4)
+        assert torch.equal(batch["image"], wanted["image"]) and torch.equal(batch["label"], wanted["label"])
     grey = pack(dataset.cast_column("image", datasets.Image(mode="L")), tmp_path / "grey")
     assert next(iter(Loader(grey, batch_size=1)))["image"].shape == (1, 1, 24, 32)
 
@@ -192,6 +196,28 @@ def test_colour_is_not_lost_among_grey_images(tmp_path):
     with pytest.raises(TypeError, match=r"Row 1 .* in colour.* mode='RGB'"):
         pack(unseen, tmp_path / "unseen")
     assert channels(pack(unseen, tmp_path / "unseen", mode="RGB")) == 3
+
+
+def test_nor_is_it_by_readers_that_decode_in_the_mode_of_the_first_rows():
+    def with_one(colour):
+        return Made(40, lambda i: colour if i == 1 else Image.fromarray(picture(i)[..., 0]))
+
+    def channels(dataset, **options):
+        return [batch["image"].shape[1] for batch in Loader(dataset, batch_size=1, processes=False, **options)][:2]
+
+    assert channels(with_one(picture(1))) == channels(with_one(encoded(picture(1))), mode="RGB") == [1, 3]
+    with pytest.raises(TypeError, match=r"Row 1 .* in colour.* mode='RGB'"):
+        channels(with_one(encoded(picture(1))))
+    source = open_source(with_one(Image.fromarray(picture(1))))  # Ray's tasks make a file of each PIL image.
+    with pytest.raises(TypeError, match=r"Row 1 .* in colour"):
+        list(source.chunks(source.shards(), 8))
+
+
+def test_a_cut_file_that_pillow_reads_late_is_a_bad_row_for_rays_tasks():
+    files = [encoded(picture(0)), encoded(picture(1))[:-60]]
+    source = open_source(Made(2, lambda i: Image.open(io.BytesIO(files[i]))))
+    ((_, rows),) = source.chunks(source.shards(), 8)
+    assert rows.kept.tolist() == [0] and "truncated" in rows.bad[0].cause
 
 
 MASK = (np.arange(24 * 32).reshape(24, 32) % 7 * 30).astype(np.uint8)

@@ -26,9 +26,9 @@ def test_order_and_labels_are_image_folders(tmp_path):
     make(tmp_path, *names, "é/ü.jpg", "_c/a.tif")
     (tmp_path / "linked").symlink_to(tmp_path / "b" / "z")
     listing, reference = open_source(tmp_path), ImageFolder(str(tmp_path))
-    assert list(zip(listing.paths.to_pylist(), listing.labels.tolist(), strict=True)) == reference.samples
+    assert list(zip(listing.paths.to_pylist(), listing.column("label").tolist(), strict=True)) == reference.samples
     assert listing.classes == reference.classes
-    assert listing.labels.dtype == "int64"
+    assert listing.column("label").dtype == "int64"
 
 
 def test_junk_is_ignored_and_takes_no_number(tmp_path):
@@ -39,20 +39,20 @@ def test_junk_is_ignored_and_takes_no_number(tmp_path):
     (tmp_path / "a" / "self").symlink_to(tmp_path / "a" / "self")
     os.mkfifo(tmp_path / "a" / "pipe.jpg")
     listing = open_source(tmp_path)
-    assert (listing.relative_paths(), listing.classes) == (["a/1.jpg", "b/1.avif"], ["a", "b"])
+    assert (listing.names.to_pylist(), listing.classes) == (["a/1.jpg", "b/1.avif"], ["a", "b"])
 
 
 def test_a_flat_folder_has_no_labels(tmp_path, monkeypatch):
     monkeypatch.chdir(make(tmp_path, "b.jpg", "a.jpg", "notes/a.txt"))
     listing = open_source(".")
     assert listing.paths.to_pylist() == [str(tmp_path / "a.jpg"), str(tmp_path / "b.jpg")]
-    assert listing.labels is None and listing.classes is None
+    assert not listing.values and listing.classes is None
 
 
 def test_images_are_found_by_content_when_the_name_does_not_tell(tmp_path):
     Image.new("RGB", (2, 2)).save(tmp_path / "download", "JPEG")
     Image.new("RGB", (2, 2)).save(tmp_path / "photo.php", "PNG")
-    assert open_source(tmp_path).relative_paths() == ["download", "photo.php"]
+    assert open_source(tmp_path).names.to_pylist() == ["download", "photo.php"]
 
 
 @pytest.mark.parametrize("format", ["TIFF", "PPM", "JPEG2000", "QOI", "BMP", "DIB"])
@@ -68,7 +68,7 @@ def test_files_that_only_begin_like_images_are_not_rows(tmp_path):
     make(make(tmp_path, "cars", data=b"BMW and other makes, in a list"), "a.jpg", "a.jxl")
     Image.new("RGB", (2, 2)).save(tmp_path / "b.nef", "TIFF")
     with pytest.warns(UserWarning, match="no known image format.*'a.jxl', 'b.nef', 'cars'"):
-        assert open_source(tmp_path).relative_paths() == ["a.jpg"]
+        assert open_source(tmp_path).names.to_pylist() == ["a.jpg"]
 
 
 def test_a_plugins_files_are_images_once_it_is_registered(tmp_path, monkeypatch):
@@ -104,12 +104,12 @@ def test_a_picture_that_cannot_be_decoded_stops_the_listing(tmp_path):
 def test_a_hidden_image_is_no_row(tmp_path):
     make(tmp_path, "a/1.jpg", "a/.2.jpg", "a/._1.jpg")
     with pytest.warns(UserWarning, match=r"are hidden.*: 'a/\.2\.jpg'\.$"):
-        assert open_source(tmp_path).relative_paths() == ["a/1.jpg"]
+        assert open_source(tmp_path).names.to_pylist() == ["a/1.jpg"]
 
 
 def test_what_the_first_release_numbered_is_never_just_left_out(tmp_path):
     make(tmp_path, "a.dat", data=b"BM" + bytes(20))
-    assert open_source(tmp_path).relative_paths() == ["a.dat"]
+    assert open_source(tmp_path).names.to_pylist() == ["a.dat"]
     with pytest.raises(ValueError, match=r"cannot be decoded here: 'b\.tga'"):
         open_source(make(tmp_path, "b.png", "b.tga"))
 
@@ -150,19 +150,19 @@ def test_images_beside_class_folders_are_left_out_only_on_request(tmp_path):
     with pytest.raises(ValueError, match=r"'thumbs'.* beside them \('1\.jpg'\).*classes="):
         open_source(make(tmp_path, "1.jpg", "thumbs/1.jpg"))
     with pytest.warns(UserWarning, match="no class"):
-        assert open_source(tmp_path, classes=["thumbs"]).relative_paths() == ["thumbs/1.jpg"]
+        assert open_source(tmp_path, classes=["thumbs"]).names.to_pylist() == ["thumbs/1.jpg"]
 
 
 def test_an_empty_class_keeps_its_number(tmp_path):
     (make(tmp_path, "a/1.jpg", "c/1.jpg") / "b").mkdir()
     with pytest.warns(UserWarning, match="hold no images.*'b'"):
-        assert open_source(tmp_path).labels.tolist() == [0, 2]
+        assert open_source(tmp_path).column("label").tolist() == [0, 2]
 
 
 def test_classes_fix_the_numbers(tmp_path):
     make(tmp_path, unicodedata.normalize("NFD", "café/1.jpg"), "ant/1.jpg")
     listing = open_source(tmp_path, classes=["café", "bee", "ant"])
-    assert (listing.labels.tolist(), listing.classes) == ([2, 0], ["café", "bee", "ant"])
+    assert (listing.column("label").tolist(), listing.classes) == ([2, 0], ["café", "bee", "ant"])
     with pytest.raises(ValueError, match="not in classes=: 'ant'"):
         open_source(tmp_path, classes=["café"])
     with pytest.raises(ValueError, match="twice"):
@@ -172,7 +172,7 @@ def test_classes_fix_the_numbers(tmp_path):
 def test_names_that_are_not_utf8_can_be_read(tmp_path):
     listing = open_source(make(tmp_path, os.fsdecode(b"caf\xe9/50% #1?.jpg"), data=b"bytes"))
     assert read_file(listing.paths[0].as_py()) == b"bytes"
-    assert listing.relative_paths() == ["caf\\xe9/50% #1?.jpg"]
+    assert listing.names.to_pylist() == ["caf\\xe9/50% #1?.jpg"]
 
 
 def test_missing_and_empty_folders(tmp_path):

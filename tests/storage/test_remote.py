@@ -115,7 +115,7 @@ def test_a_remote_folder(s3, tmp_path):
     names = ["ant/50% #1?.jpg", "ant/deep/no-extension", "bée/1.jpg"]
     for name, (data, _) in zip([*names, ".hidden/1.jpg"], ROWS, strict=False):
         put(join_uri(s3("images"), name), data)
-    assert open_source(s3("images")).relative_paths() == names
+    assert open_source(s3("images")).names.to_pylist() == names
     for path in (s3("images"), pack(s3("images"), tmp_path)):
         source = open_source(path)
         rows = source.read(np.arange(3))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pyarrow import fs
 
 from preprocessors import files
-from preprocessors.sources.shared.listed_files import absent, join, parent_of
+from preprocessors.sources.shared.paths import absent, join, parent_of
 
 _FILES_TRIED = 16  # in each folder that may hold the images
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 from preprocessors import files
 from preprocessors.errors import SKIP_HINT
 from preprocessors.sources.shared.classes import LARGEST_LABEL, by_number, renumbering, some
-from preprocessors.sources.shared.listed_files import find_files, refuse_missing, tidy
+from preprocessors.sources.shared.paths import find_files, refuse_missing, tidy
 
 Entry = Mapping[str, Any]
 Id = int | str

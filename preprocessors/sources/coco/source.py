@@ -20,7 +20,7 @@ from preprocessors.sources.coco.image_folder import find_folder
 from preprocessors.sources.coco.index import CATEGORY_LISTS, CocoIndex, Entry, listed_in, load, to_id
 from preprocessors.sources.coco.masks import OVERLAP, InstanceMasks, SemanticMask, require_pycocotools
 from preprocessors.sources.coco.targets import EXTRAS, IGNORE, declare, extras_of, is_semantic, linked_columns
-from preprocessors.sources.shared.listing import image_column
+from preprocessors.sources.shared.listed_files import image_column
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE

@@ -22,7 +22,7 @@ from preprocessors.sources.csv_manifest.values import (
     to_values,
 )
 from preprocessors.sources.shared.classes import match_classes
-from preprocessors.sources.shared.listed_files import absent, join, tidy
+from preprocessors.sources.shared.paths import absent, join, tidy
 from preprocessors.sources.shared.walking import is_image_name
 
 _OR_CLASSES = "or list the class names in classes=."

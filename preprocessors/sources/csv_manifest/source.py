@@ -2,8 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,9 @@ from preprocessors.sources.csv_manifest.labels import to_labels, unlabelled
 from preprocessors.sources.csv_manifest.table import CsvTable, header_key, read_table
 from preprocessors.sources.csv_manifest.values import to_values
 from preprocessors.sources.shared.collation import Rows
-from preprocessors.sources.shared.listed_files import find_files, parent_of, refuse_missing, tidy
-from preprocessors.sources.shared.listing import ListedFiles, to_path_array
+from preprocessors.sources.shared.listed_files import ListedFiles, to_path_array
+from preprocessors.sources.shared.paths import find_files, parent_of, refuse_missing, tidy
+from preprocessors.sources.shared.seek_indexes import IndexedFile
 from preprocessors.sources.shared.walking import is_image_name
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
@@ -51,16 +50,13 @@ class CsvManifest(ListedFiles):
             raise ValueError(
                 f"{table.name} has no header {absent[0]!r}, only {list(table.columns)}. Name one of those."
             )
-        labels, names, others = None, None, {}
+        names, others = None, {}
         if label_key in file_columns:
             others[LABEL] = _files(table, label_key, root, on_error)[1]
             names = None if classes is None else list(classes)
         elif label_key in table.columns and not unlabelled(table, label_key, classes).all():
-            values, names = to_labels(table, label_key, classes, root)
-            if isinstance(values, np.ndarray):
-                labels = values
-            else:
-                others[LABEL] = values
+            labels, names = to_labels(table, label_key, classes, root)
+            others[LABEL] = pa.array(labels)
         elif classes is not None:
             raise ValueError(
                 f"classes= is given, but {table.name} has no labels under {label_key!r}. "
@@ -74,12 +70,9 @@ class CsvManifest(ListedFiles):
                 while name in (image, LABEL, "path", "row_id") or (name != key and name in table.columns):
                     name = f"csv_{name}"
                 others[name] = _files(table, key, root, on_error)[1] if key in file_columns else to_values(table, key)
-        super().__init__(path, options, root, paths, labels, others)
-        self.classes, self._listed, self._more_files = names, listed, more_files
-        self._as_json = set(Schema(options.declared, [*others, LABEL]).columns) - set(more_files)
-
-    def relative_paths(self) -> list[str]:
-        return self._listed.to_pylist()
+        super().__init__(path, options, root, paths, others)
+        self.classes, self.names, self._more_files = names, listed, more_files
+        self._as_json = set(Schema(options.declared, list(others)).columns) - {*more_files, *self._numbers}
 
     def row(self, number: int) -> Row:
         return {name: _from_json(name, v) if name in self._as_json else v for name, v in super().row(number).items()}
@@ -88,23 +81,17 @@ class CsvManifest(ListedFiles):
         read = super().read(rows)
         for name in self.image_columns[1:]:
             read.images[name] = list(read.columns.pop(name))
+        for name in self._as_json:
+            read.columns[name] = [_from_json(name, cell) for cell in read.columns[name]]
         return read
 
-    def target_cells(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not self.options.declared:
-            return columns
-        return {name: cells if name in self._more_files else _Parsed(name, cells) for name, cells in columns.items()}
-
-
-@dataclass
-class _Parsed:
-    """Each cell is parsed as its row is read, so that a fault makes only that row bad."""
-
-    name: str
-    cells: Any
-
-    def __getitem__(self, row: int) -> Any:
-        return _from_json(self.name, self.cells[row])
+    def _open(self, row: int, path: str) -> IndexedFile | str:
+        try:  # Parsed now as well, so that a fault makes only this row bad.
+            for name in self._as_json:
+                _from_json(name, self.values[name][row].as_py())
+        except BadImage as error:
+            return str(error)
+        return super()._open(row, path)
 
 
 def _from_json(name: str, cell: Any) -> Any:

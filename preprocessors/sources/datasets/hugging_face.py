@@ -21,6 +21,8 @@ def class_names(dataset: Any) -> list[str] | None:
 
 def items(dataset: Any, columns: Sequence[str]) -> Callable[[int], Any]:
     """As the Dataset's own, but with JPEGs opened and not yet decoded, which takes most of the time."""
+    if dataset.format["type"] in ("arrow", "pandas", "polars"):  # whose items are tables, not rows
+        dataset = dataset.with_format(None, dataset.format["columns"])
     encoded, names = dataset, []
     for name in columns if dataset.format["type"] is None else ():
         feature = dataset.features.get(name)

@@ -15,8 +15,8 @@ from torchvision.tv_tensors import Mask
 
 from preprocessors.sources.base import Source, SourceOptions
 from preprocessors.sources.datasets import hugging_face, torchvision_datasets
+from preprocessors.sources.shared.checking import NotARow, is_mask
 from preprocessors.sources.shared.classes import Relabeller
-from preprocessors.sources.shared.fetching import NotARow, is_mask
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
 from preprocessors.targets.nesting import image_size
@@ -40,7 +40,7 @@ class DatasetSource(Source):
         return is_indexable and not isinstance(location, Mapping | IterableDataset | bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        known = {name: value for name, value in vars(self).items() if name == "_first_look"}
+        known = {name: value for name, value in vars(self).items() if name == "_checker"}
         return DatasetSource, (self.location, self.options), known
 
     def __len__(self) -> int:

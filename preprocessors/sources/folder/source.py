@@ -1,5 +1,6 @@
 """List the images in a folder, and number its classes as torchvision's ImageFolder does."""
 
+import functools
 import os
 import re
 import warnings
@@ -16,8 +17,9 @@ from preprocessors.errors import BadImage
 from preprocessors.sources.base import SourceOptions
 from preprocessors.sources.folder.layout import refuse_doubtful_classes, top
 from preprocessors.sources.shared.classes import match_classes, printable, some
-from preprocessors.sources.shared.listing import ListedFiles, image_column, to_path_array
+from preprocessors.sources.shared.listed_files import ListedFiles, image_column, to_path_array
 from preprocessors.sources.shared.walking import PHOTOS, Tree, suffix_of, walk
+from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, refuse_unfinished
 
@@ -39,27 +41,28 @@ class FolderSource(ListedFiles):
 
     def __init__(self, location: str | os.PathLike[str], options: SourceOptions) -> None:
         root, tree = _find_images(location)
-        name, loose, labels = files.shown(root), tree.pop(""), None
+        name, loose, values = files.shown(root), tree.pop(""), {}
         if any(tree.values()):
             if options.classes is None:
                 refuse_doubtful_classes(tree, loose, name)
             _warn(loose, f"lie beside the class folders of {name}, so they have no class and are left out. Move them")
             self.classes, numbers = _number_classes(tree, options.classes, name)
             tree = {folder: tree[folder] for folder in sorted(tree, key=lambda f: (top(f), f)) if tree[folder]}
-            labels = np.repeat(np.array([numbers[top(f)] for f in tree], np.int64), list(map(len, tree.values())))
+            values[LABEL] = pa.array(np.repeat([numbers[top(f)] for f in tree], list(map(len, tree.values()))))
         else:
             self.classes, tree = None, {"": loose}
-        super().__init__(root, options, root, _paths(root, tree), labels, {})
+        super().__init__(root, options, root, _paths(root, tree), values)
         image_column(self.image_columns)
 
     @classmethod
     def accepts(cls, location: Any) -> bool:
         return isinstance(location, str | os.PathLike)
 
-    def relative_paths(self) -> list[str]:
+    @functools.cached_property
+    def names(self) -> pa.LargeStringArray:
         root = files.locate(self.root)[1]
         paths = (files.locate(path)[1] if files.is_uri(path) else path for path in self.paths.to_pylist())
-        return [printable(path.removeprefix(root).lstrip("/")) for path in paths]
+        return pa.array([printable(path.removeprefix(root).lstrip("/")) for path in paths], pa.large_string())
 
 
 def list_images(path: str | os.PathLike[str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from preprocessors.sources.shared.fetching import NotARow
+from preprocessors.sources.shared.checking import NotARow
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
 

@@ -1,7 +1,7 @@
 """Turn single rows into the columns of one read."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ import torch
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.pipeline.rows.samples import FILES
+from preprocessors.sources.shared.checking import RowChecker
 from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCache, to_encoded
-from preprocessors.storage.options import PackOptions, RowOptions
-from preprocessors.storage.writing.rows import Row
+from preprocessors.storage.options import PackOptions, SourceOptions
+from preprocessors.storage.writing.rows import NumberedRows, Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
 from preprocessors.targets import Declaration, Schema
 
@@ -32,37 +33,27 @@ class Rows:
 
 
 def collate_rows(
-    fetched: Sequence[tuple[int, Row | BadImage]],
-    names: Sequence[str],
-    options: RowOptions,
-    own_targets: Mapping[str, Declaration],
-    seek_indexes: SeekIndexCache,
+    rows: NumberedRows, checker: RowChecker, own_targets: Mapping[str, Declaration], seek_indexes: SeekIndexCache
 ) -> Rows:
-    """`fetched` has each row's number, and `names` are the columns that every row must have, if they are known."""
-    good, bad = {}, []
-    for position, (number, row) in enumerate(fetched):
+    """`rows` have passed the `checker`."""
+    options, good, bad = checker.options, {}, []
+    for position, (number, row) in enumerate(rows):
         try:
             if isinstance(row, BadImage):
                 raise row
-            names = names or [name for name in row if name != STATED_SIZE]
-            if row.keys() - {STATED_SIZE} != set(names):
-                raise ValueError(
-                    f"Row {number} has the fields {list(row)}, but others have {list(names)}. "
-                    "Give every row the same fields, with None for a missing value."
-                )
             row |= {n: seek_indexes.open((n, number), row[n]) for n in options.columns if isinstance(row[n], FILES)}
             good[position] = _upright(row, own_targets, options) if own_targets else row
         except BadImage as error:
             bad.append(BadRow(position, str(error)))
-    cells = {name: [row[name] for row in good.values()] for name in names}
+    cells = {name: [row[name] for row in good.values()] for name in checker.names}
     images = {name: _images(cells.pop(name, [])) for name in options.columns}
-    following = Schema(options.declared, names).columns if options.declared and names else ()
+    following = Schema(options.declared, checker.names).columns if options.declared and checker.names else ()
     ragged = {name for name, shape in options.shapes.items() if None in shape}
     columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
     return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad)
 
 
-def _upright(row: Row, targets: Mapping[str, Declaration], options: RowOptions) -> Row:
+def _upright(row: Row, targets: Mapping[str, Declaration], options: SourceOptions) -> Row:
     """Where the frame of its targets is in question, it is settled as for a pack."""
     image = row[options.columns[0]]
     if not isinstance(image, IndexedFile) or (image.header.orientation == 1 and STATED_SIZE not in row):

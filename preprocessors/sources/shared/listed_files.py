@@ -1,102 +1,134 @@
-"""Find the files that a manifest lists, and report all that are missing at once."""
+"""Loose image files that a folder or a manifest lists."""
 
-import os
-import posixpath
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
-from pyarrow import fs
+import numpy as np
+import pyarrow as pa
+import torch
+import xxhash
 
 from preprocessors import files
-from preprocessors.errors import SKIP_HINT
-from preprocessors.sources.shared.loose_names import fit_names
+from preprocessors.errors import BadImage, BadRow
+from preprocessors.sources.base import Source, SourceOptions
+from preprocessors.sources.shared.classes import printable
+from preprocessors.sources.shared.collation import Rows
+from preprocessors.sources.shared.seek_indexes import IndexedFile, to_encoded
+from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.writing.rows import Row
 
+_SAMPLED_FILES = 64
 _REQUESTS = 16  # at once, to an object store
-_NAMED = 20  # missing files in one message
 
 
-def parent_of(path: str | os.PathLike[str]) -> str:
-    """The folder that holds a file or folder, as an absolute path or a URI."""
-    if not files.is_uri(path := files.absolute(path)):
-        return os.path.dirname(path)
-    base, mark, options = path.partition("?")
-    return base.rstrip("/").rpartition("/")[0] + mark + options
+class ListedFiles(Source):
+    """It reads whole columns at a time, since a tiny file takes less time than a row's dict."""
+
+    numbers_labels = has_schema = True
+    names: pa.LargeStringArray  # of the images, which stay the same when the dataset moves
+
+    def __init__(
+        self,
+        location: Any,
+        options: SourceOptions,
+        root: str,  # the folder that the files lie below
+        paths: pa.LargeStringArray,  # absolute paths or URIs
+        values: dict[str, pa.Array],  # the other columns
+    ) -> None:
+        super().__init__(location, options)
+        self.root, self.paths, self.values = root, paths, values
+        self._image, self.mode, self.targets = image_column(self.image_columns[:1]), "RGB", {}
+        self.remote = files.is_uri(root) or files.is_uri(paths[0].as_py())
+        self._numbers: dict[str, np.ndarray] = {}
+        for name, column in values.items():
+            if pa.types.is_primitive(column.type) and not column.null_count:
+                self._numbers[name] = column.to_numpy()
+            elif pa.types.is_fixed_size_list(column.type):
+                self._numbers[name] = column.flatten().to_numpy().reshape(len(column), -1)
+        files.expect_folder(root)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Covers the files' names and order, not their bytes."""
+        return xxhash.xxh3_64_hexdigest("\0".join(self.names.to_pylist()).encode())
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """Estimated from a sample, since asking a million files for their sizes takes seconds."""
+        sample = np.unique(np.linspace(0, len(self) - 1, _SAMPLED_FILES).astype(np.int64))
+        total = 0
+        for system, inner in map(files.locate, self.paths.take(sample).to_pylist()):
+            with contextlib.suppress(OSError, ValueError):
+                total += system.get_file_info(inner).size or 0
+        return total * len(self) // len(sample)
+
+    def column(self, name: str) -> np.ndarray:
+        numeric = [name for name, values in self._numbers.items() if values.ndim == 1]
+        if name not in numeric:
+            raise ValueError(
+                f"The source has no numeric column {name!r} without gaps, only {numeric}. "
+                "Class folders, or a manifest's labels, make the column 'label'."
+            )
+        return self._numbers[name].copy()
+
+    def name(self, row: int) -> str:
+        return f"Row {row} ({files.shown(self.paths[int(row)].as_py())})"
+
+    def with_path(self, path: Any, values: dict[str, Any]) -> dict[str, Any]:
+        """In the order of the columns, where "path" follows the label."""
+        return {**({LABEL: values[LABEL]} if LABEL in values else {}), "path": path, **values}
+
+    def row(self, number: int) -> Row:
+        values = {
+            name: self._numbers[name][number] if pa.types.is_fixed_size_list(column.type) else column[number].as_py()
+            for name, column in self.values.items()
+        }
+        return {self._image: self.paths[number].as_py(), **self.with_path(self.names[number].as_py(), values)}
+
+    def read(self, rows: np.ndarray) -> Rows:
+        rows = np.asarray(rows, np.int64)
+        paths = self.paths.take(rows).to_pylist()
+        if self.remote:
+            with ThreadPoolExecutor(_REQUESTS) as pool:
+                results = list(pool.map(self._open, rows.tolist(), paths))
+        else:
+            results = list(map(self._open, rows.tolist(), paths))
+        bad = [BadRow(i, result) for i, result in enumerate(results) if isinstance(result, str)]
+        good = {i: result for i, result in enumerate(results) if not isinstance(result, str)}
+        kept = np.fromiter(good, np.int64, len(good))
+        values = {name: self._take(name, rows[kept]) for name in self.values}
+        columns = self.with_path([files.public(paths[i]) for i in good], values)
+        return Rows({self._image: to_encoded(list(good.values()))}, columns, kept, bad)
+
+    def _take(self, name: str, rows: np.ndarray) -> torch.Tensor | list[Any]:
+        if name in self._numbers:
+            return torch.from_numpy(self._numbers[name][rows])
+        return self.values[name].take(rows).to_pylist()
+
+    def _open(self, row: int, path: str) -> IndexedFile | str:
+        """The file, or why it is bad."""
+        try:
+            return self.seek_indexes.open(row, path)
+        except BadImage as error:
+            return str(error)
 
 
-def tidy(name: str) -> str:
-    """A listed name with forward slashes."""
-    return name if files.is_uri(name) else name.replace("\\", "/").removeprefix("./")
+def image_column(columns: Sequence[str]) -> str:
+    """The name that `columns` gives to the images of a source that has no name for them."""
+    if len(columns) != 1 or columns[0] in (LABEL, "path", "row_id"):
+        raise ValueError(f"A folder has one image column, besides 'label' and 'path', but columns={list(columns)}.")
+    return columns[0]
 
 
-def join(folder: str, name: str) -> str:
-    """A name that is an absolute path or a URI leads there, within the caller's file system if that can hold it."""
-    if name.startswith("/") or files.is_uri(name):
-        return files.beside(folder, name)
-    if not files.is_uri(folder):
-        return f"{folder.rstrip('/')}/{name}"
-    name = posixpath.normpath(name)  # Object stores know no "..".
-    while name.startswith("../"):
-        folder, name = parent_of(folder), name[3:]
-    return files.join_uri(folder, name)
-
-
-def find_files(folder: str, names: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The path of each name, and the positions of those that are missing. A name that fits one file is that file."""
-    paths = [join(folder, name) for name in names]
-    missing = absent(paths)
-    for form in ("NFC", "NFD"):  # Copying to or from macOS changes how a name's accents are encoded.
-        accented = [i for i in missing if not names[i].isascii()]
-        respelled = [join(folder, unicodedata.normalize(form, names[i])) for i in accented]
-        still = set(absent(respelled))
-        found = {i: path for k, (i, path) in enumerate(zip(accented, respelled, strict=True)) if k not in still}
-        for i, path in found.items():
-            paths[i] = path
-        missing = [i for i in missing if i not in found]
-    if loose := dict.fromkeys(names[i] for i in missing if names[i] and not files.is_uri(names[i])):
-        gone, prefix = set(missing), f"{folder.rstrip('/')}/"
-        fitted = fit_names(folder, loose, {name.removeprefix(prefix) for i, name in enumerate(names) if i not in gone})
-        for i in missing:
-            paths[i] = join(folder, fitted.get(names[i], names[i]))
-        missing = [i for i in missing if names[i] not in fitted]
-    return paths, missing
-
-
-def refuse_missing(
-    missing: list[int], count: int, cite: Callable[[int], str], where: str, remedy: str, on_error: str
-) -> None:
-    """When skipping, a missing file is left to become a bad row, unless every file is missing."""
-    if missing and (on_error != "skip" or len(missing) == count):
-        more = f" and {len(missing) - _NAMED:,} more" if len(missing) > _NAMED else ""
-        raise FileNotFoundError(
-            f"{len(missing):,} of the {count:,} files in {where} are missing: "
-            f"{', '.join(map(cite, missing[:_NAMED]))}{more}. {remedy}{f' {SKIP_HINT}' * (len(missing) < count)}"
-        )
-
-
-def absent(paths: Sequence[str]) -> list[int]:
-    """The positions of those that are no files."""
-    gone, by_folder = [], defaultdict(list)
-    for i, path in enumerate(paths):
-        if files.is_web(path):  # It cannot be listed, so reading it will tell.
-            continue
-        if files.is_uri(path):
-            base, _, options = path.partition("?")
-            by_folder[base.rpartition("/")[0], options].append(i)
-        elif not os.path.isfile(path):
-            gone.append(i)
-
-    def absent_among(positions: list[int]) -> list[int]:
-        present = set(_files_beside(paths[positions[0]]))
-        return [i for i in positions if files.locate(paths[i])[1] not in present]
-
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        return sorted(gone + [i for some in pool.map(absent_among, by_folder.values()) for i in some])
-
-
-def _files_beside(uri: str) -> Iterator[str]:
-    """One request lists a thousand files."""
-    system, inner = files.locate(uri)
-    selector = fs.FileSelector(posixpath.dirname(inner), allow_not_found=True)
-    return (info.path for info in system.get_file_info(selector) if info.is_file)
+def to_path_array(paths: list[str]) -> pa.LargeStringArray:
+    try:
+        return pa.array(paths, pa.large_string())
+    except UnicodeEncodeError:  # Arrow's strings are UTF-8. A URI can spell any other name.
+        return pa.array([path if printable(path) == path else Path(path).as_uri() for path in paths], pa.large_string())

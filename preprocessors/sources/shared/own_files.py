@@ -16,6 +16,7 @@ from preprocessors.errors import BadImage
 from preprocessors.files import read_file
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.pictures import changes_pixels, to_pillow
+from preprocessors.storage.writing.rows import NumberedRows, Row
 
 
 class Opened(NamedTuple):
@@ -26,16 +27,19 @@ class Opened(NamedTuple):
 _opened: ContextVar[list[Opened] | None] = ContextVar("opened", default=None)
 
 
-@contextlib.contextmanager
-def noting_opened_files() -> Iterator[list[Opened]]:
-    """The files that Pillow opens on this thread meanwhile. After `convert`, an image no longer knows its own."""
+def with_opened_files(rows: NumberedRows) -> Iterator[tuple[tuple[int, Row | BadImage], list[Opened]]]:
+    """Each, with the files that Pillow opened to make it. After `convert`, an image no longer knows its own."""
     _install_hook()
-    opened: list[Opened] = []
-    token = _opened.set(opened)
-    try:
-        yield opened
-    finally:
-        _opened.reset(token)
+    while True:
+        opened: list[Opened] = []
+        token = _opened.set(opened)
+        try:
+            numbered = next(rows, None)
+        finally:
+            _opened.reset(token)
+        if numbered is None:
+            return
+        yield numbered, opened
 
 
 def own_file(image: Any, opened: list[Opened], options: PackOptions) -> bytes | None:

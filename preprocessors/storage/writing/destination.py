@@ -128,14 +128,15 @@ def _check_free(directory: Directory, overwrite: bool) -> None:
         raise FileExistsError(f"{directory} holds other files, such as {min(others)!r}. Pack to a new or empty folder.")
 
 
-def commit(
-    directory: Destination, parts: Sequence[WrittenPart], options: PackOptions, classes: list[str] | None
-) -> None:
+def commit(directory: Destination, parts: Sequence[WrittenPart], options: PackOptions) -> None:
     """Write the manifest for `parts`, and only then remove an older dataset's shards."""
     shards = [shard for part in parts for shard in part.shards]
     skipped = sum(part.skipped for part in parts)
     if skipped and not shards:
         raise BadRowError(f"All {skipped} rows are bad, so nothing was packed. The log gives each one's cause.")
+    named = [part.classes for part in parts if part.classes is not None]
+    if any(classes != named[0] for classes in named):
+        raise ValueError("Parts of the dataset number their classes differently. Pass classes= to renumber them.")
     sizes = directory.sizes()
     directory.check_claim()
     if MANIFEST in sizes:  # The writer that this one took over from may have been finishing just then.
@@ -144,7 +145,7 @@ def commit(
         check_size(directory, shard, sizes.get(shard.file))
     listed = _out_of_reach(directory, shards, _earlier(sizes, _REMOVING, directory.ticket or ""))
     columns = _merge_columns([part for part in parts if part.shards], options)
-    classes = classes if options.targets or any(c.name in (LABEL, "labels") for c in columns) else None
+    classes = named[0] if named and (options.targets or any(c.name in (LABEL, "labels") for c in columns)) else None
     packing = {name: getattr(options, name) for name in ("max_side", "quality", "raw")}
     packing |= {"mode": options.decoding.mode} | ({"read_as": options.read_as} if options.read_as else {})
     manifest = Manifest(columns, listed, classes, packing | {"exif": options.decoding.exif, "skipped": skipped})

@@ -36,6 +36,8 @@ class WrittenPart:
     columns: Sequence[Column]
     shards: list[ShardInfo]
     skipped: int
+    options: PackOptions  # as the source and its first rows completed them
+    classes: list[str] | None
 
 
 def _nests_deeper(kind: pa.DataType, levels: int) -> bool:
@@ -59,8 +61,9 @@ class ShardWriter:
 
     directory: Directory
     options: PackOptions
+    classes: list[str] | None
+    place: str  # follows "Row 3" in messages
     threads: int
-    place: str = ""  # follows "Row 3" in messages
     prefix: str = ""
     advance: Callable[[int], object] = lambda count: None
 
@@ -68,13 +71,24 @@ class ShardWriter:
         self.columns: dict[str, Column] = {}
         self.skipped, self.cost_is_told = 0, False
 
-    def write(self, rows_from: Callable[[int], NumberedRows], resume: bool = True) -> WrittenPart:
-        """`rows_from` gives the rows from a number on. Without `resume`, it is called only once."""
-        shards, start = self._resume(rows_from) if resume else ([], 0)
+    def write(self, rows: NumberedRows, again: Callable[[int], NumberedRows] | None) -> WrittenPart:
+        """`again` gives the rows anew, from a number on. Without it, an earlier run is not resumed."""
+        shards: list[ShardInfo] = []
+        start = 0
+        # Keep the shards of an earlier run for as long as this one would write them again just so.
+        while again and (receipt := self._receipt(len(shards))):
+            if not self._still_holds(receipt.packing, start, rows):
+                rows = again(start)
+                break
+            shards += receipt.shards
+            self.columns = {column.name: column for column in receipt.columns}
+            self.advance(receipt.packing["stop"] - start)
+            start = receipt.packing["stop"]
+
         saving: Future[ShardInfo] | None = None
         draft = self._draft(start)
         with ThreadPoolExecutor(self.threads, "tvprep-pack") as pool, ThreadPoolExecutor(1, "tvprep-save") as saver:
-            for row in pack_rows(rows_from(start), self.place, self.options, pool, ahead=2 * self.threads):
+            for row in pack_rows(rows, self.place, self.options, pool, ahead=2 * self.threads):
                 self._add(draft, row)
                 self.advance(1)
                 if draft.nbytes >= self.options.shard_bytes or len(draft.rows) >= _ROWS_PER_SHARD:
@@ -84,10 +98,11 @@ class ShardWriter:
             shards += [saving.result()] if saving else []
         if draft.rows:
             shards.append(self._save(len(shards), list(self.columns.values()), draft, False))
-        return WrittenPart(list(self.columns.values()), shards, self.skipped)
+        return WrittenPart(list(self.columns.values()), shards, self.skipped, self.options, self.classes)
 
     def _draft(self, start: int) -> _Draft:
-        return _Draft(xxhash.xxh3_128(repr((self.options, start, list(self.columns.values()))).encode()), start)
+        options = [getattr(self.options, name) for name in (*PackOptions.keywords(), "read_as")]
+        return _Draft(xxhash.xxh3_128(repr((options, start, list(self.columns.values()))).encode()), start)
 
     def _add(self, draft: _Draft, row: PackedRow) -> None:
         draft.stamp.update(row.stamp)
@@ -100,11 +115,6 @@ class ShardWriter:
             self._tell_cost(row)
         if not self.columns:
             self.columns = {name: Column(name, VALUE, NULL) for name in row.cells}
-        if row.cells.keys() != self.columns.keys():
-            raise ValueError(
-                f"{row.name} has the fields {list(row.cells)}, but earlier rows have {list(self.columns)}. "
-                "Give every row the same fields, with None for a missing value."
-            )
         for name, cell in row.cells.items():
             if cell.value is None or cell.kind != self.columns[name].kind:
                 if _nests_deeper(cell.kind.type, _MOST_NESTING):
@@ -149,17 +159,6 @@ class ShardWriter:
 
     def _stem(self, number: int) -> str:
         return f"{self.prefix}{number:06}"
-
-    def _resume(self, rows_from: Callable[[int], NumberedRows]) -> tuple[list[ShardInfo], int]:
-        """The shards of an earlier run that this one would write again just so, and the first row after them."""
-        shards: list[ShardInfo] = []
-        start = 0
-        while (receipt := self._receipt(len(shards))) and self._still_holds(receipt.packing, start, rows_from(start)):
-            shards += receipt.shards
-            self.columns = {column.name: column for column in receipt.columns}
-            self.advance(receipt.packing["stop"] - start)
-            start = receipt.packing["stop"]
-        return shards, start
 
     def _receipt(self, number: int) -> Manifest | None:
         name = RECEIPT + self._stem(number)
