@@ -61,9 +61,9 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return file.read()
     except (BadImage, Unreachable):
         raise
-    except FileNotFoundError as error:
+    except FileNotFoundError:
         _check_folders_above(path)
-        raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from error
+        raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, OSError) and error.errno not in _OWN_FAULTS and not (local and error.errno in _FORBIDDEN):

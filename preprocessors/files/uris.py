@@ -72,8 +72,9 @@ def join_uri(folder: str, relative: str) -> str:
 def public(path: str) -> str:
     """`path` for a column of data: a URI without its secrets, or the path within a caller's file system."""
     uri = parse(path)
-    if uri is None:
-        return path
+    if uri is None:  # It may hold one all the same, after a stray space or fsspec's "simplecache::".
+        within = _URI.search(path) if "://" in path else None
+        return path if within is None else path[: within.start()] + public(within[0])
     if uri.scheme == MOUNTED:
         return public(unquote(uri.path[1:], errors="backslashreplace"))
     return str(uri.without_secrets()._replace(mount=""))

@@ -269,3 +269,10 @@ def test_an_outage_of_an_fsspec_store_is_no_bad_row(folder, wrap):
     is_down = False
     (folder / "class0/0000.jpg").unlink()
     assert ids(loader) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("before", [" ", "simplecache::"])
+def test_a_uri_that_is_taken_for_a_local_path_keeps_its_secret(before):
+    with pytest.raises(BadImage, match=f"{before}s3://bucket/a.jpg does not exist") as caught:
+        files.read_file(f"{before}s3://key:hunter2@bucket/a.jpg")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value, limit=0))
