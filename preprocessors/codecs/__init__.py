@@ -2,13 +2,11 @@
 
 from preprocessors.codecs.decoding import decode, decode_region, read_header
 from preprocessors.codecs.encoding import encode_16_bit_png, encode_jpeg
-from preprocessors.codecs.high_bit_depth import decode_high_bit_depth, is_high_bit_depth
+from preprocessors.codecs.high_bit_depth import decode_wide, is_wide
 from preprocessors.codecs.jpeg import build_index
 from preprocessors.codecs.jpeg.batch import BatchDecoder
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import upright_sizes
-
-is_wide, decode_wide = is_high_bit_depth, decode_high_bit_depth  # their names in release 0.2.0
 
 __all__ = [
     "BatchDecoder",
@@ -17,12 +15,10 @@ __all__ = [
     "Header",
     "build_index",
     "decode",
-    "decode_high_bit_depth",
     "decode_region",
     "decode_wide",
     "encode_16_bit_png",
     "encode_jpeg",
-    "is_high_bit_depth",
     "is_wide",
     "read_header",
     "upright_sizes",

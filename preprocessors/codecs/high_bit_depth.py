@@ -23,8 +23,8 @@ _LOW_BYTES = {
 } | {"LA;16B": "RGBA"}  # which gives the four bytes as they are
 
 
-def is_high_bit_depth(data: Bytes, options: Decoding, grey: bool = False) -> bool:
-    """Whether `decode_high_bit_depth` takes this file; with `grey`, only if Pillow too opens it with over 8 bits.
+def is_wide(data: Bytes, options: Decoding, grey: bool = False) -> bool:
+    """Whether `decode_wide` takes this file; with `grey`, only if Pillow too opens it with over 8 bits.
 
     It is quick for JPEG and PNG.
     """
@@ -40,7 +40,7 @@ def is_high_bit_depth(data: Bytes, options: Decoding, grey: bool = False) -> boo
         return False
 
 
-def decode_high_bit_depth(data: Bytes, options: Decoding, stretch: bool = True) -> np.ndarray:
+def decode_wide(data: Bytes, options: Decoding, stretch: bool = True) -> np.ndarray:
     """Upright uint16 HWC pixels in `options.mode`, except that a grey file has one channel for "RGB".
 
     White is 65535. Without `stretch`, a 12-bit TIFF keeps its own numbers, as in Pillow.

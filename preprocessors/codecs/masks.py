@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 
 from preprocessors.codecs import pillow
-from preprocessors.codecs.high_bit_depth import decode_high_bit_depth, is_high_bit_depth
+from preprocessors.codecs.high_bit_depth import decode_wide, is_wide
 from preprocessors.codecs.options import Bytes, Decoding
 from preprocessors.errors import BadImage
 from preprocessors.jit import kernel
@@ -49,10 +49,8 @@ def decode_mask(data: Bytes, options: Decoding = Decoding(), planes: np.ndarray 
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
         as_stored = replace(options, mode="RGBA", exif=False)  # so that no band is dropped
         with pillow.opened(data, as_stored) as (image, header):
-            if image.mode in ("RGB", "RGBA") and is_high_bit_depth(
-                data, as_stored
-            ):  # Pillow would keep only the high bytes
-                return _channels_first(decode_high_bit_depth(data, as_stored)[..., : len(image.mode)])
+            if image.mode in ("RGB", "RGBA") and is_wide(data, as_stored):  # Pillow would keep only the high bytes
+                return _channels_first(decode_wide(data, as_stored)[..., : len(image.mode)])
             return _channels_first(pillow.load(image, header, _numbers))
     shape, lengths, values = _parse(data, options)
     ends = lengths.cumsum(dtype=np.int64)

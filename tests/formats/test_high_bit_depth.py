@@ -14,7 +14,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import ExtraImage, Loader, Mask, Pipeline, pack
-from preprocessors.codecs import Decoding, decode, decode_high_bit_depth, encode_16_bit_png, is_high_bit_depth
+from preprocessors.codecs import Decoding, decode, decode_wide, encode_16_bit_png, is_wide
 from preprocessors.codecs.masks import decode_mask
 from tests.codecs.pictures import draw, reference, save
 from tests.codecs.test_real_files import files
@@ -61,14 +61,10 @@ def test_every_bit_is_decoded_in_every_mode(kind, channels):
     data = WRITERS[kind](pixels)
     colours = pixels[..., :3] if channels > 2 else pixels[..., [0, 0, 0]]
     alpha = pixels[..., -1] if channels in (2, 4) else np.full((6, 9), 65535)
-    assert (
-        is_high_bit_depth(data, RGB)
-        and is_high_bit_depth(memoryview(data), RGB)
-        and is_high_bit_depth(np.frombuffer(data, np.uint8), RGB)
-    )
-    assert_array_equal(np.broadcast_to(decode_high_bit_depth(data, RGB), colours.shape), colours, strict=True)
-    assert_array_equal(decode_high_bit_depth(data, Decoding("RGBA")), np.dstack([colours, alpha]))
-    assert np.abs(decode_high_bit_depth(data, Decoding("L"))[..., 0] - colours @ [0.299, 0.587, 0.114]).max() <= 0.501
+    assert is_wide(data, RGB) and is_wide(memoryview(data), RGB) and is_wide(np.frombuffer(data, np.uint8), RGB)
+    assert_array_equal(np.broadcast_to(decode_wide(data, RGB), colours.shape), colours, strict=True)
+    assert_array_equal(decode_wide(data, Decoding("RGBA")), np.dstack([colours, alpha]))
+    assert np.abs(decode_wide(data, Decoding("L"))[..., 0] - colours @ [0.299, 0.587, 0.114]).max() <= 0.501
     assert np.abs(decode(data, RGB) - colours / 257).max() < 1
 
 
@@ -76,7 +72,7 @@ def test_every_bit_is_decoded_in_every_mode(kind, channels):
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM", "JPEG2000", "JPEG", "BMP", "WEBP"])
 def test_8_bit_files_are_not_high_bit_depth(format):
     data = save(draw(9, 9), format)
-    assert not any(is_high_bit_depth(data[:length], RGB) for length in (0, 3, 20, len(data)))
+    assert not any(is_wide(data[:length], RGB) for length in (0, 3, 20, len(data)))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -84,17 +80,15 @@ def test_16_bit_files_are_turned_upright(orientation):
     narrow = noise(6, 9)
     expected = reference(save(Image.fromarray(narrow), "PNG", orientation)) * np.uint16(256) + 7
     wide = narrow * np.uint16(256) + 7
-    assert_array_equal(decode_high_bit_depth(tiff(wide, "<", orientation=orientation), RGB), expected)
-    assert_array_equal(decode_high_bit_depth(tiff(wide, "<", orientation=orientation), Decoding(exif=False)), wide)
-    assert_array_equal(
-        decode_high_bit_depth(save(Image.fromarray(wide[..., 0]), "PNG", orientation), RGB), expected[..., :1]
-    )
+    assert_array_equal(decode_wide(tiff(wide, "<", orientation=orientation), RGB), expected)
+    assert_array_equal(decode_wide(tiff(wide, "<", orientation=orientation), Decoding(exif=False)), wide)
+    assert_array_equal(decode_wide(save(Image.fromarray(wide[..., 0]), "PNG", orientation), RGB), expected[..., :1])
 
 
 def test_12_bits_reach_white():
     pixels = np.array([[[0], [1], [2048], [4095]]], np.uint16)
     for data in (tiff(pixels, "<", bits=12), b"P5 4 1 4095\n" + pixels.astype(">u2").tobytes()):
-        assert decode_high_bit_depth(data, RGB).ravel().tolist() == [0, 16, 32776, 65535]
+        assert decode_wide(data, RGB).ravel().tolist() == [0, 16, 32776, 65535]
         assert decode(data, Decoding("L")).ravel().tolist() == [0, 0, 128, 255]
 
 
@@ -102,7 +96,7 @@ def test_12_bits_reach_white():
 def test_pngsuite_against_libpng():
     from torchvision.io import decode_png
 
-    wide = [(name, data) for name, data in files("pngsuite") if is_high_bit_depth(data, RGB)]
+    wide = [(name, data) for name, data in files("pngsuite") if is_wide(data, RGB)]
     assert len(wide) > 20 and all(name.endswith("16.png") for name, _ in wide)
     for name, data in wide:
         expected = decode_png(torch.frombuffer(bytearray(data), dtype=torch.uint8), "RGB").float()

@@ -94,7 +94,7 @@ def split(group: Group, decoding: codecs.Decoding, grey: bool = False) -> tuple[
     """The other files, and the high-bit-depth ones."""
     deep = np.zeros(len(group.rows), bool)
     for row, (file, index) in enumerate(zip(group.images.files, group.images.indexes, strict=True)):
-        if index is None and codecs.is_high_bit_depth(file, decoding, grey):  # only JPEGs have an index
+        if index is None and codecs.is_wide(file, decoding, grey):  # only JPEGs have an index
             deep[row] = True
     if not deep.any():
         return group, None
@@ -110,10 +110,10 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
     def work(start: int, stop: int) -> None:
         for row, file in zip(rows[start:stop], group.images.files[start:stop], strict=True):
             try:
-                if keeps_numbers and codecs.is_high_bit_depth(file, decoding, grey=True):
-                    pixels = np.array(codecs.decode_high_bit_depth(file, decoding, stretch=False))
+                if keeps_numbers and codecs.is_wide(file, decoding, grey=True):
+                    pixels = np.array(codecs.decode_wide(file, decoding, stretch=False))
                 else:
-                    pixels = np.divide(codecs.decode_high_bit_depth(file, decoding), 65535, dtype=np.float32)
+                    pixels = np.divide(codecs.decode_wide(file, decoding), 65535, dtype=np.float32)
                 images[row] = torch.from_numpy(pixels).permute(2, 0, 1).expand(decoding.channels, -1, -1)
             except BadImage as error:
                 bad.append(BadRow(row, str(error)))

@@ -48,7 +48,7 @@ def own_file(image: Any, opened: list[Opened], options: PackOptions) -> bytes | 
         image.fp.seek(0)
         with contextlib.suppress(BadImage):
             data = image.fp.read()
-            if codecs.read_header(data, options.decoding).orientation == 1 and not codecs.is_high_bit_depth(
+            if codecs.read_header(data, options.decoding).orientation == 1 and not codecs.is_wide(
                 data, options.decoding
             ):
                 return data
@@ -83,7 +83,7 @@ def _decodes_to(data: bytes, image: Image.Image, options: PackOptions) -> bool:
         # A reader that asks for another mode must not get back the colours or the alpha that the dataset dropped.
         holds_no_more = stored.mode == image.mode or (image.mode != "L" and not stored.has_transparency_data)
     frame_is_plain = header.orientation == 1 or (options.decoding.exif and not options.targets)
-    if not (holds_no_more and frame_is_plain) or codecs.is_high_bit_depth(data, decoding):
+    if not (holds_no_more and frame_is_plain) or codecs.is_wide(data, decoding):
         return False
     return np.array_equal(codecs.decode(data, decoding), np.atleast_3d(np.asarray(image)))
 

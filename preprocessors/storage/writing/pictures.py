@@ -90,8 +90,8 @@ def _from_file(data: bytes, options: PackOptions, check: bool = True) -> tuple[C
     # A kept file would be turned by its tag when read, unlike its targets or the shrunk ones around it.
     must_lose_tag = (options.max_side or options.targets) and not options.decoding.exif and header.orientation != 1
     if must_lose_tag or changes_pixels(options, header.height, header.width):
-        if not options.raw and options.quality is None and codecs.is_high_bit_depth(data, options.decoding):
-            return _from_16_bits(codecs.decode_high_bit_depth(data, options.decoding), options), header
+        if not options.raw and options.quality is None and codecs.is_wide(data, options.decoding):
+            return _from_16_bits(codecs.decode_wide(data, options.decoding), options), header
         return _from_pixels(codecs.decode(data, options.decoding), options), header
     index = codecs.build_index(data)
     if index is None and check:
