@@ -196,7 +196,7 @@ class Pipeline:
         if self.plan().views:
             raise ValueError("Each view has an inverse of its own. Use a Pipeline of that view's transform.")
         execution, _ = self._execution(self.plan(), np.zeros(len(params), np.int64), name)
-        return restore(execution, list(predictions), params, targets or as_results(self.targets, self.plan()), fill)
+        return restore(execution, predictions, params, targets or as_results(self.targets, self.plan()), fill)
 
     def explain(self, sample: Any = None) -> str:
         """The plan for samples like this one, or by default for encoded images."""

@@ -28,14 +28,13 @@ class Sample:
     `targets` has each leaf by name, with None in place of the image. `followers` are those that move with it.
     """
 
-    staying: Mapping[str, None] = {}
-
     def __init__(self, structure: Any, image: str | None, targets: dict[str, Target]) -> None:
         self.structure, self.image, self.targets = structure, image, targets
         self.followers = {name: target for name, target in targets.items() if target.kind is not object}
         self.size: Size = 0, 0  # of the image, as it is now
         self.kind = Kind.IMAGE  # of the image
         self.pure = False  # whether results are to be plain tensors
+        self.staying: dict[str, None] = {}  # declared not to follow, which still holds after user code
 
     @classmethod
     def of(

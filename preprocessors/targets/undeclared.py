@@ -12,7 +12,7 @@ import torch
 from preprocessors import codecs
 from preprocessors.codecs.masks import mask_shape
 from preprocessors.errors import BadImage
-from preprocessors.targets.base import Size
+from preprocessors.targets.base import CANVASED, Size
 
 RASTERS = (np.ndarray, torch.Tensor, PIL.Image.Image, bytes, memoryview, list)  # what a raster may come as
 
@@ -34,6 +34,11 @@ def staying(targets: Any) -> frozenset[str] | None:
 def check_none_is_tied(cells: Mapping[str, Any], size: Size, decoding: codecs.Decoding) -> None:
     """`cells` are the undeclared values beside an image of this size."""
     for name, cell in cells.items():
+        if isinstance(cell, CANVASED):
+            raise ValueError(
+                f"{name!r} holds {type(cell).__name__}, which would not follow the image. Declare it in targets=, "
+                f"or pass targets={{{name!r}: None}} if it is to stay as it is."
+            )
         sizes = [sides for shape in shapes_in(cell, decoding) for sides in possible_sides(shape)]
         if sorted(size) in sizes:
             raise ValueError(

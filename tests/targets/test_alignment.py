@@ -140,6 +140,17 @@ def test_an_undeclared_list_of_masks_is_not_left_behind(masks, tmp_path):
             attempt()
 
 
+def test_an_undeclared_column_of_tv_tensors_is_not_left_behind():
+    batch = {
+        "image": [encoded(PIXELS)],
+        "boxes": [tv_tensors.BoundingBoxes(BOXES, format="XYXY", canvas_size=(20, 30))],
+    }
+    with pytest.raises(ValueError, match=r"'boxes' holds BoundingBoxes.*targets="):
+        TorchVisionPreprocessor(["image"], FLIP).transform_batch(batch)
+    kept = TorchVisionPreprocessor(["image"], FLIP, targets={"boxes": None}).transform_batch(batch)
+    assert kept["boxes"][0].tolist() == BOXES
+
+
 def test_the_layout_of_a_predicted_array_is_not_guessed():
     pipe, heat = Pipeline(FLIP), np.random.default_rng(0).random((7, 10, 15), np.float32)
     _, params = pipe([IMAGE], return_params=True)

@@ -178,6 +178,15 @@ def test_predictions_may_have_any_resolution():
     assert ids.tolist() == [[0] * 24 + [1] * 24] * 32
 
 
+def test_a_batch_of_predictions_keeps_the_meaning_of_its_class():
+    _, records = (pipe := Pipeline(FLIP))([torch.zeros(3, 12, 24)] * 2, return_params=True)
+    stripes = (torch.arange(12) % 2 * 200).expand(2, 1, 6, 12)
+    for ids in pipe.inverse(tv_tensors.Mask(stripes.float()), records):
+        assert ids.unique().tolist() == [0, 200]
+    for heat in pipe.inverse(tv_tensors.Image(stripes.byte()), records):
+        assert heat.unique().tolist() == [0, 50, 150, 200]
+
+
 def test_declared_predictions_swap_their_pairs_back():
     targets = {"joints": KeyPoints([(0, 1)]), "heat": ExtraImage(flip_pairs=[(0, 1)]), "boxes": Boxes("XYWH")}
     _, records = Pipeline(FLIP)([torch.zeros(3, 8, 10)], return_params=True)

@@ -29,9 +29,6 @@ class OpenStep:
     matrix: np.ndarray | None = field(default_factory=lambda: np.eye(3))
     moved: bool = False  # whether its own op moved pixels; a step inside it does not count
 
-    def applied(self, name: str, transform: Any, new_size: Size) -> AppliedStep:
-        return AppliedStep(name, transform, self.params, self.size, new_size, self.matrix)
-
 
 def extend_steps(steps: list[OpenStep], move: Move) -> None:
     """Add a row's move to the steps that are open for it, the innermost last."""

@@ -21,6 +21,7 @@ from preprocessors.pipeline.tracking import hooks, records
 from preprocessors.pipeline.tracking.rendering import render
 from preprocessors.targets import AppliedStep, Mask, Sample, Targets, nesting, specs_of
 from preprocessors.targets.base import Move, Size
+from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.predictions import ALONE, read_prediction
 from preprocessors.targets.rasters import PendingRaster, Planes
 
@@ -35,6 +36,7 @@ def restore(
     fill: float | None,
 ) -> list[Any]:
     nodes = {node.place: node for node in execution.plan.nodes}
+    predictions = [rewrapped(row, predictions) for row in predictions]  # a batch's rows lose its tv_tensor class
     samples = []
     for row, (prediction, record) in enumerate(zip(predictions, params, strict=True)):
         try:

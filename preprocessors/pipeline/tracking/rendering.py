@@ -21,7 +21,6 @@ from preprocessors.pipeline.rows.groups import Group, in_order
 from preprocessors.pipeline.rows.samples import gather
 from preprocessors.targets.rasters import PairedImage, PendingRaster, Planes, Raster
 from preprocessors.targets.sample import in_column
-from preprocessors.targets.specs import RasterSpec
 
 _NARROWABLE = (torch.int16, torch.int32, torch.int64)
 
@@ -104,7 +103,7 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
         clips = [format.load(planes.reshape(-1, *planes.shape[-2:])) for _, planes in members]
         rows = np.array([item.row for item, _ in members])
         group = Group(rows, clips, Form(Kind.TENSOR, clips[0].dtype, clips[0].shape[1]))
-        run = _run_for_planes(ops, spec, format)
+        run = _run(tuple(spec.applied_to(op, format.fill(spec.fill_in(op))) for op in ops))
         (done,) = execution.replay(run, [group], _draws(execution, [item for item, _ in members]), final)
         results = (
             format.unload(done.images) if isinstance(done.images, torch.Tensor) else map(format.unload, done.images)
@@ -166,8 +165,3 @@ def _draws(execution: Execution, items: list[PendingRaster], check: Check | None
     for salt, ops in enumerate(zip(*(item.target.pending for item in items), strict=True)):
         draws.give(salt, rows, [pending.params for pending in ops])
     return draws
-
-
-@functools.lru_cache(maxsize=256)
-def _run_for_planes(ops: tuple[Op, ...], spec: RasterSpec, format: _KernelFormat) -> Run:
-    return _run(tuple(spec.applied_to(op, format.fill(spec.fill_in(op))) for op in ops))

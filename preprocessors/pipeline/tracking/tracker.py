@@ -184,10 +184,11 @@ class TargetTracker:
         return _replayed(node.place, op, states, sizes, params) if replays else params
 
     def _leave(self, node: Node, rows: list[int]) -> None:
+        name, transform = node.step.name, node.step.transform
         for row in rows if self._watches and node.closes else ():
             state = self.states[row]
             opened = state.open_steps.pop()
-            step = opened.applied(node.step.name, node.step.transform, state.sample.size)
+            step = AppliedStep(name, transform, opened.params, opened.size, state.sample.size, opened.matrix)
             if opened.moved:
                 with self._blaming(row, f"After the rules for {step.name}: "):
                     hooks.apply_rules(state.sample, step, functools.partial(self._settle_one, row))
