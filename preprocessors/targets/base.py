@@ -50,6 +50,7 @@ class Target:
     """Methods raise BadImage for a value that cannot be used. The caller names the row and the column."""
 
     kind: type = object  # the class that users see
+    may_be_converted = True  # whether a step of the transform may give it another format
     stated_size: Size | None = None  # of the image, where the value says so
     flip_pairs: Pairs = ()  # entries that swap places in a mirror
     flags: "Plain | None" = None  # says which of its entries are visible

@@ -88,8 +88,9 @@ class BoxSet(Coordinates):
         return ((centres > (left, top)) & (centres < (left + width, top + height))).all(axis=1)
 
     def _moves_in_numpy(self, op: Op) -> bool:
-        # After a warp, the last bit decides whether Sanitize finds a clamped box on the canvas.
-        return self.is_upright and isinstance(op, Geometry | Project)
+        # In any format but XYXY, a warp's last bit decides whether Sanitize finds a clamped box on the canvas.
+        stays_xyxy = self.format is Format.XYXY and not self.may_be_converted
+        return self.is_upright and (stays_xyxy or isinstance(op, Geometry | Project))
 
     def _moved(self, move: Move) -> np.ndarray:
         op, format, coords = move.op, self.format, self.coords.copy()

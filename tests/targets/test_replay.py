@@ -202,13 +202,12 @@ def test_declared_predictions_swap_their_pairs_back():
     assert torch.equal(result["heat"], heat.flip(0, 2)) and result["labels"] == [1, 2]
 
 
-def test_what_was_cropped_away_gets_a_fill():
+def test_what_was_cropped_away_needs_a_fill():
     pipe = Pipeline(v2.Compose([v2.Resize(20), v2.CenterCrop(10)]))
     _, records = pipe([torch.zeros(3, 40, 40)], return_params=True)
     for unknown in torch.ones(10, 10, dtype=torch.uint8), torch.ones(1, 10, 10):
-        with pytest.warns(UserWarning, match=r"gives 0 there.*fill="):
-            [restored] = pipe.inverse([unknown], records)
-        assert restored.sum().round() == restored[..., 10:30, 10:30].sum().round() == 400
+        with pytest.raises(ValueError, match=r"no values there.*fill="):
+            pipe.inverse([unknown], records)
     [mask] = pipe.inverse([tv_tensors.Mask(torch.ones(10, 10, dtype=torch.bool))], records)
     assert mask.sum() == mask[10:30, 10:30].sum() == 400
     [heat] = pipe.inverse([torch.ones(1, 10, 10)], records, fill=float("nan"))
@@ -240,11 +239,9 @@ def test_a_fill_must_fit():
     prediction = tv_tensors.Mask(torch.ones(6, 6, dtype=torch.uint8)), tv_tensors.Image(torch.ones(6, 6))
     [(mask, heat)] = pipe.inverse([prediction], records, fill=255)
     assert mask[0, 0] == heat[0, 0, 0] == 255
-    with pytest.warns(UserWarning, match="gives 0 there in '/0'"):
-        [(mask, heat)] = pipe.inverse([prediction], records, fill=float("nan"))
-    assert mask[0, 0] == 0 and heat[0, 0, 0].isnan()
-    with pytest.raises(ValueError, match="does not fit"):
-        pipe.inverse([prediction], records, fill=-1)
+    for fill in -1, float("nan"):
+        with pytest.raises(ValueError, match="does not fit"):
+            pipe.inverse([prediction], records, fill=fill)
 
 
 def test_the_pipelines_own_plain_results_come_back():
@@ -272,3 +269,13 @@ def test_replay_refuses_a_step_whose_draws_were_not_recorded(step):
     _, params = (pipe := Pipeline(v2.RandomApply([step], p=1)))(images, return_params=True)
     with pytest.raises(ValueError, match=r"draws of its own.*Register it"):
         pipe(images, params=params)
+
+
+def test_inverse_does_not_assume_a_conversion_that_only_some_rows_take():
+    convert = v2.RandomApply([v2.ConvertBoundingBoxFormat("XYWH")], 0)
+    pipe = Pipeline(v2.Compose([convert, v2.RandomHorizontalFlip(1)]), targets={"boxes": Boxes("XYXY")})
+    _, records = pipe([{"image": torch.zeros(3, 10, 10), "boxes": [[1.0, 2, 3, 4]]}], return_params=True)
+    found = [{"boxes": torch.tensor([[7.0, 2, 9, 4]])}]
+    with pytest.raises(ValueError, match="Only some rows"):
+        pipe.inverse(found, records)
+    assert pipe.inverse(found, records, targets=pipe.targets)[0]["boxes"].tolist() == [[1, 2, 3, 4]]

@@ -60,6 +60,9 @@ def as_results(targets: Targets | None, plan: Plan) -> Targets:
     """The declarations for what a plan makes of these targets."""
     specs = specs_of(targets or {})
     formats = [node.op.format for node in plan.nodes if isinstance(node.op, ConvertBoxes)]
+    always = [node for run in (*plan.front, *plan.middle, *plan.back) for node in getattr(run, "nodes", ())]
+    if specs and len(formats) > sum(isinstance(node.op, ConvertBoxes) for node in always):
+        raise ValueError("Only some rows' boxes are converted to another format. Say what these are, with targets=.")
     return {name: spec.with_options(format=formats[-1]) for name, spec in specs.items()} if formats else specs
 
 
@@ -125,14 +128,12 @@ def _result(sample: Sample, prediction: Any, fill: float | None) -> Any:
 
 def _filled(name: str, raster: torch.Tensor, seen: torch.Tensor, fill: float | None) -> torch.Tensor:
     plain = raster.as_subclass(torch.Tensor)
-    if fill is None or (math.isnan(fill) and not plain.is_floating_point()):
-        fill = 0
-        if plain.dtype != torch.bool:
-            warnings.warn(
-                f"A crop or warp took part of the source away, so inverse gives 0 there in {name!r}. Choose the value "
-                "with fill=, such as 255 for a class to ignore, or NaN for a heat map.",
-                stacklevel=2,
-            )
+    if fill is None and plain.dtype != torch.bool:
+        raise ValueError(
+            f"A crop or warp took part of the source away, so {name!r} has no values there. Choose them with fill=, "
+            "such as 0, 255 for a class to ignore, or NaN for a heat map."
+        )
+    fill = 0 if fill is None else fill
     value = torch.tensor(fill, dtype=torch.float64).to(plain)
     if not plain.is_floating_point() and value.item() != fill:
         raise ValueError(f"fill={fill} does not fit {name!r}, which is {plain.dtype}. Convert it, or choose another.")

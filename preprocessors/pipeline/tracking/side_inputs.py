@@ -15,6 +15,7 @@ from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Kind
+from preprocessors.ops.cleanup import ConvertBoxes
 from preprocessors.ops.registered import Registered
 from preprocessors.pipeline.execution import Execution
 from preprocessors.pipeline.planning.plan import Plan
@@ -131,7 +132,11 @@ def begin(
 
 def attach(execution: Execution, states: dict[int, RowState], hook: Hook | None) -> None:
     plan, ops = execution.plan, [node.op for node in execution.plan.nodes]
-    kinds = dict.fromkeys(target.kind for state in states.values() for target in state.sample.followers.values())
+    followers = [target for state in states.values() for target in state.sample.followers.values()]
+    converts = any(isinstance(op, ConvertBoxes) and op.format.name != "XYXY" for op in ops)
+    for target in followers:
+        target.may_be_converted = converts
+    kinds = dict.fromkeys(target.kind for target in followers)
     check_targets(plan, kinds)
     # User code may add targets of any kind.
     has_rules = plan.calls or any(map(is_custom, kinds)) or any(isinstance(op, Registered) and op.moves for op in ops)
