@@ -1,8 +1,6 @@
 """Take predictions on a transformed image back to the coordinates of its source."""
 
 import functools
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
