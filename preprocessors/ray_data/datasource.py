@@ -38,18 +38,19 @@ class SourceDatasource(Datasource):
 
     def __init__(self, source: Source | Stream) -> None:
         super().__init__()
-        self.source, self.mode = source, source.mode
+        self.source = source
 
     def to_dataset(self, **read_options: Any) -> Dataset:
         if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
             # Ray would make 200 of any size, and a shuffle costs the square of their number.
             read_options["override_num_blocks"] = self.default_blocks()
         dataset = ray.data.read_datasource(self, **read_options)
-        dataset.context.set_config(_MODE_KEY, self.mode)
+        dataset.context.set_config(_MODE_KEY, self.source.mode)
         dataset.context.set_config(PACKED_SCHEMA, self.schema)
         if self.source.options.on_error == "skip":
             skips.start(dataset)
-        return mounts.send(dataset, self.source.location if isinstance(self.source.location, str) else None)
+        location = self.source.location
+        return mounts.send(dataset, location if isinstance(location, str) else None, self.source.root)
 
     def default_blocks(self) -> int:
         source = self.source

@@ -11,7 +11,6 @@ from ray.data import Dataset, ReadTask
 from ray.data.block import BlockMetadata
 
 from preprocessors import files
-from preprocessors.ray_data import mounts
 from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.folder.source import FolderSource
@@ -49,9 +48,6 @@ class ListingDatasource(SourceDatasource):
         columns = {"image": source.paths, **values, "row_id": np.arange(len(source))}
         self._table = pa.table(columns, metadata=metadata_of(source))
         self.schema = self._table.schema
-
-    def to_dataset(self, **read_options: Any) -> Dataset:
-        return mounts.send(super().to_dataset(**read_options), listed=self.source.root)
 
     def estimate_inmemory_data_size(self) -> int:
         return self._table.nbytes

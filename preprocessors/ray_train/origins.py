@@ -65,7 +65,9 @@ def _datasource(source: Source | Stream) -> SourceDatasource:
         raise TypeError("It gives its rows only once. Pass an iterable that starts again, or pack it.")
     if isinstance(source, PackedSource):
         return PackedDatasource(source)
-    return ListingDatasource(source) if isinstance(source, ListedFiles) else SourceDatasource(source)
+    if isinstance(source, ListedFiles) and not source.options.declared:  # Targets have to be parsed, row by row.
+        return ListingDatasource(source)
+    return SourceDatasource(source)
 
 
 def _options_for(value: Any, recipe: Recipe) -> SourceOptions:

@@ -51,6 +51,7 @@ class Format(ABC):
 
     own_classes: list[str] | None = None  # the names of the labels in its rows
     numbers_labels = False  # whether it follows `options.classes` itself, and sets `classes`
+    root: str | None = None  # a folder that its image files lie below. Where that is missing, no row is to blame.
     place = ""  # follows "Row 3" in messages
     runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
     repeatable = True  # whether it gives its rows again when it is asked again
@@ -164,7 +165,8 @@ class Format(ABC):
 class Source(Format):
     """Rows by number. Safe to share between threads, to pickle and to fork; it needs no closing.
 
-    A format needs only `__len__` and `row`. It overrides the rest where it knows better, or a faster way.
+    A format needs only `__len__`, `row` and `@register`. It overrides the rest where it knows better, or a faster way.
+    Labels that are text stay so unless the caller passes `classes`. `shared.paths` finds the files that a list names.
     """
 
     remote = False

@@ -35,7 +35,10 @@ def open_source(
             "__getitem__ that gives dicts or (image, label) pairs."
         )
     refuse_unused(options, found.own_options)
-    return found(source, options)
+    opened = found(source, options)
+    if opened.root:
+        files.expect_folder(opened.root)
+    return opened
 
 
 def refuse_unused(options: SourceOptions, used: tuple[str, ...] = ()) -> None:

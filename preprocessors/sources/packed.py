@@ -128,11 +128,8 @@ class PackedSource(Source):
             value = stored[inner] if column.kind.encoding == PLAIN else _value(column, stored, inner)
             is_raw_image = column.role == IMAGE and isinstance(value, torch.Tensor)
             row[name] = to_pillow(value.numpy(), "HWC") if is_raw_image else value
-        if (
-            self._numbers is not None
-            and (label := _value(self._columns[LABEL], shard.arrays[LABEL], inner)) is not None
-        ):
-            row[LABEL] = self._renumbered(np.asarray(label)).tolist()
+        if self._numbers is not None:
+            row[LABEL] = self._renumbered_cell(_value(self._columns[LABEL], shard.arrays[LABEL], inner))
         return row
 
     def column(self, name: str) -> np.ndarray:
@@ -301,8 +298,11 @@ class PackedSource(Source):
             is_array = column.kind.encoding == ARRAY
             values = [(torch.from_numpy(no_entries(column)) if is_array else []) if v is None else v for v in values]
         if column.name == LABEL and self._numbers is not None:
-            return [None if label is None else self._renumbered(np.array(label)).tolist() for label in values]
+            return list(map(self._renumbered_cell, values))
         return values
+
+    def _renumbered_cell(self, label: Any) -> Any:
+        return None if label is None else self._renumbered(np.asarray(label)).tolist()
 
     def _renumbered(self, labels: np.ndarray) -> np.ndarray:
         """Labels that name no class, such as -1, stay as they are."""

@@ -65,6 +65,21 @@ def test_a_dataset_is_asked_afresh_in_each_epoch(processes):
         assert all((pid != os.getpid()) == processes for batch in batches for pid in batch["pid"].tolist())
 
 
+def test_no_row_is_lost_when_a_dataset_grows():
+    rows = [(picture(i), i) for i in range(3)]
+    loader = Loader(rows, batch_size=1, processes=False)
+    rows.append((picture(3), 3))
+    with pytest.raises(storage.DatasetError, match=r"had 3 rows.* now has 4.* new Loader"):
+        list(loader)
+
+
+def test_an_image_folder_may_be_given_its_transform_later(tmp_path):
+    dataset = BY_NUMBER["ImageFolder"](tmp_path)
+    loader = Loader(dataset, batch_size=1, processes=False)
+    dataset.transform = v2.CenterCrop(5)
+    assert {batch["image"].shape for batch in loader} == {(1, 3, 5, 5)}
+
+
 def test_a_dataset_that_raises_has_a_bad_row():
     dataset = Made(4, lambda i: (picture(i), 6 // (i // 2)))
     with pytest.raises(BadRowError, match="Row 0: The dataset raised ZeroDivisionError"):

@@ -9,11 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray.data
+from PIL import Image
 from torchvision.transforms import v2
 
-from preprocessors import TorchVisionPreprocessor, pack, read_packed
+from preprocessors import Boxes, Mask, TorchVisionPreprocessor, pack, read_packed
+from preprocessors.ray_train.origins import as_dataset
+from preprocessors.ray_train.recipe import Recipe
 from tensor_extension import to_arrow
-from tests.storage.annotated import TARGETS, assert_target_rows, target_rows
+from tests.storage.annotated import TARGETS, assert_target_rows, coco_file, coco_images, target_rows
 from tests.storage.drawn import decoded, encoded, open_source, picture, read_all
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -105,3 +108,35 @@ def test_a_shard_of_jpegs_and_pngs(tmp_path):
         packed("jpg")
     packed("jpg", "png")
     assert [bytes(file) for file in read_all(tmp_path / "out").images["image"].files] == [FILES[0], FILES[3]]
+
+
+def as_the_trainer_streams(source, transform, **options):
+    preprocessor = TorchVisionPreprocessor(["image"], transform, **options)
+    rows = preprocessor.transform(as_dataset("train", source, Recipe.of(preprocessor))).take_all()
+    return sorted(rows, key=lambda row: row["row_id"])
+
+
+def test_a_manifests_targets_follow_on_the_trainers_ray_data_route(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(FILES[0])
+    (tmp_path / "a.png").write_bytes(encoded(mask := picture(0, 24, 30)[..., 0], "PNG"))
+    (tmp_path / "a.csv").write_text('path,boxes,mask\na.jpg,"[[1,2,3,4]]",a.png\na.jpg,[[1,a.png\na.jpg,[],a.png\n')
+    targets = {"boxes": Boxes("XYXY"), "mask": Mask()}
+    rows = as_the_trainer_streams(tmp_path / "a.csv", v2.RandomHorizontalFlip(1), targets=targets, on_error="skip")
+    assert [row["boxes"].tolist() for row in rows] == [[[27, 2, 29, 4]], []]
+    assert rows[0]["path"] == str(tmp_path / "a.jpg")
+    np.testing.assert_array_equal(rows[0]["mask"].squeeze(), mask[:, ::-1])
+
+
+def test_that_route_keeps_a_colour_image_among_grey_ones_if_the_mode_says_so():
+    pictures = [Image.fromarray(picture(i) if i == 1 else picture(i)[..., 0]) for i in range(40)]
+    rows = as_the_trainer_streams(pictures, v2.ToImage(), mode="RGB")
+    np.testing.assert_array_equal(rows[1]["image"].transpose(1, 2, 0), picture(1))
+
+
+def test_that_route_skips_no_row_for_a_coco_folder_that_a_task_cannot_see(tmp_path):
+    file = coco_file(coco_images(tmp_path / "coco") / "all.json")
+    preprocessor = TorchVisionPreprocessor(["image"], v2.ToImage(), targets={}, on_error="skip")
+    dataset = as_dataset("train", file, Recipe.of(preprocessor))
+    file.parent.rename(tmp_path / "elsewhere")
+    with pytest.raises(Exception, match="is missing, empty or closed on"):
+        dataset.materialize()

@@ -109,7 +109,6 @@ class CocoIndex:
         """The names and paths of these images."""
         names = [self.file_names[row] for row in rows]
         paths, missing = find_files(folder, names)
-        files.expect_folder(folder)
         remedy = f"They were looked for in {files.shown(folder)}. Restore them, or set image_folder=."
         refuse_missing(missing, len(names), lambda i: repr(files.shown(names[i])), self.name, remedy, on_error)
         return list(map(files.shown, names)), paths

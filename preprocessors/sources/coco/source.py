@@ -58,7 +58,8 @@ class CocoSource(Source):
                 f"{index.name} has the label {odd[0]}, and a semantic mask holds labels from 1 to {OVERLAP - 1}. "
                 "List a background and then the categories' names in classes=, or pack a mask for each instance."
             )
-        self._names, self._paths = index.files(rows, files.absolute(folder), options.on_error)
+        self.root = files.absolute(folder)
+        self._names, self._paths = index.files(rows, self.root, options.on_error)
         self._ids_are_text = any(isinstance(image_id, str) for image_id in index.ids)
         self._points, self._linked = _most_points(index), linked_columns(index)
         self._lists = [field for field in CATEGORY_LISTS if any(field in entry for entry in index.images)]

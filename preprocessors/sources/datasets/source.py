@@ -18,6 +18,7 @@ from preprocessors.sources.datasets import hugging_face, torchvision_datasets
 from preprocessors.sources.shared.checking import NotARow, is_mask
 from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.writing.rows import Row
 from preprocessors.targets.nesting import image_size
 
@@ -49,6 +50,13 @@ class DatasetSource(Source):
     def row(self, number: int) -> Row:
         with self._locks.setdefault(os.getpid(), threading.Lock()):  # `__getitem__` need not be thread-safe.
             return self._row(number)
+
+    def check_unchanged(self) -> None:
+        if len(self.location) != self._count:
+            raise DatasetError(
+                f"The dataset had {self._count:,} rows when it was opened, and now has {len(self.location):,}. "
+                "Make a new Loader whenever its length changes."
+            )
 
     @functools.cached_property
     def fingerprint(self) -> str:

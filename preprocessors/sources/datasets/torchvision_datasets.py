@@ -12,13 +12,16 @@ def items(dataset: Any) -> Callable[[int], Any]:
     """An ImageFolder that only opens its files gives their paths."""
     from torchvision.datasets import folder  # slow to import, and folders do not need it
 
-    only_opens_files = (
-        type(dataset).__getitem__ is folder.DatasetFolder.__getitem__
-        and dataset.loader in (folder.default_loader, folder.pil_loader)
-        and dataset.transform is None
-        and dataset.target_transform is None
-    )
-    return (dataset.samples if only_opens_files else dataset).__getitem__
+    def item(i: int) -> Any:
+        only_opens_files = (  # asked each time, as a transform may be set between epochs
+            type(dataset).__getitem__ is folder.DatasetFolder.__getitem__
+            and dataset.loader in (folder.default_loader, folder.pil_loader)
+            and dataset.transform is None
+            and dataset.target_transform is None
+        )
+        return dataset.samples[i] if only_opens_files else dataset[i]
+
+    return item
 
 
 def class_names(dataset: Any) -> list[str] | None:

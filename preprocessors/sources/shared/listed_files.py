@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,14 @@ class ListedFiles(Source):
     """It reads whole columns at a time, since a tiny file takes less time than a row's dict."""
 
     numbers_labels = has_schema = True
+    root: str
     names: pa.LargeStringArray  # of the images, which stay the same when the dataset moves
 
     def __init__(
         self,
         location: Any,
         options: SourceOptions,
-        root: str,  # the folder that the files lie below
+        root: str,
         paths: pa.LargeStringArray,  # absolute paths or URIs
         values: dict[str, pa.Array],  # the other columns
     ) -> None:
@@ -49,7 +50,6 @@ class ListedFiles(Source):
                 self._numbers[name] = column.to_numpy()
             elif pa.types.is_fixed_size_list(column.type):
                 self._numbers[name] = column.flatten().to_numpy().reshape(len(column), -1)
-        files.expect_folder(root)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -106,6 +106,10 @@ class ListedFiles(Source):
         values = {name: self._take(name, rows[kept]) for name in self.values}
         columns = self.with_path([files.public(paths[i]) for i in good], values)
         return Rows({self._image: to_encoded(list(good.values()))}, columns, kept, bad)
+
+    def chunks(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
+        for numbers in (np.array(shard[i : i + size]) for shard in shards for i in range(0, len(shard), size)):
+            yield numbers, self.read(numbers)
 
     def _take(self, name: str, rows: np.ndarray) -> torch.Tensor | list[Any]:
         if name in self._numbers:
