@@ -23,7 +23,7 @@ from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.options import PackOptions, SourceOptions
-from preprocessors.storage.writing.rows import NumberedRows, Row
+from preprocessors.storage.writing.rows import NumberedRows, Row, stamp_of
 from preprocessors.storage.writing.writer import ShardWriter, WrittenPart
 from preprocessors.targets import Declaration
 
@@ -121,12 +121,9 @@ class Format(ABC):
         images = [name for name in self.image_columns if name not in self.options.declared]
         checker = RowChecker(replace(self.options, columns=images), self.place)
         rows = self._look(checker, peek)
-
-        def again(start: int) -> NumberedRows:
-            return checker.snapshots(itertools.islice(self._numbered(self.shards()), start, None))
-
+        again = functools.partial(self._again, checker) if self.repeatable else None
         writer = ShardWriter(directory, cast(PackOptions, checker.options), self.classes, self.place, **how)
-        return writer.write(rows, again if self.repeatable else None)
+        return writer.write(rows, again)
 
     @functools.cached_property
     def seek_indexes(self) -> SeekIndexCache:
@@ -143,6 +140,10 @@ class Format(ABC):
     @abstractmethod
     def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
         """Show it up to `peek` rows now. Returns its snapshots of all rows, in order."""
+
+    @abstractmethod
+    def _again(self, checker: RowChecker, start: int) -> NumberedRows:
+        """Those snapshots anew, from this row on."""
 
     @functools.cached_property
     def _relabel(self) -> Relabeller:
@@ -221,7 +222,7 @@ class Source(Format):
         """As `will_need`, ahead of `read_bundled`."""
 
     def check_unchanged(self) -> None:
-        """Raise DatasetError if files have changed in a way that `read` might not notice at once."""
+        """Raise DatasetError if it has changed in a way that `read` might not notice at once."""
 
     def shards(self) -> Sequence[range]:
         return [range(len(self))]
@@ -242,6 +243,9 @@ class Source(Format):
         seen = checker.look(self._numbered([spread]))
         rest = checker.snapshots(self._numbered([(number for number in range(len(self)) if number not in seen)]))
         return heapq.merge(seen.items(), rest, key=operator.itemgetter(0))
+
+    def _again(self, checker: RowChecker, start: int) -> NumberedRows:
+        return checker.snapshots(self._numbered([range(start, len(self))]))
 
 
 class Stream(Format):
@@ -279,7 +283,19 @@ class Stream(Format):
 
     def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
         rows = self._numbered(self.shards())
-        return itertools.chain(checker.look(itertools.islice(rows, peek)).items(), checker.snapshots(rows))
+        seen = checker.look(itertools.islice(rows, peek))
+        self._first_stamp = stamp_of(seen[0], checker.options) if seen else None
+        return itertools.chain(seen.items(), checker.snapshots(rows))
+
+    def _again(self, checker: RowChecker, start: int) -> NumberedRows:
+        # One that only wraps a generator or an open file would carry on, without the rows that it has given.
+        rows = checker.snapshots(self._numbered(self.shards()))
+        if (first := next(rows, None)) is None or stamp_of(first[1], checker.options) != self._first_stamp:
+            raise ValueError(
+                "The source gives other rows when it is iterated again, so the unfinished dataset at that path "
+                "cannot be resumed. Remove it, or pack to another path."
+            )
+        return itertools.islice(itertools.chain([first], rows), start, None)
 
 
 FORMATS: list[type[Source | Stream]] = []

@@ -126,6 +126,21 @@ def test_a_stream_packs_as_a_list_of_its_rows_does(tmp_path, once):
     assert storage.describe(pack(stream(3), tmp_path / "short"))["rows"] == 3
 
 
+def test_a_stream_that_only_seems_to_start_again_loses_no_rows(tmp_path):
+    class Wrapper(IterableDataset):
+        def __init__(self):
+            self.rows = iter(Counting(80))
+
+        def __iter__(self):
+            return (row for row in self.rows)
+
+    with pytest.raises(RuntimeError):
+        pack(Counting(80, 70), tmp_path, shard_bytes=9000, threads=1)
+    with pytest.raises(ValueError, match=r"other rows.* Remove it"):
+        pack(Wrapper(), tmp_path, shard_bytes=9000, on_error="skip")
+    assert storage.describe(pack(Counting(80), tmp_path, shard_bytes=9000, on_error="skip"))["rows"] == 80
+
+
 def test_a_loader_refuses_a_stream_and_what_is_no_source():
     with pytest.raises(TypeError, match=r"an iterable.* pack\(\)"):
         Loader(Counting(3), batch_size=1)

@@ -18,7 +18,7 @@ from preprocessors.errors import BadImage
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE
 from preprocessors.storage.format.cells import EMPTY, Cell, to_cell
 from preprocessors.storage.format.columns import ARRAY
-from preprocessors.storage.options import PackOptions
+from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.pictures import changes_pixels, to_image_cell, unwrap
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
 from preprocessors.storage.writing.tied_columns import refuse_left_behind
@@ -102,7 +102,7 @@ def _with_shape(cell: Cell, shape: tuple[int | None, ...], name: str) -> Cell:
     return cell._replace(kind=declared)
 
 
-def stamp_of(row: Row | BadImage, options: PackOptions) -> bytes:
+def stamp_of(row: Row | BadImage, options: SourceOptions) -> bytes:
     """Much cheaper than packing the row, and different whenever that would give something else."""
     stamp = xxhash.xxh3_64()
     for field, value in {} if isinstance(row, BadImage) else row.items():
