@@ -112,6 +112,10 @@ class Loader(Epochs):
         image_folder: str | os.PathLike[str] | None = None,
         filesystem: files.FileSystem = None,
     ) -> None:
+        if filesystem is not None and image_folder is None and not isinstance(source, str | os.PathLike):
+            raise ValueError(
+                "filesystem= holds a source that is a path. Have the dataset give its files' bytes or URIs."
+            )
         sampling = Sampling(
             batch_size=batch_size,
             shuffle=shuffle,

@@ -147,7 +147,7 @@ class Grey(Blend):
         channels = self.channels or form.channels
         if form.channels == 1:
             return (None, form) if channels == 1 else Broadcast(channels).on(form)
-        return Grey(channels), replace(form, channels=channels)
+        return replace(self, channels=channels), replace(form, channels=channels)
 
     def turns(self, params: np.ndarray) -> np.ndarray:
         return np.full((len(params), 1, 2), float(Adjustment.GREY))

@@ -1,5 +1,6 @@
 """Curves that each channel goes through alone: the ops of the `tone` kernel."""
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, ClassVar
 
@@ -128,7 +129,7 @@ class PermuteChannels(Tone):
     channels: int = 0  # once the form is known
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        return PermuteChannels(form.channels), form
+        return replace(self, channels=form.channels), form
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         return rng.uniform(self.channels).argsort(axis=1)

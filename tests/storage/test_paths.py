@@ -111,6 +111,11 @@ def test_every_local_reader_takes_a_filesystem(place, folder, tmp_path):
         assert storage.verify(target, progress=False, filesystem=system) == []
 
 
+def test_a_loader_refuses_a_filesystem_that_it_would_not_use():
+    with pytest.raises(ValueError, match="filesystem= holds a source that is a path"):
+        Loader([("a.jpg", 0)], batch_size=1, filesystem=fsspec.filesystem("memory"))
+
+
 def test_two_filesystems_with_one_path_stay_apart(tmp_path):
     systems = [fs.SubTreeFileSystem(str(class_folder(tmp_path / str(n), n)), fs.LocalFileSystem()) for n in (3, 6)]
     loaders = [Loader("", batch_size=8, filesystem=system) for system in systems]
