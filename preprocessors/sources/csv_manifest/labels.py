@@ -121,5 +121,6 @@ def _doubts(distinct: pa.Array, root: str) -> Iterator[tuple[int, str]]:
     spellings: dict[str, str] = {}
     for i, name in enumerate(names):
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        plain = "".join(filter(str.isprintable, plain))  # such as a NUL from a fixed-width export
         if (first := spellings.setdefault(plain.lstrip("0") if plain.isdigit() else plain, name)) != name:
             yield i, f"and an earlier line has {first!r}. Spell them alike"
