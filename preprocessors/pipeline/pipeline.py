@@ -164,7 +164,7 @@ class Pipeline:
         seed = self.seed
         if seed is None:  # forked workers may have generators that are alike
             seed = draw_seed() ^ self.rows.start() if plan.draws else 0
-        keys = row_keys(seed, epoch, "image", self.rows.take(len(samples)) if ids is None else ids)
+        keys = row_keys(seed, epoch, "image", self.count_rows(len(samples)) if ids is None else ids)
         inputs = SideInputs(read, return_params, params, whole=True)
         result = self.run(samples, keys, name, plan, labels=labels, inputs=inputs)
         self.note_skipped(self.check(result.bad, name))
@@ -252,6 +252,10 @@ class Pipeline:
     def use_pool(self, pool: BufferPool) -> None:
         """Take batch memory from `pool`, for a caller that holds more than two batches at a time."""
         self._cpu.pool = pool
+
+    def count_rows(self, count: int) -> np.ndarray:
+        """Ids for rows that have none. Without a seed, it is torch's generator alone that tells calls apart."""
+        return self.rows.start() + np.arange(count) if self.seed is None else self.rows.take(count)
 
     def keys(self, ids: Any, epoch: int, column: str = "image", repeats: np.ndarray | None = None) -> np.ndarray:
         return row_keys(draw_seed() if self.seed is None else self.seed, epoch, column, ids, repeats)

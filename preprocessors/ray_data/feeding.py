@@ -111,7 +111,7 @@ class Feeder:
     def _count_rows(self, count: int) -> np.ndarray:
         task = internals.current_task()
         if task is None:
-            return self.processor.pipeline.rows.take(count)
+            return self.processor.pipeline.count_rows(count)
         seen = task.notes[self.token] = task.notes.get(self.token, 0) + count
         return (task.number << 33) + np.arange(seen - count, seen)
 

@@ -1,6 +1,7 @@
 """The Ray Data preprocessor."""
 
 import copy
+import functools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -133,21 +134,23 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
             annotations.check_needs(pipeline.plan())
         spec = ColumnSpec(tuple(inputs), tuple(outputs), id_column, label_column)
         processor = BatchProcessor(pipeline, spec, annotations, epoch, adds_notes=True)
-        self.stages = Stages(processor, Resources(device, decoder, num_gpus, compute, batch_size), uuid.uuid4().hex)
+        self._token = uuid.uuid4().hex
+        self.stages = Stages(processor, Resources(device, decoder, num_gpus, compute, batch_size), self._token)
         # Copies, since the caller may go on to use its lists for something else.
         self._arguments: dict[str, Any] = arguments | {"columns": inputs, "output_columns": output_columns and outputs}
         self._arguments["targets"] = copy.copy(targets)
 
     def __getstate__(self) -> dict[str, Any]:
         """The public arguments, so that no stored preprocessor depends on how this package is laid out."""
-        state = {name: value for name, value in super().__getstate__().items() if name != "stages"}
-        return state | {"_token": self.stages.token}
+        return {name: value for name, value in super().__getstate__().items() if name != "stages"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state) if "_arguments" in state else migrated(state)
-        TorchVisionPreprocessor.__init__(self, **state.pop("_arguments"))
-        self.stages = replace(self.stages, token=state.pop("_token"))
-        super().__setstate__(vars(self) | state)
+        super().__setstate__(state if "_arguments" in state else migrated(state))
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        """Of a copy. They wait for its first use, since a transform that refers to it is restored only after it."""
+        return replace(TorchVisionPreprocessor(**self._arguments).stages, token=self._token)
 
     @property
     def processor(self) -> BatchProcessor:
@@ -236,8 +239,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
         """One whose draws do not depend on the process that runs it."""
         if self._arguments["seed"] is not None:
             return self
-        other = object.__new__(type(self))
-        other.__setstate__(self.__getstate__() | {"_arguments": self._arguments | {"seed": draw_seed(), "epoch": None}})
+        other = copy.copy(self)
+        other._arguments = self._arguments | {"seed": draw_seed(), "epoch": None}
         return other
 
     def signature(self) -> tuple[Any, ...]:

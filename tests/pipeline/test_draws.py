@@ -101,3 +101,11 @@ def test_two_steps_of_one_kind_draw_apart_and_other_steps_change_no_draw():
     plain = Pipeline(crop, seed=0)([IMAGE] * 8)
     assert torch.equal(Pipeline(v2.Compose([v2.ToImage(), lambda x: x, crop]), seed=0)([IMAGE] * 8), plain)
     assert torch.equal(Pipeline(v1.RandomResizedCrop(9), seed=0)([IMAGE] * 8), plain)
+
+
+def test_seeding_torch_again_repeats_a_call():
+    pipe, results = Pipeline(train()), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(pipe([IMAGE] * 4))
+    assert torch.equal(*results) and distinct(results[0]) == 4

@@ -10,6 +10,8 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 import ray.data.preprocessors
+import torch
+from ray import cloudpickle
 from ray.data.preprocessor import SerializablePreprocessorBase
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -189,3 +191,26 @@ def test_contradictory_options_fail_at_once(arguments, message):
 def test_a_result_that_is_no_array_is_refused():
     with pytest.raises(ValueError, match="returned a str"):
         TorchVisionPreprocessor(["image"], lambda image: "no").transform_batch({"image": IMAGES})
+
+
+def test_a_step_may_be_a_method_of_the_object_that_holds_the_preprocessor():
+    class Halving(TorchVisionPreprocessor):
+        def __init__(self, divisor):
+            super().__init__(["image"], v2.Compose([v2.ToImage(), self.divide]))
+            self.divisor = divisor
+
+        def divide(self, image):
+            return image // self.divisor
+
+    transform = cloudpickle.loads(cloudpickle.dumps(Halving(2).torchvision_transform))  # as it goes to a task
+    copy = transform.transforms[1].__self__
+    assert np.array_equal(copy.transform_batch(IMAGES), IMAGES.transpose(0, 3, 1, 2) // 2)
+
+
+def test_seeding_torch_again_repeats_a_call():
+    def call():
+        torch.manual_seed(0)
+        return preprocessor.transform_batch(IMAGES)
+
+    preprocessor = TorchVisionPreprocessor(["image"], train())
+    assert np.array_equal(call(), call()) and not np.array_equal(call(), preprocessor.transform_batch(IMAGES))
