@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from preprocessors import timing
 from preprocessors.errors import BadRowError
@@ -72,7 +73,7 @@ class BatchMaker:
             return None
         batches, start = [], 0
         for count in map(len, rows):
-            columns = {name: values[start : start + count] for name, values in whole.columns.items()}
+            columns = {name: _apart(values[start : start + count]) for name, values in whole.columns.items()}
             batches.append(Loaded(columns, [], whole.tiny_files, {} if start else whole.seconds))
             start += count
         return batches
@@ -186,6 +187,11 @@ class BatchMaker:
             if len(columns[ROW_ID]):
                 return {column: rewrapped(take(values, []), values) for column, values in columns.items()}
         return None
+
+
+def _apart(values: Any) -> Any:
+    """The same memory, as no view. Autograd would count an edit of one batch against all, and pickle store them all."""
+    return from_dlpack(to_dlpack(values)) if isinstance(values, torch.Tensor) else values
 
 
 def _may_hold_rasters(values: Any) -> bool:

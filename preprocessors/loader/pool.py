@@ -116,6 +116,10 @@ class WorkerPool:
         return self._threads.submit(lambda: [self._make(requests[0])])
 
     @property
+    def forks(self) -> bool:
+        return self._venue.forks
+
+    @property
     def is_inherited(self) -> bool:
         """From before a fork, so that its threads and workers are another process's."""
         return self._pid != os.getpid()

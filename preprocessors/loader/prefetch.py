@@ -25,7 +25,6 @@ class Prefetcher:
 
     That shows how large a batch is, and which kernels it needs. It also shows what steps on threads change in
     themselves, since the caller cannot be editing them meanwhile.
-    Nothing that has run user code outlives a pass, so each pass sees the program as it is then.
     """
 
     def __init__(self, maker: BatchMaker, schedule: Schedule, budget: Budget) -> None:
@@ -53,7 +52,7 @@ class Prefetcher:
         if self._watch is None:
             self._watch = self._watching(plan)
         batch = self._prefetched(step) if self._sizes else self._first(step, plan, self._watch)
-        if self._runs_code and not step.next():
+        if self._ends_with_the_pass and not step.next():
             self.stop()
             self._watch = None
         return batch
@@ -70,6 +69,11 @@ class Prefetcher:
 
     def __del__(self) -> None:
         self.stop()
+
+    @property
+    def _ends_with_the_pass(self) -> bool:
+        """User code is to see the program as it is in each pass, and a forked process holds its pipes open."""
+        return self._runs_code or bool(self._pool and self._pool.forks)
 
     def _watching(self, plan: Plan) -> Watch:
         venue = Venue.of(self._maker, plan, self._budget)
@@ -102,7 +106,7 @@ class Prefetcher:
         _, future, place = self._queue.popleft()
         receive = future.result()[place]
         self._fill(self._queue[-1][0] if self._queue else step, after=True)
-        if self._pool and self._runs_code and not step.next():
+        if self._pool and self._ends_with_the_pass and not step.next():
             self._pool.load_kernels()
         return receive()
 
@@ -121,8 +125,8 @@ class Prefetcher:
             step, after = steps[-1], True
 
     def _after(self, step: BatchSpan) -> BatchSpan | None:
-        """Runs on into the next epoch, unless user code would be called for an epoch that may never come."""
-        if (following := step.next()) or self.schedule.sampled or self._runs_code:
+        """Runs on into the next epoch, where its workers may."""
+        if (following := step.next()) or self.schedule.sampled or self._ends_with_the_pass:
             return following
         return self.schedule.epoch(step.epoch.number + 1).step_ahead(self._maker.source)
 

@@ -5,11 +5,13 @@ start them, because it refuses to inside a daemonic process.
 """
 
 import contextlib
+import functools
 import gc
 import os
 import queue
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
@@ -90,6 +92,7 @@ def _serve(connection: Connection, start: Callable[[], Handler], slots: transpor
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        _unlock_cached_properties()
         work = None
         while True:
             request, slot = connection.recv()
@@ -102,6 +105,16 @@ def _serve(connection: Connection, start: Callable[[], Handler], slots: transpor
             connection.send_bytes(reply)
     finally:
         os._exit(0)
+
+
+def _unlock_cached_properties() -> None:
+    """Python 3.11 gives each one lock for all instances, which another Loader's thread may have held at the fork."""
+    if sys.version_info < (3, 12):
+        ours = [module for name, module in sys.modules.items() if name.startswith("preprocessors.")]
+        for kind in {value for module in ours for value in vars(module).values() if isinstance(value, type)}:
+            for member in vars(kind).values():
+                if isinstance(member, functools.cached_property):
+                    vars(member)["lock"] = threading.RLock()
 
 
 def _flush() -> None:

@@ -19,13 +19,22 @@ def draw_seed() -> int:
 class RowCounter:
     """A running count. Copies of it in worker processes count from starts of their own."""
 
+    _is_seeded = False
+
     def __init__(self) -> None:
         self._home = os.getpid()
         self._start = self._count = 0
         self._lock = threading.Lock()
 
+    def seed(self, seed: int) -> None:
+        """In a worker of ours, which gives each batch a start of its own."""
+        self._start = self._count = digest(seed) >> 1
+        self._is_seeded = True
+
     def start(self) -> int:
         """0 in the main program."""
+        if self._is_seeded:
+            return self._start
         worker = _worker(self._home)
         return 0 if worker is None else digest(worker) >> 1
 

@@ -16,6 +16,7 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 from preprocessors import Loader, Pipeline
+from preprocessors.loader.batches import BatchMaker
 from tests.loader.support import ids, images, pixels, saved, take
 from tests.pictures import class_folder, distinct, noise, on_tensor, train
 
@@ -310,3 +311,32 @@ def test_a_dataset_that_draws_does_so_apart_in_each_worker_and_pass():
         return torch.cat([batch["draws"] for _ in range(2) for batch in loader])
 
     assert [len(column.unique()) for column in run().T] == [24] * 4 and torch.equal(run(), run())
+
+
+def test_a_small_batch_is_a_tensor_of_its_own(dataset):
+    weight = torch.ones((), requires_grad=True)
+    batches = (batch["image"] for batch in Loader(dataset, train(), batch_size=2))
+    sum((weight * batch.mul_(2)).sum() for batch in batches).backward()  # no later edit counts as an earlier batch's
+    for batch in Loader(dataset, train(), batch_size=2):
+        assert batch["image"].untyped_storage().nbytes() == batch["image"].nbytes  # which is what torch.save writes
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_pipeline_inside_a_step_draws_apart_and_repeats(dataset, seed):
+    pipe, image = Pipeline(train(), seed=seed), noise(200, 300)
+
+    def run():
+        loader = Loader(dataset, lambda _: pipe([image])[0], batch_size=8, seed=0, threads=2)
+        return images([*loader, *loader])
+
+    assert distinct(first := run()) == 82 and torch.equal(first, run())
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="cached properties no longer have locks")
+def test_a_worker_does_not_wait_for_a_cached_property_that_another_loader_was_working_out():
+    loader, done = Loader(data.TensorDataset(torch.zeros(4, 3, 8, 8)), batch_size=2), []
+    thread = threading.Thread(target=lambda: done.extend(ids(loader)), daemon=True)
+    with BatchMaker._source_generators.lock:
+        thread.start()
+        thread.join(60)
+    assert done == [0, 1, 2, 3]

@@ -155,8 +155,10 @@ def test_many_tiny_pngs_go_to_workers_and_give_the_same_batches(tmp_path, monkey
         PIL.Image.effect_noise((8, 8), 50).save(tmp_path / f"{number}.png")
     before, images = resources(), []
     for processes in False, True:
-        batches = iter(Loader(tmp_path, v2.RandomCrop(5), batch_size=4, seed=0, threads=2, processes=processes))
+        loader = Loader(tmp_path, v2.RandomCrop(5), batch_size=4, seed=0, threads=2, processes=processes)
+        batches = iter(loader)
         images.append([next(batches)["image"]])
         assert any(isinstance(child, int) for child in resources() - before) == processes
         images[-1] += [batch["image"] for batch in batches]
+        assert not any(isinstance(child, int) for child in resources() - before)  # they would hold pipes open
     assert torch.equal(*map(torch.cat, images))

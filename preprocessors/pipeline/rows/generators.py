@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from preprocessors.ops.rng import digest
 from preprocessors.pipeline.rows.references import reachable
+from preprocessors.pipeline.seeds import RowCounter
 
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, RowCounter)
 
 
 def held_by(code: Iterable[Any]) -> list[Any]:
