@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import json
+import uuid
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -23,6 +24,7 @@ from ray.experimental import internal_kv
 
 RayBatches = _IterableFromIterator  # by which Ray's prepare_trainer for Transformers knows ready batches
 
+_EXECUTION = "tvprep_execution"
 _FILE_COLUMNS = {ImageDatasource: "image", BinaryDatasource: "bytes"}
 _ROW_OPERATIONS = (
     *(operators.Filter, operators.Limit, operators.RandomShuffle, operators.RandomizeBlocks),
@@ -33,12 +35,20 @@ _ROW_OPERATIONS = (
 class Task(NamedTuple):
     number: int  # the same when Ray runs the task again
     notes: dict[Any, Any]  # ours to fill; lasts as long as the task
+    execution: str | None  # its name, where that is watched, and the stage was not fused into a shuffle
 
 
 def current_task() -> Task | None:
     """None on the driver, and in an actor unless its pool is `on_task_threads`."""
     context = TaskContext.get_current()
-    return None if context is None else Task(context.task_idx, vars(context).setdefault("tvprep_notes", {}))
+    if context is None:
+        return None
+    return Task(context.task_idx, vars(context).setdefault("tvprep_notes", {}), context.kwargs.get(_EXECUTION))
+
+
+def execution_name() -> str | None:
+    """In a task of an execution that is watched. An actor's context is from before the execution had a name."""
+    return getattr(current_task(), "execution", None) or DataContext.get_current().get_config(_EXECUTION)
 
 
 def on_task_threads(pool: ActorPoolStrategy) -> ActorPoolStrategy:
@@ -125,11 +135,12 @@ def _kept_by(step: Any, function: Any, names: list[str]) -> dict[str, str] | Non
     kept, owner = dict(zip(names, names, strict=True)), getattr(function, "__self__", None)
     if isinstance(step, operators.Project):
         kept = kept if any(isinstance(each, StarExpr) for each in step.exprs) else {}
+        named: dict[str, str] = {}
         for each in cast(list[Any], step.exprs):
             inner: Any = each.expr if isinstance(each, AliasExpr) else each
             kept.pop(inner.name if getattr(each, "_is_rename", False) else each.name, None)
-            kept |= {each.name: inner.name} if isinstance(inner, ColumnExpr) else {}
-        return kept
+            named |= {each.name: inner.name} if isinstance(inner, ColumnExpr) else {}
+        return kept | named  # last, since one column may take the name that another gives up
     if inspect.isfunction(function) and function.__module__ == Dataset.__module__:  # add_column, drop_columns
         given = inspect.getclosurevars(function).nonlocals
         changed = given.get("cols", [given.get("col")])
@@ -166,13 +177,21 @@ def posted_number(key: str) -> int:
 
 
 class ExecutionWatcher(ExecutionCallback):
-    """Ray makes one for each execution. An exception from `ended` fails it, unlike one from Ray's own last hook."""
+    """Ray makes one for each execution. It gives that a name, and tells it to the tasks."""
 
-    began: ClassVar[Callable[..., None]]  # with the context that the tasks will get
-    ended: ClassVar[Callable[..., None]]
+    def began(self) -> None:
+        pass
+
+    def ended(self) -> None:
+        """An exception fails the execution, unlike one from Ray's own last hook."""
 
     def before_execution_starts(self, executor: Any) -> None:
-        self.began(executor._data_context)
+        self.name = vars(executor).setdefault(_EXECUTION, uuid.uuid4().hex)  # one for all watchers
+        executor._data_context.set_config(_EXECUTION, self.name)
+        for operator in executor._topology:
+            if hasattr(operator, "add_map_task_kwargs_fn"):
+                operator.add_map_task_kwargs_fn({_EXECUTION: self.name}.copy)
+        self.began()
 
     def on_execution_step(self, executor: Any) -> None:
         if all(operator.has_completed() for operator in executor._topology):

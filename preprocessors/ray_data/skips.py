@@ -3,12 +3,11 @@
 import contextlib
 import os
 import socket
-import uuid
 from collections import Counter
 from typing import Any
 
 import ray
-from ray.data import DataContext, Dataset
+from ray.data import Dataset
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from preprocessors import files
@@ -16,7 +15,6 @@ from preprocessors.errors import Unreachable, all_rows_skipped
 from preprocessors.ray_data import internals
 
 _NAME = "tvprep-skipped-rows"
-_EXECUTION = "tvprep.skips.execution"
 _handles: dict[str, Any] = {}  # an actor lives as long as the handle that its creator got
 _kept: set[tuple[str, str]] = set()  # the executions and stages for which this process has reported a good row
 
@@ -47,13 +45,11 @@ class _Tally:
 
 
 class _RefuseAllSkipped(internals.ExecutionWatcher):
-    def began(self, context: DataContext) -> None:
-        self._execution = uuid.uuid4().hex
-        context.set_config(_EXECUTION, self._execution)
-        _ask("begin", self._execution)
+    def began(self) -> None:
+        _ask("begin", self.name)
 
     def ended(self) -> None:
-        if error := _ask("end", self._execution):
+        if error := _ask("end", self.name):
             raise error
 
 
@@ -76,7 +72,7 @@ def add(token: str, count: int) -> int:
 
 def note(stage: str, kept: int, skipped: str | None) -> None:
     """In a task, before it hands on any of these rows. `skipped` names one that it did not keep, and the cause."""
-    execution = DataContext.get_current().get_config(_EXECUTION)
+    execution = internals.execution_name()
     if execution and (kept or skipped) and (execution, stage) not in _kept:
         _ask("note", execution, stage, None if kept else all_rows_skipped(skipped or ""))
         if kept:

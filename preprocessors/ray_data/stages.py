@@ -117,13 +117,13 @@ class Stages:
         if options.skips:
             skips.start(dataset)
         processor = replace(processor.with_options(threads=cpus * _THREADS_PER_CPU), seeds_user_code=True)
-        counts_rows = False
-        if processor.pipeline.seed is None:  # fixed here, so that a task which is run again makes the same blocks
+        counts_rows, has_seed = False, processor.pipeline.seed is not None
+        if not has_seed:  # fixed here, so that a task which is run again makes the same blocks
             processor = replace(processor.with_options(seed=draw_seed()), epoch=None)
             counts_rows = traced.repeats or not traced.columns.get(processor.columns.id_column or ROW_ID)
         inputs = [name for name in processor.columns.inputs if name in traced.columns]
         pictures = [name for name in inputs if _is_picture(*traced.columns[name])]
-        known, executions = internals.known_columns(dataset), Executions(dataset, self.token)
+        known, executions = internals.known_columns(dataset), Executions(dataset, self.token if has_seed else None)
         return Feeder(processor, self.token, known, executions, counts_rows, pictures)
 
     @property

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import ray
 import torch
+from ray.data.expressions import col
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor
@@ -34,7 +35,9 @@ def test_torchs_seed_repeats_a_job(ray_cluster):
 
 def test_a_row_that_comes_twice_draws_twice(ray_cluster):
     rows = ray.data.from_items([{"image": noise(40, 56), "row_id": row} for row in range(4)])
-    assert distinct(column(TorchVisionPreprocessor(["image"], train()).transform(rows.union(rows)))) == 8
+    preprocessor = TorchVisionPreprocessor(["image"], train())
+    once = preprocessor.transform(rows)
+    assert distinct(column(preprocessor.transform(rows.union(rows)))) == distinct(column(once.union(once))) == 8
 
 
 @pytest.mark.parametrize("options", [{}, {"compute": ray.data.ActorPoolStrategy(size=1)}, {"device": "cuda"}])
@@ -65,3 +68,22 @@ def test_a_pipeline_in_a_users_stage_draws_apart_in_every_task_and_execution(ray
 
     dataset = copies(4).map_batches(own)
     assert distinct(image for _ in range(3) for image in column(dataset, by="n")) == 48
+
+
+@pytest.mark.parametrize("compute", [None, ray.data.ActorPoolStrategy(size=1)])
+def test_branches_of_one_execution_are_in_one_epoch(ray_cluster, compute):
+    image = noise(40, 56)
+    rows = ray.data.from_items([{"image": image, "row_id": row} for row in range(4)])
+    first, second = (TorchVisionPreprocessor(["image"], train(), seed=0, compute=each) for each in (compute, None))
+    branches = [first.transform(rows.filter(expr=half)) for half in (col("row_id") < 2, col("row_id") >= 2)]
+    joined = branches[0].union(branches[1])
+    whole = second.transform(rows)
+    for _ in range(2):
+        assert np.array_equal(column(joined.materialize()), column(whole))
+
+
+def test_a_job_on_actors_fails_if_it_skips_every_row(ray_cluster):
+    pool = ray.data.ActorPoolStrategy(size=1)
+    preprocessor = TorchVisionPreprocessor(["image"], train(), on_error="skip", compute=pool)
+    with pytest.raises(Exception, match="Every row was skipped"):
+        preprocessor.transform(ray.data.from_items([{"image": b"no image"}] * 2)).materialize()

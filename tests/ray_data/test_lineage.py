@@ -15,6 +15,9 @@ KNOWN = {
     "select": lambda rows: rows.select_columns(["image", "boxes", "names"]),
     "select without labels": lambda rows: rows.select_columns(["image", "boxes"]),
     "rename": lambda rows: rows.rename_columns({"boxes": "found", "names": "kinds"}),
+    "rename to an old name": lambda rows: rows.rename_columns({"n": "found"}).rename_columns(
+        {"boxes": "found", "found": "n"}
+    ),
     "add": lambda rows: rows.add_column("one", lambda frame: frame["n"] + 1).drop_columns(["n"]),
     "add and rename": lambda rows: rows.add_column("one", lambda frame: frame["n"]).rename_columns({"boxes": "found"}),
     "expression": lambda rows: rows.with_column("one", col("n") + 1).filter(lambda row: True).random_shuffle(),
