@@ -11,6 +11,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, Pipeline
+from preprocessors.loader import batches as loader_batches
 from tests.loader.support import cut_in_half, ids, images, packed, pixels, take
 from tests.pictures import chw, class_folder, decoded, distinct, encoded, noise, on_tensor, train
 
@@ -87,15 +88,18 @@ def test_batches_and_their_views_never_change(dataset, last, keep):
     assert len(kept) == 33 and all(np.array_equal(*pair) for pair in kept)
 
 
-def test_buffers_are_reused(dataset):
-    loader = Loader(dataset, train(64), batch_size=4, drop_last=True, threads=2)
+def test_buffers_are_reused(dataset, monkeypatch):
+    def apart(values):
+        if torch.is_tensor(values) and values.ndim == 4:
+            hoard.append(np.empty((memory := values.untyped_storage()).nbytes() + 64, np.uint8))
+            addresses.add(memory.data_ptr())
+        return original(values)
+
+    original, addresses = loader_batches._apart, set()  # before this, a batch still shows its whole buffer
     hoard = []  # of memory that the allocator would otherwise hand out again
-
-    def address(batch):
-        hoard.append(np.empty((memory := batch["image"].untyped_storage()).nbytes() + 64, np.uint8))
-        return memory.data_ptr()
-
-    assert len({address(batch) for _ in range(20) for batch in loader}) <= 10
+    monkeypatch.setattr(loader_batches, "_apart", apart)
+    loader = Loader(dataset, train(64), batch_size=4, drop_last=True, threads=2)
+    assert sum(1 for _ in range(20) for _ in loader) == 200 and 0 < len(addresses) <= 10
 
 
 def test_tuples(dataset):
