@@ -34,4 +34,4 @@ class Executions:
         """In a task or an actor."""
         numbers, task = itertools.count(internals.execution_number()), internals.current_task()
         claimant = task.execution if self._shares and task and task.execution else self._copy
-        return next(n for n in numbers if internals.claim(f"{self._series}/{n}", claimant))
+        return next(n for n in numbers if internals.agree(f"{self._series}/{n}", claimant) == claimant)

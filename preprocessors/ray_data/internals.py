@@ -158,10 +158,10 @@ def _is_alike(one: dict[str, tuple[Read, str]], other: dict[str, tuple[Read, str
     return facts(one) == facts(other)
 
 
-def claim(key: str, claimant: str) -> bool:
-    """Whether `claimant` was the first in the cluster to ask for `key`."""
-    internal_kv._internal_kv_put(key, claimant, overwrite=False)
-    return internal_kv._internal_kv_get(key) == claimant.encode()
+def agree(key: str, proposal: str) -> str:
+    """The first proposal that any process of the cluster made for `key`."""
+    internal_kv._internal_kv_put(key, proposal, overwrite=False)
+    return internal_kv._internal_kv_get(key).decode()
 
 
 def post_number(key: str, number: int | None) -> None:

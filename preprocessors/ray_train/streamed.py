@@ -46,12 +46,18 @@ class StreamedFeed:
         unused = [] if self.recipe.readers_of_sources() else self.recipe.sources
 
         def prepare_images(block: pa.Table) -> Iterator[pa.Table]:
-            epoch = internals.posted_number(key) if processor.epoch is None else processor.epoch
+            epoch = _epoch_of_this_execution(key) if processor.epoch is None else processor.epoch
             now = replace(feeder, processor=replace(processor, epoch=epoch))
             for chunk in wire_format.send(now, block, None, keeps_files):
                 yield chunk.drop_columns([name for name in unused if name not in processor.columns.outputs])
 
         return dataset.map_batches(prepare_images, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
+
+
+def _epoch_of_this_execution(key: str) -> int:
+    """As its first task found it, since a rank that leaves a pass early posts the next epoch while the others go on."""
+    posted, task = internals.posted_number(key), internals.current_task()
+    return int(internals.agree(f"{key}/{task.execution}", str(posted))) if task and task.execution else posted
 
 
 class StreamedShard(Shard):

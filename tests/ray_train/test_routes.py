@@ -15,11 +15,12 @@ from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
+from preprocessors.ray_data import internals
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
 from preprocessors.ray_train.splits import shuffled
-from preprocessors.ray_train.streamed import StreamedShard
+from preprocessors.ray_train.streamed import StreamedFeed, StreamedShard
 from tests import annotated
-from tests.pictures import evaluation, train
+from tests.pictures import evaluation, noise, train
 from tests.ray_train.support import assert_same_rows, batches, by_row, feed, shard, trainer
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -225,3 +226,19 @@ def test_a_worker_names_a_dataset_that_it_cannot_see_or_that_differs(folder, pac
     pack(folder, copy, max_side=16, progress=False)
     with pytest.raises(ValueError, match="finds other rows"):
         list(batches(FusedShard(sent, Ranks(), {})))
+
+
+def test_a_rank_that_goes_on_to_the_next_epoch_changes_no_draw_of_this_one(monkeypatch):
+    def hurry(image):
+        internals.post_number("hurried", 1)
+        return image
+
+    monkeypatch.setattr(
+        "preprocessors.ray_train.trainer.StreamedFeed", lambda *given: StreamedFeed(*given[:2], "hurried")
+    )
+    image = noise(40, 56)
+    rows = ray.data.from_items([{"image": image, "row_id": row} for row in range(12)], override_num_blocks=12)
+    preprocessor = TorchVisionPreprocessor(["image"], v2.Compose([train(), hurry]), seed=0)
+    got = by_row(batches(shard(preprocessor, rows, "valid")))
+    expected = Pipeline(train(), seed=0)([image] * 12, ids=range(12))
+    assert torch.equal(torch.stack([got[row]["image"] for row in range(12)]), expected)
