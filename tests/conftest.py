@@ -16,17 +16,33 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The quick tier: something of every layer, from files that start no process and compile few kernels.
+QUICK = {
+    "codecs": "decode regions",
+    "loader": "mixing_and_views orders state stats",
+    "manual": "links reference",
+    "pipeline": "draws pixels user_code views",
+    "ray_data": "batches mixing_and_views",
+    "released": "stored",
+    "sources": "beton coco csv datasets folders",
+    "storage": "format packing reading targets",
+    "targets": "alignment extending normalized replay samples",
+    "tensor_extension": "columns",
+    "transforms": "coverage geometry mixing",
+}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under `-n`, one process runs everything that starts Ray, and the others take the rest a file at a time."""
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        starts_ray = (
-            "ray_cluster" in item.fixturenames
-            or item.path.parent.name in ("ray_train", "manual")
-            or item.path.stem == "test_demo"
-        )
-        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.partition("::")[0]))
+    for item in items:
+        folder, file = item.path.parent.name, item.path.stem.removeprefix("test_")
+        needs_cluster = "ray_cluster" in item.fixturenames
+        if file in QUICK.get(folder, "").split() and not needs_cluster:
+            item.add_marker(pytest.mark.quick)
+        if config.pluginmanager.hasplugin("xdist"):
+            starts_ray = needs_cluster or folder in ("ray_train", "manual") or file == "demo"
+            item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session")

@@ -49,6 +49,9 @@ class ListingDatasource(SourceDatasource):
         self._table = pa.table(columns, metadata=metadata_of(source))
         self.schema = self._table.schema
 
+    def get_name(self) -> str:
+        return "ImageFolder"  # in Ray's progress bars and stats
+
     def estimate_inmemory_data_size(self) -> int:
         return self._table.nbytes
 

@@ -30,7 +30,7 @@ def class_each(folder, files):
 
 def pipeline(folder, transform, **options):
     listing, pipe = open_source(folder), Pipeline(transform, seed=0, **options)
-    images, labels = pipe(listing.paths.to_pylist(), labels=listing.labels)
+    images, labels = pipe(listing.paths.to_pylist(), labels=listing.column("label"))
     return Outcome([image.cpu() for image in images], labels.tolist(), pipe.skipped)
 
 
@@ -44,7 +44,7 @@ def halves(folder, transform, **options):
     paths, first = listing.paths.to_pylist(), Pipeline(transform, seed=0, **options)
     crops, table, kept, bad = first.prepare(paths, first.keys(range(len(paths)), 0), paths.__getitem__)
     result = Pipeline(transform, device="cuda", **options).finish(crops, table, str)
-    return Outcome([image.cpu() for image in result.images], listing.labels[kept].tolist(), len(bad))
+    return Outcome([image.cpu() for image in result.images], listing.column("label")[kept].tolist(), len(bad))
 
 
 def loose(source, transform, **options):
