@@ -102,7 +102,7 @@ class Figures:
         for batch_size in (64, 256, 512):
             name, rate = f"32×32, batch {batch_size}", steady_rate(ours(path, SMALL, batch_size=batch_size))
             self.show(f"{name}: images/s", rate)
-            self.against(name, rate, {"FFCV": partial(ffcv, batch_size)}, 2)
+            self.against(name, rate, {"FFCV": partial(ffcv, batch_size)}, 2.5 if batch_size == 64 else 2)
 
     def large(self) -> None:
         """The photos are enlarged, with grain so that the files are as dense as a camera's."""

@@ -23,7 +23,7 @@ from preprocessors.pipeline.streams import ahead_of_the_loop, on_side_stream
 
 _NAME = "tvprep-loader"
 _WORTH_FORKING = 2000  # rows of tiny files
-_JOINED_BYTES, _MOST_JOINED = 4 << 20, 8  # A small batch costs more in Python than in kernels.
+_JOINED_BYTES, _MOST_JOINED = 16 << 20, 16  # A small batch costs more in Python than in kernels.
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
 Receive = Callable[[], Loaded]  # hands a batch over, on the thread that will use it

@@ -441,5 +441,10 @@ class Pipeline:
 
         return OnGpu(torch.device(self.options.device), self._cpu, self.options.decoder)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Options.__dataclass_fields__:
+            raise AttributeError(f"A Pipeline's options are fixed. Make another with {name}={value!r}.")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_planned", "_cpu", "_backend")}

@@ -203,3 +203,8 @@ def test_an_edited_fill_counts_where_it_does_in_torchvision(version, name, value
     pipe = Pipeline(pad)
     setattr(pad, name, value)
     assert torch.equal(pipe([ARRAY])[0], pad(chw(ARRAY)))
+
+
+def test_an_option_is_never_assigned_in_vain():
+    with pytest.raises(AttributeError, match="Make another with on_error='skip'"):
+        Pipeline(None).on_error = "skip"
