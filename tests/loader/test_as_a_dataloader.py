@@ -250,7 +250,6 @@ def test_ctrl_c_during_a_break_is_not_lost(dataset, monkeypatch):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
     with pytest.raises(KeyboardInterrupt):
         for _ in Loader(dataset, batch_size=2):
             monkeypatch.setattr(Prefetcher, "stop", interrupted)
