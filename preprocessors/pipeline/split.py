@@ -84,17 +84,21 @@ def reassemble(execution: Execution, crops: Sequence[Any], table: np.ndarray) ->
 def _up_to_the_cut(execution: Execution, sources: list[Group], keeps_files: bool) -> Iterator[tuple[int, Group]]:
     plan, opened = execution.plan, []
     for source in sources:
-        parts: tuple[Group | None, Group | None] = source, None
+        pixels: Group | None = source
         if isinstance(source.images, Encoded) and (keeps_files or plan.views):  # each view decides what bits to keep
-            parts = (None, source) if keeps_files else high_bit_depth.split(source, execution.decoding)
-        opened += [parts[0]] if parts[0] else []
-        yield from [(UNOPENED, parts[1])] if parts[1] else []
+            pixels, files = (None, source) if keeps_files else high_bit_depth.split(source, execution.decoding)
+            if files:
+                yield UNOPENED, files
+        if pixels:
+            opened.append(pixels)
     for chunk in execution.fronts(opened):
         for result in chunk:
             for group in regroup(result) if plan.middle and not result.form else [result]:
-                done = _smallest_cut(execution, group) if plan.middle and group.form else 0
-                ends = execution.run(plan.cut(done)[0], [group], True) if plan.middle and group.form else [group]
-                yield from ((done, end) for end in ends)
+                if plan.middle and group.form:
+                    done = _smallest_cut(execution, group)
+                    yield from ((done, end) for end in execution.run(plan.cut(done)[0], [group], True))
+                else:
+                    yield 0, group
 
 
 def _smallest_cut(execution: Execution, group: Group) -> int:

@@ -130,7 +130,7 @@ class BatchProcessor:
         if schema and self.adds_notes:
             schema.noted = self.annotations.notes
         stale = stored_targets.left_out(schema, self.stored, present)
-        known = {*stale, *columns.inputs, *self.image_outputs}
+        known = {*stale, *columns.inputs, *(plan.views or columns.outputs)}
         undeclared = [name for name in self.annotations.undeclared(present, schema) if name not in known]
         ids = columns.id_column or (ROW_ID if ROW_ID in present else None)
         return Roles(plan, schema, ids, columns.label_column if plan.mixes else None, undeclared, stale)

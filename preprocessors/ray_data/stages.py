@@ -56,6 +56,11 @@ class Stages:
     def used_columns(self) -> set[str]:
         return {*self.inputs, *self.outputs}
 
+    def processor_on(self, device: torch.device, **changes: Any) -> BatchProcessor:
+        """For a training worker, whose device is not the preprocessor's."""
+        decoder = self.resources.decoder if device.type == "cuda" else "cpu"
+        return self.processor.with_options(device=device, decoder=decoder, **changes)
+
     def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "Stages":
         """For the mode and the targets that `dataset` was packed with. With `inherit`, those are the default."""
         pipeline, stored, mode = self.processor.pipeline, packed_targets(dataset), own_mode(dataset)

@@ -125,11 +125,9 @@ class FusedShard(Shard):
         return self._loader[1]
 
     def _epochs(self, batching: Batching) -> Epochs:
-        feed, processor = self._feed, self._images.processor
-        decoder = self._images.resources.decoder if batching.device.type == "cuda" else "cpu"
-        own = {"seed": self._seed, "device": batching.device, "decoder": decoder, "callable_layout": "CHW"}
-        pinned = None if processor.pipeline.seed is None else processor.epoch
-        processor = replace(processor.with_options(**own), epoch=pinned, adds_notes=False)
+        feed, given = self._feed, self._images.processor
+        processor = self._images.processor_on(batching.device, seed=self._seed, callable_layout="CHW")
+        processor = replace(processor, epoch=None if given.pipeline.seed is None else given.epoch, adds_notes=False)
         reading = replace(
             feed.origin.options,
             columns=list(dict.fromkeys(processor.columns.inputs)),

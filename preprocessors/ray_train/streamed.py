@@ -94,8 +94,7 @@ class StreamedShard(Shard):
 
     def _feeder_on(self, device: torch.device, ahead: int) -> Feeder:
         stages = self._feed.stages
-        decoder = stages.resources.decoder if device.type == "cuda" else "cpu"
-        processor = stages.processor.with_options(device=device, decoder=decoder, threads=default_threads())
+        processor = stages.processor_on(device, threads=default_threads())
         processor.pipeline.use_pool(BufferPool(keep=(ahead + _HELD) * len(processor.columns.outputs)))
         return Feeder(processor, stages.token)
 
