@@ -208,3 +208,15 @@ def test_an_edited_fill_counts_where_it_does_in_torchvision(version, name, value
 def test_an_option_is_never_assigned_in_vain():
     with pytest.raises(AttributeError, match="Make another with on_error='skip'"):
         Pipeline(None).on_error = "skip"
+
+
+def test_dicts_are_collated_by_key_whatever_their_order():
+    def views(image):
+        pairs = [("plain", image), ("more", {"a": image + 1, "b": image + 2})]
+        return dict(pairs if image.sum() else [("more", dict(reversed(pairs[1][1].items()))), pairs[0]])
+
+    images = [torch.full((3, 2, 2), value) for value in (1.0, 0.0, 5.0)]
+    expected = torch.utils.data.default_collate(list(map(views, images)))
+    batch = Pipeline(views)(images)
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+    assert list(batch) == list(expected)

@@ -170,6 +170,7 @@ def test_labels(root, tmp_path, cells, given, labels, classes):
         (["0,5", "1,5"], None, "Line 2 .*'0,5'.* as in 1234.5"),
         (["cat", "dog", "Cat"], None, "Line 4 .*'Cat'.*'cat'.* Spell them alike"),
         (["cat", "dog", "cat\0"], None, "Spell them alike"),
+        (["cat", "dog", "\x1b[32mcat\x1b[0m"], None, "Spell them alike"),
         (["07", "7"], None, "Spell them alike"),
         (["cat", "cow"], ["cat", "dog"], "not in classes=: 'cow'"),
         (["0", "1"], ["1", "2"], "not in classes=: '0'"),

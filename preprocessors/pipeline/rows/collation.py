@@ -39,7 +39,7 @@ def collate(rows: Any, device: torch.device) -> Any:
         return rows
     if all(isinstance(row, Number) for row in rows):
         return default_collate(rows).to(device)
-    leaves, specs = zip(*(pytree.tree_flatten(_builtin(row)) for row in rows), strict=True)
+    leaves, specs = zip(*(pytree.tree_flatten(_builtin(row, rows[0])) for row in rows), strict=True)
     if specs[0].is_leaf() or not leaves[0] or any(spec != specs[0] for spec in specs):
         return rows
     batches = [collate(stack_if_alike(list(map(plain, leaf)), device), device) for leaf in zip(*leaves, strict=True)]
@@ -75,12 +75,15 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _builtin(row: Any) -> Any:
+def _builtin(row: Any, first: Any) -> Any:
+    """In pytree's own containers, and with keys in the order that they have in the `first` row."""
     if isinstance(row, Mapping):
-        return {key: _builtin(value) for key, value in row.items()}
-    if isinstance(row, tuple) and hasattr(row, "_fields"):
-        return type(row)(*map(_builtin, row))
-    return list(map(_builtin, row)) if isinstance(row, list | tuple) else row
+        like = first if isinstance(first, Mapping) and first.keys() == row.keys() else row
+        return {key: _builtin(row[key], like[key]) for key in like}
+    if not isinstance(row, list | tuple):
+        return row
+    members = map(_builtin, row, first if isinstance(first, list | tuple) and len(first) == len(row) else row)
+    return type(row)(*members) if hasattr(row, "_fields") else list(members)
 
 
 pytree.register_pytree_node(

@@ -26,6 +26,7 @@ from preprocessors.sources.shared.paths import absent, join, tidy
 from preprocessors.sources.shared.walking import is_image_name
 
 _OR_CLASSES = "or list the class names in classes=."
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # from output that was meant for a terminal
 _SEVERAL = re.compile(r"^[\[{]|^\(.*,.*\)$|[;|]")
 
 
@@ -120,7 +121,7 @@ def _doubts(distinct: pa.Array, root: str) -> Iterator[tuple[int, str]]:
 
     spellings: dict[str, str] = {}
     for i, name in enumerate(names):
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        plain = " ".join(unicodedata.normalize("NFKC", _COLOUR_CODE.sub("", name)).casefold().split()).rstrip(".")
         plain = "".join(filter(str.isprintable, plain))  # such as a NUL from a fixed-width export
         if (first := spellings.setdefault(plain.lstrip("0") if plain.isdigit() else plain, name)) != name:
             yield i, f"and an earlier line has {first!r}. Spell them alike"
