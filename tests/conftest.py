@@ -10,7 +10,6 @@ if not torch.cuda.is_available():
 os.environ.update(RAY_worker_niceness="0")  # or the other test process starves Ray's workers
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")  # before Ray's workers start
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
 torch.set_num_threads(1)  # on tiny images, more threads only wait for each other
 
 settings.register_profile(
@@ -32,6 +31,11 @@ QUICK = {
     "tensor_extension": "columns",
     "transforms": "coverage geometry mixing",
 }
+
+
+def pytest_configure():
+    """Not on import: Ray's actors import this module too, off their main thread."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs begin by ignoring it.
 
 
 @pytest.hookimpl(tryfirst=True)
