@@ -1,7 +1,10 @@
 """tvprep: torchvision transforms, compiled into fused kernels."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from preprocessors.errors import UnsupportedRay
 
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
@@ -64,10 +67,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         if (error.name or "").partition(".")[0] != "ray":
             raise
-        raise ImportError(f"{name} needs Ray. Install tvprep with its `ray` extra.") from error
+        if (ray := sys.modules.get("ray")) is None:
+            raise ImportError(f"{name} needs Ray. Install tvprep with its `ray` extra.") from error
+        raise UnsupportedRay.for_feature(name, ray.__version__, error) from error
 
 
 def __dir__() -> list[str]:

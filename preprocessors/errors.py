@@ -26,6 +26,17 @@ class Unreachable(OSError):
     """A folder or a store cannot be reached from this machine. That is no row's fault, so none is skipped for it."""
 
 
+class UnsupportedRay(ImportError):
+    """Ray is installed, but this release lacks something that one feature uses."""
+
+    @classmethod
+    def for_feature(cls, feature: str, version: str, cause: Exception) -> "UnsupportedRay":
+        return cls(
+            f"{feature} uses a part of Ray that Ray {version} does not have: {cause}. "
+            "Upgrade tvprep, or use a release of Ray that its docs/promises.md lists."
+        )
+
+
 @dataclass(frozen=True)
 class BadRow:
     """A row that was left out: its position in the batch, and why."""

@@ -1,35 +1,50 @@
-"""Every use of an interface that Ray keeps private. A test in tests/ray_data fails when one changes."""
+"""Every use of an interface that Ray keeps private. A test in tests/ray_data fails when one changes.
 
+Each is imported inside the function that uses it, under `_needed_for`, so that one that moves fails only its feature.
+"""
+
+import contextlib
 import copy
 import functools
 import inspect
 import json
 import uuid
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, cast
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import ray
-from ray._private import ray_constants, state
 from ray.data import ActorPoolStrategy, DataContext, DataIterator, Dataset
-from ray.data._internal.datasource.binary_datasource import BinaryDatasource
-from ray.data._internal.datasource.image_datasource import ImageDatasource
-from ray.data._internal.execution.execution_callback import ExecutionCallback
-from ray.data._internal.execution.interfaces.task_context import TaskContext
-from ray.data._internal.logical import operators
-from ray.data.expressions import AliasExpr, ColumnExpr, StarExpr
-from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import Preprocessor, SerializablePreprocessorBase
-from ray.data.preprocessors.version_support import SerializablePreprocessor
-from ray.experimental import internal_kv
 
-RayBatches = _IterableFromIterator  # by which Ray's prepare_trainer for Transformers knows ready batches
+from preprocessors.errors import UnsupportedRay
 
 _EXECUTION = "tvprep_execution"
-_FILE_COLUMNS = {ImageDatasource: "image", BinaryDatasource: "bytes"}
-_ROW_OPERATIONS = (
-    *(operators.Filter, operators.Limit, operators.RandomShuffle, operators.RandomizeBlocks),
-    *(operators.Repartition, operators.StreamingRepartition, operators.Sort),
-)
+_FILE_COLUMNS = {"ImageDatasource": "image", "BinaryDatasource": "bytes"}
+_ROW_OPERATIONS = ("Filter", "Limit", "RandomShuffle", "RandomizeBlocks", "Repartition", "StreamingRepartition", "Sort")
+
+# By this class, Ray's prepare_trainer for Transformers knows ready batches.
+RayBatches: Any = getattr(ray.data.iterator, "_IterableFromIterator", object)
+
+
+@contextlib.contextmanager
+def _needed_for(feature: str) -> Iterator[None]:
+    """A decorator. It explains a module or an attribute of Ray's that is missing, and lets other errors pass."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        owner = error.name if isinstance(error, ImportError) else _module_of(error.obj)
+        if (owner or "").partition(".")[0] != "ray":
+            raise
+        raise UnsupportedRay.for_feature(feature, ray.__version__, error) from error
+
+
+def _module_of(thing: Any) -> str:
+    return thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", "")
+
+
+def _kind(thing: Any) -> str | None:
+    """The name of its class, if that is Ray's. Ray moves its classes far more often than it renames them."""
+    return type(thing).__name__ if type(thing).__module__.startswith("ray.") else None
 
 
 class Task(NamedTuple):
@@ -38,8 +53,11 @@ class Task(NamedTuple):
     execution: str | None  # its name, where that is watched, and the stage was not fused into a shuffle
 
 
+@_needed_for("Transforming a Dataset")
 def current_task() -> Task | None:
     """None on the driver, and in an actor unless its pool is `on_task_threads`."""
+    from ray.data._internal.execution.interfaces.task_context import TaskContext
+
     context = TaskContext.get_current()
     if context is None:
         return None
@@ -54,14 +72,16 @@ def execution_name() -> str | None:
 def on_task_threads(pool: ActorPoolStrategy) -> ActorPoolStrategy:
     """A pool that calls its UDF on the task's own thread. The UDF must then take turns by itself."""
     pool = copy.copy(pool)
-    pool._enable_true_multi_threading = True
+    vars(pool).update(enable_true_multi_threading=True, _enable_true_multi_threading=True)  # the latter since 2.58
     return pool
 
 
+@_needed_for("Transforming a Dataset")
 def in_worker() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
+@_needed_for("Transforming a Dataset")
 def execution_number() -> int:
     """In a task or actor: how many times the Dataset was executed before."""
     return DataContext.get_current()._execution_idx
@@ -73,16 +93,18 @@ def known_columns(dataset: Dataset) -> dict[str, Any]:
     if schema is not None:
         return dict(zip(schema.names, schema.types, strict=True))
     source: Any = unchanged_datasource(dataset)  # these readers state no schema
-    if type(source) in _FILE_COLUMNS and source._partitioning is None:
-        return dict.fromkeys([_FILE_COLUMNS[type(source)], *["path"] * source._include_paths])
+    if (column := _FILE_COLUMNS.get(_kind(source) or "")) and getattr(source, "_partitioning", True) is None:
+        return dict.fromkeys([column, *["path"] * source._include_paths])
     return {}
 
 
+@_needed_for("Finding what a Dataset reads")
 def unchanged_datasource(dataset: Dataset) -> Any:
     """What the Dataset reads, if it does nothing else."""
     return getattr(dataset._logical_plan.dag, "datasource", None)
 
 
+@_needed_for("Finding what a Dataset reads")
 def datasources(dataset: Dataset) -> list[Any]:
     """All that it reads."""
     return [step.datasource for step in dataset._logical_plan.dag.post_order_iter() if hasattr(step, "datasource")]
@@ -103,12 +125,13 @@ class Traced(NamedTuple):
     repeats: bool  # whether a row may come more than once
 
 
+@_needed_for("Following a Dataset's columns")
 def trace(dataset: Dataset) -> Traced:
     return _trace(dataset._logical_plan.dag)
 
 
 def _trace(step: Any) -> Traced:
-    if not step.input_dependencies or isinstance(step, operators.ReadFiles):
+    if not step.input_dependencies or _kind(step) == "ReadFiles":
         try:
             read = Read(step.infer_schema(), getattr(step, "datasource", None))
         except TypeError:  # its blocks disagree, which whoever reads them reports by row
@@ -117,9 +140,9 @@ def _trace(step: Any) -> Traced:
     inputs = [_trace(each) for each in step.input_dependencies]
     columns, obscured = inputs[0].columns, [read for each in inputs for read in each.obscured]
     function = getattr(step, "fn", None)
-    if isinstance(step, operators.Union) and all(_is_alike(each.columns, columns) for each in inputs):
+    if _kind(step) == "Union" and all(_is_alike(each.columns, columns) for each in inputs):
         return Traced(columns, obscured, True)
-    if isinstance(step, operators.Zip):  # Ray renames the second's columns where they clash
+    if _kind(step) == "Zip":  # Ray renames the second's columns where they clash
         return Traced({name: at for each in inputs[::-1] for name, at in each.columns.items()}, obscured, True)
     if isinstance(function, OurStage) or OurStage in getattr(function, "__mro__", ()):
         return Traced({}, [], inputs[0].repeats)
@@ -133,13 +156,13 @@ def _trace(step: Any) -> Traced:
 def _kept_by(step: Any, function: Any, names: list[str]) -> dict[str, str] | None:
     """The columns that `step` hands on unchanged, each with its name before. None if that is not known."""
     kept, owner = dict(zip(names, names, strict=True)), getattr(function, "__self__", None)
-    if isinstance(step, operators.Project):
-        kept = kept if any(isinstance(each, StarExpr) for each in step.exprs) else {}
+    if _kind(step) == "Project":
+        kept = kept if any(_kind(each) == "StarExpr" for each in step.exprs) else {}
         named: dict[str, str] = {}
-        for each in cast(list[Any], step.exprs):
-            inner: Any = each.expr if isinstance(each, AliasExpr) else each
+        for each in step.exprs:
+            inner = each.expr if _kind(each) == "AliasExpr" else each
             kept.pop(inner.name if getattr(each, "_is_rename", False) else each.name, None)
-            named |= {each.name: inner.name} if isinstance(inner, ColumnExpr) else {}
+            named |= {each.name: inner.name} if _kind(inner) == "ColumnExpr" else {}
         return kept | named  # last, since one column may take the name that another gives up
     if inspect.isfunction(function) and function.__module__ == Dataset.__module__:  # add_column, drop_columns
         given = inspect.getclosurevars(function).nonlocals
@@ -147,7 +170,7 @@ def _kept_by(step: Any, function: Any, names: list[str]) -> dict[str, str] | Non
     elif isinstance(owner, Preprocessor) and owner.get_input_columns() and owner.get_output_columns():
         changed = owner.get_output_columns()
     else:
-        return kept if isinstance(step, _ROW_OPERATIONS) else None
+        return kept if _kind(step) in _ROW_OPERATIONS else None
     return {name: name for name in names if name not in changed}
 
 
@@ -158,25 +181,34 @@ def _is_alike(one: dict[str, tuple[Read, str]], other: dict[str, tuple[Read, str
     return facts(one) == facts(other)
 
 
+@_needed_for("Sharing a value within the cluster")
 def agree(key: str, proposal: str) -> str:
     """The first proposal that any process of the cluster made for `key`."""
+    from ray.experimental import internal_kv
+
     internal_kv._internal_kv_put(key, proposal, overwrite=False)
     return internal_kv._internal_kv_get(key).decode()
 
 
+@_needed_for("Sharing a value within the cluster")
 def post_number(key: str, number: int | None) -> None:
     """For any process of the cluster to read. Asking an actor would make Ray start more workers. None removes it."""
+    from ray.experimental import internal_kv
+
     if number is None:
         internal_kv._internal_kv_del(key)
     else:
         internal_kv._internal_kv_put(key, str(number))
 
 
+@_needed_for("Sharing a value within the cluster")
 def posted_number(key: str) -> int:
+    from ray.experimental import internal_kv
+
     return int(internal_kv._internal_kv_get(key) or 0)
 
 
-class ExecutionWatcher(ExecutionCallback):
+class ExecutionWatcher:
     """Ray makes one for each execution. It gives that a name, and tells it to the tasks."""
 
     def began(self) -> None:
@@ -185,6 +217,7 @@ class ExecutionWatcher(ExecutionCallback):
     def ended(self) -> None:
         """An exception fails the execution, unlike one from Ray's own last hook."""
 
+    @_needed_for("Transforming a Dataset")
     def before_execution_starts(self, executor: Any) -> None:
         self.name = vars(executor).setdefault(_EXECUTION, uuid.uuid4().hex)  # one for all watchers
         executor._data_context.set_config(_EXECUTION, self.name)
@@ -193,29 +226,45 @@ class ExecutionWatcher(ExecutionCallback):
                 operator.add_map_task_kwargs_fn({_EXECUTION: self.name}.copy)
         self.began()
 
+    @_needed_for("Transforming a Dataset")
     def on_execution_step(self, executor: Any) -> None:
         if all(operator.has_completed() for operator in executor._topology):
             self.ended()
 
+    def after_execution_succeeds(self, executor: Any) -> None:
+        pass
 
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        pass
+
+
+@_needed_for("Transforming a Dataset")
 def watch_executions(dataset: Dataset, watcher: type[ExecutionWatcher]) -> None:
-    if watcher not in (watchers := dataset.context.custom_execution_callback_classes):
+    watchers: list[Any] = dataset.context.custom_execution_callback_classes
+    if watcher not in watchers:
         watchers.append(watcher)
 
 
+@_needed_for("TorchTrainer")
 def is_split(config: Any, name: str) -> bool:
     """Whether a `DataConfig` shares this dataset among the workers, or gives each all of it."""
     return config._datasets_to_split == "all" or name in config._datasets_to_split
 
 
+@_needed_for("TorchTrainer")
 def split_exactly(config: Any, name: str, dataset: Dataset, count: int, nodes: Any) -> list[DataIterator]:
     """As `DataConfig.configure` does, but with every row."""
-    dataset = dataset.copy(dataset)
-    dataset.set_name(dataset.name or name)
-    dataset.context.execution_options = config._resolve_execution_options(name)
-    return dataset.streaming_split(count, locality_hints=nodes if config._enable_shard_locality else None)
+    from ray.train import DataConfig
+
+    whole = copy.copy(config)
+    whole._datasets_to_split = []
+    configured: Any = DataConfig.configure(whole, {name: dataset}, 1, None, None)[0][name]
+    return configured._base_dataset.streaming_split(
+        count, locality_hints=nodes if config._enable_shard_locality else None
+    )
 
 
+@_needed_for("TorchTrainer")
 def intercept_train_calls(
     shard: Callable[[str, Callable[[], Any]], Any], stamp: Callable[[], Callable[[Any], None]]
 ) -> None:
@@ -251,8 +300,12 @@ def may_add_gpus() -> bool:
     return may_add("GPU")
 
 
+@_needed_for("Waiting for an autoscaler")
 def may_add(resource: str) -> bool:
     """Whether an autoscaler might add a node with it. Ray's own do not publish their node types, so any might."""
+    from ray._private import ray_constants, state
+    from ray.experimental import internal_kv
+
     limits = state.state.get_max_resources_from_cluster_config()
     if limits is not None:
         return limits.get(resource, 0) > 0
@@ -261,6 +314,13 @@ def may_add(resource: str) -> bool:
     status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
     # On a fixed cluster the first autoscaler only watches, and makes up a type for each node.
     return any(not kind.startswith("node_") for kind in status.get("autoscaler_report", {}).get("active_nodes", ()))
+
+
+@_needed_for("Serialising a preprocessor")
+def _registrar() -> Callable[..., Any]:
+    from ray.data.preprocessors.version_support import SerializablePreprocessor
+
+    return SerializablePreprocessor
 
 
 class StatelessPreprocessor(SerializablePreprocessorBase):
@@ -272,7 +332,8 @@ class StatelessPreprocessor(SerializablePreprocessorBase):
 
     def __init_subclass__(cls, identifier: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
-        SerializablePreprocessor(version=1, identifier=identifier or f"{cls.__module__}.{cls.__qualname__}")(cls)
+        with contextlib.suppress(UnsupportedRay):  # until it is serialised
+            _registrar()(version=1, identifier=identifier or f"{cls.__module__}.{cls.__qualname__}")(cls)
 
     def _transform(self, ds: Dataset, batch_size: int | None = None, *args: Any, **resources: Any) -> Dataset:
         resources |= dict(zip(("num_cpus", "memory", "concurrency"), args, strict=False))
@@ -285,6 +346,7 @@ class StatelessPreprocessor(SerializablePreprocessorBase):
         return self.transform_local(table)
 
     def _get_serializable_fields(self) -> dict[str, Any]:
+        _registrar()
         # Unpickling the class imports and so registers it, before Ray looks its identifier up.
         return {"class": type(self), "state": self.__getstate__()}
 
