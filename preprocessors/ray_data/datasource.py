@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -30,6 +30,7 @@ from tensor_extension import to_arrow
 _MODE_KEY = "tvprep.read_as"  # in the context, which a materialised Dataset keeps
 _ROWS_PER_TASK = 1024  # about a second of work: enough to hide a task's start, little to redo
 _ROWS_PER_TABLE = 64
+ROUND_ROWS = 256  # Ray's batch size, and a multiple of most others
 _log = logging.getLogger("tvprep")
 
 
@@ -82,8 +83,7 @@ class SourceDatasource(Datasource):
         source = self.source
         shards = source.shards() if isinstance(source, Stream) else ranges(len(source), parallelism)
         metadata = BlockMetadata(None, None, None, input_files=None)
-        reads = (functools.partial(_read, self._stored, shard) for shard in shards)
-        return [ReadTask(read, metadata, self.schema, per_task_row_limit) for read in reads]
+        return [read_task(_read, (self._stored, shard), metadata, self.schema, per_task_row_limit) for shard in shards]
 
     @functools.cached_property
     def _stored(self) -> ray.ObjectRef:
@@ -102,9 +102,22 @@ def source_of(datasource: Any) -> Source | Stream | None:
     return datasource.source if isinstance(datasource, SourceDatasource) else None
 
 
-def ranges(count: int, pieces: int) -> list[range]:
-    edges = np.unique(np.arange(pieces + 1) * count // pieces).tolist()
+def ranges(count: int, pieces: int, multiple: int = ROUND_ROWS) -> list[range]:
+    """Where they are long enough, all but the last have a `multiple` of rows, so that few batches span two blocks."""
+    unit = multiple if count >= 2 * multiple * pieces else 1
+    edges = np.unique(np.minimum(np.arange(pieces + 1) * -(-count // unit) // pieces * unit, count)).tolist()
     return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def read_task(
+    read: Callable[..., Iterable[pa.Table]],
+    arguments: tuple[Any, ...],
+    metadata: BlockMetadata,
+    schema: pa.Schema | None,
+    limit: int | None,
+) -> ReadTask:
+    """Ray needs the function's name, to warn of a large task."""
+    return ReadTask(functools.update_wrapper(functools.partial(read, *arguments), read), metadata, schema, limit)
 
 
 def metadata_of(source: Source | Stream) -> dict[bytes, str] | None:

@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.processing import Batch, BatchProcessor, Results
+from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results
 from preprocessors.processing.processor import Namer
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import Cells, RayBatch
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.target_columns import PerRow
+from preprocessors.sources.shared.pack_lookup import Packs
 from preprocessors.targets.specs import notes_of
 
 
@@ -38,11 +39,12 @@ class Feeder:
     executions: Executions | None = None  # in a Dataset's stage
     counts_rows: bool = False  # whether draws go by a row's place in its task, since ids may repeat
     pictures: Collection[str] = ()  # the columns of pictures that were packed as pixels
+    packs: Packs = field(default_factory=Packs)  # which may have the seek indexes of the files
 
     def transform(self, rows: RayBatch) -> Transformed:
         return self.written(rows, self.processor.begin(self.read(rows))())
 
-    def read(self, rows: RayBatch, images: dict[str, Cells] | None = None, among_colour: Collection[str] = ()) -> Batch:
+    def read(self, rows: RayBatch, images: dict[str, Any] | None = None, among_colour: Collection[str] = ()) -> Batch:
         """`images` are the image columns, where the caller has read them already."""
         processor, present = self.processor, batches.column_names(rows)
         annotations, inputs, plan = processor.annotations, processor.columns.inputs, processor.pipeline.plan()
@@ -51,6 +53,9 @@ class Feeder:
         images = images or {column: batches.cells_of(rows[column]) for column in inputs}
         if plan.shows_source and processor.pipeline.options.callable_layout != "HWC":
             images = images | {name: list(map(_as_picture, images[name])) for name in self.pictures}
+        if self.packs.known and ROW_ID in present:
+            numbers, decoding = batches.values_of(rows[ROW_ID]), processor.pipeline.decoding
+            images = {name: self.packs.encoded(own, numbers, decoding) or own for name, own in images.items()}
         cells = target_columns.read(rows, roles.schema.columns if roles.schema else (), annotations.targets, self.known)
         if annotations.replay_column:
             cells[annotations.replay_column] = batches.objects_of(rows[annotations.replay_column])

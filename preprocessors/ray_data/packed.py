@@ -1,11 +1,12 @@
 """A packed dataset as a Ray Dataset."""
 
+import bisect
 import functools
 import itertools
-import math
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,19 +15,23 @@ from ray.data.block import BlockMetadata
 from ray.data.datasource import ReadTask
 
 from preprocessors.files import FileSystem, mount
-from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, report_bad_rows
+from preprocessors.ray_data import internals
+from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, read_task, report_bad_rows
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.shared.pack_lookup import Packs, open_shard
 from preprocessors.storage.format.cells import array_rows, no_entries
 from preprocessors.storage.format.columns import ARRAY, ENCODED, Column
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import Manifest, ShardInfo
-from preprocessors.storage.format.shards import ShardReader, damage
+from preprocessors.storage.format.shards import damage
 from tensor_extension import to_arrow
 
 _BLOCK_BYTES = 64 << 20
+_HELD_SHARDS = 2
+_PACK_KEY = "tvprep.pack"  # in the context, which a materialised Dataset and an iterator keep
 
 
 def read_packed(
@@ -41,6 +46,14 @@ def read_packed(
     return PackedDatasource(source).to_dataset(**read_options)
 
 
+def packs_of(rows: ray.data.Dataset | ray.data.DataIterator) -> Packs:
+    """Those that its files may have come from. A union has only its first member's context."""
+    if isinstance(rows, ray.data.DataIterator):
+        return Packs(tuple(filter(None, [rows.get_context().get_config(_PACK_KEY)])))
+    read = [each.identity for each in internals.datasources(rows) if isinstance(each, PackedDatasource)]
+    return Packs(tuple(dict.fromkeys(filter(None, [rows.context.get_config(_PACK_KEY), *read]))))
+
+
 class PackedDatasource(SourceDatasource):
     """Its blocks are views of the shards, and a task needs only one shard's part of the manifest."""
 
@@ -50,49 +63,84 @@ class PackedDatasource(SourceDatasource):
     def manifest(self) -> Manifest:
         return self.source.manifest
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.source.directory.path, self.manifest.fingerprint
+
+    def to_dataset(self, **read_options: Any) -> ray.data.Dataset:
+        dataset = super().to_dataset(**read_options)
+        dataset.context.set_config(_PACK_KEY, self.identity)
+        return dataset
+
     @functools.cached_property
     def schema(self) -> pa.Schema:
         fields = [(column.name, _ray_type(column)) for column in self.manifest.columns]
         return pa.schema([*fields, ("row_id", pa.int64())], metadata_of(self.source))
 
     def default_blocks(self) -> int:
+        if self.source.remote:  # Ray fuses a read with the next stage only if it has as many tasks as were asked for.
+            return max(len(self.manifest.shards), 1)
         return max(min(in_waves(self.manifest.nbytes / _BLOCK_BYTES), self.manifest.rows), 1)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
-        manifest, directory, on_error, tasks = self.manifest, self.source.directory, self.source.options.on_error, []
-        read = functools.partial(_read, directory, manifest.columns, self.schema, on_error)
-        for info, first in zip(manifest.shards, manifest.starts.tolist(), strict=False):
-            # Every task would download the whole of a remote shard.
-            pieces = 1 if directory.remote else min(info.rows, math.ceil(parallelism * info.rows / len(self.source)))
-            for rows in ranges(info.rows, pieces):
-                count = None if on_error == "skip" else len(rows)
-                metadata = BlockMetadata(count, info.bytes // pieces, None, input_files=None)
-                task = functools.partial(read, info, first, rows)
-                tasks.append(ReadTask(task, metadata, self.schema, per_task_row_limit))
+        starts = self.manifest.starts.tolist()
+        if self.source.remote:  # Every task would download the whole of a shard.
+            runs = [range(starts[some.start], starts[some.stop]) for some in ranges(len(starts) - 1, parallelism, 1)]
+        else:
+            runs = ranges(len(self.source), parallelism)
+        return self.tasks_for([[run] for run in runs], per_task_row_limit)
+
+    def tasks_for(self, shares: Sequence[Sequence[range]], limit: int | None) -> list[ReadTask]:
+        """A task for each list of runs of rows."""
+        source, starts, tasks = self.source, self.manifest.starts.tolist(), list[ReadTask]()
+        shared = ray.put(_Reader(source.directory, self.manifest.columns, self.schema, source.options.on_error))
+        for runs in shares:
+            parts = [part for run in runs for part in _by_shard(run, starts, self.manifest.shards)]
+            count = None if source.options.on_error == "skip" else sum(map(len, runs))
+            size = sum(part.info.bytes * len(part.rows) // part.info.rows for part in parts)
+            metadata = BlockMetadata(count, size, None, input_files=None)
+            # With its class names, a schema can take megabytes.
+            tasks.append(read_task(_read, (shared, parts), metadata, None if tasks else self.schema, limit))
         return tasks
 
 
-def _read(
-    directory: Directory,
-    columns: Sequence[Column],
-    schema: pa.Schema,
-    on_error: str,
-    info: ShardInfo,
-    first: int,
-    rows: range,
-) -> Iterator[pa.Table]:
-    """These rows of a shard whose own first row is `first` in the dataset."""
-    shard = ShardReader.open(directory, info, BufferLayout(columns))
-    damaged = shard.damaged(rows.start, rows.stop).tolist()
-    messages = [f"Row {first + row} ({directory}): {damage(info)}" for row in damaged]
-    report_bad_rows(messages, len(rows) - len(damaged), on_error, str(directory))
-    for before, end in itertools.pairwise([rows.start - 1, *damaged, rows.stop]):
-        if end > before + 1:
-            arrays = [_to_ray(column, shard.arrays[column.name][before + 1 : end]) for column in columns]
-            yield pa.table([*arrays, np.arange(first + before + 1, first + end)], schema=schema)
-    shard.check_unchanged()  # The blocks are views of it.
+class _Part(NamedTuple):
+    info: ShardInfo
+    first: int  # the shard's first row in the dataset
+    rows: range  # within the shard
+
+
+class _Reader(NamedTuple):
+    directory: Directory
+    columns: Sequence[Column]
+    schema: pa.Schema
+    on_error: str
+
+
+def _by_shard(run: range, starts: list[int], shards: Sequence[ShardInfo]) -> Iterator[_Part]:
+    for number in range(bisect.bisect_right(starts, run.start) - 1, bisect.bisect_left(starts, run.stop)):
+        first, info = starts[number], shards[number]
+        if rows := range(max(run.start - first, 0), min(run.stop - first, info.rows)):
+            yield _Part(info, first, rows)
+
+
+def _read(shared: ray.ObjectRef, parts: list[_Part]) -> Iterator[pa.Table]:
+    directory, columns, schema, on_error = ray.get(shared)
+    layout, task = BufferLayout(columns), internals.current_task()
+    # A stage that is fused with this one looks for the seek indexes up to a block later.
+    held = (task.notes if task else {}).setdefault(_PACK_KEY, deque[Any](maxlen=_HELD_SHARDS))
+    for info, first, rows in parts:
+        held.append(shard := open_shard(directory, info, layout))
+        damaged = shard.damaged(rows.start, rows.stop).tolist()
+        messages = [f"Row {first + row} ({directory}): {damage(info)}" for row in damaged]
+        report_bad_rows(messages, len(rows) - len(damaged), on_error, str(directory))
+        for before, end in itertools.pairwise([rows.start - 1, *damaged, rows.stop]):
+            if end > before + 1:
+                arrays = [_to_ray(column, shard.arrays[column.name][before + 1 : end]) for column in columns]
+                yield pa.table([*arrays, np.arange(first + before + 1, first + end)], schema=schema)
+        shard.check_unchanged()  # The blocks are views of it.
 
 
 def _ray_type(column: Column) -> pa.DataType:

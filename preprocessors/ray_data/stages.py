@@ -20,7 +20,7 @@ from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
-from preprocessors.ray_data.packed import PackedDatasource
+from preprocessors.ray_data.packed import PackedDatasource, packs_of
 from preprocessors.ray_data.resources import Resources
 from preprocessors.storage.format.columns import ARRAY, IMAGE
 
@@ -129,7 +129,7 @@ class Stages:
         inputs = [name for name in processor.columns.inputs if name in traced.columns]
         pictures = [name for name in inputs if _is_picture(*traced.columns[name])]
         known, executions = internals.known_columns(dataset), Executions(dataset, self.token if has_seed else None)
-        return Feeder(processor, self.token, known, executions, counts_rows, pictures)
+        return Feeder(processor, self.token, known, executions, counts_rows, pictures, packs_of(dataset))
 
     @property
     def _target_inputs(self) -> list[str]:

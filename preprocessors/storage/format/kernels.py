@@ -229,3 +229,32 @@ def gather(
     for i in range(len(rows)):
         failed += status[i] != GOOD
     return failed, places, spans, views, copied, bounds
+
+
+@kernel
+def identify(
+    rows: np.ndarray, tables: np.ndarray, files: np.ndarray, steps: np.ndarray, image: np.ndarray, hasher: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Check files that came from elsewhere against their rows' checksums, without reading the stored ones.
+
+    `files` lists (address, size), and `image` is one line of what `gather` takes as `images`. Returns each file's
+    header, or zeros if it is not its row's, and the result of `_find_spans`.
+    """
+    status, data = np.zeros(len(rows), np.int64), image[0, 0]
+    spans = _find_spans(steps, tables, rows, status)
+    table = np.zeros((len(steps), 3), np.int64)
+    for i in range(len(rows)):
+        if status[i] == GOOD and spans[data, i, 1] - spans[data, i, 0] == files[i, 1]:
+            for step in range(len(steps)):
+                table[step, ADDRESS] = _entry(tables[i], step, ADDRESS)
+            table[data, ADDRESS] = files[i, 0] - spans[data, i, 0]
+            stored = load_int64(_entry(tables[i], len(steps), CHECKSUMS) + rows[i] * 8)
+            if stored == _checksum(steps, np.int64(table.ctypes.data), spans, i, hasher):
+                continue
+        status[i] = DAMAGED
+    views = _find_images(image, tables, spans, status, np.inf)
+    headers = np.zeros((len(rows), 3), np.int64)
+    for i in range(len(rows)):
+        for k in range(3 if status[i] == GOOD else 0):
+            headers[i, k] = views[0, i, 1 + k]
+    return headers, spans
