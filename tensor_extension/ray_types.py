@@ -7,7 +7,9 @@ from ray.data.extensions import ArrowTensorType, ArrowTensorTypeV2, ArrowVariabl
 
 def fixed_type(element: pa.DataType, shape: tuple[int, ...]) -> pa.DataType:
     """The fixed-shape type that Ray itself would choose under the current DataContext."""
-    chosen = DataContext.get_current().arrow_fixed_shape_tensor_format.name
+    context = DataContext.get_current()
+    setting = getattr(context, "arrow_fixed_shape_tensor_format", None)  # since Ray 2.55
+    chosen = setting.name if setting else "V2" if context.use_arrow_tensor_v2 else "V1"
     if chosen == "ARROW_NATIVE" and (pa.types.is_integer(element) or pa.types.is_floating(element)):
         return pa.fixed_shape_tensor(element, shape)
     return (ArrowTensorType if chosen == "V1" else ArrowTensorTypeV2)(shape, element)

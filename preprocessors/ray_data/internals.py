@@ -6,6 +6,7 @@ Each is imported inside the function that uses it, under `_needed_for`, so that 
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
 import json
 import uuid
@@ -47,6 +48,11 @@ def _kind(thing: Any) -> str | None:
     return type(thing).__name__ if type(thing).__module__.startswith("ray.") else None
 
 
+def _field(thing: Any, *names: str) -> Any:
+    """By whichever of these names this release of Ray has for it, or None."""
+    return next((getattr(thing, name) for name in names if hasattr(thing, name)), None)
+
+
 class Task(NamedTuple):
     number: int  # the same when Ray runs the task again
     notes: dict[Any, Any]  # ours to fill; lasts as long as the task
@@ -81,10 +87,9 @@ def in_worker() -> bool:
     return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
 
 
-@_needed_for("Transforming a Dataset")
 def execution_number() -> int:
-    """In a task or actor: how many times the Dataset was executed before."""
-    return DataContext.get_current()._execution_idx
+    """In a task or actor: how many times the Dataset was executed before. Ray 2.53 does not count that."""
+    return getattr(DataContext.get_current(), "_execution_idx", 0)
 
 
 def known_columns(dataset: Dataset) -> dict[str, Any]:
@@ -101,13 +106,17 @@ def known_columns(dataset: Dataset) -> dict[str, Any]:
 @_needed_for("Finding what a Dataset reads")
 def unchanged_datasource(dataset: Dataset) -> Any:
     """What the Dataset reads, if it does nothing else."""
-    return getattr(dataset._logical_plan.dag, "datasource", None)
+    return _datasource_of(dataset._logical_plan.dag)
 
 
 @_needed_for("Finding what a Dataset reads")
 def datasources(dataset: Dataset) -> list[Any]:
     """All that it reads."""
-    return [step.datasource for step in dataset._logical_plan.dag.post_order_iter() if hasattr(step, "datasource")]
+    return [each for each in map(_datasource_of, dataset._logical_plan.dag.post_order_iter()) if each is not None]
+
+
+def _datasource_of(step: Any) -> Any:
+    return _field(step, "datasource", "_datasource")
 
 
 class OurStage:
@@ -133,13 +142,13 @@ def trace(dataset: Dataset) -> Traced:
 def _trace(step: Any) -> Traced:
     if not step.input_dependencies or _kind(step) == "ReadFiles":
         try:
-            read = Read(step.infer_schema(), getattr(step, "datasource", None))
+            read = Read(step.infer_schema(), _datasource_of(step))
         except TypeError:  # its blocks disagree, which whoever reads them reports by row
             return Traced({}, [], True)
         return Traced({name: (read, name) for name in getattr(read.schema, "names", ())}, [], read.datasource is None)
     inputs = [_trace(each) for each in step.input_dependencies]
     columns, obscured = inputs[0].columns, [read for each in inputs for read in each.obscured]
-    function = getattr(step, "fn", None)
+    function = _field(step, "fn", "_fn")
     if _kind(step) == "Union" and all(_is_alike(each.columns, columns) for each in inputs):
         return Traced(columns, obscured, True)
     if _kind(step) == "Zip":  # Ray renames the second's columns where they clash
@@ -209,27 +218,27 @@ def posted_number(key: str) -> int:
 
 
 class ExecutionWatcher:
-    """Ray makes one for each execution. It gives that a name, and tells it to the tasks."""
+    """Gives each execution a name, and tells it to the tasks. It keeps no state, since one may serve several."""
 
-    def began(self) -> None:
+    def began(self, name: str) -> None:
         pass
 
-    def ended(self) -> None:
+    def ended(self, name: str) -> None:
         """An exception fails the execution, unlike one from Ray's own last hook."""
 
     @_needed_for("Transforming a Dataset")
     def before_execution_starts(self, executor: Any) -> None:
-        self.name = vars(executor).setdefault(_EXECUTION, uuid.uuid4().hex)  # one for all watchers
-        executor._data_context.set_config(_EXECUTION, self.name)
+        name = vars(executor).setdefault(_EXECUTION, uuid.uuid4().hex)  # one for all watchers
+        executor._data_context.set_config(_EXECUTION, name)
         for operator in executor._topology:
             if hasattr(operator, "add_map_task_kwargs_fn"):
-                operator.add_map_task_kwargs_fn({_EXECUTION: self.name}.copy)
-        self.began()
+                operator.add_map_task_kwargs_fn({_EXECUTION: name}.copy)
+        self.began(name)
 
     @_needed_for("Transforming a Dataset")
     def on_execution_step(self, executor: Any) -> None:
-        if all(operator.has_completed() for operator in executor._topology):
-            self.ended()
+        if all(_field(operator, "has_completed", "completed")() for operator in executor._topology):
+            self.ended(vars(executor)[_EXECUTION])
 
     def after_execution_succeeds(self, executor: Any) -> None:
         pass
@@ -240,9 +249,14 @@ class ExecutionWatcher:
 
 @_needed_for("Transforming a Dataset")
 def watch_executions(dataset: Dataset, watcher: type[ExecutionWatcher]) -> None:
-    watchers: list[Any] = dataset.context.custom_execution_callback_classes
-    if watcher not in watchers:
-        watchers.append(watcher)
+    context: Any = dataset.context
+    if hasattr(context, "custom_execution_callback_classes"):
+        if watcher not in context.custom_execution_callback_classes:
+            context.custom_execution_callback_classes.append(watcher)
+        return
+    callbacks = importlib.import_module("ray.data._internal.execution.execution_callback")  # before Ray 2.55
+    if watcher not in map(type, callbacks.get_execution_callbacks(context)):
+        callbacks.add_execution_callback(watcher(), context)
 
 
 @_needed_for("TorchTrainer")
@@ -309,11 +323,11 @@ def may_add(resource: str) -> bool:
     limits = state.state.get_max_resources_from_cluster_config()
     if limits is not None:
         return limits.get(resource, 0) > 0
-    if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()):  # from KubeRay or the second autoscaler
-        return True
     status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    # On a fixed cluster the first autoscaler only watches, and makes up a type for each node.
-    return any(not kind.startswith("node_") for kind in status.get("autoscaler_report", {}).get("active_nodes", ()))
+    if kinds := status.get("autoscaler_report", {}).get("active_nodes"):
+        # On a fixed cluster, KubeRay's too, the first autoscaler only watches, and makes up a type for each node.
+        return any(not kind.startswith("node_") for kind in kinds)
+    return any("ray.io/node-group" in node["Labels"] for node in ray.nodes())  # The second makes no such report.
 
 
 @_needed_for("Serialising a preprocessor")

@@ -45,11 +45,11 @@ class _Tally:
 
 
 class _RefuseAllSkipped(internals.ExecutionWatcher):
-    def began(self) -> None:
-        _ask("begin", self.name)
+    def began(self, name: str) -> None:
+        _ask("begin", name)
 
-    def ended(self) -> None:
-        if error := _ask("end", self.name):
+    def ended(self, name: str) -> None:
+        if error := _ask("end", name):
             raise error
 
 

@@ -5,6 +5,8 @@ import ray
 from tensor_extension import to_arrow
 from tests.pictures import noise
 
+RAY = tuple(map(int, ray.__version__.split(".")[:2]))
+
 
 def column(dataset, name="image", by="row_id"):
     return [row[name] for row in sorted(dataset.take_all(), key=lambda row: row[by])]

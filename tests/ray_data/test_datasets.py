@@ -17,7 +17,7 @@ from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder
 from preprocessors.ray_data import chunking, internals
 from tensor_extension import to_arrow, to_numpy
 from tests.pictures import chw, class_folder, distinct, encoded, evaluation, finish, noise, train
-from tests.ray_data.support import column, copies
+from tests.ray_data.support import RAY, column, copies
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -77,7 +77,7 @@ def test_in_a_chain_between_rays_own():
     expected = np.stack([transform(chw(noise(30, 30, seed=i))) for i in range(6)])
     np.testing.assert_allclose(column(result, by="n"), expected, atol=1e-5)
     assert column(result, "name", "n") == [0, 1] * 3 and np.mean(column(result, "x", "n")) == pytest.approx(0)
-    first, ours, last = Chain.deserialize(chain.serialize()).preprocessors
+    first, ours, last = (Chain.deserialize(chain.serialize()) if RAY >= (2, 55) else chain).preprocessors
     frame = pd.DataFrame(rows)
     for members, batch in [
         ((first, ours, last), pa.Table.from_pylist(rows)),
@@ -154,7 +154,7 @@ def test_rays_private_interfaces_are_as_we_expect():
 
     dataset = ray.data.range(2, override_num_blocks=2).map_batches(report, batch_size=None)
     seen = {row["seen"] for _ in range(2) for row in dataset.iter_rows()}
-    assert seen == {f"True {execution} {task} {{}}" for execution in (0, 1) for task in (0, 1)}
+    assert seen == {f"True {execution} {task} {{}}" for execution in (0, int(RAY >= (2, 54))) for task in (0, 1)}
     assert internals.current_task() is None and not internals.in_worker()
 
     class Probe(internals.StatelessPreprocessor):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -144,8 +145,17 @@ def test_so_is_a_share_that_no_node_has(ray_cluster):
         ask(num_gpus=2)
 
 
-def test_a_cluster_with_node_groups_is_waited_for(no_gpu, caplog):
+def test_a_fixed_cluster_with_node_groups_as_kuberays_is_refused(no_gpu):
     no_gpu[0]["Labels"] = {ray._raylet.RAY_NODE_GROUP_KEY: "head"}
+    while b"active_nodes" not in (internal_kv._internal_kv_get("__autoscaling_status") or b""):  # Ray has just started.
+        time.sleep(0.1)
+    with pytest.raises(RuntimeError, match="has no GPU, and no autoscaler"):
+        ask()
+
+
+def test_node_groups_under_the_second_autoscaler_are_waited_for(no_gpu, caplog, monkeypatch):
+    no_gpu[0]["Labels"] = {ray._raylet.RAY_NODE_GROUP_KEY: "head"}
+    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key: None)
     ask()
     assert "wait until its autoscaler" in caplog.text
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import ray
+from ray.experimental import internal_kv
 from torchvision.transforms import v2
 
 import preprocessors
@@ -32,9 +33,9 @@ def test_a_moved_module_fails_its_own_feature_by_name(monkeypatch):
 
 
 def test_so_does_a_renamed_attribute(monkeypatch):
-    monkeypatch.delattr(ray.data.DataContext.get_current(), "_execution_idx")
-    with pytest.raises(ImportError, match=r"Transforming a Dataset .*_execution_idx"):
-        internals.execution_number()
+    monkeypatch.delattr(internal_kv, "_internal_kv_get")
+    with pytest.raises(ImportError, match=r"Sharing a value .*_internal_kv_get"):
+        internals.posted_number("key")
 
 
 def test_an_error_that_is_not_rays_stays_as_it_is():

@@ -14,7 +14,6 @@ from ray.data.extensions import (
     ArrowTensorTypeV2,
     ArrowVariableShapedTensorArray,
     ArrowVariableShapedTensorType,
-    FixedShapeTensorFormat,
 )
 
 from tensor_extension import is_tensor_type, to_arrow, to_numpy, to_torch
@@ -25,8 +24,13 @@ TYPES = {"V1": ArrowTensorType, "V2": ArrowTensorTypeV2, "ARROW_NATIVE": pa.Fixe
 
 @pytest.fixture(params=TYPES)
 def fixed_type(request, monkeypatch):
-    chosen = FixedShapeTensorFormat[request.param]
-    monkeypatch.setattr(DataContext.get_current(), "arrow_fixed_shape_tensor_format", chosen)
+    context = DataContext.get_current()
+    if setting := getattr(context, "arrow_fixed_shape_tensor_format", None):
+        monkeypatch.setattr(context, "arrow_fixed_shape_tensor_format", type(setting)[request.param])
+    elif request.param == "ARROW_NATIVE":
+        pytest.skip("Ray has this format since 2.55")
+    else:
+        monkeypatch.setattr(context, "use_arrow_tensor_v2", request.param == "V2")
     return TYPES[request.param]
 
 

@@ -86,17 +86,15 @@ class Directory:
         try:
             with pa.OSFile(temporary, "w") as file:
                 fill(file)
-                os.fsync(file.fileno())
                 size = file.tell()
+            _sync(temporary)
             os.replace(temporary, f"{self.inner}/{name}")
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(temporary)
         # Without this, a power cut could keep a later rename and lose this one.
-        folder = os.open(self.inner, os.O_RDONLY)
         with contextlib.suppress(OSError):  # not every file system can
-            os.fsync(folder)
-        os.close(folder)
+            _sync(self.inner)
         return size
 
     def copy(self, name: str, target: str, keep: bool = True) -> None:
@@ -115,3 +113,11 @@ class Directory:
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.system.delete_file(f"{self.inner}/{name}")
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
