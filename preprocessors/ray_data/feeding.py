@@ -15,7 +15,7 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results
 from preprocessors.processing.processor import Namer
 from preprocessors.ray_data import batches, internals, skips, target_columns
-from preprocessors.ray_data.batches import Cells, RayBatch
+from preprocessors.ray_data.batches import RayBatch
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.target_columns import PerRow
 from preprocessors.sources.shared.pack_lookup import Packs
