@@ -14,7 +14,7 @@ from preprocessors import jit
 from preprocessors.codecs.memory import MemoryLimit
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.processes import Processes
-from preprocessors.loader.ranks import default_threads
+from preprocessors.loader.ranks import default_threads, memory_share
 from preprocessors.loader.transport import Slots, inherit
 from preprocessors.pipeline.arguments import check_count
 from preprocessors.pipeline.backends.buffers import BufferPool
@@ -45,6 +45,11 @@ class Budget:
     @property
     def cores(self) -> int:
         return self.threads or default_threads()
+
+    @property
+    def memory(self) -> int:
+        """Decoding may take as much again, and the model needs the rest."""
+        return min(self.prefetch_bytes, memory_share() // 4)
 
 
 class Sizes(NamedTuple):
@@ -88,17 +93,17 @@ class WorkerPool:
 
     def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
         self._venue = venue = Venue.of(maker, plan, budget, bool(sizes and sizes.tiny_files))
-        self.span, fit = 1, 1
+        self.span, fit, cores, memory = 1, 1, budget.cores, budget.memory
         if sizes and venue is not Venue.LOOP:
             each = max(1, sizes.batch_bytes + sizes.read_bytes)
             if venue is Venue.THREADS and maker.can_join(plan):
-                self.span = max(1, min(min(_JOINED_BYTES, budget.prefetch_bytes // 16) // each, _MOST_JOINED))
-            fit = budget.prefetch_bytes // (each * self.span)
-        lanes = budget.cores if venue.forks and sizes else max(1, min(budget.cores, fit - 1))
+                self.span = max(1, min(min(_JOINED_BYTES, memory // 16) // each, _MOST_JOINED))
+            fit = memory // (each * self.span)
+        lanes = cores if venue.forks and sizes else max(1, min(cores, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
         self._kernels: set[Any] = set()  # those that workers have loaded
-        limit = MemoryLimit(budget.prefetch_bytes, budget.cores, venue.forks)
+        limit = MemoryLimit(memory, cores, venue.forks)
         if venue.forks:
             inherit(maker.processor.annotations.targets.values())
             # Pages take memory only once they are written.
@@ -106,7 +111,7 @@ class WorkerPool:
             self._workers = Processes(lanes, partial(_start_worker, maker, plan, venue, lanes, limit), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
-            self._maker = maker.with_options(pool, threads=budget.cores - lanes + 1)
+            self._maker = maker.with_options(pool, threads=cores - lanes + 1)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
     def submit(self, requests: list[Callable[[], Request]]) -> Future[list[Receive]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from preprocessors.storage.machine import usable_cores
+from preprocessors.storage.machine import memory_bytes, usable_cores
 
 
 class Ranks(NamedTuple):
@@ -42,7 +42,16 @@ def in_group() -> bool:
 
 def default_threads() -> int:
     """This rank's share of the machine."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    if not neighbours and in_group():
-        neighbours = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
-    return max(1, usable_cores() // max(1, neighbours))
+    return usable_cores(neighbours=_neighbours())
+
+
+def memory_share() -> int:
+    return memory_bytes() // _neighbours()
+
+
+def _neighbours() -> int:
+    """The ranks on this machine."""
+    count = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    if not count and in_group():
+        count = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
+    return max(1, count)

@@ -1,3 +1,4 @@
+import functools
 from collections import Counter
 
 import numpy as np
@@ -10,10 +11,11 @@ from torch.utils import data
 from preprocessors import Loader, storage
 from preprocessors.loader.orders import BlockShuffled, sequential
 from preprocessors.loader.permutation import permuted
+from preprocessors.loader.pool import Budget
 from preprocessors.loader.ranks import Ranks, default_threads
 from preprocessors.loader.schedule import Epoch, Pace
 from preprocessors.loader.selection import Members
-from preprocessors.storage.machine import usable_cores
+from preprocessors.storage.machine import memory_bytes, usable_cores
 from tests.loader.support import cut_in_half, ids, packed, pixels
 from tests.pictures import class_folder, noise, on_tensor, train
 from tests.storage.conftest import s3, s3_endpoint  # noqa: F401
@@ -145,9 +147,34 @@ def test_threads_follow_the_quota_and_the_local_ranks(tmp_path, monkeypatch):
     for quota, cores in (("max 100000", 16), ("250000 100000", 3)):
         (tmp_path / "cpu.max").write_text(quota)
         assert usable_cores(tmp_path) == cores
-    monkeypatch.setattr("preprocessors.loader.ranks.usable_cores", lambda: 16)
+    monkeypatch.setattr("preprocessors.loader.ranks.usable_cores", functools.partial(usable_cores, tmp_path / "none"))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert default_threads() == 4
+    for machine, threads in ((16, 4), (64, 16)):  # In the second, each rank is bound to cores of its own.
+        monkeypatch.setattr("os.cpu_count", lambda machine=machine: machine)
+        assert default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("member", "files"),
+    [
+        ("0::/pod/app", {"pod/cpu.max": "600000 100000", "pod/app/cpu.max": "max 100000", "pod/memory.max": "4096"}),
+        ("0::/job", {"job/cpuset.cpus.effective": "0-3,8-9", "job/memory.max": "4096", "memory.max": "max"}),
+        (
+            "2:cpu,cpuacct:/pod\n1:memory:/pod",
+            {"cpu/pod/cpu.cfs_quota_us": "6", "cpu/pod/cpu.cfs_period_us": "1", "memory/memory.limit_in_bytes": "4096"},
+        ),
+    ],
+)
+def test_limits_on_any_enclosing_control_group_are_obeyed(member, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    for name, text in (files | {"member": member}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert [usable_cores(tmp_path, ranks, tmp_path / "member") for ranks in (1, 2)] == [4, 3]
+    assert memory_bytes(tmp_path, tmp_path / "member") == 4096
+    monkeypatch.setattr("preprocessors.loader.ranks.memory_bytes", lambda: 4096)
+    assert Budget().memory == 1024
 
 
 def test_a_batch_sampler_is_refused_in_words(dataset):
