@@ -149,6 +149,10 @@ class Batches(RayBatches):
         """Lightning announces each epoch to this. It reports before it lets go of a pass, which looks unfinished."""
         return self.shard
 
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning reads this of whatever has a `sampler`."""
+
     def __len__(self) -> int:
         return self.shard.steps(self.batching)
 

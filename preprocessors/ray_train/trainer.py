@@ -57,6 +57,11 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         loader_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        if not ray.train.torch.TorchTrainer.__module__.startswith("ray.train.v2"):
+            raise RuntimeError(
+                "TorchTrainer needs Ray Train V2, which RAY_TRAIN_V2_ENABLED=0 turns off. "
+                "Unset that variable before Ray is imported."
+            )
         self.preprocessor, self._options = preprocessor, options
         self._shuffle_dataset, self._loader_options = shuffle_dataset, dict(loader_options or {})
         if unknown := [name for name in self._loader_options if name not in LOADER_OPTIONS]:

@@ -10,7 +10,7 @@ from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_train.cpus import leaving_cpus
 from preprocessors.ray_train.fused import FusedShard
 from tests.pictures import evaluation, train
-from tests.ray_train.support import batches, by_row, trainer
+from tests.ray_train.support import batches, by_row, shard, trainer
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 AUGMENTING, PLAIN = TorchVisionPreprocessor(["image"], train()), TorchVisionPreprocessor(["image"], evaluation())
@@ -63,7 +63,36 @@ def test_a_dataset_that_is_not_to_be_split_goes_whole_to_every_rank(packed):
 def test_workers_leave_ray_data_a_cpu():
     for roomy in (ScalingConfig(num_workers=1), ScalingConfig(num_workers=16), ScalingConfig(use_gpu=True)):
         assert leaving_cpus(roomy) is roomy
-    for workers in (2, (1, 2)):
-        assert leaving_cpus(ScalingConfig(num_workers=workers)).num_cpus_per_worker == 0
+    assert leaving_cpus(ScalingConfig(num_workers=2)).num_cpus_per_worker == 0
     with pytest.raises(ValueError, match="leave Ray Data none of the cluster's 2 CPUs"):
         leaving_cpus(ScalingConfig(num_workers=1, resources_per_worker={"CPU": 2}))
+
+
+@pytest.mark.skipif(not hasattr(ScalingConfig, "max_workers"), reason="This Ray has no elastic training.")
+def test_an_elastic_job_starts_as_many_workers_as_under_rays_trainer(monkeypatch):
+    for most in (2, 5):
+        fixed = leaving_cpus(ScalingConfig(num_workers=(1, most)))
+        assert (fixed.num_workers, fixed.num_cpus_per_worker) == ((1, 2), 0)
+    monkeypatch.setattr("preprocessors.ray_data.internals.may_add", lambda resource: True)
+    assert leaving_cpus(growing := ScalingConfig(num_workers=(1, 5))) is growing
+
+
+def test_rays_first_train_is_refused(monkeypatch):
+    from ray.train.torch.torch_trainer import TorchTrainer as First
+
+    monkeypatch.setattr(ray.train.torch, "TorchTrainer", First)
+    with pytest.raises(RuntimeError, match="RAY_TRAIN_V2_ENABLED=0"):
+        TorchTrainer(lambda: None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_validates_on_a_shard(packed):
+    lightning, rows = pytest.importorskip("lightning.pytorch"), []
+
+    class Model(lightning.LightningModule):
+        def validation_step(self, batch):
+            rows.extend(batch["row_id"].tolist())
+
+    quiet = {"logger": False, "enable_progress_bar": False}
+    lightning.Trainer(accelerator="cpu", **quiet).validate(Model(), batches(shard(PLAIN, packed, "valid")))
+    assert rows == list(range(41))
