@@ -8,6 +8,7 @@ from preprocessors.errors import UnsupportedRay
 
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
+    from preprocessors.frontends.tvprep import Encode, FitNormalize
     from preprocessors.loader import Loader
     from preprocessors.ops.policies import Augment
     from preprocessors.ops.registered import operation
@@ -26,7 +27,9 @@ _HOMES = {
     "Augment": "ops.policies",
     "BadRowError": "errors",
     "Boxes": "targets",
+    "Encode": "frontends.tvprep",
     "ExtraImage": "targets",
+    "FitNormalize": "frontends.tvprep",
     "KeyPoints": "targets",
     "Loader": "loader",
     "Mask": "targets",
@@ -46,7 +49,9 @@ __all__ = [
     "Augment",
     "BadRowError",
     "Boxes",
+    "Encode",
     "ExtraImage",
+    "FitNormalize",
     "KeyPoints",
     "Loader",
     "Mask",

@@ -1,7 +1,7 @@
 """Image files to pixels: headers, whole and partial decoding, and the JPEG seek index."""
 
 from preprocessors.codecs.decoding import decode, decode_region, read_header
-from preprocessors.codecs.encoding import encode_16_bit_png, encode_jpeg
+from preprocessors.codecs.encoding import encode, encode_16_bit_png, encode_jpeg
 from preprocessors.codecs.high_bit_depth import decode_wide, is_wide
 from preprocessors.codecs.jpeg import build_index
 from preprocessors.codecs.jpeg.batch import BatchDecoder
@@ -17,6 +17,7 @@ __all__ = [
     "decode",
     "decode_region",
     "decode_wide",
+    "encode",
     "encode_16_bit_png",
     "encode_jpeg",
     "is_wide",

@@ -1,9 +1,29 @@
-"""Pixels to files, for packs that are re-encoded."""
+"""Pixels to files."""
+
+import os
+import tempfile
+from typing import IO
 
 import numpy as np
+import PIL.Image
 import simplejpeg
 
 from preprocessors.codecs import png
+
+
+def encode(pixels: np.ndarray, format: str, quality: int) -> bytes:
+    """Pillow's file for these HWC pixels. Other threads run meanwhile."""
+    if pixels.dtype == np.uint16:
+        return encode_16_bit_png(pixels)
+    with _unnamed_file() as file:
+        PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, format, quality=quality)
+        file.seek(0)
+        return file.read()
+
+
+def _unnamed_file() -> IO[bytes]:
+    """Pillow holds the GIL while it writes a JPEG to anything that has no descriptor, such as a BytesIO."""
+    return open(os.memfd_create("image"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def encode_jpeg(pixels: np.ndarray, quality: int) -> bytes:

@@ -58,7 +58,7 @@ class BatchMaker:
     def can_join(self, plan: Plan) -> bool:
         """Whether a row's result is the same in any batch, and needs no hand-over."""
         processor, source = self.processor, self.source
-        together = plan.calls or plan.mixes or processor.padding or processor.annotations.targets
+        together = plan.calls or plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
         user_code = plan.registered or self.pipeline.hook
         return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
 

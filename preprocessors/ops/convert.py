@@ -9,6 +9,11 @@ from torchvision.transforms.v2 import functional as F
 from preprocessors.errors import BadImage
 from preprocessors.ops.base import ByType, Form, Kind, Op
 
+NOT_FITTED = (
+    "FitNormalize has no mean and std yet. Call fit(dataset) on a TorchVisionPreprocessor that has it as a step of its "
+    "Compose, outside any random container and your own code. Or use v2.Normalize(mean, std)."
+)
+
 
 class Become(Op):
     """Change the Python type of images whose kind is in `sources`."""
@@ -76,6 +81,10 @@ class Normalize(Op):
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
         return F.normalize(image, list(self.mean), list(self.std))
+
+
+class Unfitted(Normalize):
+    """Holds the place of a FitNormalize, in a plan that can be explained but not run."""
 
 
 class Broadcast(Op):

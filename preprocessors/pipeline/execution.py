@@ -10,8 +10,10 @@ import torch
 
 from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
+from preprocessors.frontends.tvprep import encoded
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind, Op
+from preprocessors.ops.encode import ToFile
 from preprocessors.ops.mixing import Mix
 from preprocessors.ops.pixels import Choose, Fan, PixelOp
 from preprocessors.ops.steps import Call, Native
@@ -274,7 +276,8 @@ class Execution:
             if backend is not self.cpu and needs_host(start):
                 backend = self.cpu
             channels_last = not rest and (self.channels_last if on_device else form.kind is Kind.PIL)
-            groups = self._launch(start, form, group, backend, channels_last)
+            is_for_a_file = rest is not None and isinstance(rest.nodes[0].op, ToFile)  # which has them interleaved
+            groups = self._launch(start, form, group, backend, channels_last or is_for_a_file)
         else:
             images = [image.clone() for image in group.images] if run.copies else group.images
             group = Group(group.rows, images, group.form if isinstance(start, Node) else form)
@@ -344,6 +347,8 @@ class Execution:
         group, params = self._drawn(group, lambda left, sizes: self.draws.of(op, node.salt, left.rows, sizes))
         if params is None:
             return []
+        if isinstance(op, ToFile):
+            return [Group(group.rows, self._files(group.images, op), None)]
         if not isinstance(op, Fan):
             with timing.stage(timing.KERNELS):
                 return [Group(group.rows, op.references(group.images, params), form)]
@@ -356,6 +361,16 @@ class Execution:
         ]
         are_images = all(isinstance(value, torch.Tensor) for value in values)
         return self._left(node, [Group(group.rows[kept], values, form if are_images else None)]) if kept else []
+
+    def _files(self, images: Images, op: ToFile) -> list[Any]:
+        files = list(images.cpu() if isinstance(images, torch.Tensor) else (image.cpu() for image in images))
+
+        def encode(row: int, _: int) -> None:
+            files[row] = encoded(files[row], op)
+
+        with timing.stage(timing.KERNELS):
+            self.cpu.threads.share(encode, len(files), 1)
+        return files
 
     def _drawn(self, group: Group, draw: Callable[[Group, np.ndarray], T]) -> tuple[Group, T | None]:
         while len(group.rows):

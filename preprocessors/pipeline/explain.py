@@ -10,6 +10,7 @@ import torch
 
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Cleanup
+from preprocessors.ops.encode import ToFile
 from preprocessors.ops.pixels import Choose
 from preprocessors.ops.steps import Call, Native
 from preprocessors.pipeline.planning.fuse import Apply, Chain, Fork, Fused, Node, Pass, Program, Run, needs_host
@@ -119,6 +120,8 @@ class _Walk:
     def _node(self, node: Node, compiler: str) -> str:
         if not node.branches and node.mixes:
             return _listed("mixes the batch and its labels, with one draw", [node.step])
+        if isinstance(node.op, ToFile):
+            return _listed("encoded on the CPU's threads", [node.step])
         if not node.branches:
             return _listed("by a library call, with our draw for each row", [node.step])
         how = "each row takes only its own branches" if isinstance(node.op, Choose) else "each row takes every branch"

@@ -16,6 +16,7 @@ from preprocessors.errors import SKIP_HINT, BadRow, BadRowError
 from preprocessors.frontends import lower
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
+from preprocessors.ops.convert import NOT_FITTED
 from preprocessors.ops.registered import check_signature
 from preprocessors.ops.rng import row_keys
 from preprocessors.pipeline import split
@@ -143,9 +144,9 @@ class Pipeline:
     ) -> Any:
         """Transform a list of encoded bytes, paths, PIL images, arrays or CHW tensors, or one NCHW tensor.
 
-        Returns one NCHW tensor, or a list of CHW tensors where the sizes differ. `ids` name the rows for a
-        seed; without them a running count does. With `labels`, which MixUp and CutMix need, it returns
-        the images and their labels.
+        Returns one NCHW tensor, or a list of CHW tensors where the sizes differ, or of bytes after `Encode`.
+        `ids` name the rows for a seed; without them a running count does. With `labels`, which MixUp and CutMix
+        need, it returns the images and their labels.
 
         Samples may also be dicts or tuples that hold tv_tensors, and then give a list of the same structures.
         `return_params` adds each row's draws to the result, as plain values. `params` replays those.
@@ -343,6 +344,8 @@ class Pipeline:
 
     def _execution(self, plan: Plan, keys: np.ndarray, name: Callable[[int], str]) -> tuple[Execution, list[BadRow]]:
         """With the list in which it collects the rows that it skips."""
+        if plan.unfitted:
+            raise ValueError(NOT_FITTED)
         bad: list[BadRow] = []
 
         def report(rows: list[BadRow]) -> None:

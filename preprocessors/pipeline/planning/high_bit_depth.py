@@ -16,6 +16,7 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Cast, ToUnitTensor
+from preprocessors.ops.encode import ToFile
 from preprocessors.ops.library import Recompress
 from preprocessors.ops.unit_floats import on_unit_floats
 from preprocessors.pipeline.backends.on_cpu import OnCpu
@@ -54,7 +55,7 @@ class Opening(Run):
         """Whether a 16-bit grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
         if form not in self._keeps_numbers:
             step = _first_to_set_the_range(self.nodes, replace(form, dtype=torch.uint16))
-            narrows = isinstance(step, Recompress) or (isinstance(step, Cast) and step.dtype == torch.uint8)
+            narrows = isinstance(step, Recompress | ToFile) or (isinstance(step, Cast) and step.dtype == torch.uint8)
             scales = self._rewritten(form) is not None and not (isinstance(step, Cast) and not step.scale)
             self._keeps_numbers[form] = not (narrows or scales)
         return self._keeps_numbers[form]
@@ -132,6 +133,8 @@ def _first_to_set_the_range(nodes: tuple[Node, ...], form: Form) -> Op | None:
         for nested in nodes_in([node]):
             if isinstance(nested.op, Recompress | ToUnitTensor):
                 return nested.op
+        if isinstance(node.op, ToFile) and not node.op.holds_16_bits:
+            return node.op
         try:
             op, form = node.op.on(form)
         except (TypeError, ValueError):  # reported when it runs

@@ -13,7 +13,8 @@ from torchvision.transforms import v2
 from preprocessors.frontends.torchvision.presets import PRESETS
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
-from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor
+from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor, Unfitted
+from preprocessors.ops.encode import ToFile
 from preprocessors.ops.registered import Registered
 from preprocessors.ops.rng import digest
 from preprocessors.ops.steps import Call, Step
@@ -43,6 +44,7 @@ class Plan:
         self.from_pil = isinstance(self.conversion, _FROM_PIL)
         chain = _chain(steps, (), False)
         self.calls, self.nodes = list(_calls(chain)), list(nodes_in(chain))
+        self.encodes = _ends_in_a_file(steps, self.nodes)
         first = next(_converters_and_user_code(chain), None)
         self.shows_source = isinstance(first, Call) and not first.batched and not isinstance(first.transform, TO_PIL)
         self.mixes = next((part.mixes for part in chain if isinstance(part, Node) and part.mixes), None)
@@ -64,6 +66,7 @@ class Plan:
         plan.calls = [call for view in plan.views.values() for call in view.calls]
         plan.nodes = [node for view in plan.views.values() for node in view.nodes]
         plan.shows_source = any(view.shows_source for view in plan.views.values())
+        plan.encodes = any(view.encodes for view in plan.views.values())
         plan.conversion = _first_conversion(step.transform for step in plan.steps)
         if any(view.mixes for view in plan.views.values()):
             raise ValueError("MixUp and CutMix would mix the labels once for each view. Use them with one view.")
@@ -78,6 +81,10 @@ class Plan:
     def registered(self) -> bool:
         """Whether a function of the user's runs among the kernels."""
         return any(isinstance(node.op, Registered) for node in self.nodes)
+
+    @functools.cached_property
+    def unfitted(self) -> bool:
+        return any(isinstance(node.op, Unfitted) for node in self.nodes)
 
     @functools.cached_property
     def moves(self) -> bool:
@@ -151,6 +158,13 @@ def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool, within
             else:
                 parts.append(Run((node,)))
     return tuple(parts)
+
+
+def _ends_in_a_file(steps: tuple[Step, ...], nodes: list[Node]) -> bool:
+    encoders = [node.step for node in nodes if isinstance(node.op, ToFile)]
+    if any(step is not steps[-1] for step in encoders):
+        raise ValueError("Encode gives a file's bytes, which no step can take. Make it the transform's very last step.")
+    return bool(encoders)
 
 
 def _calls(parts: Iterable[Run | Call | Node]) -> Iterator[Call]:
