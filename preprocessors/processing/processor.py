@@ -101,6 +101,8 @@ class BatchProcessor:
     def second_half(self, rows: Mapping[str, Sequence[PreparedRow]], labels: Any) -> Callable[[], Results]:
         """As `begin`. `rows` are by output column."""
         plan, rests = self.pipeline.plan(), {}
+        if not any(rows.values()):
+            return lambda: Results({output: [] for output in self.image_outputs}, {}, None, None, [], str)
         for output, own in rows.items():
             crops, facts, names, states = zip(*own, strict=True)
             if output == self.columns.outputs[0]:

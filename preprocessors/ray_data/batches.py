@@ -56,6 +56,10 @@ def column_names(batch: RayBatch) -> list[str]:
     return batch.column_names if isinstance(batch, pa.Table) else list(batch)
 
 
+def count(batch: RayBatch) -> int:
+    return len(next(iter(batch.values()))) if isinstance(batch, Mapping) else len(batch)
+
+
 def cells_of(column: Any) -> Cells:
     """A column as samples for a `Pipeline`, without copying pixels or files."""
     if isinstance(column, pa.Array | pa.ChunkedArray):
@@ -74,6 +78,10 @@ def objects_of(column: Any) -> Any:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return to_numpy(column) if is_tensor_type(column.type) else column.to_pylist()
     return list(column.to_numpy() if isinstance(column, pd.Series) else column)
+
+
+def holds_paths(column: Any) -> bool:
+    return getattr(column, "type", None) in (pa.string(), pa.large_string())
 
 
 def holds_images(kind: Any) -> bool:
@@ -137,12 +145,12 @@ def with_results(batch: RayBatch, results: dict[str, Any]) -> RayBatch:
     for name, nested in [(name, values) for name, values in results.items() if isinstance(values, Nested)]:
         batch, results = without(batch, name), {**without(results, name), **nested.columns(name)}
     if isinstance(batch, pa.Table):
-        return with_columns(batch, {name: _as_arrow(values) for name, values in results.items()})
-    arrays = {name: _as_numpy(values) for name, values in results.items()}
+        return with_columns(batch, {name: as_arrow(values) for name, values in results.items()})
+    arrays = {name: as_numpy(values) for name, values in results.items()}
     if isinstance(batch, pd.DataFrame):
         frame = batch.copy(deep=False)
         for name, array in arrays.items():
-            frame[name] = array if array.dtype == object else TensorArray(array)
+            frame[name] = pd.Series(array, frame.index, object) if array.dtype == object else TensorArray(array)
         return frame
     return {**batch, **arrays}
 
@@ -157,7 +165,7 @@ def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
     return table.replace_schema_metadata(metadata or None)
 
 
-def _as_numpy(images: Any) -> np.ndarray:
+def as_numpy(images: Any) -> np.ndarray:
     """One array, or an object array of them where the rows differ."""
     if isinstance(images, Written):
         return images.as_numpy()
@@ -165,24 +173,28 @@ def _as_numpy(images: Any) -> np.ndarray:
         return as_array(images)
     rows = np.empty(len(images), object)
     for i, image in enumerate(images):
-        rows[i] = as_array(image)
+        rows[i] = image if isinstance(image, bytes) else as_array(image)
     return rows
 
 
 def as_array(image: Any) -> np.ndarray:
     if not isinstance(image, torch.Tensor):
         raise ValueError(
-            f"The transform must return a tensor, an array or a PIL image, but returned {describe(image)}."
+            f"The transform must return a tensor, an array, a PIL image or bytes, but returned {describe(image)}."
         )
     if image.dtype == torch.bfloat16:
         raise ValueError(BFLOAT16)
     return image.numpy(force=True)
 
 
-def _as_arrow(values: Any) -> pa.Array:
+def as_arrow(values: Any) -> pa.Array:
     if isinstance(values, Written):
         return values.as_arrow()
-    array = _as_numpy(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    array = as_numpy(values)
+    if len(array) and isinstance(array[0], bytes):
+        return pa.array(array, pa.large_binary())
     return pa.array(array) if array.ndim == 1 and array.dtype != object else to_arrow(array)
 
 

@@ -26,6 +26,11 @@ def declared_columns(member: Preprocessor) -> set[str] | None:
     return {*read, *written} if read and written else None
 
 
+def lacks_input(member: Preprocessor, columns: Iterable[str]) -> bool:
+    """Whether data with these columns has none that it reads, as unlabelled data has none for a LabelEncoder."""
+    return declared_columns(member) is not None and set(columns).isdisjoint(member.get_input_columns())
+
+
 def may_use(member: Preprocessor, columns: Iterable[str]) -> bool:
     declared = declared_columns(member)
     return declared is None or not declared.isdisjoint(columns)

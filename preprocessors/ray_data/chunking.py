@@ -48,6 +48,7 @@ def in_chunks(
 
 def _nbytes(value: Any) -> int:
     value = value.crop if isinstance(value, PreparedRow) else value.leaves if isinstance(value, Nested) else value
+    value = memoryview(value) if isinstance(value, bytes) else value
     return sum(map(_nbytes, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 

@@ -16,19 +16,27 @@ from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results
 from preprocessors.processing.processor import Namer
 from preprocessors.ray_data import batches, internals, skips, target_columns
 from preprocessors.ray_data.batches import RayBatch
+from preprocessors.ray_data.error_column import Causes, with_nulls
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.target_columns import PerRow
 from preprocessors.sources.shared.pack_lookup import Packs
 from preprocessors.targets.specs import notes_of
+
+KEPT_PATHS = "tvprep.paths."  # goes before the name of a column of paths that a result has replaced
 
 
 class Transformed(NamedTuple):
     rows: RayBatch  # those that were kept, with the columns that they came with
     results: dict[str, Any]  # by output column: one tensor, or a list. Images come first, then any targets.
     name: Namer
+    good: np.ndarray | None = None  # where bad rows are kept too: the positions of the others, which have results
+
+    @property
+    def all_are_bad(self) -> bool:
+        return self.good is not None and not len(self.good)
 
     def merged(self) -> RayBatch:
-        return batches.with_results(self.rows, self.results)
+        return batches.with_results(self.rows, with_nulls(self.results, self.good, batches.count(self.rows)))
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Feeder:
     counts_rows: bool = False  # whether draws go by a row's place in its task, since ids may repeat
     pictures: Collection[str] = ()  # the columns of pictures that were packed as pixels
     packs: Packs = field(default_factory=Packs)  # which may have the seek indexes of the files
+    error_column: str | None = None
+    keeps_paths: bool = False  # for rows that would otherwise have nothing to be told apart by
 
     def transform(self, rows: RayBatch) -> Transformed:
         return self.written(rows, self.processor.begin(self.read(rows))())
@@ -53,6 +63,8 @@ class Feeder:
         images = images or {column: batches.cells_of(rows[column]) for column in inputs}
         if plan.shows_source and processor.pipeline.options.callable_layout != "HWC":
             images = images | {name: list(map(_as_picture, images[name])) for name in self.pictures}
+        if self.error_column and any(causes := Causes.of(rows, self.error_column)):
+            images = {name: causes.only_good(own) for name, own in images.items()}
         if self.packs.known and ROW_ID in present:
             numbers, decoding = batches.values_of(rows[ROW_ID]), processor.pipeline.decoding
             images = {name: self.packs.encoded(own, numbers, decoding) or own for name, own in images.items()}
@@ -68,23 +80,29 @@ class Feeder:
         name = functools.partial(_name, rows, given)
         return Batch(roles, images, cells, rasters, ids, name, self._epoch(), among_colour=among_colour)
 
-    def written(self, rows: RayBatch, results: Results) -> Transformed:
-        """`results` as columns beside the rows that were kept. The others are logged and counted."""
-        processor, columns = self.processor, dict(results.images)
-        for prefix, targets in results.targets.items():
-            columns |= target_columns.written(targets, prefix, rows, processor.annotations.targets, self.known)
-        if results.params and processor.annotations.params_column:
-            columns[processor.annotations.params_column] = PerRow(results.params)
+    def written(self, rows: RayBatch, results: Results, among: np.ndarray | None = None) -> Transformed:
+        """`results` as columns. Bad rows are marked in `error_column`, or else dropped, logged and counted.
+
+        `among` has the positions of the rows that were run, if the others were marked before.
+        """
+        processor, columns = self.processor, self._columns(rows, results)
+        if self.keeps_paths and "path" not in batches.column_names(rows):
+            paths = [name for name in processor.columns.inputs if name in columns and batches.holds_paths(rows[name])]
+            rows = batches.with_columns(rows, {KEPT_PATHS + name: rows[name] for name in paths})
+        if self.error_column:
+            causes = Causes.of(rows, self.error_column)
+            causes.add(results, among)
+            return Transformed(
+                batches.with_results(rows, {self.error_column: causes}), columns, results.name, causes.good
+            )
         if results.kept is not None:
             rows = batches.take(rows, results.kept)
-        count, present = len(next(iter(results.images.values()))), batches.column_names(rows)
-        if not count:
-            columns |= {name: PerRow([]) for name in processor.annotation_outputs(present) if name not in present}
         processor.pipeline.note_skipped(results.skipped)
         if processor.pipeline.options.skips and internals.in_worker():
             if results.skipped:
                 skips.add(self.token, len(results.skipped))
-            skips.note(f"{self.token} {processor.pipeline.options.device}", count, next(iter(results.skipped), None))
+            stage = f"{self.token} {processor.pipeline.options.device}"
+            skips.note(stage, batches.count(rows), next(iter(results.skipped), None))
         return Transformed(rows, columns, results.name)
 
     def inputs(self, plan: Plan) -> list[str]:
@@ -106,6 +124,18 @@ class Feeder:
                 "targets= too, or pass targets={} if it belongs to another image."
             )
 
+    def _columns(self, rows: RayBatch, results: Results) -> dict[str, Any]:
+        processor, columns, present = self.processor, dict(results.images), batches.column_names(rows)
+        for prefix, targets in results.targets.items():
+            columns |= target_columns.written(targets, prefix, rows, processor.annotations.targets, self.known)
+        if results.params and processor.annotations.params_column:
+            columns[processor.annotations.params_column] = PerRow(results.params)
+        if not len(next(iter(results.images.values()))):
+            replaced = processor.annotation_outputs(present)
+            replaced += [processor.columns.label_column] if processor.pipeline.plan().mixes else []
+            columns |= {name: PerRow([]) for name in replaced if self.error_column or name not in present}
+        return columns
+
     def _epoch(self) -> int:
         if self.processor.epoch is not None:
             return self.processor.epoch
@@ -121,8 +151,8 @@ class Feeder:
         return (task.number << 33) + np.arange(seen - count, seen)
 
 
-def _as_picture(cell: np.ndarray) -> PIL.Image.Image:
-    return PIL.Image.fromarray(cell[..., 0] if cell.shape[-1] == 1 else cell)
+def _as_picture(cell: np.ndarray | None) -> PIL.Image.Image | None:
+    return None if cell is None else PIL.Image.fromarray(cell[..., 0] if cell.shape[-1] == 1 else cell)
 
 
 def _name(rows: RayBatch, ids: Any, column: str, row: int) -> str:

@@ -11,13 +11,14 @@ import ray
 import torch
 from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
 from ray.data.preprocessor import PreprocessorNotFittedException
-from ray.data.preprocessors import Chain
 
+from preprocessors import files
 from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.ray_data import batches, internals, inversion, models, predictions
-from preprocessors.ray_data.chains import may_use, members_of, needs_fitting
-from preprocessors.ray_data.feeding import Transformed
+from preprocessors.ray_data.chains import declared_columns, lacks_input, may_use, members_of, needs_fitting
+from preprocessors.ray_data.error_column import Causes, with_nulls
+from preprocessors.ray_data.feeding import KEPT_PATHS, Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.resources import Resources
 from preprocessors.targets import Declaration
@@ -33,10 +34,12 @@ def predict(
     *,
     preprocessor: "Preprocessor | Checkpoint | Result",
     columns: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
     as_list: bool = False,
     prefix: str = "",
     inverse: bool | Mapping[str, Declaration] = False,
     fill: float | None = None,
+    filesystem: files.FileSystem = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     num_gpus: float | None = None,
@@ -48,11 +51,12 @@ def predict(
     A tensor or a list becomes the column "prediction". A dict, or a list of dicts, gives a column for each key.
 
     Args:
-        model: A module, or a function without arguments that builds one in each worker. It runs in eval and
-            inference mode.
+        model: Any callable on a batch, or a function without arguments that builds one in each worker. It runs in
+            inference mode, and the modules that it is or holds are on the device and in eval mode.
         preprocessor: A `TorchVisionPreprocessor`, or a fitted `Chain` that holds one. Or a checkpoint or a Result
             of `TorchTrainer`, whose preprocessor without random steps is used.
         columns: The model's arguments, in order. By default the outputs of the last `TorchVisionPreprocessor`.
+        outputs: The keys to keep, of a dict, a named tuple or a Hugging Face ModelOutput. By default all.
         as_list: Always pass a list of CHW tensors. By default that happens only where their sizes differ.
         prefix: Goes before the name of each new column.
         inverse: Take predictions back to the coordinates of their sources. A dict says what each output is. True
@@ -60,7 +64,7 @@ def predict(
         fill: For the pixels of masks and heat maps that the model never saw, as in `Pipeline.inverse`.
         num_cpus: For each CPU task.
 
-    `batch_size`, `device`, `num_gpus` and `compute` default to the preprocessor's.
+    `filesystem`, `batch_size`, `device`, `num_gpus` and `compute` default to the preprocessor's.
     """
     members = _members(preprocessor)
     ours = [i for i, member in enumerate(members) if isinstance(member, TorchVisionPreprocessor)]
@@ -70,6 +74,9 @@ def predict(
             f"not {preprocessor!r}."
         )
     inputs = members[ours[-1]].output_columns if columns is None else batches.as_names(columns)
+    outputs = None if outputs is None else batches.as_names(outputs)
+    for i in ours:
+        members[i] = _for_predictions(members[i], filesystem)
     inversion.adapt(members, ours, dataset)
     back = inversion.plan(members, ours[-1], inputs, inverse, fill)
     fused, after = members[ours[-1]], members[ours[-1] + 1 :]
@@ -83,9 +90,10 @@ def predict(
     given: dict[str, Any] = {"batch_size": batch_size, "num_gpus": num_gpus, "compute": compute}
     resources = replace(resources, **{option: value for option, value in given.items() if value is not None})
     images = {name for i in ours for name in members[i].output_columns}
-    emit = _Predictor(models.publish(model), after, inputs, images, as_list, prefix, back)
+    published, errors = models.publish(model, inputs), fused.stages.error_column
+    emit = _Predictor(published, after, inputs, outputs, images, as_list, prefix, back, errors)
     for member in members[: ours[-1]]:
-        dataset = member.transform(dataset)
+        dataset = _through(member, dataset)
     if (known := internals.known_columns(dataset)) and not after:
         batches.require(inputs, [*known, *(name for name in fused.output_columns if name not in known)])
     cpu_options = {} if num_cpus is None else {"num_cpus": num_cpus}
@@ -98,9 +106,31 @@ def _members(preprocessor: Any) -> list[Any]:
         from preprocessors.ray_data.checkpoints import preprocessor_for_inference
 
         preprocessor = preprocessor_for_inference(preprocessor)
-    if isinstance(preprocessor, Chain) and needs_fitting(preprocessor):
-        raise PreprocessorNotFittedException("The Chain is not fitted. Call its `fit` before `predict`.")
+    if isinstance(preprocessor, Preprocessor) and needs_fitting(preprocessor):
+        name = type(preprocessor).__name__
+        raise PreprocessorNotFittedException(f"The {name} is not fitted. Call its `fit` before `predict`.")
     return members_of(preprocessor)
+
+
+def _for_predictions(member: TorchVisionPreprocessor, filesystem: files.FileSystem) -> TorchVisionPreprocessor:
+    processor = member.processor
+    if filesystem is not None:
+        root = files.root_of(filesystem)
+        processor = processor.with_options(filesystem=root and str(root))
+    return member.with_stages(replace(member.stages, processor=processor, keeps_paths=True))
+
+
+def _through(member: Preprocessor, dataset: Dataset) -> Dataset:
+    """A member before the model's stage. It is left out for data that has none of its columns."""
+    if isinstance(member, TorchVisionPreprocessor) or declared_columns(member) is None:
+        return member.transform(dataset)
+    if known := internals.known_columns(dataset):
+        return dataset if lacks_input(member, known) else member.transform(dataset)
+
+    def transform(rows: Any) -> Any:
+        return rows if lacks_input(member, rows.column_names) else member.transform_batch(rows)
+
+    return dataset.map_batches(transform, batch_size=None, batch_format="pyarrow")
 
 
 @dataclass
@@ -108,38 +138,54 @@ class _Predictor:
     model: ray.ObjectRef
     after: list[Preprocessor]  # the members of the Chain between the transform and the model
     inputs: list[str]
+    outputs: list[str] | None
     images: set[str]
     as_list: bool
     prefix: str
     back: inversion.Inversion
+    error_column: str | None
 
     def __call__(self, applied: Transformed, device: torch.device) -> pa.Table:
         rows, results = self._through_later_members(self.back.with_annotations(applied, self.images, self.inputs))
+        good = None
+        if self.error_column:  # A later member may have dropped rows, or lost the type of a column of nulls.
+            causes = Causes.of(rows, self.error_column)
+            rows, good = batches.with_results(rows, {self.error_column: causes}), causes.good
+        given = rows if good is None else rows.take(good)
+        found = self._predict(given, results, applied, device) if len(given) else {}
+        added = {self.prefix + name: column for name, column in with_nulls(found, good, len(rows)).items()}
+        paths = {name.removeprefix(KEPT_PATHS): name for name in rows.column_names if name.startswith(KEPT_PATHS)}
+        others = [name for name in rows.column_names if name not in (*self.images, *self.back.hidden, *paths.values())]
+        if clashes := [name for name in added if name in others]:
+            raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
+        table = batches.with_results(rows, {name: rows[hidden] for name, hidden in paths.items()} | added)
+        return table.select([*dict.fromkeys([*paths, *others, *added])])
+
+    def _predict(
+        self, rows: pa.Table, results: dict[str, Any], applied: Transformed, device: torch.device
+    ) -> dict[str, pa.Array]:
         batches.require(self.inputs, [*rows.column_names, *results])
         inputs = [unwrapped(results[name]) if name in results else _tensors(rows[name], device) for name in self.inputs]
-        model = models.load(self.model, device).eval()
+        model = models.load(self.model, device)
         try:
-            with torch.inference_mode():
-                output = model(*(map(list, inputs) if self.as_list else inputs))
+            output = model(*(map(list, inputs) if self.as_list else inputs))
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{_too_large(applied, device)} {error}") from error
         except Exception as error:
             error.add_note(f"Raised in the model, which received {' and '.join(map(_describe, inputs))}.")
             raise
-        output = self.back.restore(output, rows, applied.name)
-        added = {self.prefix + name: column for name, column in predictions.as_columns(output, len(rows)).items()}
-        others = [name for name in rows.column_names if name not in (*self.images, *self.back.hidden)]
-        if clashes := [name for name in added if name in others]:
-            raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
-        return batches.with_columns(rows, added).select([*others, *added])
+        output = output if self.outputs is None else predictions.chosen(output, self.outputs)
+        return predictions.as_columns(self.back.restore(output, rows, applied.name), len(rows))
 
     def _through_later_members(self, applied: Transformed) -> tuple[pa.Table, dict[str, Any]]:
         """Images leave the device only for a member that may use them."""
         rows, results = batches.as_table(applied.rows), applied.results
         rows = rows.drop_columns([name for name in results if name in rows.column_names])
         for member in self.after:
+            if lacks_input(member, [*rows.column_names, *results]):
+                continue
             if may_use(member, results):
-                rows, results = batches.with_results(rows, results), {}
+                rows, results = applied._replace(rows=rows, results=results).merged(), {}
             rows = batches.as_table(member.transform_batch(rows))
         return rows, results
 

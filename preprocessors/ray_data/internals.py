@@ -337,10 +337,10 @@ def _registrar() -> Callable[..., Any]:
     return SerializablePreprocessor
 
 
-class StatelessPreprocessor(SerializablePreprocessorBase):
-    """Connects Ray's hooks to two plain methods, and serialises a subclass as itself, by its attributes."""
+class PlainPreprocessor(SerializablePreprocessorBase):
+    """Connects Ray's hooks to plain methods, and serialises a subclass as itself, by its attributes."""
 
-    _is_fittable = False
+    fit_dataset: ClassVar[Callable[..., None]]
     transform_dataset: ClassVar[Callable[..., Dataset]]
     transform_local: ClassVar[Callable[..., Any]]
 
@@ -348,6 +348,17 @@ class StatelessPreprocessor(SerializablePreprocessorBase):
         super().__init_subclass__(**options)
         with contextlib.suppress(UnsupportedRay):  # until it is serialised
             _registrar()(version=1, identifier=identifier or f"{cls.__module__}.{cls.__qualname__}")(cls)
+
+    def fit_status(self) -> Preprocessor.FitStatus:
+        return self.FitStatus.NOT_FITTABLE
+
+    @property
+    def _is_fittable(self) -> bool:  # type: ignore[override]
+        return self.fit_status() != self.FitStatus.NOT_FITTABLE
+
+    def _fit(self, ds: Dataset) -> Preprocessor:
+        self.fit_dataset(ds)
+        return self
 
     def _transform(self, ds: Dataset, batch_size: int | None = None, *args: Any, **resources: Any) -> Dataset:
         resources |= dict(zip(("num_cpus", "memory", "concurrency"), args, strict=False))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from ray.data import Dataset
 
-from preprocessors.ray_data import batches, predictions
+from preprocessors.ray_data import predictions
 from preprocessors.ray_data.chains import may_use
 from preprocessors.ray_data.feeding import Namer, Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
@@ -47,7 +47,7 @@ class Inversion:
             for name, values in applied.results.items()
             if name in images or (name in inputs and name not in written)
         }
-        rows = batches.with_results(applied.rows, written) if written else applied.rows
+        rows = applied._replace(results=written).merged() if written else applied.rows
         return applied._replace(rows=rows, results=results)
 
     def restore(self, output: Any, rows: pa.Table, name: Namer) -> Any:
@@ -72,7 +72,8 @@ def adapt(members: list[Any], ours: list[int], dataset: Dataset) -> None:
     for number in ours:
         member = members[number]
         if number == ours[0]:  # predictions need no targets, but a step may
-            member = member.for_dataset(dataset, any(node.op.needs for node in member.processor.pipeline.plan().nodes))
+            needs_targets = any(node.op.needs for node in member.processor.pipeline.plan().nodes)
+            member = member.with_stages(member.stages.for_dataset(dataset, needs_targets))
         members[number] = member.with_annotations(replace(member.processor.annotations, optional=True))
 
 

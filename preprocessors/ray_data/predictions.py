@@ -1,6 +1,6 @@
 """What a model returns for a batch, as Arrow columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,14 @@ from tensor_extension import to_arrow
 
 def as_columns(output: Any, count: int) -> dict[str, pa.Array]:
     return {name: _column(name, values, count) for name, values in by_name(output).items()}
+
+
+def chosen(output: Any, names: Sequence[str]) -> dict[str, Any]:
+    outputs = by_name(output)
+    if missing := [name for name in names if name not in outputs]:
+        got = f"only {list(outputs)}" if outputs.get(ALONE) is not output else f"{describe(output)}, which has no names"
+        raise ValueError(f"outputs= names {missing[0]!r}, and the model returned {got}.")
+    return {name: outputs[name] for name in names}
 
 
 def by_name(output: Any) -> dict[str, Any]:
@@ -35,7 +43,7 @@ def check_count(name: str, values: Any, count: int) -> None:
         got = f"a list of {length}" if isinstance(values, list) else describe(values)
         raise ValueError(
             f"The model received {count} rows and returned {got} as {name!r}. It must return a tensor or a list "
-            "with one entry for each row, a dict of those, or a list of dicts."
+            "with one entry for each row, a dict of those, or a list of dicts. To keep only some keys, pass outputs=."
         )
 
 

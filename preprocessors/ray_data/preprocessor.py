@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
+from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
 
 from preprocessors import files
 from preprocessors.codecs import Decoding
-from preprocessors.ops.convert import Cast
+from preprocessors.ops.convert import NOT_FITTED, Cast
 from preprocessors.ops.steps import Call, Step
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
-from preprocessors.ray_data import batches, internals, skips, target_columns
-from preprocessors.ray_data.internals import StatelessPreprocessor
+from preprocessors.ray_data import batches, blanks, fitting, internals, skips, target_columns
+from preprocessors.ray_data.internals import PlainPreprocessor
 from preprocessors.ray_data.migration import migrated
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.restoring import InversePlan, Restorer, own_targets
@@ -33,7 +33,7 @@ from preprocessors.targets import Declaration
 _IDENTIFIER = "preprocessors.ray_data.preprocessor.TorchVisionPreprocessor"  # in serialised ones, so it never changes
 
 
-class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
+class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
     """Apply a torchvision transform to image columns, with fused kernels. Results are CHW.
 
     The first four arguments are those of Ray's class of this name.
@@ -53,6 +53,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
         id_column: Names the rows for a seed; by default "row_id", where there is one.
         epoch: Pins the epoch of seeded draws. By default each execution of the Dataset is the next one.
         callable_layout: "HWC" or "CHW": what a function that opens the transform expects of an HWC column.
+        error_column: Keeps each bad row, with null results, and its cause in this column.
         device: "cuda" decodes in CPU tasks and finishes on a pool of GPU actors.
         num_gpus: Each actor's share of a GPU; by default 1.
         compute: The pool, such as `ActorPoolStrategy(size=4)`. By default GPU actors grow from one as needed.
@@ -88,6 +89,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
         max_pixels: int = Decoding.max_pixels,
         filesystem: files.FileSystem = None,
         on_error: str = "raise",
+        error_column: str | None = None,
         device: str | torch.device = "cpu",
         decoder: str = "cpu",
         num_gpus: float | None = None,
@@ -112,6 +114,8 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
             raise ValueError("batched=True already calls transform on batches. Drop it, or drop batch_transform.")
         if not isinstance(epoch, int | np.integer | None):
             raise ValueError(f"epoch must be an integer or None, not {epoch!r}.")
+        if error_column is not None and on_error != "raise":
+            raise ValueError(f"error_column keeps bad rows, so it cannot go with on_error={on_error!r}. Pass one.")
         root = files.root_of(filesystem)
         arguments["filesystem"] = root and str(root)  # as plain text, so that no pickle holds its credentials
         pipeline = Pipeline(
@@ -126,7 +130,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
             draft=draft,
             max_pixels=max_pixels,
             filesystem=arguments["filesystem"],
-            on_error=on_error,
+            on_error=on_error if error_column is None else "skip",
             callable_layout=callable_layout if transform is not None else callable_layout or "CHW",
         )
         annotations = Annotations(pipeline.targets or {}, params_column, replay_column, staying=pipeline.staying)
@@ -135,7 +139,12 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
         spec = ColumnSpec(tuple(inputs), tuple(outputs), id_column, label_column)
         processor = BatchProcessor(pipeline, spec, annotations, epoch, adds_notes=True)
         self._token = uuid.uuid4().hex
-        self.stages = Stages(processor, Resources(device, decoder, num_gpus, compute, batch_size), self._token)
+        resources = Resources(device, decoder, num_gpus, compute, batch_size)
+        self.stages = Stages(processor, resources, self._token, error_column)
+        if error_column is not None and (
+            not isinstance(error_column, str) or error_column in {"", *self.stages.used_columns}
+        ):
+            raise ValueError(f"error_column must be the name of a column of its own, not {error_column!r}.")
         # Copies, since the caller may go on to use its lists for something else.
         self._arguments: dict[str, Any] = arguments | {"columns": inputs, "output_columns": output_columns and outputs}
         self._arguments["targets"] = copy.copy(targets)
@@ -176,6 +185,12 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
     def skipped(self) -> int:
         """The rows dropped so far under `on_error="skip"`, over all calls and executions."""
         return self.processor.pipeline.skipped + skips.add(self.stages.token, 0)
+
+    def fit_status(self) -> Preprocessor.FitStatus:
+        """That of its `FitNormalize` steps, which another preprocessor that shares them may have fitted."""
+        if self.processor.pipeline.plan().unfitted:
+            return self.FitStatus.NOT_FITTED
+        return self.FitStatus.FITTED if fitting.steps_to_fit(self.processor) else self.FitStatus.NOT_FITTABLE
 
     def explain(self, sample: Any = None) -> str:
         """The plan for cells like `sample`, or by default for encoded images."""
@@ -223,17 +238,14 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
             target_columns.check_types(targets, restorer.known)
         return map_blocks(data, "Inverse", restorer, batch_size=None)
 
-    def for_dataset(self, dataset: Dataset, inherit: bool = True) -> "TorchVisionPreprocessor":
-        """A copy for use in this process, as `Stages.for_dataset` makes it."""
+    def with_stages(self, stages: Stages) -> "TorchVisionPreprocessor":
+        """A copy for use in this process, whose skipped rows count as this one's."""
         other = copy.copy(self)
-        other.stages = self.stages.for_dataset(dataset, inherit)
+        other.stages = stages
         return other
 
     def with_annotations(self, annotations: Annotations) -> "TorchVisionPreprocessor":
-        """A copy for use in this process, whose skipped rows count as this one's."""
-        other = copy.copy(self)
-        other.stages = replace(self.stages, processor=self.processor.with_annotations(annotations))
-        return other
+        return self.with_stages(replace(self.stages, processor=self.processor.with_annotations(annotations)))
 
     def with_a_seed(self) -> "TorchVisionPreprocessor":
         """One whose draws do not depend on the process that runs it."""
@@ -246,7 +258,7 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
     def signature(self) -> tuple[Any, ...]:
         """Equal for preprocessors that give the same results."""
         pipeline = self.processor.pipeline
-        options = pipeline.options, pipeline.targets, pipeline.hook, pipeline.seed
+        options = pipeline.options, pipeline.targets, pipeline.hook, pipeline.seed, self.stages.error_column
         return self.columns, self.output_columns, pipeline.plan().steps, options
 
     def inverse_plan(self, view: str | None = None) -> InversePlan:
@@ -276,10 +288,20 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
     # With its columns declared, a Chain fits its other members without running this one. That is
     # right only if no row is dropped.
     def get_input_columns(self) -> list[str]:
-        return [] if self.processor.pipeline.options.skips else self.stages.inputs
+        return [] if self._arguments["on_error"] == "skip" else self.stages.inputs
 
     def get_output_columns(self) -> list[str]:
-        return [] if self.processor.pipeline.options.skips else self.stages.outputs
+        errors = filter(None, [self.stages.error_column])
+        return [] if self._arguments["on_error"] == "skip" else [*self.stages.outputs, *errors]
+
+    def fit_dataset(self, dataset: Dataset) -> None:
+        stages = self.stages.for_dataset(dataset)
+        for number, step in enumerate(fitting.steps_to_fit(self.processor)):
+            fitting.fit(step, stages, dataset)
+            suffix = f"#{number}" if number else ""
+            self.stats_ |= {f"mean{suffix}": step.mean, f"std{suffix}": step.std}
+        if self.processor.pipeline.plan().unfitted:  # in a branch
+            raise ValueError(NOT_FITTED)
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
         plan = self.processor.pipeline.plan()
@@ -292,13 +314,18 @@ class TorchVisionPreprocessor(StatelessPreprocessor, identifier=_IDENTIFIER):
         return stages.add_to(dataset, type(self).__name__, lambda done, _: done.merged(), resources)
 
     def transform_local(self, batch: Any) -> Any:
+        feeder = self.stages.feeder
         if isinstance(batch, np.ndarray):
-            return self.stages.feeder.transform(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
+            if feeder.error_column:
+                raise ValueError(
+                    f"An array has no place for error_column. Pass a dict: {{{self.columns[0]!r}: array}}."
+                )
+            return feeder.transform(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
         if not isinstance(batch, pa.Table | pd.DataFrame | Mapping):
             raise ValueError(
                 f"transform_batch takes a dict, a DataFrame, an Arrow table or an array, not {type(batch)}."
             )
-        return self.stages.feeder.transform(batch).merged()
+        return blanks.with_usual_results(feeder, feeder.transform(batch)).merged()
 
 
 def _check_storable(steps: tuple[Step, ...]) -> None:

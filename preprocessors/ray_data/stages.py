@@ -15,6 +15,7 @@ from ray.data import ActorPoolStrategy, Dataset
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
+from preprocessors.ray_data.blanks import SteadyTypes
 from preprocessors.ray_data.chunking import in_chunks
 from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
@@ -35,11 +36,13 @@ class Stages:
     processor: BatchProcessor  # for the CPU, since the driver may have no GPU
     resources: Resources
     token: str  # under which skipped rows are counted
+    error_column: str | None = None  # not for a training worker, which skips those rows
+    keeps_paths: bool = False
 
     @property
     def feeder(self) -> Feeder:
         """For batches that are in hand."""
-        return Feeder(self.processor, self.token)
+        return Feeder(self.processor, self.token, error_column=self.error_column)
 
     @property
     def inputs(self) -> list[str]:
@@ -90,7 +93,8 @@ class Stages:
     ) -> Dataset:
         """`emit` makes rows of results that are still on their device. `cpu_options` go to `map_batches`."""
         resources, cpus = self.resources, max(int(cpu_options.get("num_cpus", 1)), 1)
-        feeder = self.start(dataset, cpus)
+        feeder = replace(self.start(dataset, cpus), error_column=self.error_column, keeps_paths=self.keeps_paths)
+        emit = SteadyTypes(feeder, emit) if self.error_column else emit
         resources.check_cluster()
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:

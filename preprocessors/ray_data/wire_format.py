@@ -14,21 +14,25 @@ from ray import cloudpickle
 from preprocessors.processing import PreparedRow
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.chunking import POOL, in_chunks
+from preprocessors.ray_data.error_column import Causes
 from preprocessors.ray_data.feeding import Feeder, Transformed
 
 
 def send(feeder: Feeder, block: pa.Table, batch_size: int | None, keeps_files: bool) -> Iterator[pa.Table]:
     """The first half. It leaves the crops, or else the files, for a GPU to decode."""
     for chunk in in_chunks(feeder, block, batch_size, lambda batch: feeder.processor.first_half(batch, keeps_files)):
-        yield batches.with_columns(chunk.rows, {output: _pack(rows) for output, rows in chunk.results.items()})
+        packed = {output: _pack(chunk.results[output]) for output in feeder.processor.columns.outputs}
+        yield chunk._replace(results=packed).merged()
 
 
 def receive(feeder: Feeder, table: pa.Table) -> Callable[[], Transformed]:
     """The second half, for any rows that `send` gave, up to the first step on whole batches. Returns the rest."""
     processor, columns = feeder.processor, feeder.processor.columns
-    labels = batches.labels_of(table[columns.label_column]) if processor.pipeline.plan().mixes else None
-    rest = processor.second_half({output: list(_unpack(table[output])) for output in columns.outputs}, labels)
-    return lambda: feeder.written(table, rest())
+    good = Causes.of(table, feeder.error_column).good if feeder.error_column else None
+    sent = table if good is None else table.take(good)
+    labels = batches.labels_of(sent[columns.label_column]) if processor.pipeline.plan().mixes else None
+    rest = processor.second_half({output: list(_unpack(sent[output])) for output in columns.outputs}, labels)
+    return lambda: feeder.written(table, rest(), good)
 
 
 def _pack(rows: list[PreparedRow]) -> pa.Array:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from preprocessors import codecs
 from preprocessors.codecs.masks import encode_mask
 from preprocessors.errors import BadImage
 from preprocessors.ops.cleanup import box_format
@@ -97,6 +98,10 @@ class Mask(RasterSpec):
 
     def read(self, name: str, cell: Any, context: Context) -> Target:
         return Planes(cell, self, context.decoding)
+
+    def blank(self, cell: Any, size: Size, decoding: codecs.Decoding) -> Any:
+        like = _planes_or(cell, self, decoding, torch.zeros((0,) * (2 + bool(self.instances)), dtype=torch.uint8))
+        return like.new_zeros(*like.shape[:-2], *size) if self.is_dense([like]) else like.new_zeros(0, *size)
 
     def is_dense(self, rows: Sequence[Any]) -> bool:
         return all(row.ndim == 2 for row in rows) if self.instances is None else not self.instances
@@ -209,6 +214,12 @@ class ExtraImage(RasterSpec):
             cell = np.moveaxis(cell, 2, 0)
         return Planes(cell, self, context.decoding)
 
+    def blank(self, cell: Any, size: Size, decoding: codecs.Decoding) -> Any:
+        if self.colour and not isinstance(cell, np.ndarray):
+            return codecs.encode_jpeg(np.zeros((*size, 3), np.uint8), quality=50)
+        like = _planes_or(cell, self, decoding, torch.zeros(0, 0))
+        return like.new_zeros(*sorted(like.shape)[:-2], *size)  # the channels may come first or last
+
     def is_dense(self, rows: Sequence[Any]) -> bool:
         return True
 
@@ -254,6 +265,13 @@ def implied(cells: Mapping[str, Any]) -> dict[str, TargetSpec]:
                 f"{name!r} has the target {next(iter(inner))!r} inside it. Give each target a key of its own."
             )
     return {name: spec for name, cell in cells.items() if (spec := implied_by(cell))}
+
+
+def _planes_or(cell: Any, spec: RasterSpec, decoding: codecs.Decoding, default: torch.Tensor) -> torch.Tensor:
+    try:
+        return Planes(cell, spec, decoding).planes((0, 0))
+    except BadImage:
+        return default
 
 
 def _pairs(pairs: Pairs) -> tuple[tuple[int, ...], ...]:

@@ -59,6 +59,10 @@ class TargetSpec:
         """Raises BadImage for a cell that cannot be used."""
         return Plain(as_labels(cell))
 
+    def blank(self, cell: Any, size: Size, decoding: codecs.Decoding) -> Any:
+        """A cell of the same type that marks nothing on an image of `size`. `cell` may be unusable."""
+        return cell[:0] if isinstance(cell, list) or getattr(cell, "ndim", 0) > 0 else cell
+
     def is_dense(self, rows: Sequence[Any]) -> bool:
         """Whether rows stack as their images do. That must not depend on how many instances a batch happens to have."""
         return False
@@ -103,6 +107,9 @@ class ClassSpec(TargetSpec):
     def read(self, name: str, cell: Any, context: Context) -> Target:
         value = cell if isinstance(cell, self.kind) else self.kind(cell)
         return Plain(value, type(value))
+
+    def blank(self, cell: Any, size: Size, decoding: codecs.Decoding) -> Any:
+        return cell
 
 
 class CoordinateSpec(TargetSpec):

@@ -157,7 +157,7 @@ def test_rays_private_interfaces_are_as_we_expect():
     assert seen == {f"True {execution} {task} {{}}" for execution in (0, int(RAY >= (2, 54))) for task in (0, 1)}
     assert internals.current_task() is None and not internals.in_worker()
 
-    class Probe(internals.StatelessPreprocessor):
+    class Probe(internals.PlainPreprocessor):
         def transform_dataset(self, dataset, batch_size, resources):
             return batch_size, resources
 

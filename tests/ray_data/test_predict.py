@@ -1,7 +1,8 @@
 """`predict` on the CPU."""
 
 import threading
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,8 @@ from ray.data.preprocessors import Chain, LabelEncoder, StandardScaler
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, predict, read_image_folder
-from preprocessors.ray_data.predictions import as_columns
+from preprocessors.ray_data import models
+from preprocessors.ray_data.predictions import as_columns, chosen
 from tensor_extension import is_ragged_type, to_numpy
 from tests.pictures import class_folder, encoded, evaluation, finish, noise
 from tests.ray_data.support import column
@@ -60,6 +62,68 @@ def test_a_function_builds_the_model_once_in_each_worker_and_every_call_is_for_i
     dataset = ray.data.from_arrow([pa.table({"image": FILES[:4]})] * 5)
     result = predict(dataset, build, preprocessor=EVALUATION, batch_size=2, compute=compute).take_all()
     assert result == [{"right": True, "rows": 2}] * 20
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = torch.nn.Dropout()
+
+    def embed(self, images):
+        return self.dropout(images.flatten(1))
+
+
+def test_any_callable_is_a_model_and_the_modules_that_it_holds_are_in_eval_mode():
+    encoder, cpu = Encoder(), torch.device("cpu")
+
+    class Service:
+        def __init__(self, held=encoder):
+            self.held = {"encoder": held}
+
+        def __call__(self, images):
+            return self.held["encoder"].embed(images)
+
+    def closure(images):
+        return encoder.embed(images)
+
+    callables = [
+        encoder.embed,
+        closure,
+        Service(),
+        partial(Encoder.embed, encoder),
+        partial(torch.flatten, start_dim=1),
+    ]
+    for model in *callables, Service, partial(Service, encoder), lambda: closure:
+        assert torch.equal(models.load(models.publish(model, ["image"]), cpu)(IMAGES), IMAGES.flatten(1))
+    assert encoder.training
+    with pytest.raises(TypeError, match="takes no arguments, so it is to build one"):
+        models.load(models.publish(lambda: None, ["image"]), cpu)
+
+
+def test_outputs_picks_from_what_the_model_returns():
+    def model(images):
+        return OrderedDict(hidden_states=(images, images), pooled=images.mean((2, 3)), logits=images[:, 0, 0])
+
+    result = predict(rows(), model, preprocessor=EVALUATION, outputs=["logits", "pooled"]).materialize()
+    assert result.columns() == ["row_id", "logits", "pooled"]
+    np.testing.assert_allclose(column(result, "pooled"), IMAGES.mean((2, 3)), atol=1e-6)
+    for output in namedtuple("Output", "a b")([1], [2]), [{"a": 1, "b": 2}]:
+        assert chosen(output, ["b"]) == {"b": [2]}
+        with pytest.raises(ValueError, match=r"names 'c', and the model returned only \['a', 'b'\]"):
+            chosen(output, ["c"])
+    with pytest.raises(ValueError, match="which has no names"):
+        chosen(IMAGES, ["logits"])
+
+
+def test_unlabelled_paths_give_predictions_with_their_paths(tmp_path):
+    paths = list(map(str, sorted(class_folder(tmp_path, 3).glob("*/*"))))
+    shrink, encoder = TorchVisionPreprocessor(["image"], v2.Resize(20)), LabelEncoder("name")
+    encoder.fit(rows(name=list("ababab")))
+    dataset, expected = ray.data.from_arrow(pa.table({"image": paths})), Pipeline(evaluation())(paths).flatten(1)
+    for members in (encoder, EVALUATION), (shrink, encoder, EVALUATION, encoder):
+        result = predict(dataset, torch.nn.Flatten(), preprocessor=Chain(*members)).materialize()
+        assert result.columns() == ["image", "prediction"] and column(result, by="image") == paths
+        np.testing.assert_allclose(column(result, "prediction", by="image"), expected, atol=1e-5)
 
 
 def test_a_detector_takes_a_list_and_returns_a_dict_for_each_image():
@@ -120,8 +184,10 @@ def test_mistakes_fail_on_the_driver():
     locked = torch.nn.Identity()
     locked.lock = threading.Lock()
     for model, options, error, message in [
-        (lambda batch: batch, {}, TypeError, "takes no arguments"),
-        ("resnet18", {}, TypeError, "must be a torch.nn.Module"),
+        (lambda batch=None: batch, {}, TypeError, "may be the model or a function that builds it"),
+        (lambda one, other: one, {}, TypeError, r"an argument for each of the columns \['image'\]"),
+        (torch.nn.Linear, {}, TypeError, "or none if it builds the model"),
+        ("resnet18", {}, TypeError, "must be a callable on a batch"),
         (locked, {}, TypeError, "Pass a function that builds it"),
         (torch.nn.Identity, {"preprocessor": evaluation()}, TypeError, "a Chain that holds one"),
         (torch.nn.Identity, {"preprocessor": TorchVisionPreprocessor(["x"], evaluation())}, KeyError, "no column 'x'"),
