@@ -10,7 +10,6 @@ import os
 import pickle
 import re
 import sys
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,9 @@ import llvmlite
 import numba
 from filelock import FileLock
 from numba.core import caching, compiler, serialize
+
+from preprocessors.cache_folders import cache_folders
+from preprocessors.cpu_families import family_of
 
 LOCK_SECONDS = 20.0  # to wait for another process to compile a kernel, before compiling it here too
 
@@ -38,7 +40,7 @@ class KernelCache(caching.NullCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
-        for path in self._paths(sig):
+        for path in reversed(self._paths(sig)):
             with contextlib.suppress(OSError):
                 data = path.read_bytes()
                 if data[:_CHECKSUM_BYTES] == _checksum(path, data[_CHECKSUM_BYTES:]):
@@ -70,10 +72,18 @@ class KernelCache(caching.NullCache):
             yield
 
     def _paths(self, sig: Any) -> list[Path]:
+        """Where it may be read, the best last. That is for this very processor, and is the one that is written."""
+        triple, cpu, features = self._codegen().magic_tuple()
+        family = family_of(features)  # `tvprep compile` makes kernels for these
+        names = [self._name(sig, (triple, family.cpu, family.features))] if family else []
+        return [
+            folder / name for name in [*names, self._name(sig, (triple, cpu, features))] for folder in self._folders
+        ]
+
+    def _name(self, sig: Any, processor: tuple[str, str, str]) -> str:
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-        key = self._sources, str(sig), versions, self._codegen().magic_tuple(), vars(numba.config)["BOUNDSCHECK"]
-        name = f"{self._function}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
-        return [folder / name for folder in self._folders]
+        key = self._sources, str(sig), versions, processor, vars(numba.config)["BOUNDSCHECK"]
+        return f"{self._function}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
@@ -112,14 +122,4 @@ def _source(file: Path) -> tuple[bytes, list[Path]]:
 @functools.cache
 def _folders() -> list[Path]:
     """Kernels are read from any of these, and written to the last."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folders = [Path(os.environ.get("TVPREP_CACHE_DIR") or f"{home}/tvprep", "kernels")]
-    with contextlib.suppress(OSError):
-        folders[0].mkdir(mode=0o755, parents=True, exist_ok=True)
-    if not os.access(folders[0], os.W_OK):
-        with contextlib.suppress(OSError):
-            shared = Path(tempfile.gettempdir(), f"tvprep-{os.getuid()}")
-            shared.mkdir(mode=0o700, exist_ok=True)
-            if shared.lstat().st_uid == os.getuid():  # the files are code, so another user's folder is not used
-                folders.append(shared)
-    return folders
+    return cache_folders("kernels", 0o755)

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that `--help` waits for neither torch nor Ray."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,6 +108,25 @@ def bench(
             load_transform(transform), source, reading, batch_size, rows, threads, seconds, _usable(device)
         )
     output.report(facts, as_json, bench.show)
+
+
+@app.command("compile")
+def compile_kernels(
+    transforms: Annotated[list[str], Argument(help="Each as module:attribute or file.py:attribute.")],
+    source: Annotated[str | None, Option(help="A sample of your data, if it has targets or deep images.")] = None,
+    portable: Annotated[bool, Option(help="Also for other processors of this architecture.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Fill the kernel cache, as for a container image, so that a new node compiles nothing for these transforms."""
+    from preprocessors.cli.compiling import run
+
+    with output.blaming_the_transform():
+        facts = run(list(map(load_transform, transforms)), source, portable)
+    processors = ", ".join(["this processor", *facts["processors"]])
+    lines = [f"{facts['kernels']} kernels are in {facts['folder']}, for: {processors}."]
+    if not os.environ.get("TVPREP_CACHE_DIR"):
+        lines.append("Only this user will find them. For an image, set TVPREP_CACHE_DIR when it is built and run.")
+    output.report(facts, as_json, lambda _: output.say(*lines))
 
 
 @app.command()

@@ -5,6 +5,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def double(value):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TVPREP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernel_cache.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(kernel_cache, "_folders", kernel_cache._folders.__wrapped__)
     return tmp_path / "kernels"
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
+from preprocessors.cache_folders import cache_folders
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import BufferLayout
 from preprocessors.storage.format.manifest import DatasetError, ShardInfo, check_size
@@ -29,9 +30,7 @@ class ShardCache:
     """Each shard is downloaded by one process while the others wait. The least recently used go first."""
 
     def __init__(self, directory: Directory, folder: str | os.PathLike[str] | None, capacity: int) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        default = Path(os.environ.get("TVPREP_CACHE_DIR") or f"{home}/tvprep", "shards")
-        self._folder = Path(folder or default).expanduser().absolute()
+        self._folder = Path(folder or cache_folders("shards", 0o700)[-1]).expanduser().absolute()
         self._directory, self._capacity = directory, capacity
         self._source = str(directory)  # without its mount's name, which differs among ranks
         self._coming: set[ShardInfo] = set()
