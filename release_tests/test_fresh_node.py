@@ -27,7 +27,8 @@ pack(read_image_folder(folder), packed, progress=False)
 preprocessor = TorchVisionPreprocessor(["image"], transform)
 for source in (folder, packed):
     list(Loader(source, transform, batch_size=16, shuffle=True))
-for dataset in (read_image_folder(folder), read_packed(packed).filter(bool), ray.data.read_images(folder, mode="RGB")):
+filtered = read_packed(packed).filter(lambda row: True)
+for dataset in (read_image_folder(folder), filtered, ray.data.read_images(folder, mode="RGB")):
     preprocessor.transform(dataset).materialize()
     predict(dataset, torch.nn.AdaptiveAvgPool2d(1), preprocessor=preprocessor).materialize()
 
@@ -35,7 +36,7 @@ def loop():
     for name in ("train", "filtered"):
         list(ray.train.get_dataset_shard(name).iter_torch_batches(batch_size=16))
 
-datasets = {"train": packed, "filtered": read_packed(packed).filter(bool)}
+datasets = {"train": packed, "filtered": filtered}
 TorchTrainer(
     loop,
     datasets=datasets,

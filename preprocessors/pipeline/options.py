@@ -1,12 +1,18 @@
 """How images are read, and where and in what layout results are made."""
 
+import copyreg
 import functools
+import pkgutil
 from dataclasses import dataclass
 
 import torch
 
 from preprocessors.codecs import Decoding
 from preprocessors.pipeline.arguments import check_choice, check_count
+
+# pickle would look one up in the first module that has imported torch. After `import ray`, that is the user's script,
+# which no worker has.
+copyreg.pickle(torch.memory_format, lambda format: (pkgutil.resolve_name, (str(format),)))
 
 
 @dataclass(frozen=True, kw_only=True)

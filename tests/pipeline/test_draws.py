@@ -1,5 +1,6 @@
 """What is drawn, and what a draw may depend on."""
 
+import io
 import pickle
 
 import numpy as np
@@ -109,3 +110,13 @@ def test_seeding_torch_again_repeats_a_call():
         torch.manual_seed(0)
         results.append(pipe([IMAGE] * 4))
     assert torch.equal(*results) and distinct(results[0]) == 4
+
+
+def test_a_pickled_pipeline_needs_no_module_that_happens_to_import_torch():
+    class OnlyTorchsOwnNames(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not name.startswith("torch."), f"{name} is looked up in {module}"
+            return super().find_class(module, name)
+
+    data = pickle.dumps(Pipeline(None, memory_format=torch.channels_last))
+    assert OnlyTorchsOwnNames(io.BytesIO(data)).load().options.channels_last

@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 import preprocessors
-from preprocessors import jit, kernel_cache
+from preprocessors import cpu_families, jit, kernel_cache
 
 
 def double(value):
@@ -118,3 +118,18 @@ def test_a_change_to_anything_that_a_kernel_imports_makes_a_new_kernel(tmp_path)
         return int(done.stdout), "compiling" in done.stderr
 
     assert [run(59), run(100), run(100)] == [(59, True), (100, True), (100, False)]
+
+
+def test_a_familys_kernel_serves_only_its_members(folder, monkeypatch):
+    def is_loaded_on(cpu, features):
+        codegen = type(jit.kernel(double).targetctx.codegen())
+        monkeypatch.setattr(codegen, "magic_tuple", lambda _: ("triple", cpu, features))
+        return is_loaded()
+
+    monkeypatch.setattr(cpu_families, "FAMILIES", cpu_families._X86)
+    _, avx512, avx2 = cpu_families.FAMILIES
+    assert not is_loaded_on(avx2.cpu, avx2.features)
+    assert is_loaded_on("znver3", f"{avx2.features},+sha,-avx512f")
+    assert not is_loaded_on("ivybridge", avx2.features.replace("+avx2", "-avx2"))
+    assert not is_loaded_on("skylake-avx512", avx512.features)  # whose registers are wider
+    assert not is_loaded_on("knl", f"{avx2.features},+avx512f")

@@ -1,11 +1,13 @@
 import numpy as np
 import pyarrow as pa
+import pytest
 import ray
 
 from tensor_extension import to_arrow
 from tests.pictures import noise
 
 RAY = tuple(map(int, ray.__version__.split(".")[:2]))
+needs_nulls = pytest.mark.skipif(RAY < (2, 61), reason="Ray cannot convert a tensor column with null rows")
 
 
 def column(dataset, name="image", by="row_id"):

@@ -125,3 +125,11 @@ def test_a_remote_folder(s3, tmp_path):
         read_file(s3("gone.jpg"))
     with pytest.raises(FileNotFoundError, match="does not exist"):
         open_source(s3("gone"))
+
+
+def test_shards_go_elsewhere_if_the_cache_is_an_images_and_read_only(remote, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("")  # Modes do not bind root.
+    monkeypatch.setenv("TVPREP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    check(open_source(remote), [0])
+    assert list(tmp_path.glob("tvprep-*/shards/*.shard"))

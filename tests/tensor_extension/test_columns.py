@@ -17,6 +17,7 @@ from ray.data.extensions import (
 )
 
 from tensor_extension import is_tensor_type, to_arrow, to_numpy, to_torch
+from tests.ray_data.support import RAY, needs_nulls
 
 BLOCK = np.arange(6 * 24, dtype=np.int32).reshape(6, 2, 3, 4)
 TYPES = {"V1": ArrowTensorType, "V2": ArrowTensorTypeV2, "ARROW_NATIVE": pa.FixedShapeTensorType}
@@ -57,7 +58,7 @@ def test_chunks_become_one_array(fixed_type):
     assert to_numpy(pa.chunked_array([], column.type)).shape == to_torch(column[:0]).shape == (0, 2, 3, 4)
 
 
-@pytest.mark.parametrize("build", [to_arrow, ArrowTensorArray.from_numpy])
+@pytest.mark.parametrize("build", [to_arrow, pytest.param(ArrowTensorArray.from_numpy, marks=needs_nulls)])
 def test_null_rows(fixed_type, build):
     rows = [BLOCK[0], None, BLOCK[2], BLOCK[3], None]
     column = build(rows)
@@ -81,7 +82,9 @@ def test_permutation_gives_the_logical_order():
     assert_rows(to_numpy(column.take([1, None])), [logical[1], None])
 
 
-@pytest.mark.parametrize("build", [to_arrow, ArrowVariableShapedTensorArray.from_numpy])
+@pytest.mark.parametrize(
+    "build", [to_arrow, pytest.param(ArrowVariableShapedTensorArray.from_numpy, marks=needs_nulls)]
+)
 def test_ragged_shapes_survive_any_split(build):
     rng = np.random.default_rng(0)
     rows = [rng.random((3, 4, 5)), None, rng.random((3, 6, 7)), rng.random((0, 4, 1)), rng.random((3, 4, 5))]
@@ -89,7 +92,8 @@ def test_ragged_shapes_survive_any_split(build):
     assert column.type == ArrowVariableShapedTensorType(pa.float64(), 3)
     for cut in range(6):
         assert_rows(to_numpy(pa.chunked_array([column[:cut], column[cut:]])), rows)
-    assert_rows(column.to_numpy(), rows)
+    if RAY >= (2, 61):
+        assert_rows(column.to_numpy(), rows)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
