@@ -217,6 +217,13 @@ def posted_number(key: str) -> int:
     return int(internal_kv._internal_kv_get(key) or 0)
 
 
+@_needed_for("Sharing a value within the cluster")
+def posted_keys(prefix: str) -> list[str]:
+    from ray.experimental import internal_kv
+
+    return [key.decode() for key in internal_kv._internal_kv_list(prefix)]
+
+
 class ExecutionWatcher:
     """Gives each execution a name, and tells it to the tasks. It keeps no state, since one may serve several."""
 

@@ -184,7 +184,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
     @property
     def skipped(self) -> int:
         """The rows dropped so far under `on_error="skip"`, over all calls and executions."""
-        return self.processor.pipeline.skipped + skips.add(self.stages.token, 0)
+        return self.processor.pipeline.skipped + skips.total(self.stages.token)
 
     def fit_status(self) -> Preprocessor.FitStatus:
         """That of its `FitNormalize` steps, which another preprocessor that shares them may have fitted."""

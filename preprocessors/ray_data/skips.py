@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections import Counter
+import threading
 from typing import Any
 
 import ray
@@ -14,20 +14,16 @@ from preprocessors import files
 from preprocessors.errors import Unreachable, all_rows_skipped
 from preprocessors.ray_data import internals
 
-_NAME = "tvprep-skipped-rows"
+_NAME, _COUNTS = "tvprep-skipped-rows", "tvprep/skipped"
+_adding = threading.Lock()
 _handles: dict[str, Any] = {}  # an actor lives as long as the handle that its creator got
 _kept: set[tuple[str, str]] = set()  # the executions and stages for which this process has reported a good row
 
 
 class _Tally:
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
         # For each stage of each running execution: None once it has kept a row, and until then an error for it.
         self._verdicts: dict[str, dict[str, Exception | None]] = {}
-
-    def add(self, token: str, count: int) -> int:
-        self._counts[token] += count
-        return self._counts[token]
 
     def begin(self, execution: str) -> None:
         """After a restart it knows of none, and so judges none by a part of its rows."""
@@ -65,9 +61,18 @@ def start(dataset: Dataset) -> None:
         _handles[_NAME] = tally.options(name=_NAME, **options).remote()
 
 
-def add(token: str, count: int) -> int:
-    """Returns the total so far."""
-    return _ask("add", token, count) or 0
+def add(token: str, count: int) -> None:
+    """Each process keeps its own count with the cluster, where that outlives any worker or actor."""
+    if ray.is_initialized():
+        key = f"{_COUNTS}/{token}/{ray.get_runtime_context().get_worker_id()}"
+        with _adding:
+            internals.post_number(key, internals.posted_number(key) + count)
+
+
+def total(token: str) -> int:
+    return (
+        sum(map(internals.posted_number, internals.posted_keys(f"{_COUNTS}/{token}/"))) if ray.is_initialized() else 0
+    )
 
 
 def note(stage: str, kept: int, skipped: str | None) -> None:

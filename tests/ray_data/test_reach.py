@@ -24,7 +24,7 @@ from preprocessors import (
 from preprocessors.errors import Unreachable
 from preprocessors.ray_data import skips
 from tests.loader.support import ids, images
-from tests.pictures import class_folder, evaluation, noise
+from tests.pictures import class_folder, encoded, evaluation, noise
 from tests.ray_data.support import column
 from tests.storage.conftest import s3, s3_endpoint, store, uri  # noqa: F401
 from tests.storage.drawn import contents, flip_byte_of
@@ -123,3 +123,13 @@ def test_a_rerun_under_rays_checkpoints_packs_every_row(tmp_path, monkeypatch):
     dataset = read_image_folder(tmp_path / "photos", override_num_blocks=4)
     pack(dataset, tmp_path / "packed", progress=False)
     assert ids(Loader(tmp_path / "packed", batch_size=8)) == list(range(16)) and dataset.context.checkpoint_config
+
+
+def test_skipped_rows_stay_counted_when_the_actor_restarts(ray_cluster):
+    rows = ray.data.from_items([{"image": b"no image"}, {"image": encoded(noise(8, 8))}])
+    preprocessor = TorchVisionPreprocessor(["image"], evaluation(), on_error="skip")
+    dataset = preprocessor.transform(rows)
+    for executions in (1, 2):
+        assert len(dataset.take_all()) == 1
+        ray.kill(ray.get_actor(skips._NAME), no_restart=False)
+        assert preprocessor.skipped == executions
