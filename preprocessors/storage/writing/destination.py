@@ -6,6 +6,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from preprocessors.storage.writing.writer import RECEIPT, WrittenPart
 from preprocessors.targets import Schema
 
 _LOCK = ".lock"
+_REMOVALS_AT_ONCE = 64  # Each shard has a receipt, whose removal takes four requests.
 _TICKET = re.compile(r"\.writer-([0-9]{9})-[0-9a-f]{32}")
 # After a ticket: the manifest that its holder is about to publish, and the shards that it is about to remove.
 _CLOSING, _REMOVING = ".closing", ".removing"
@@ -190,10 +192,13 @@ def _tidy(directory: Destination, unlisted: set[str]) -> None:
     notices = [directory.ticket + _REMOVING] if shards and directory.ticket else []
     for notice in notices:
         directory.write(notice, lambda file: file.write("\n".join(shards).encode()))
-    for name in [*shards, *(name for name in unlisted if name.startswith((RECEIPT, TEMPORARY)))]:
-        if directory.ticket and not directory.has(directory.ticket):  # A later writer may need this file.
-            break
-        directory.delete(name)
+
+    def remove(name: str) -> None:
+        if not directory.ticket or directory.has(directory.ticket):  # Otherwise a later writer may need this file.
+            directory.delete(name)
+
+    with ThreadPoolExecutor(_REMOVALS_AT_ONCE if directory.remote else 1, "tvprep-tidy") as pool:
+        list(pool.map(remove, [*shards, *(name for name in unlisted if name.startswith((RECEIPT, TEMPORARY)))]))
     for notice in notices:  # Every request has been answered.
         directory.delete(notice)
     directory.check_claim()

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from preprocessors.storage.writing.rows import NumberedRows, PackedRow, pack_row
 RECEIPT = ".resume-"
 _RECEIPT_FIELDS = {"stop": int, "full": bool, "stamp": str, "skipped": list}
 _ROWS_PER_SHARD = 1 << 17  # Cells are Python objects until their shard is written.
+_SAVING_BYTES, _MOST_SAVERS = 128 << 20, 16
 _MOST_NESTING = 63  # Arrow's own limit for a file
 _JPEG_SIDE = 65_500  # libjpeg's limit
 _log = logging.getLogger("tvprep")
@@ -85,20 +87,29 @@ class ShardWriter:
             self.advance(receipt.packing["stop"] - start)
             start = receipt.packing["stop"]
 
-        saving: Future[ShardInfo] | None = None
-        draft = self._draft(start)
-        with ThreadPoolExecutor(self.threads, "tvprep-pack") as pool, ThreadPoolExecutor(1, "tvprep-save") as saver:
+        saving: deque[Future[ShardInfo]] = deque()
+        draft, savers = self._draft(start), self._savers()
+        with (
+            ThreadPoolExecutor(self.threads, "tvprep-pack") as pool,
+            ThreadPoolExecutor(savers, "tvprep-save") as saver,
+        ):
             for row in pack_rows(rows, self.place, self.options, pool, ahead=2 * self.threads):
                 self._add(draft, row)
                 self.advance(1)
                 if draft.nbytes >= self.options.shard_bytes or len(draft.rows) >= _ROWS_PER_SHARD:
-                    shards += [saving.result()] if saving else []
-                    saving = saver.submit(self._save, len(shards), list(self.columns.values()), draft, True)
+                    if len(saving) == savers:
+                        shards.append(saving.popleft().result())
+                    number = len(shards) + len(saving)
+                    saving.append(saver.submit(self._save, number, list(self.columns.values()), draft, True))
                     draft = self._draft(draft.stop)
-            shards += [saving.result()] if saving else []
+            shards += [each.result() for each in saving]
         if draft.rows:
             shards.append(self._save(len(shards), list(self.columns.values()), draft, False))
         return WrittenPart(list(self.columns.values()), shards, self.skipped, self.options, self.classes)
+
+    def _savers(self) -> int:
+        """How many shards are written at once. To a store, a small one takes mostly the time of its requests."""
+        return min(max(_SAVING_BYTES // self.options.shard_bytes, 1), _MOST_SAVERS) if self.directory.remote else 1
 
     def _draft(self, start: int) -> _Draft:
         options = [getattr(self.options, name) for name in (*PackOptions.keywords(), "read_as")]
