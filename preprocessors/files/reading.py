@@ -13,6 +13,7 @@ from pyarrow import fs
 
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.files import web
+from preprocessors.files.retries import retrying
 from preprocessors.files.stores import beside, fsspec_in, is_object_store, locate, with_secrets
 from preprocessors.files.uris import WEB, parse, shown
 
@@ -52,13 +53,11 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             local = True
             return _read_local(path)
         if uri.scheme in WEB:
-            return web.download(with_secrets(uri), lambda size: _check_size(size, path))
+            return retrying(web.download)(with_secrets(uri), lambda size: _check_size(size, path))
         system, inner = locate(path)
         if local := isinstance(system, fs.LocalFileSystem):
             return _read_local(inner)
-        with system.open_input_file(inner) as file:
-            _check_size(file.size(), path)
-            return file.read()
+        return _read_remote(system, inner, path)
     except (BadImage, Unreachable):
         raise
     except FileNotFoundError:
@@ -95,7 +94,14 @@ def _is_reachable(folder: str, file: str) -> bool:
         return False
     if system is not other or isinstance(getattr(system, "handler", None), web.WebFiles):
         return True
-    return system.get_file_info(inner).type == fs.FileType.Directory
+    return retrying(system.get_file_info)(inner).type == fs.FileType.Directory
+
+
+@retrying
+def _read_remote(system: fs.FileSystem, inner: str, path: str) -> bytes:
+    with system.open_input_file(inner) as file:
+        _check_size(file.size(), path)
+        return file.read()
 
 
 def _read_local(path: str) -> bytes:
@@ -130,6 +136,7 @@ class RangeReader:
         self._path = path
         self._files: dict[int, pa.NativeFile] = {}  # by process
 
+    @retrying
     def read(self, start: int, stop: int) -> bytes:
         system, inner = locate(self._path)
         if (wrapped := fsspec_in(system)) is not None:  # Its files read megabytes ahead.

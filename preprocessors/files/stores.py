@@ -11,6 +11,7 @@ import pickle
 import posixpath
 import secrets
 import socket
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
@@ -26,6 +27,7 @@ FileSystem: TypeAlias = Any  # pyarrow's or fsspec's, or None
 
 # pyarrow's object stores by `type_name`, and their schemes. No path in one starts with a slash.
 _OBJECT_STORES = {"s3": ("s3",), "gcs": ("gs", "gcs"), "abfs": ("abfs", "abfss")}
+_CONNECTIONS = 128
 
 _mounts: dict[str, Any] = {}  # by name: a caller's file system, or a Uri of a store with its secrets
 _pid = os.getpid()
@@ -151,7 +153,8 @@ def _file_system(uri: Uri, pid: int) -> tuple[fs.FileSystem, str]:
     if uri.scheme in WEB:
         return fs.PyFileSystem(WebFiles(uri)), ""
     try:
-        return fs.FileSystem.from_uri(str(uri))
+        with _many_connections():
+            return fs.FileSystem.from_uri(str(uri))
     except (OSError, ValueError) as error:
         cause = str(error).replace(str(uri), shown(str(uri)))  # Raised below, so that `error` is not kept with it.
     raise Unreachable(
@@ -163,11 +166,22 @@ def _file_system(uri: Uri, pid: int) -> tuple[fs.FileSystem, str]:
 @functools.cache
 def _in_this_process(name: str, pid: int) -> fs.FileSystem:
     system = _mounts[name]
-    if pid != _pid:  # A copy has connections of its own. What cannot be pickled has to do as it is.
-        with contextlib.suppress(TypeError, pickle.PicklingError):
+    if pid != _pid or isinstance(system, fs.S3FileSystem):  # A copy has connections of its own.
+        with contextlib.suppress(TypeError, pickle.PicklingError), _many_connections():  # Or it has to do as it is.
             system = pickle.loads(cloudpickle.dumps(system))
     wrapped = fsspec_in(system) if isinstance(system, fs.FileSystem) else system
     return system if wrapped is None else fs.PyFileSystem(_FsspecFiles(wrapped))
+
+
+@contextlib.contextmanager
+def _many_connections() -> Iterator[None]:
+    """An S3 client keeps as many as pyarrow has I/O threads when it is made, or 25. Further requests wait."""
+    threads = pa.io_thread_count()
+    pa.set_io_thread_count(max(threads, _CONNECTIONS))
+    try:
+        yield
+    finally:
+        pa.set_io_thread_count(threads)
 
 
 class _FsspecFiles(fs.FSSpecHandler):

@@ -70,7 +70,7 @@ class Format(ABC):
         system, inner = files.locate(location)
         if not inner.lower().endswith(cls.suffixes):
             return False
-        if (found := system.get_file_info(inner).type) == FileType.NotFound:
+        if (found := files.retrying(system.get_file_info)(inner).type) == FileType.NotFound:
             raise FileNotFoundError(f"The file {files.shown(location)} does not exist. Check the path.")
         return found != FileType.Directory
 

@@ -60,7 +60,7 @@ class BetonSource(Source):
         system, inner = files.locate(path)
         self._name, self.place = files.shown(path), f" of {files.shown(path)}"
         self._file = files.RangeReader(self.location)  # not mapped, so that a file which shrinks is only an error
-        self.nbytes = self._size = system.get_file_info(inner).size
+        self.nbytes = self._size = files.retrying(system.get_file_info)(inner).size
         header = self._items(_HEADER, 0, 1)[0]
         if header["version"] != _VERSION or not header["fields"]:
             raise ValueError(

@@ -22,7 +22,7 @@ from werkzeug.wrappers import Request, Response
 
 from preprocessors import BadRowError, Loader, Mask, Pipeline, files, storage
 from preprocessors.errors import BadImage, Unreachable
-from preprocessors.files import stores, web
+from preprocessors.files import retries, stores, web
 from tests.loader.support import ids, pixels
 from tests.pictures import class_folder, encoded, noise, on_tensor
 from tests.storage.drawn import contents, pack
@@ -189,6 +189,7 @@ def site(tmp_path, monkeypatch):
         return send_file(path, request.environ) if path.is_file() else Response(status=404)
 
     monkeypatch.setattr(web, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "PATIENCE", 0)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     app.server = server = make_server("127.0.0.1", 0, app, threaded=True)
     app.url, app.faults, app.requests = f"http://127.0.0.1:{server.port}", [], []

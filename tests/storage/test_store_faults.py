@@ -3,12 +3,15 @@
 import itertools
 import resource
 import shutil
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from pyarrow import fs
 
 from preprocessors import Loader, files, storage
+from preprocessors.files import retries
 from preprocessors.storage.format.directory import Directory
 from tests.loader.support import ids
 from tests.storage.drawn import contents, encoded, open_source, pack, picture
@@ -17,6 +20,7 @@ from tests.storage.stores import busy, denied
 
 ROWS = [(encoded(picture(i)), i) for i in range(9)]
 SMALL = {"shard_bytes": 2500, "threads": 1}
+ONE_ATTEMPT = fs.AwsStandardS3RetryStrategy(max_attempts=1)
 
 
 def remote_contents(uri):
@@ -40,6 +44,59 @@ def test_passing_failures_are_retried(store, uri, tmp_path):
     pack(ROWS, uri, **SMALL)
     store.spoil(("GET",), ".arrow", busy, times=2)
     assert ids(Loader(uri, batch_size=4, cache_dir=tmp_path)) == list(range(9))
+
+
+@pytest.fixture
+def outage(store, monkeypatch):
+    """Answers requests for a file in one way, until tvprep itself has paused three times."""
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
+
+    def begin(methods, name, how=busy, lasts=3):
+        pauses.clear()
+        store.spoil(methods, name, lambda respond: how(respond) if len(pauses) < lasts else None)
+        return pauses
+
+    return begin
+
+
+def test_a_store_that_is_busy_for_long_is_waited_for(outage, uri, tmp_path):
+    system = fs.S3FileSystem(**fs.FileSystem.from_uri(uri)[0].__reduce__()[1][0] | {"retry_strategy": ONE_ATTEMPT})
+    path = files.mount(files.locate(uri)[1], system)
+    pauses = outage(("PUT", "POST"), "/000001-")
+    pack(ROWS, path, **SMALL)
+    assert len(pauses) == 3
+    shard = files.join_uri(path, min(name for name in Directory(path).sizes() if name.endswith(".arrow")))
+    for read in (
+        lambda: ids(Loader(path, batch_size=4, cache_dir=tmp_path)),
+        lambda: files.read_file(shard),
+        lambda: files.RangeReader(shard).read(0, 6),
+        lambda: not storage.verify(path),
+    ):
+        outage(("GET",), "/000000-")
+        assert read() and len(pauses) == 3
+    outage(("HEAD",), "/000000-", lasts=1000)
+    with pytest.raises(OSError, match="cannot be read now"):
+        files.read_file(shard)
+    assert retries.PATIENCE <= sum(pauses) < 1.2 * retries.PATIENCE
+
+
+def test_rays_list_of_passing_errors_counts_too(ray_cluster, outage, uri, monkeypatch):
+    manifest = files.join_uri(pack(ROWS[:1], uri), "tvprep.json")
+    monkeypatch.setattr(ray_cluster.data.DataContext.get_current(), "retried_io_errors", ["(", "ACCESS_DENIED"])
+    pauses = outage(("GET",), "tvprep.json", denied)
+    assert files.read_file(manifest) and len(pauses) == 3
+
+
+@pytest.mark.parametrize(("method", "name"), [("PUT", ".arrow"), ("DELETE", ".resume-")])
+def test_requests_for_several_shards_are_under_way_together(store, uri, method, name):
+    second, count, met = threading.Event(), itertools.count(), []
+
+    def hold_the_first(respond):
+        met.append(second.set() if next(count) else second.wait(2))
+
+    store.spoil((method,), name, hold_the_first)
+    assert storage.describe(pack(ROWS, uri, **SMALL))["shards"] > 2 and True in met
 
 
 @pytest.mark.parametrize("methods", [("GET",), ("GET", "HEAD")])

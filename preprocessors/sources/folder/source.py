@@ -77,9 +77,11 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
     local = isinstance(system, fs.LocalFileSystem)
     root = files.absolute(path)
     name = files.shown(root)
-    is_folder = os.path.isdir(inner) if local else system.get_file_info(inner).type == fs.FileType.Directory
+    is_folder = (
+        os.path.isdir(inner) if local else files.retrying(system.get_file_info)(inner).type == fs.FileType.Directory
+    )
     if not is_folder:
-        if os.path.exists(inner) if local else system.get_file_info(inner).is_file:
+        if os.path.exists(inner) if local else files.retrying(system.get_file_info)(inner).is_file:
             raise NotADirectoryError(f"{name} is a file. Pass the folder that holds the images or their class folders.")
         raise FileNotFoundError(f"The folder {name} does not exist. Check the path.")
 

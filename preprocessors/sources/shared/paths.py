@@ -99,4 +99,4 @@ def _files_beside(uri: str) -> Iterator[str]:
     """One request lists a thousand files."""
     system, inner = files.locate(uri)
     selector = fs.FileSelector(posixpath.dirname(inner), allow_not_found=True)
-    return (info.path for info in system.get_file_info(selector) if info.is_file)
+    return (info.path for info in files.retrying(system.get_file_info)(selector) if info.is_file)

@@ -68,7 +68,7 @@ def _identity(path: str | Path) -> tuple[int, int]:
 
 def _walk_remote(system: fs.FileSystem, root: str) -> Tree:
     tree: Tree = defaultdict(list, {"": []})
-    for info in system.get_file_info(fs.FileSelector(root, recursive=True)):
+    for info in files.retrying(system.get_file_info)(fs.FileSelector(root, recursive=True)):
         relative = info.path.removeprefix(root).lstrip("/")
         folder, _, name = relative.rpartition("/") if info.is_file else (relative, "", "")
         tree[folder] += [name] if name else []

@@ -32,23 +32,28 @@ class Directory:
         return files.locate(self.path)[0]
 
     @property
+    @files.retrying
     def is_file(self) -> bool:
         """Whether the path names a file by mistake."""
         return self.system.get_file_info(self.inner).is_file
 
+    @files.retrying
     def has(self, name: str) -> bool:
         return self.system.get_file_info(f"{self.inner}/{name}").is_file
 
+    @files.retrying
     def sizes(self) -> dict[str, int | None]:
         """Everything directly in the folder, with None for the size of a subfolder."""
         selector = fs.FileSelector(self.inner, allow_not_found=True)
         return {info.base_name: info.size for info in self.system.get_file_info(selector)}
 
+    @files.retrying
     def open(self, name: str) -> pa.NativeFile:
         """A local file is mapped: its buffers stay valid after it is closed, and hold no file descriptor."""
         path = f"{self.inner}/{name}"
         return self.system.open_input_file(path) if self.remote else pa.memory_map(path)
 
+    @files.retrying
     def read(self, name: str) -> bytes:
         """A manifest or a receipt, whole."""
         with self.system.open_input_file(f"{self.inner}/{name}") as file:
@@ -70,6 +75,7 @@ class Directory:
         except OSError as error:
             raise self._cannot_write(name, error) from error
 
+    @files.retrying
     def _upload(self, name: str, fill: Callable[[pa.NativeFile], object]) -> int:
         # An object appears when its stream is closed, even by an exception. So there is only one write.
         memory = pa.BufferOutputStream()
@@ -97,6 +103,7 @@ class Directory:
             _sync(self.inner)
         return size
 
+    @files.retrying
     def copy(self, name: str, target: str, keep: bool = True) -> None:
         """It fails if `name` is gone by the time that the store gets to it. Without `keep`, it is one step."""
         system = self.system
@@ -110,6 +117,7 @@ class Directory:
         remedy = "Make room or restore access, then pack again: finished shards are kept."
         return OSError(error.errno, f"Cannot write {name} in {self} ({error}). {remedy}")
 
+    @files.retrying
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.system.delete_file(f"{self.inner}/{name}")

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from preprocessors import files
 from preprocessors.errors import Unreachable
 from preprocessors.storage.format import kernels
 from preprocessors.storage.format.columns import ARRAY, Column, covers
@@ -142,7 +143,7 @@ def stamp_of(path: str) -> tuple[int, ...] | None:
 def read_whole(file: pa.NativeFile) -> pa.Buffer:
     """For a mapped file this copies nothing, and the map lasts as long as the buffer."""
     with file:
-        return file.read_buffer()
+        return files.retrying(file.read_buffer)()
 
 
 def read_batch(

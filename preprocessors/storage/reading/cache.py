@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
+from preprocessors import files
 from preprocessors.cache_folders import cache_folders
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import BufferLayout
@@ -144,7 +145,7 @@ class ShardCache:
                 check_size(self._directory, shard, remote.size())
             while True:
                 with fetching(self._directory, shard):
-                    data = remote.read_buffer(_REQUEST_BYTES)
+                    data = files.retrying(remote.read_buffer)(_REQUEST_BYTES)
                 if not data:
                     return
                 file.write(data)
