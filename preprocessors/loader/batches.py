@@ -1,5 +1,6 @@
 """Make one batch: read its rows, and feed them to the processor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -24,11 +25,12 @@ from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.undeclared import RASTERS
 
 _TINY_BYTES = 1 << 13
+_WORTH_FORKING = 2000  # rows of tiny files
 _STAND_INS = 16  # rows to try for the shapes of an empty batch
 
 
 class Request(NamedTuple):
-    rows: np.ndarray
+    rows: Any  # their numbers, or a chunk of a stream
     repeats: np.ndarray | None
     epoch: int
     user_seed: int
@@ -38,13 +40,13 @@ class Request(NamedTuple):
 class Loaded(NamedTuple):
     columns: dict[str, Any]
     skipped: list[str]  # names each row that was left out, and the cause
-    tiny_files: bool  # whether decoding its files was mostly Python
+    tiny_files: bool  # whether decoding its files was mostly Python, and there are enough to be worth a fork
     seconds: Mapping[str, float] = {}  # that each stage of making it took
 
 
 @dataclass(frozen=True)
-class BatchMaker:
-    source: Source
+class BatchMaker(ABC):
+    source: Any  # a Source or a ChunkStream
     processor: BatchProcessor
 
     @property
@@ -57,10 +59,7 @@ class BatchMaker:
 
     def can_join(self, plan: Plan) -> bool:
         """Whether a row's result is the same in any batch, and needs no hand-over."""
-        processor, source = self.processor, self.source
-        together = plan.calls or plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
-        user_code = plan.registered or self.pipeline.hook
-        return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
+        return False
 
     def joined(self, requests: list[Request], plan: Plan) -> list[Loaded] | None:
         """Several batches, made as one. None if a row was skipped, or the images did not come out alike."""
@@ -102,17 +101,13 @@ class BatchMaker:
         """One with a pipeline of its own, for the same transform and seed."""
         processor = replace(self.processor.with_options(**changes), seeds_user_code=seeds_user_code)
         processor.pipeline.use_pool(pool)
-        return BatchMaker(self.source, processor)
+        return replace(self, processor=processor)
 
     def on_device(self, batch: Loaded) -> Loaded:
         device = self.pipeline.result_device
         if device.type == "cpu":
             return batch
         return batch._replace(columns=map_tensors(batch.columns, lambda tensor: tensor.to(device, non_blocking=True)))
-
-    @cached_property
-    def _source_generators(self) -> list[Any]:
-        return held_by([self.source.location])
 
     def _timed(
         self, request: Request, plan: Plan, begin: Callable[[], Callable[[], Loaded]], before: Mapping[str, float]
@@ -135,29 +130,9 @@ class BatchMaker:
         roles, rest = batch.roles, self.processor.begin(batch)
         return lambda: self._loaded(roles, read, rest())
 
+    @abstractmethod
     def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
         """What the processor needs, and the other columns as they are."""
-        source, rows, repeats = self.source, request.rows, request.repeats
-        if self.processor.seeds_user_code and source.runs_user_code:
-            seed_generators(digest(request.user_seed, "source") % 2**63, self._source_generators)
-        with timing.stage(timing.READ):
-            read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
-        unread = self.pipeline.check(read.bad, lambda position: source.name(rows[position]))
-        kept, repeats = rows[read.kept], None if repeats is None else repeats[read.kept]
-        roles, columns = self.processor.roles(read.columns, plan), read.columns
-        batch = Batch(
-            roles,
-            read.images,
-            cells=columns,
-            rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
-            ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
-            name=lambda _, position: source.name(kept[position]),
-            epoch=request.epoch,
-            repeats=repeats,
-            user_seed=request.user_seed,
-        )
-        tiny_files = any(map(_are_tiny, read.images.values()))
-        return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
 
     def _loaded(self, roles: Roles, read: Loaded, results: Results) -> Loaded:
         used = roles.stale.union(roles.schema.columns) if roles.schema else roles.stale
@@ -179,6 +154,47 @@ class BatchMaker:
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
         """Columns without rows that have the shapes and types of any other batch, so that a model can take them."""
+        return None
+
+
+@dataclass(frozen=True)
+class SourceMaker(BatchMaker):
+    source: Source
+
+    def can_join(self, plan: Plan) -> bool:
+        processor, source = self.processor, self.source
+        together = plan.calls or plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
+        user_code = plan.registered or self.pipeline.hook
+        return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
+
+    @cached_property
+    def _source_generators(self) -> list[Any]:
+        return held_by([self.source.location])
+
+    def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
+        source, rows, repeats = self.source, request.rows, request.repeats
+        if self.processor.seeds_user_code and source.runs_user_code:
+            seed_generators(digest(request.user_seed, "source") % 2**63, self._source_generators)
+        with timing.stage(timing.READ):
+            read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
+        unread = self.pipeline.check(read.bad, lambda position: source.name(rows[position]))
+        kept, repeats = rows[read.kept], None if repeats is None else repeats[read.kept]
+        roles, columns = self.processor.roles(read.columns, plan), read.columns
+        batch = Batch(
+            roles,
+            read.images,
+            cells=columns,
+            rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
+            ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
+            name=lambda _, position: source.name(kept[position]),
+            epoch=request.epoch,
+            repeats=repeats,
+            user_seed=request.user_seed,
+        )
+        tiny_files = len(source) >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
+        return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
+
+    def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
         for row in np.linspace(0, len(self.source) - 1, _STAND_INS).astype(np.int64)[:, None]:
             try:
                 columns = self._begin(request._replace(rows=row, repeats=None, bundles=None), plan)().columns

@@ -3,7 +3,8 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from preprocessors.errors import all_rows_skipped
 from preprocessors.loader import ranks, state
-from preprocessors.loader.batches import BatchMaker
+from preprocessors.loader.batches import BatchMaker, SourceMaker
 from preprocessors.loader.pool import Budget
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
@@ -38,6 +39,7 @@ class Sampling:
     shuffle: bool | str = False
     drop_last: bool = False
     window: int | None = None
+    shuffle_buffer: int | None = None
     indices: Any = None
     class_weights: Any = None
     sampler: Any = None
@@ -48,6 +50,7 @@ class Sampling:
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size or 0)
         check_count("window", self.window)
+        check_count("shuffle_buffer", self.shuffle_buffer)
         check_count("world_size", self.world_size)
         check_choice("shuffle", self.shuffle, (False, True, "blocks"))
         check_choice("distributed", self.distributed, (None, False, True))
@@ -55,18 +58,67 @@ class Sampling:
             raise ValueError(
                 "A sampler decides the rows and their order. Leave out shuffle, indices and class_weights."
             )
-        self.ranks()
 
     def ranks(self) -> ranks.Ranks:
         """As they are now."""
         return ranks.find_ranks(self.distributed, self.rank, self.world_size, self.sampler is not None)
 
 
-class Epochs:
-    """Each pass is the next epoch. A `Loader` is one of these, and the trainer's fused route runs one."""
+class Passes(ABC):
+    """Each pass is the next epoch. A `Loader` runs one of these, and so does each of the trainer's shards.
+
+    The members that it shares with `Loader` are described there.
+    """
+
+    def __init__(self, maker: BatchMaker, sampling: Sampling, budget: Budget) -> None:
+        self.maker, self.sampling, self._budget = maker, sampling, budget
+        self._spare: Prefetcher | None = None  # left by a finished pass, perhaps with the next one's first batches
+        self._stats = Stats()
+
+    @property
+    @abstractmethod
+    def seed(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def epoch(self) -> int: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Generator[dict[str, Any], None, None]: ...
+
+    @abstractmethod
+    def set_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None: ...
+
+    @property
+    def skipped(self) -> int:
+        return self.maker.pipeline.skipped
+
+    def stats(self, reset: bool = False) -> dict[str, Any]:
+        summary = self._stats.summary()
+        if reset:
+            self._stats = Stats()
+        return summary
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": None}
+
+
+class Epochs(Passes):
+    """Over rows by number."""
 
     def __init__(self, source: Source, processor: BatchProcessor, sampling: Sampling, budget: Budget) -> None:
-        self._sampling, self._budget = sampling, budget
+        if sampling.shuffle_buffer is not None:
+            raise ValueError("shuffle_buffer= is for a stream, and shuffle=True mixes all of these rows. Leave it out.")
+        sampling.ranks()
         self._shuffle = _choose_shuffle(sampling, source)
         self._selection: Selection
         if sampling.sampler is not None:
@@ -79,17 +131,16 @@ class Epochs:
             if not processor.pipeline.options.on_gpu:
                 raise ValueError("resident=True needs device='cuda'. Pass both, or neither.")
             source = ResidentSource(source, processor.pipeline.result_device)
-        self._maker = BatchMaker(source, processor)
+        super().__init__(SourceMaker(source, processor), sampling, budget)
 
         seed = processor.pipeline.seed
         self._seed = Seed(None if seed is None else int(seed), "/".join(self._identity()))
         self._keyed = seed is not None  # whether a sampler is to draw from the seed
         self._last_schedule: Schedule | None = None
-        self._spare: Prefetcher | None = None  # left by a finished pass, with the next one's first batches
         self._place = self._start = Position(0)  # of the latest batch, and of the next pass
-        self._epoch_was_set, self._stats = False, Stats()
+        self._epoch_was_set = False
         if seed is None and sampling.sampler is None:
-            self._seed.draw(self._sampling.ranks())
+            self._seed.draw(self.sampling.ranks())
 
     @property
     def seed(self) -> int:
@@ -97,53 +148,32 @@ class Epochs:
 
     @property
     def epoch(self) -> int:
-        """That of the pass in progress, or else of the next."""
         return self._place.epoch
 
-    @property
-    def skipped(self) -> int:
-        """How many bad rows were left out of the batches so far."""
-        return self._maker.pipeline.skipped
-
-    def stats(self, reset: bool = False) -> dict[str, Any]:
-        """The time that the caller has spent waiting, the time in each stage, and the rows given and skipped.
-
-        With `reset`, counting starts again afterwards.
-        """
-        summary = self._stats.summary()
-        if reset:
-            self._stats = Stats()
-        return summary
-
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch."""
-        return self._schedule_for(self._sampling.ranks(), seed=0).pace.steps(len(self._selection))
+        return self._schedule_for(self.sampling.ranks(), seed=0).pace.steps(len(self._selection))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Generator[dict[str, Any], None, None]:
         yield from self._epoch()
         while isinstance(self._selection, Sampled) and self._selection.has_more:
             yield from self._epoch()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
-        if not isinstance(epoch, int | np.integer) or epoch < 0:
-            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+        check_epoch(epoch)
         self._place = self._start = self._start if self._start.epoch == epoch else Position(int(epoch))
         self._epoch_was_set = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was handed over, as a little JSON. It restores any rank."""
         saved = state.save(self._place, self.seed, *self._identity())
         if isinstance(self._selection, Sampled) and not self._selection.keyed:
             saved["generators"] = self._selection.start
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
         place, seed = state.restore(saved, *self._identity())
         missed = range(0)
         if isinstance(self._selection, Sampled):
-            is_own = not place.sampled or place.sampled[0] == self._sampling.ranks().rank
+            is_own = not place.sampled or place.sampled[0] == self.sampling.ranks().rank
             missed = self._selection.restore(place.epoch, bool(place.position), saved.get("generators", {}), is_own)
             self._keyed = self._selection.keyed = "generators" not in saved
         self._place = self._start = place
@@ -151,13 +181,10 @@ class Epochs:
         for number in missed:
             self._schedule().epoch(number)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": None}
-
-    def _epoch(self) -> Iterator[Any]:
+    def _epoch(self) -> Generator[dict[str, Any], None, None]:
         self._stats.resumed(in_a_pass=False)
         if isinstance(self._selection, Sampled) and not self._selection.has_more:
-            among = self._sampling.ranks()
+            among = self.sampling.ranks()
             # A seed cannot say whether ranks are to draw alike. Their generators do.
             self._selection.keyed = self._keyed and (among.size == 1 or bool(self._start.position))
             if not self._selection.keyed:
@@ -166,27 +193,27 @@ class Epochs:
         epoch, place = self._begin(schedule)
         prefetcher, self._spare = self._spare, None
         if prefetcher is None or prefetcher.schedule is not schedule:
-            prefetcher = Prefetcher(self._maker, schedule, self._budget)
+            prefetcher = Prefetcher(self.maker, schedule, self._budget)
         step = epoch.step_at(place.position)
-        source, none_kept = self._maker.source, not place.position
+        source, none_kept = self.maker.source, not place.position
         try:
             source.check_unchanged()
             while step:
                 batch = prefetcher.take(step)
-                self._maker.pipeline.note_skipped(batch.skipped)
+                self.maker.pipeline.note_skipped(batch.skipped)
                 self._place, step = place._replace(position=step.stop), step.next()
                 none_kept = none_kept and not len(batch.columns[ROW_ID])
                 if none_kept and not step:
                     raise all_rows_skipped(batch.skipped[0])
                 self._stats.handed_over(batch)
-                yield self._shaped(batch.columns)
+                yield batch.columns
                 self._stats.resumed(in_a_pass=True)
             if isinstance(source, PackedSource) and not source.remote:
                 prefetcher.settle()  # Reading a shard at the moment that it is cut would end the process.
             source.check_unchanged()
         except BaseException as error:
             if step or not isinstance(error, GeneratorExit):
-                _stop(prefetcher, error)
+                stop_after(prefetcher, error)
                 raise
         else:
             self._place = self._start
@@ -207,32 +234,34 @@ class Epochs:
 
     def _schedule(self) -> Schedule:
         """For the ranks as they are now."""
-        among = self._sampling.ranks()
+        among = self.sampling.ranks()
         if self._last_schedule is None or self._last_schedule.ranks != among:
-            seed = self._maker.pipeline.seed = self._seed.value(among)
+            seed = self.maker.pipeline.seed = self._seed.value(among)
             self._last_schedule = self._schedule_for(among, seed)
         return self._last_schedule
 
     def _schedule_for(self, among: ranks.Ranks, seed: int) -> Schedule:
-        order = self._selection, bool(self._shuffle), self._blocks(among), self._maker.source.shard_starts
-        return Schedule(*order, seed, among, int(self._sampling.batch_size), bool(self._sampling.drop_last))
+        order = self._selection, bool(self._shuffle), self._blocks(among), self.maker.source.shard_starts
+        return Schedule(*order, seed, among, int(self.sampling.batch_size), bool(self.sampling.drop_last))
 
     def _blocks(self, among: ranks.Ranks) -> Blocks | None:
-        setting = self._maker.source, among.size, self._maker.source.options.cache_bytes, self._sampling.window
+        setting = self.maker.source, among.size, self.maker.source.options.cache_bytes, self.sampling.window
         if self._shuffle == "runs":
-            return Blocks.of_runs(*setting, len(self._selection), self._sampling.batch_size)
+            return Blocks.of_runs(*setting, len(self._selection), self.sampling.batch_size)
         return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
 
     def _identity(self) -> tuple[str, str]:
         """What a state must share with this Loader: the dataset, and the kind of order."""
         order = {False: "sequential", True: "random", "blocks": "blocks", "runs": "blocks"}[self._shuffle]
-        return self._maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
-
-    def _shaped(self, columns: dict[str, Any]) -> Any:
-        return columns
+        return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
 
 
-def _stop(prefetcher: Prefetcher, cause: BaseException) -> None:
+def check_epoch(epoch: int) -> None:
+    if not isinstance(epoch, int | np.integer) or epoch < 0:
+        raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
+
+
+def stop_after(prefetcher: Prefetcher, cause: BaseException) -> None:
     try:
         prefetcher.stop(wait=not isinstance(cause, KeyboardInterrupt))
     except KeyboardInterrupt:

@@ -1,15 +1,18 @@
 """The Loader: its keywords, and the shape of its batches."""
 
+import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from preprocessors import codecs, files
-from preprocessors.loader.epochs import Epochs, Sampling
+from preprocessors.loader.epochs import Epochs, Passes, Sampling
 from preprocessors.loader.pool import Budget
+from preprocessors.loader.streams.base import open_stream
+from preprocessors.loader.streams.epochs import StreamEpochs
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.collation import unwrapped
 from preprocessors.pipeline.tracking.annotations import Annotations, prefix_of
@@ -24,18 +27,20 @@ Transform = Callable[..., Any] | None
 TransformOrViews = Transform | Mapping[str, Callable[..., Any]]
 
 
-class Loader(Epochs):
+class Loader:
     """Batches of a dataset, through a torchvision transform that is compiled.
 
     A batch is a dict of the dataset's columns and "row_id". Each pass is the next epoch. Edits to the transform
     take effect from the next batch. It needs no closing.
 
     Args:
-        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, or an indexable dataset.
+        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, an indexable dataset, or a Ray
+            Dataset or DataIterator.
         transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
         batch_size: Rows in a batch, for each rank.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
             packed dataset that is larger than the cache, True mixes short runs of rows from all over it.
+        shuffle_buffer: How many rows of a Ray Dataset are mixed at a time. By default, as many as its source needs.
         seed: Fixes the order and every native draw. By default one is drawn from torch's generator.
         columns: The image columns to transform, each with draws of its own.
         targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
@@ -87,6 +92,7 @@ class Loader(Epochs):
         class_weights: Any = None,
         sampler: Any = None,
         window: int | None = None,
+        shuffle_buffer: int | None = None,
         distributed: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -121,6 +127,7 @@ class Loader(Epochs):
             shuffle=shuffle,
             drop_last=drop_last,
             window=window,
+            shuffle_buffer=shuffle_buffer,
             indices=indices,
             class_weights=class_weights,
             sampler=sampler,
@@ -161,16 +168,61 @@ class Loader(Epochs):
             cache_bytes=cache_bytes,
             index_bytes=index_bytes,
         )
-        rows = open_source(source, reading, filesystem).by_number()
         spec = ColumnSpec(tuple(self._columns), tuple(self._columns), None, label_column)
         annotations = Annotations(params_column=params_column, staying=undeclared.staying(targets))
         processor = BatchProcessor(pipeline, spec, annotations, padding=padding)
-        processor = processor.for_data(
-            undeclared.moving(rows.options.targets), rows.targets, rows.mode, rows.targets_upright
-        )
-        processor.annotations.check_needs(pipeline.plan())
-        super().__init__(rows, processor, sampling, budget)
+        self._passes: Passes
+        if stream := open_stream(source, reading):
+            self._passes = StreamEpochs(stream, stream.fitted(processor), sampling, budget)
+        else:
+            rows = open_source(source, reading, filesystem).by_number()
+            stored = rows.targets, rows.mode, rows.targets_upright
+            processor = processor.for_data(undeclared.moving(rows.options.targets), *stored)
+            self._passes = Epochs(rows, processor, sampling, budget)
+        self._maker = self._passes.maker
+        self._maker.processor.annotations.check_needs(pipeline.plan())
         self._as_tuple = (as_tuple,) if isinstance(as_tuple, str) else as_tuple
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.closing(iter(self._passes)) as batches:
+            yield from map(self._shaped, batches)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return len(self._passes)
+
+    @property
+    def seed(self) -> int:
+        return self._passes.seed
+
+    @property
+    def epoch(self) -> int:
+        """That of the pass in progress, or else of the next."""
+        return self._passes.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
+        self._passes.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was handed over, as JSON. It restores any rank."""
+        return self._passes.state_dict()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
+        self._passes.load_state_dict(saved)
+
+    @property
+    def skipped(self) -> int:
+        """How many bad rows were left out of the batches so far."""
+        return self._passes.skipped
+
+    def stats(self, reset: bool = False) -> dict[str, Any]:
+        """The time that the caller has spent waiting, the time in each stage, and the rows given and skipped.
+
+        With `reset`, counting starts again afterwards.
+        """
+        return self._passes.stats(reset)
 
     @property
     def transform(self) -> TransformOrViews:
@@ -190,12 +242,12 @@ class Loader(Epochs):
 
     @property
     def batch_size(self) -> int:
-        return int(self._sampling.batch_size)
+        return int(self._passes.sampling.batch_size)
 
     @property
     def sampler(self) -> Any:
         """The caller's sampler, or else this Loader, so that `loader.sampler.set_epoch(n)` works either way."""
-        return self if self._sampling.sampler is None else self._sampling.sampler
+        return self if self._passes.sampling.sampler is None else self._passes.sampling.sampler
 
     @property
     def batch_sampler(self) -> Any:

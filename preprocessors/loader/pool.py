@@ -22,7 +22,6 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.streams import ahead_of_the_loop, on_side_stream
 
 _NAME = "tvprep-loader"
-_WORTH_FORKING = 2000  # rows of tiny files
 _JOINED_BYTES, _MOST_JOINED = 16 << 20, 16  # A small batch costs more in Python than in kernels.
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
@@ -72,7 +71,7 @@ class Venue(Enum):
     def of(cls, maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> "Venue":
         batched, options = [step.batched for step in plan.calls], maker.pipeline.options
         for_each_row = not all(batched) or maker.pipeline.hook is not None or maker.source.runs_user_code
-        slow_files = tiny_files and not batched and budget.cores > 1 and len(maker.source) >= _WORTH_FORKING
+        slow_files = tiny_files and not batched and budget.cores > 1
         ends_on_gpu = any(batched) and options.on_gpu
         if not budget.processes or not (for_each_row or slow_files):
             return cls.THREADS

@@ -5,19 +5,38 @@ from collections import deque
 from concurrent import futures
 from concurrent.futures import Future
 from functools import partial
+from typing import Any, Protocol
 
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.pool import Budget, Receive, Sizes, Venue, WorkerPool
-from preprocessors.loader.schedule import BatchSpan, Schedule
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 from preprocessors.processing import ROW_ID
-from preprocessors.sources import Source
 
 logger = logging.getLogger("tvprep")
 
 _EDITS_TO_WARN = 20
+
+
+class Step(Protocol):
+    """Says which rows one batch has."""
+
+    def next(self) -> "Step | None":
+        """Within the epoch."""
+
+
+class Steps(Protocol):
+    @property
+    def batch_size(self) -> int: ...
+
+    def request(self, source: Any, step: Any) -> Request: ...
+
+    def read_bytes(self, source: Any, step: Any) -> int:
+        """About how much the rows of a whole batch take before they are transformed."""
+
+    def next_epoch(self, source: Any, step: Any) -> Step | None:
+        """Its first step, if that may be made before it is asked for."""
 
 
 class Prefetcher:
@@ -27,9 +46,9 @@ class Prefetcher:
     themselves, since the caller cannot be editing them meanwhile.
     """
 
-    def __init__(self, maker: BatchMaker, schedule: Schedule, budget: Budget) -> None:
+    def __init__(self, maker: BatchMaker, schedule: Steps, budget: Budget) -> None:
         self._pool: WorkerPool | None = None
-        self._queue: deque[tuple[BatchSpan, Future[list[Receive]], int]] = deque()  # with its place in that list
+        self._queue: deque[tuple[Step, Future[list[Receive]], int]] = deque()  # with its place in that list
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._plan: Plan | None = None
         self._sizes: Sizes | None = None
@@ -37,7 +56,7 @@ class Prefetcher:
         self._runs_code = False  # ahead of the loop
         self._edits = 0
 
-    def take(self, step: BatchSpan) -> Loaded:
+    def take(self, step: Step) -> Loaded:
         plan = self._maker.pipeline.plan()
         if self._pool and self._pool.is_inherited:
             self.stop()
@@ -84,20 +103,20 @@ class Prefetcher:
             self._sizes = None
         return Watch(code)
 
-    def _first(self, step: BatchSpan, plan: Plan, watch: Watch) -> Loaded:
+    def _first(self, step: Step, plan: Plan, watch: Watch) -> Loaded:
         self._pool = pool = WorkerPool(self._maker, plan, self._budget, None)
         source, rows = self._maker.source, self.schedule.batch_size
-        batch = pool.submit([partial(_request, source, self.schedule, step)]).result()[0]()
+        batch = pool.submit([partial(self.schedule.request, source, step)]).result()[0]()
         watch.ignore_changes()
         self.stop()
         pool.load_kernels()
         made = sum(tensor.nbytes for tensor in tensors_in(batch.columns)) * rows // max(1, len(batch.columns[ROW_ID]))
-        self._sizes = Sizes(made, source.nbytes * rows // len(source), batch.tiny_files)
+        self._sizes = Sizes(made, self.schedule.read_bytes(source, step), batch.tiny_files)
         if self._edits <= 1:  # after two in a row, the next batch is likely to be edited too
             self._fill(step, after=True)
         return batch
 
-    def _prefetched(self, step: BatchSpan) -> Loaded:
+    def _prefetched(self, step: Step) -> Loaded:
         if self._queue and self._queue[0][0] != step:
             while self._queue:
                 self._queue.pop()[1].cancel()
@@ -110,7 +129,7 @@ class Prefetcher:
             self._pool.load_kernels()
         return receive()
 
-    def _fill(self, step: BatchSpan, after: bool = False) -> None:
+    def _fill(self, step: Step, after: bool = False) -> None:
         """Queue batches from `step` on, or from the one after it."""
         assert self._plan is not None
         while not self._pool or len(self._queue) <= (self._pool.depth - 1) * self._pool.span:
@@ -120,19 +139,12 @@ class Prefetcher:
             steps = [first]
             while len(steps) < self._pool.span and (following := steps[-1].next()):
                 steps.append(following)
-            future = self._pool.submit([partial(_request, self._maker.source, self.schedule, each) for each in steps])
+            future = self._pool.submit([partial(self.schedule.request, self._maker.source, each) for each in steps])
             self._queue.extend((each, future, place) for place, each in enumerate(steps))
             step, after = steps[-1], True
 
-    def _after(self, step: BatchSpan) -> BatchSpan | None:
+    def _after(self, step: Step) -> Step | None:
         """Runs on into the next epoch, where its workers may."""
-        if (following := step.next()) or self.schedule.sampled or self._ends_with_the_pass:
+        if (following := step.next()) or self._ends_with_the_pass:
             return following
-        return self.schedule.epoch(step.epoch.number + 1).step_ahead(self._maker.source)
-
-
-def _request(source: Source, schedule: Schedule, step: BatchSpan) -> Request:
-    number = step.epoch.number
-    return Request(
-        *step.rows(), number, hash((schedule.seed, number, step.start, schedule.ranks.rank)), step.announce(source)
-    )
+        return self.schedule.next_epoch(self._maker.source, step)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preprocessors.loader import orders
+from preprocessors.loader.batches import Request
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
@@ -184,6 +185,17 @@ class Schedule:
             order = self._order(members, digest(self.seed, number, "order"), blocks)
             self._latest = (number, blocks), Epoch(number, members, order, self.pace, blocks)
         return self._latest[1]
+
+    def request(self, source: Source, step: BatchSpan) -> Request:
+        number = step.epoch.number
+        user_seed = hash((self.seed, number, step.start, self.ranks.rank))
+        return Request(*step.rows(), number, user_seed, step.announce(source))
+
+    def read_bytes(self, source: Source, step: BatchSpan) -> int:
+        return source.nbytes * self.batch_size // len(source)
+
+    def next_epoch(self, source: Source, step: BatchSpan) -> BatchSpan | None:
+        return None if self.sampled else self.epoch(step.epoch.number + 1).step_ahead(source)
 
     def _order(self, members: Members, key: int, blocks: Blocks | None) -> orders.Order:
         if blocks is None:

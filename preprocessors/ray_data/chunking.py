@@ -31,7 +31,7 @@ def in_chunks(
     processor = feeder.processor
     feeder.check_columns(block.column_names, processor.pipeline.plan())
     processor.pipeline.use_pool(POOL)
-    among_colour = [name for name in processor.columns.inputs if _has_colour_rows(block[name])]
+    among_colour = [name for name in processor.columns.inputs if has_colour_rows(block[name])]
     start, size = 0, batch_size or _FIRST_ROWS
     while start < len(block):
         images = _read(block.slice(start, size), processor, exactly=batch_size is not None)
@@ -52,7 +52,7 @@ def _nbytes(value: Any) -> int:
     return sum(map(_nbytes, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 
-def _has_colour_rows(column: pa.ChunkedArray) -> bool:
+def has_colour_rows(column: pa.ChunkedArray) -> bool:
     rows = batches.cells_of(column) if is_ragged_type(column.type) else []
     return any(row is not None and row.ndim == 3 and min(row.shape[0], row.shape[2]) in (3, 4) for row in rows)
 

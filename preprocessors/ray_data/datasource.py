@@ -21,6 +21,7 @@ from preprocessors.images import Encoded
 from preprocessors.ray_data import internals, mounts, skips
 from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY
 from preprocessors.ray_data.resources import in_waves
+from preprocessors.ray_data.streams.order import rows_in_place_of
 from preprocessors.sources import Rows, Source, Stream
 from preprocessors.sources.arrow_table import CLASSES_KEY
 from preprocessors.storage.format.columns import ROLE_OF
@@ -139,6 +140,7 @@ def report_bad_rows(messages: Sequence[str], good: int, on_error: str, stage: st
 
 def _read(stored: ray.ObjectRef, shard: Any) -> Iterator[pa.Table]:
     source = ray.get(stored)
+    shard = rows_in_place_of(shard, len(source)).tolist() if isinstance(source, Source) else shard
     for numbers, rows in source.chunks([shard], _ROWS_PER_TABLE):
         messages = [f"{source.name(numbers[row.position])}: {row.cause}" for row in rows.bad]
         report_bad_rows(messages, len(rows.kept), source.options.on_error, source.description)

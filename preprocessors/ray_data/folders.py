@@ -1,5 +1,6 @@
 """A folder of images as a Dataset."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import ray
 from ray.data import Dataset, ReadTask
 from ray.data.block import BlockMetadata
 
 from preprocessors import files
-from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges
+from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, read_task
+from preprocessors.ray_data.streams.order import rows_in_place_of
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.shared.listed_files import ListedFiles
@@ -47,20 +50,27 @@ class ListingDatasource(SourceDatasource):
         values = source.with_path(_public(source.paths), source.values)
         columns = {"image": source.paths, **values, "row_id": np.arange(len(source))}
         self._table = pa.table(columns, metadata=metadata_of(source))
-        self.schema = self._table.schema
+        self.schema, self._nbytes = self._table.schema, self._table.nbytes
 
     def get_name(self) -> str:
         return "ImageFolder"  # in Ray's progress bars and stats
 
     def estimate_inmemory_data_size(self) -> int:
-        return self._table.nbytes
+        return self._nbytes
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
-        # A slice would be pickled with the whole table.
-        tables = (self._table.take(np.arange(rows.start, rows.stop)) for rows in ranges(len(self._table), parallelism))
-        return [_task(table, per_task_row_limit) for table in tables]
+        count, tasks = len(self._table), list[ReadTask]()
+        for rows in ranges(count, parallelism):
+            metadata = BlockMetadata(len(rows), self._nbytes * len(rows) // count, None, input_files=None)
+            schema = None if tasks else self.schema  # which has the class names
+            tasks.append(read_task(_read, (self._stored, rows), metadata, schema, per_task_row_limit))
+        return tasks
+
+    @functools.cached_property
+    def _stored(self) -> ray.ObjectRef:
+        return ray.put(self._table)
 
 
 def _public(paths: pa.Array) -> pa.Array:
@@ -69,6 +79,6 @@ def _public(paths: pa.Array) -> pa.Array:
     return pa.array(map(files.public, paths.to_pylist()), paths.type)
 
 
-def _task(rows: pa.Table, limit: int | None) -> ReadTask:
-    metadata = BlockMetadata(num_rows=len(rows), size_bytes=rows.nbytes, exec_stats=None, input_files=None)
-    return ReadTask(lambda: [rows], metadata, schema=rows.schema, per_task_row_limit=limit)
+def _read(stored: ray.ObjectRef, rows: range) -> list[pa.Table]:
+    table: pa.Table = ray.get(stored)
+    return [table.take(rows_in_place_of(rows, len(table)))]

@@ -9,11 +9,13 @@ import functools
 import importlib
 import inspect
 import json
+import random
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import ray
+import ray.cloudpickle
 from ray.data import ActorPoolStrategy, DataContext, DataIterator, Dataset
 from ray.data.preprocessor import Preprocessor, SerializablePreprocessorBase
 
@@ -21,6 +23,7 @@ from preprocessors.errors import UnsupportedRay
 
 _EXECUTION = "tvprep_execution"
 _FILE_COLUMNS = {"ImageDatasource": "image", "BinaryDatasource": "bytes"}
+_ANNOUNCEMENT = "tvprep_announcement"
 _ROW_OPERATIONS = ("Filter", "Limit", "RandomShuffle", "RandomizeBlocks", "Repartition", "StreamingRepartition", "Sort")
 
 # By this class, Ray's prepare_trainer for Transformers knows ready batches.
@@ -179,7 +182,7 @@ def _kept_by(step: Any, function: Any, names: list[str]) -> dict[str, str] | Non
     elif isinstance(owner, Preprocessor) and owner.get_input_columns() and owner.get_output_columns():
         changed = owner.get_output_columns()
     else:
-        return kept if _kind(step) in _ROW_OPERATIONS else None
+        return kept if _kind(step) in (*_ROW_OPERATIONS, "StreamingSplit") else None
     return {name: name for name in names if name not in changed}
 
 
@@ -266,6 +269,127 @@ def watch_executions(dataset: Dataset, watcher: type[ExecutionWatcher]) -> None:
         callbacks.add_execution_callback(watcher(), context)
 
 
+class Ordering(NamedTuple):
+    readers: list[Any]  # the datasource of each input, or None for data in memory
+    may_change: bool  # whether it has the same rows in whatever order they are read
+    shuffles: bool  # whether the user has shuffled or interleaved them
+    sorts: bool
+    unites: bool
+
+
+@_needed_for("Loading a Dataset")
+def ordering(dataset: Dataset) -> Ordering:
+    steps = list(dataset._logical_plan.dag.post_order_iter())
+    kinds = set(map(_kind, steps))
+    return Ordering(
+        [_datasource_of(step) for step in steps if not step.input_dependencies],
+        not any(_goes_by_position(step) for step in steps if step.input_dependencies),
+        not kinds.isdisjoint(("RandomShuffle", "Mix")),
+        "Sort" in kinds,
+        "Union" in kinds,
+    )
+
+
+def _goes_by_position(step: Any) -> bool:
+    """As `limit`, `zip`, a seeded `random_sample` and `streaming_train_test_split` do."""
+    function = _field(step, "fn", "_fn")
+    if inspect.isfunction(function) and function.__module__.startswith("ray."):
+        return {"col", "cols"}.isdisjoint(inspect.getclosurevars(function).nonlocals)  # add_column, drop_columns
+    maps = ("Project", "MapRows", "MapBatches", "FlatMap", "Download", "ReadFiles", "Union", "Mix", "StreamingSplit")
+    if _kind(step) == "Limit" or _kind(step) not in (*_ROW_OPERATIONS, *maps):
+        return True
+    return _counts_rows(_field(step, "exprs", "predicate_expr", "_predicate_expr"))
+
+
+def _counts_rows(expression: Any) -> bool:
+    if isinstance(expression, list | tuple):
+        return any(map(_counts_rows, expression))
+    kind = _kind(expression) or ""
+    return kind in ("MonotonicallyIncreasingIdExpr", "RandomExpr") or (
+        kind.endswith("Expr") and _counts_rows([*vars(expression).values()])
+    )
+
+
+def reads_a_row_a_file(datasource: Any) -> bool:
+    return _kind(datasource) in _FILE_COLUMNS
+
+
+class _Announcer(ExecutionWatcher):
+    """Tasks get the announcement as it was at the start, since a rank that leaves early makes the next one at once."""
+
+    @_needed_for("Loading a Dataset")
+    def before_execution_starts(self, executor: Any) -> None:
+        super().before_execution_starts(executor)
+        value, order = executor._data_context.get_config(_ANNOUNCEMENT)
+        for number, operator in enumerate(executor._topology):
+            if hasattr(operator, "add_map_task_kwargs_fn"):
+                operator.add_map_task_kwargs_fn({_ANNOUNCEMENT: value}.copy)
+            elif order is not None and _kind(operator) == "InputDataBuffer":
+                operator._input_data = _permuted(operator._input_data, order + number)
+
+
+@_needed_for("Loading a Dataset")
+def announce(dataset: Dataset, value: Any, order: int | None) -> None:
+    """To the tasks of the next execution. With an `order`, that permutes its files, read tasks and blocks in memory.
+
+    It changes the Dataset, which must be a `private_copy` or a coordinator's.
+    """
+    dataset.context.set_config(_ANNOUNCEMENT, (value, order))
+    watch_executions(dataset, _Announcer)
+    for reader in _file_readers(dataset) if order is not None else ():
+        listed = vars(reader).setdefault("tvprep_listed", (reader._paths_ref, reader._file_sizes_ref))
+        reader._paths_ref, reader._file_sizes_ref = (ray.put(_permuted(ray.get(each), order)) for each in listed)
+
+
+@_needed_for("Loading a Dataset")
+def announcement() -> Any:
+    """None outside a task of such an execution."""
+    from ray.data._internal.execution.interfaces.task_context import TaskContext
+
+    return (context := TaskContext.get_current()) and context.kwargs.get(_ANNOUNCEMENT)
+
+
+def _permuted(values: Any, key: Any) -> list[Any]:
+    return random.Random(key).sample(values, len(values))
+
+
+def _file_readers(dataset: Dataset) -> list[Any]:
+    return [each for each in datasources(dataset) if hasattr(each, "_paths_ref") and hasattr(each, "_file_sizes_ref")]
+
+
+@_needed_for("Loading a Dataset")
+def private_copy(rows: Dataset | DataIterator) -> Dataset:
+    """With a context and file lists of its own. All Datasets that are made from one read share those."""
+    dataset: Any = rows if isinstance(rows, Dataset) else vars(rows)["_base_dataset"]
+    if _file_readers(dataset):
+        return ray.cloudpickle.loads(ray.cloudpickle.dumps(dataset))
+    dataset = Dataset.copy(dataset)
+    dataset._logical_plan = copy.copy(dataset._logical_plan)
+    dataset = Dataset.copy(dataset, _deep_copy=True)
+    dataset._logical_plan._context = dataset.context
+    return dataset
+
+
+@_needed_for("Loading a Dataset")
+def share_of(rows: Any) -> tuple[int, int] | None:
+    """Which of how many it is, for an iterator from `streaming_split`."""
+    return (rows._output_split_idx, rows.world_size()) if _kind(rows) == "StreamSplitDataIterator" else None
+
+
+@_needed_for("Loading a Dataset")
+def splits_unequally(dataset: Dataset) -> bool:
+    step = dataset._logical_plan.dag
+    return _kind(step) == "StreamingSplit" and not _field(step, "equal", "_equal")
+
+
+@_needed_for("Loading a Dataset")
+def where_it_runs(rows: Any, function: Callable[[Dataset], Any]) -> Any:
+    """The result of `function` on a Dataset, or on an iterator's, which after a split only Ray's coordinator has."""
+    if share_of(rows):
+        return ray.get(rows._coord_actor.__ray_call__.remote(lambda actor: function(actor._base_dataset)))
+    return function(rows if isinstance(rows, Dataset) else rows._base_dataset)
+
+
 @_needed_for("TorchTrainer")
 def is_split(config: Any, name: str) -> bool:
     """Whether a `DataConfig` shares this dataset among the workers, or gives each all of it."""
@@ -287,11 +411,11 @@ def split_exactly(config: Any, name: str, dataset: Dataset, count: int, nodes: A
 
 @_needed_for("TorchTrainer")
 def intercept_train_calls(
-    shard: Callable[[str, Callable[[], Any]], Any], stamp: Callable[[], Callable[[Any], None]]
+    shard: Callable[[str, Callable[[], Any]], Any], stamp: Callable[[bool], Callable[[Any], None]]
 ) -> None:
     """In a Train worker, have `ray.train.get_dataset_shard` ask `shard`, which gets the name and Ray's own answer.
 
-    `ray.train.report` calls `stamp`, and gives the function that it returns every checkpoint that will be kept.
+    `ray.train.report` tells `stamp` whether it has a checkpoint, and gives that to the function which `stamp` returns.
     """
     from ray.train.v2._internal.execution import train_fn_utils  # tasks need not load Ray Train
 
@@ -300,7 +424,7 @@ def intercept_train_calls(
             return shard(dataset_info.dataset_name, functools.partial(super().get_dataset_shard, dataset_info))
 
         def report(self, metrics: Any, checkpoint: Any = None, *rest: Any, **options: Any) -> None:
-            add_to, upload = stamp(), options.get("checkpoint_upload_fn")
+            add_to, upload = stamp(checkpoint is not None), options.get("checkpoint_upload_fn")
             if checkpoint is not None:
 
                 def upload_and_add(*arguments: Any) -> Any:

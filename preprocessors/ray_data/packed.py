@@ -18,6 +18,8 @@ from preprocessors.files import FileSystem, mount
 from preprocessors.ray_data import internals
 from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, read_task, report_bad_rows
 from preprocessors.ray_data.resources import in_waves
+from preprocessors.ray_data.streams.order import current_pass
+from preprocessors.ray_data.streams.scattered import read_in_place_of
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.packed import PackedSource
 from preprocessors.sources.shared.pack_lookup import Packs, open_shard
@@ -95,7 +97,9 @@ class PackedDatasource(SourceDatasource):
     def tasks_for(self, shares: Sequence[Sequence[range]], limit: int | None) -> list[ReadTask]:
         """A task for each list of runs of rows."""
         source, starts, tasks = self.source, self.manifest.starts.tolist(), list[ReadTask]()
-        shared = ray.put(_Reader(source.directory, self.manifest.columns, self.schema, source.options.on_error))
+        shared = ray.put(
+            _Reader(source.directory, source.fingerprint, self.manifest.columns, self.schema, source.options.on_error)
+        )
         for runs in shares:
             parts = [part for run in runs for part in _by_shard(run, starts, self.manifest.shards)]
             count = None if source.options.on_error == "skip" else sum(map(len, runs))
@@ -114,6 +118,7 @@ class _Part(NamedTuple):
 
 class _Reader(NamedTuple):
     directory: Directory
+    fingerprint: str
     columns: Sequence[Column]
     schema: pa.Schema
     on_error: str
@@ -127,7 +132,10 @@ def _by_shard(run: range, starts: list[int], shards: Sequence[ShardInfo]) -> Ite
 
 
 def _read(shared: ray.ObjectRef, parts: list[_Part]) -> Iterator[pa.Table]:
-    directory, columns, schema, on_error = ray.get(shared)
+    directory, _, columns, schema, on_error = reader = ray.get(shared)
+    if current_pass().order is not None:
+        yield from _read_shuffled(reader, np.concatenate([np.array(part.rows) + part.first for part in parts]))
+        return
     layout, task = BufferLayout(columns), internals.current_task()
     # A stage that is fused with this one looks for the seek indexes up to a block later.
     held = (task.notes if task else {}).setdefault(_PACK_KEY, deque[Any](maxlen=_HELD_SHARDS))
@@ -141,6 +149,14 @@ def _read(shared: ray.ObjectRef, parts: list[_Part]) -> Iterator[pa.Table]:
                 arrays = [_to_ray(column, shard.arrays[column.name][before + 1 : end]) for column in columns]
                 yield pa.table([*arrays, np.arange(first + before + 1, first + end)], schema=schema)
         shard.check_unchanged()  # The blocks are views of it.
+
+
+def _read_shuffled(reader: _Reader, in_order: np.ndarray) -> Iterator[pa.Table]:
+    for some in read_in_place_of(in_order, reader.directory, reader.fingerprint):
+        report_bad_rows(some.damaged, len(some.rows), reader.on_error, str(reader.directory))
+        if len(some.rows):
+            arrays = [_to_ray(column, some.columns[column.name]) for column in reader.columns]
+            yield pa.table([*arrays, some.rows], schema=reader.schema)
 
 
 def _ray_type(column: Column) -> pa.DataType:

@@ -131,7 +131,7 @@ class Stages:
             processor = replace(processor.with_options(seed=draw_seed()), epoch=None)
             counts_rows = traced.repeats or not traced.columns.get(processor.columns.id_column or ROW_ID)
         inputs = [name for name in processor.columns.inputs if name in traced.columns]
-        pictures = [name for name in inputs if _is_picture(*traced.columns[name])]
+        pictures = [name for name in inputs if is_picture(*traced.columns[name])]
         known, executions = internals.known_columns(dataset), Executions(dataset, self.token if has_seed else None)
         return Feeder(processor, self.token, known, executions, counts_rows, pictures, packs_of(dataset))
 
@@ -182,7 +182,7 @@ class _SecondHalf:
         return replace(self.feeder, processor=processor)
 
 
-def _is_picture(read: internals.Read, name: str) -> bool:
+def is_picture(read: internals.Read, name: str) -> bool:
     columns = read.datasource.manifest.columns if isinstance(read.datasource, PackedDatasource) else ()
     return any(each.name == name and each.role == IMAGE and each.kind.encoding == ARRAY for each in columns)
 

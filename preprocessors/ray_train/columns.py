@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from ray.data import Preprocessor
 
@@ -16,37 +15,13 @@ from preprocessors.ray_data.chains import declared_columns, may_use
 from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.target_columns import PerRow
-from tensor_extension import is_tensor_type, to_numpy
+from preprocessors.ray_data.tensors import from_arrow
 
 Columns = dict[str, Any]
 
 
-def from_arrow(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
-    """A copy, since the caller may write into it and Ray's blocks are shared."""
-    kind = column.type
-    if is_tensor_type(kind):
-        values = to_numpy(column)
-        if isinstance(values, list):
-            return [None if row is None else torch.tensor(row) for row in values]
-        return torch.tensor(values)
-    if (
-        is_list_of_numbers(kind)
-        and not column.null_count
-        and len(column)
-        and not (flat := pc.list_flatten(column)).null_count
-    ):
-        numbers, lengths = torch.tensor(flat.to_numpy()), pc.list_value_length(column).to_pylist()
-        return numbers.view(len(lengths), lengths[0]) if len(set(lengths)) == 1 else list(numbers.split(lengths))
-    return torch.tensor(column.to_numpy()) if _is_number(kind) and not column.null_count else column.to_pylist()
-
-
 def results_of(done: Transformed) -> Columns:
     return {name: list(values) if isinstance(values, PerRow) else values for name, values in done.results.items()}
-
-
-def is_list_of_numbers(kind: pa.DataType) -> bool:
-    """Ray's iterators make tensors of these, such as of what OneHotEncoder gives."""
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and _is_number(kind.value_type)
 
 
 def to_table(columns: Columns) -> pa.Table:
@@ -83,10 +58,6 @@ def _through_ours(columns: Columns, member: TorchVisionPreprocessor, epoch: int)
     processor = processor if processor.epoch is not None else replace(processor, epoch=epoch)
     done = Feeder(processor, stages.token).transform(columns | on_cpu)
     return {name: done.rows[name] for name in done.rows if name not in processor.columns.inputs} | results_of(done)
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
 def _holds_tensors(values: Any) -> bool:

@@ -8,14 +8,13 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from preprocessors import files
-from preprocessors.ray_data import internals
-from preprocessors.ray_data.datasource import SourceDatasource, source_of
+from preprocessors.ray_data.datasource import SourceDatasource
 from preprocessors.ray_data.folders import ListingDatasource
 from preprocessors.ray_data.packed import PackedDatasource
-from preprocessors.ray_train.columns import is_list_of_numbers
+from preprocessors.ray_data.streams.facts import class_lists
+from preprocessors.ray_data.tensors import is_list_of_numbers
 from preprocessors.ray_train.recipe import Recipe
 from preprocessors.sources import Source, SourceOptions, Stream, open_source
-from preprocessors.sources.arrow_table import classes_in
 from preprocessors.sources.packed import PackedSource
 from preprocessors.sources.shared.listed_files import ListedFiles
 
@@ -99,10 +98,3 @@ def check_classes(datasets: dict[str, Dataset]) -> None:
                 f"The classes of {name!r} are not those of {first!r}, so one label would mean two things. "
                 f"{difference}. Give read_image_folder or pack the same classes= for both."
             )
-
-
-def class_lists(dataset: Dataset) -> list[list[str]]:
-    """Those of what it was read from, or else that in its schema, if that is known without running a task."""
-    found = [source.classes for source in map(source_of, internals.datasources(dataset)) if source is not None]
-    found = found or [classes_in(getattr(dataset.schema(fetch_if_missing=False), "base_schema", None))]
-    return [classes for classes in found if classes is not None]

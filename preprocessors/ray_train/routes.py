@@ -33,9 +33,11 @@ class Route:
         _log.removeHandler(handler)
 
 
-def choose(dataset: Dataset, recipe: Recipe, config: DataConfig) -> Route:
+def choose(dataset: Dataset, recipe: Recipe, config: DataConfig, decodes_in_tasks: bool) -> Route:
     if recipe.images is None:
         return Route(None, "it has no TorchVisionPreprocessor of tvprep's")
+    if decodes_in_tasks:
+        return Route(None, "decode_in_tasks is set")
     datasource = internals.unchanged_datasource(dataset)
     source = source_of(datasource)
     if source is None:
@@ -47,13 +49,17 @@ def choose(dataset: Dataset, recipe: Recipe, config: DataConfig) -> Route:
     return Route(Origin.of(source, datasource.schema), f"it is {source.description}, which each worker can read itself")
 
 
+def has_own_splits(config: DataConfig) -> bool:
+    return type(config).configure is not DataConfig.configure
+
+
 def _obstacle(source: Source, schema: pa.Schema, recipe: Recipe, config: DataConfig) -> str | None:
     """Why a Loader would not give what Ray Data gives."""
     assert recipe.images is not None
     processor = recipe.images.processor
     options, plan = processor.pipeline.options, processor.pipeline.plan()
     first = next(iter(plan.steps), None)
-    if type(config).configure is not DataConfig.configure:
+    if has_own_splits(config):
         return "dataset_config shares out the rows in a way of its own"
     if feeders := recipe.feeders_of_images():
         return f"{type(feeders[0]).__name__} comes first in the Chain, and may change what the transform reads"

@@ -5,20 +5,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import ray.train.torch
 import torch
 from ray.data.block import BlockAccessor
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 
+from preprocessors.loader.epochs import Passes, check_epoch
+from preprocessors.loader.ranks import Ranks
 from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.pipeline.rows.collation import map_tensors, take, unwrapped
+from preprocessors.ray_data import skips
 from preprocessors.ray_data.internals import RayBatches
 from preprocessors.ray_train.columns import Columns, to_table
+from preprocessors.ray_train.feeds import Feed
+from preprocessors.ray_train.recipe import TRAIN
 
+_Loader = TypeVar("_Loader", bound=Passes)
 _CPU = torch.device("cpu")
 _WHOLE_BLOCK = 256  # rows for batch_size=None. Ray gives a block at a time, and so ranks unequal numbers of steps.
 
@@ -28,9 +33,7 @@ class Batching:
     batch_size: int | None
     drop_last: bool
     device: torch.device  # where the transform is finished
-    prefetch_batches: int
     local_shuffle_buffer_size: int | None
-    local_shuffle_seed: int | None
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -40,14 +43,20 @@ class Batching:
         return self.batch_size or _WHOLE_BLOCK
 
 
-class Shard(ABC):
+class Shard(ABC, Generic[_Loader]):
     """This rank's rows. Each pass over any of its iterables is the next epoch."""
 
-    def __init__(self, classes: list[str] | None, position: Mapping[str, Any]) -> None:
-        self.classes = classes
+    def __init__(self, feed: Feed, classes: list[str] | None, ranks: Ranks, position: Mapping[str, Any]) -> None:
+        self._feed, self.classes, self._ranks = feed, classes, ranks if feed.split else Ranks()
+        given = feed.images.processor.pipeline.seed
+        self._seed = position.get("seed", feed.seed) if given is None else int(given)
         self._epoch: int = position.get("epoch", 0)
+        # A Loader's state part-way through an epoch. It is kept until a pass ends, so that a peek does not use it up.
+        self._restored: dict[str, Any] | None = position.get("within")
+        self._loader: tuple[Any, _Loader] | None = None  # with the settings that it was made for
         self._pass: object | None = None  # stands for the latest pass, until it ends or is released
         self._epoch_is_taken = False  # by that pass
+        self._rows_remain = False  # after its latest batch
 
     @property
     def epoch(self) -> int:
@@ -56,13 +65,12 @@ class Shard(ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If the checkpoint was taken part-way through it, the pass goes on there."""
-        if not isinstance(epoch, int | np.integer) or epoch < 0:
-            raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
-        self._epoch, self._epoch_is_taken = int(epoch), False
+        check_epoch(epoch)
+        self._epoch, self._epoch_is_taken, self._rows_remain = int(epoch), False, False
 
+    @abstractmethod
     def position(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return {"epoch": self._epoch}
 
     def iter_torch_batches(
         self,
@@ -94,8 +102,7 @@ class Shard(ABC):
                 return {name: map_tensors(unwrapped(own), deliver) for name, own in _cast(columns, dtypes).items()}
             return map_tensors(collate_fn(_formatted(columns, _format_for(collate_fn))), deliver)
 
-        shuffle = local_shuffle_buffer_size, local_shuffle_seed
-        return Batches(self, Batching(batch_size, drop_last, maker, prefetch_batches, *shuffle), shape)
+        return Batches(self, Batching(batch_size, drop_last, maker, local_shuffle_buffer_size), shape)
 
     def iter_batches(
         self,
@@ -109,9 +116,7 @@ class Shard(ABC):
     ) -> "Batches":
         """As Ray's method of this name."""
         check_choice("batch_format", batch_format, ("default", "numpy", "pandas", "pyarrow", None))
-        batching = Batching(
-            batch_size, drop_last, _CPU, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed
-        )
+        batching = Batching(batch_size, drop_last, _CPU, local_shuffle_buffer_size)
         return Batches(self, batching, partial(_formatted, batch_format=batch_format))
 
     @abstractmethod
@@ -130,13 +135,47 @@ class Shard(ABC):
                 self._epoch += self._epoch == epoch  # unless the loop has set another
                 self._epoch_is_taken, self._pass = False, None
 
+    @property
+    def _is_part_way(self) -> bool:
+        return bool(self._pass or self._rows_remain)
+
+    def _position(self, within: dict[str, Any] | None) -> dict[str, Any]:
+        """Only training goes on part-way: half a validation pass would give wrong metrics."""
+        if within and self._feed.name == TRAIN:
+            return {"epoch": within["epoch"], "seed": self._seed, "within": within}
+        return {"epoch": self._epoch, "seed": self._seed}
+
+    def _restored_in(self, epoch: int) -> dict[str, Any] | None:
+        return self._restored if self._restored and self._restored["epoch"] == epoch else None
+
+    def _loader_for(self, batching: Batching) -> _Loader:
+        """Kept from pass to pass, for its prefetched batches and what it has learnt of the files."""
+        if self._loader is None or self._loader[0] != self._settings(batching):
+            self._loader = self._settings(batching), self._new_loader(batching)
+        return self._loader[1]
+
+    def _settings(self, batching: Batching) -> tuple[Any, ...]:
+        return batching.rows, batching.drop_last, batching.device
+
+    @abstractmethod
+    def _new_loader(self, batching: Batching) -> _Loader: ...
+
+    @contextlib.contextmanager
+    def _counting_skips(self, loader: _Loader) -> Iterator[None]:
+        before = loader.skipped
+        try:
+            yield
+        finally:
+            if loader.skipped > before:
+                skips.add(self._feed.images.token, loader.skipped - before)
+
     def steps(self, batching: Batching) -> int:
         raise TypeError("The number of batches is not known on the Ray Data route.")
 
 
 @dataclass(frozen=True)
 class Batches(RayBatches):
-    shard: Shard
+    shard: Shard[Any]
     batching: Batching
     shape: Callable[[Columns], Any]
 
@@ -145,7 +184,7 @@ class Batches(RayBatches):
             yield from map(self.shape, _alike_when_empty(batches))
 
     @property
-    def sampler(self) -> Shard:
+    def sampler(self) -> Shard[Any]:
         """Lightning announces each epoch to this. It reports before it lets go of a pass, which looks unfinished."""
         return self.shard
 

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ray.data import DataIterator, Dataset, RandomSeedConfig
+from ray.data import DataIterator, Dataset
 from ray.train import DataConfig
 
 from preprocessors.ray_data import internals
@@ -12,8 +12,8 @@ from preprocessors.ray_data.datasource import SourceDatasource
 _LEAST_ROWS = 128
 
 
-def shuffled(dataset: Dataset, seed: int) -> Dataset:
-    """Afresh in each execution. That costs the square of the number of blocks, and Ray's readers make 200 or more."""
+def shuffled(dataset: Dataset) -> Dataset:
+    """For one without images, which goes to Ray's own iterator. It costs the square of the number of blocks."""
     sources = internals.datasources(dataset)
     if not sources or not all(isinstance(source, SourceDatasource) for source in sources):
 
@@ -22,7 +22,7 @@ def shuffled(dataset: Dataset, seed: int) -> Dataset:
 
         # With resources of its own, it is not fused into the shuffle, which would undo the gathering.
         dataset = dataset.map_batches(gather_small_blocks, batch_size=_LEAST_ROWS, batch_format=None, memory=1)
-    return dataset.random_shuffle(seed=RandomSeedConfig(seed % 2**32, reseed_after_execution=True))
+    return dataset.random_shuffle()
 
 
 class ExactSplits(DataConfig):

@@ -1,108 +1,176 @@
-"""The Ray Data route: tasks decode and crop, uint8 travels, and the worker finishes each batch on its device."""
+"""The Ray Data route: Ray moves paths or files, or else crops, and a Loader in each worker does the rest."""
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import torch
 from ray.data import DataIterator, Dataset
 
-from preprocessors.loader.ranks import default_threads
-from preprocessors.pipeline.backends.buffers import BufferPool
-from preprocessors.pipeline.streams import ahead_of_the_loop
-from preprocessors.ray_data import batches, internals, wire_format
-from preprocessors.ray_data.feeding import Feeder, Transformed
-from preprocessors.ray_data.stages import Stages
-from preprocessors.ray_train.columns import Columns, from_arrow, results_of, through_members
-from preprocessors.ray_train.recipe import Recipe
+from preprocessors.loader.batches import Loaded, Request
+from preprocessors.loader.epochs import Sampling
+from preprocessors.loader.ranks import Ranks
+from preprocessors.loader.streams.base import Buffer, Chunk
+from preprocessors.loader.streams.epochs import Progress, StreamEpochs
+from preprocessors.loader.streams.seen import Withheld, warn_of_unmet
+from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.processing import ROW_ID, BatchProcessor
+from preprocessors.ray_data import batches, wire_format
+from preprocessors.ray_data.feeding import Feeder
+from preprocessors.ray_data.streams.facts import Facts
+from preprocessors.ray_data.streams.identities import IDENTITY
+from preprocessors.ray_data.streams.making import TableMaker
+from preprocessors.ray_data.streams.order import Pass
+from preprocessors.ray_data.streams.tables import TableStream
+from preprocessors.ray_data.tensors import from_arrow
+from preprocessors.ray_train import tasks
+from preprocessors.ray_train.columns import Columns, results_of, through_members
+from preprocessors.ray_train.feeds import Feed
+from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.shard import Batching, Shard
-
-_HELD = 3  # batches besides those prefetched: one in the making, the caller's, and the one before it
+from preprocessors.sources import SourceOptions
 
 
 @dataclass(frozen=True)
-class StreamedFeed:
-    """What the driver sends to the workers."""
-
-    recipe: Recipe
-    classes: list[str] | None
-    epoch_key: str  # under which the workers tell the tasks the epoch, since nothing else gets past a split
+class StreamedFeed(Feed):
+    facts: Facts
+    shuffles: bool
+    decodes_in_tasks: bool
+    ledger: Ledger | None  # for a dataset that is resumed part-way
 
     @property
-    def stages(self) -> Stages:
-        """As from a Loader, tv_tensors carry their format and canvas, so no column is added for those."""
-        assert self.recipe.images is not None
-        return replace(self.recipe.images, processor=replace(self.recipe.images.processor, adds_notes=False))
+    def kept(self) -> list[str]:
+        """The image columns that later members read as they were stored."""
+        return self.recipe.sources if self.recipe.readers_of_sources() else []
 
-    def first_half(self, dataset: Dataset) -> Dataset:
-        stages, key = self.stages, self.epoch_key
-        feeder, keeps_files = stages.start(dataset), stages.resources.decoder == "gpu"
-        processor = feeder.processor
-        unused = [] if self.recipe.readers_of_sources() else self.recipe.sources
-
-        def prepare_images(block: pa.Table) -> Iterator[pa.Table]:
-            epoch = _epoch_of_this_execution(key) if processor.epoch is None else processor.epoch
-            now = replace(feeder, processor=replace(processor, epoch=epoch))
-            for chunk in wire_format.send(now, block, None, keeps_files):
-                yield chunk.drop_columns([name for name in unused if name not in processor.columns.outputs])
-
-        return dataset.map_batches(prepare_images, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
+    def with_tasks(self, dataset: Dataset) -> Dataset:
+        stages = replace(self.images, processor=replace(self.images.processor, adds_notes=False))
+        feeder = stages.start(dataset)
+        if self.ledger:
+            ids = self.facts.trusted_ids(stages.processor.columns.id_column)
+            dataset = tasks.without_seen_rows(dataset, self.ledger, ids)
+        if not self.decodes_in_tasks:
+            return dataset
+        unused = [name for name in self.recipe.sources if name not in self.kept]
+        return tasks.with_first_half(dataset, feeder, stages.resources.decoder == "gpu", unused)
 
 
-def _epoch_of_this_execution(key: str) -> int:
-    """As its first task found it, since a rank that leaves a pass early posts the next epoch while the others go on."""
-    posted, task = internals.posted_number(key), internals.current_task()
-    return int(internals.agree(f"{key}/{task.execution}", str(posted))) if task and task.execution else posted
+class StreamedShard(Shard[StreamEpochs]):
+    _feed: StreamedFeed
 
+    def __init__(
+        self, feed: StreamedFeed, rows: Dataset | DataIterator, ranks: Ranks, position: Mapping[str, Any]
+    ) -> None:
+        super().__init__(feed, feed.facts.classes, ranks, position)
+        self._stream = _Share(feed, rows, self._ranks)
+        self._reached: tuple[StreamEpochs, Progress] | None = None  # of the latest pass that gave a batch
 
-class StreamedShard(Shard):
-    def __init__(self, feed: StreamedFeed, rows: DataIterator, position: Mapping[str, Any]) -> None:
-        super().__init__(feed.classes, position)
-        self._feed, self._rows = feed, rows
+    def progress(self) -> Progress | None:
+        """Without the rows from before this run, which every rank knows."""
+        return self._reached and Progress(self._reached[1].epoch, taken=[np.concatenate(self._reached[1].taken)])
+
+    def position(self, others: Sequence[Progress | None] | None = ()) -> dict[str, Any]:
+        """`others` is the progress of the other ranks, or None if one of them is to save that of all."""
+        if not (self._reached and self._is_part_way and self._feed.ledger):
+            return self._position(self._restored_in(self._epoch))
+        loader, own = self._reached
+        if others is None:
+            return self._position({"epoch": own.epoch})
+        taken = [rows for other in others if other and other.epoch == own.epoch for rows in other.taken]
+        return self._position(loader.state_of(replace(own, taken=own.taken + taken)) | {"ranks": self._ranks.size})
 
     def stats(self) -> str:
-        return self._rows.stats()
+        return self._stream.stats()
 
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
-        ahead = max(batching.prefetch_batches, 0)
-        feeder = self._feeder_on(batching.device, ahead)
-        pipeline = feeder.processor.pipeline
-        tables: Any = self._rows.iter_batches(
-            prefetch_batches=batching.prefetch_batches,
+        loader, recipe = self._loader_for(batching), self._feed.recipe
+        with self._counting_skips(loader), self._next_epoch() as epoch:
+            loader.resume(self._start_of(epoch, loader))
+            self._reached = None
+            for batch in loader:
+                self._reached, self._rows_remain = (loader, loader.progress), not loader.progress.is_over
+                columns = self._stream.columns
+                batch = batch if ROW_ID in columns else batches.without(batch, ROW_ID)
+                yield through_members(batch, recipe.after, recipe.results(columns), epoch)
+            self._restored, self._rows_remain = None, False
+
+    def _start_of(self, epoch: int, loader: StreamEpochs) -> Progress:
+        if not (restored := self._restored_in(epoch)):
+            return Progress(epoch)
+        progress = loader.progress_in(restored)
+        if len(progress.restored) and not self._stream.is_dealt and restored["ranks"] != self._ranks.size:
+            raise ValueError(
+                f"The checkpoint is from the middle of an epoch on {restored['ranks']} workers, and dataset_config "
+                "shares out the rows without streaming_split. Use as many workers, or set_epoch() to go on to the next."
+            )
+        return progress
+
+    def _settings(self, batching: Batching) -> tuple[Any, ...]:
+        return *super()._settings(batching), batching.local_shuffle_buffer_size
+
+    def _new_loader(self, batching: Batching) -> StreamEpochs:
+        feed = self._feed
+        buffer = feed.options.get("shuffle_buffer") if feed.shuffles else batching.local_shuffle_buffer_size
+        sampling = Sampling(
             batch_size=batching.rows,
-            batch_format="pyarrow",
+            shuffle=feed.shuffles or bool(buffer),
+            shuffle_buffer=buffer,
             drop_last=batching.drop_last,
-            local_shuffle_buffer_size=batching.local_shuffle_buffer_size,
-            local_shuffle_seed=batching.local_shuffle_seed,
+            distributed=False,
         )
-        pending: deque[Future[Callable[[], Columns]]] = deque()
-        with self._next_epoch() as epoch:
-            internals.post_number(self._feed.epoch_key, epoch)
-            with ThreadPoolExecutor(1, "tvprep-finish") as thread, contextlib.closing(iter(tables)) as tables:
-                for table in tables:
-                    begin = partial(self._begin, feeder, table, epoch)
-                    pending.append(thread.submit(ahead_of_the_loop, pipeline.result_device, begin, pipeline.plan()))
-                    if len(pending) > ahead:
-                        yield pending.popleft().result()()
-                while pending:
-                    yield pending.popleft().result()()
+        budget = feed.budget("threads", "processes", "prefetch_bytes")
+        budget = replace(budget, processes=budget.processes and not feed.decodes_in_tasks)
+        loader = StreamEpochs(self._stream, feed.processor_on(batching.device), sampling, budget)
+        loader.use_seed(self._seed)
+        return loader
 
-    def _feeder_on(self, device: torch.device, ahead: int) -> Feeder:
-        stages = self._feed.stages
-        processor = stages.processor_on(device, threads=default_threads())
-        processor.pipeline.use_pool(BufferPool(keep=(ahead + _HELD) * len(processor.columns.outputs)))
-        return Feeder(processor, stages.token)
 
-    def _begin(self, feeder: Feeder, table: pa.Table, epoch: int) -> Callable[[], Columns]:
-        rest = wire_format.receive(feeder, table)
-        return lambda: self._columns(rest(), epoch)
+class _Share(TableStream):
+    """One rank's."""
 
-    def _columns(self, done: Transformed, epoch: int) -> Columns:
-        rows, results = batches.as_table(done.rows), results_of(done)
-        others = {name: from_arrow(rows[name]) for name in rows.column_names if name not in results}
-        return through_members(results | others, self._feed.recipe.after, list(results), epoch)
+    def __init__(self, feed: StreamedFeed, rows: Dataset | DataIterator, ranks: Ranks) -> None:
+        processor = feed.images.processor
+        decoding = processor.pipeline.decoding
+        options = SourceOptions(
+            columns=() if feed.decodes_in_tasks else list(dict.fromkeys(processor.columns.inputs)),
+            **{name: getattr(decoding, name) for name in ("mode", "exif", "max_pixels")},
+            **feed.options_among("index_bytes"),
+        )
+        super().__init__(rows, options, feed.facts, processor.columns.id_column, feed.kept)
+        self._feed, (self.rank, self.shares) = feed, ranks
+
+    def maker(self, processor: BatchProcessor) -> TableMaker:
+        return _CropMaker(self, processor) if self._feed.decodes_in_tasks else super().maker(processor)
+
+    def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
+        ledger, order = self._feed.ledger, order if self._feed.shuffles else None
+        if not (ledger and len(seen) and self.is_dealt):
+            return super().open(epoch, order, seen)
+        if not self.rank:  # No execution starts before every rank has asked for it.
+            ledger.withhold(Withheld(seen))
+        chunks, buffer = self._open(Pass(epoch, order, withholds=True), None)
+
+        def checked() -> Generator[Chunk, None, None]:
+            yield from chunks
+            warn_of_unmet(0 if self.rank else ledger.unmet())
+
+        return checked(), buffer
+
+    def _identities(self, block: pa.Table) -> np.ndarray:
+        return block[IDENTITY].to_numpy() if self._feed.ledger else np.zeros(len(block), np.int64)
+
+
+@dataclass(frozen=True)
+class _CropMaker(TableMaker):
+    """For rows that tasks have taken through the first half."""
+
+    def _begin(self, request: Request, plan: Plan) -> Callable[[], Loaded]:
+        rest = wire_format.receive(Feeder(self.processor, self.source._feed.images.token), request.rows.table)
+
+        def finish() -> Loaded:
+            rows, results = batches.as_table((done := rest()).rows), results_of(done)
+            others = {name: from_arrow(rows[name]) for name in rows.column_names if name not in results}
+            return Loaded(results | others, [], False)
+
+        return finish

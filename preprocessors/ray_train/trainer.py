@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,9 +16,12 @@ from preprocessors.ray_data import checkpoints, internals
 from preprocessors.ray_data.chains import needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.randomness import suspect_in
+from preprocessors.ray_data.streams.facts import Facts, class_lists
 from preprocessors.ray_train import origins, recipe, routes
 from preprocessors.ray_train.cpus import leaving_cpus
-from preprocessors.ray_train.fused import LOADER_OPTIONS, FusedFeed
+from preprocessors.ray_train.feeds import LOADER_OPTIONS
+from preprocessors.ray_train.fused import FusedFeed
+from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.recipe import TRAIN, Recipe
 from preprocessors.ray_train.splits import ExactSplits, shuffled
 from preprocessors.ray_train.streamed import StreamedFeed
@@ -34,9 +36,10 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             yet are fitted on "train", in place. Without a preprocessor this is Ray's class.
         datasets: Ray Datasets, or any source that `pack` takes. "train" is shuffled and gives
             all ranks as many steps. Any other gives each row exactly once across the ranks.
-        shuffle_dataset: False leaves "train" in its own order on the Ray Data route, where a shuffle holds all of
-            it in the object store.
-        loader_options: For each `Loader` of the fused route, such as `threads` or `cache_dir`.
+        shuffle_dataset: False leaves "train" in its own order on the Ray Data route.
+        decode_in_tasks: Have Ray Data's tasks decode and crop, anywhere in the cluster, for workers that have too
+            few cores. By default each worker decodes its own rows.
+        loader_options: For the `Loader` in each worker, such as `threads` or `cache_dir`.
 
     Every other argument is that of Ray's class.
     """
@@ -54,6 +57,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         preprocessor: Preprocessor | Mapping[str, Preprocessor] | None = None,
         datasets: Mapping[str, Any] | None = None,
         shuffle_dataset: bool = True,
+        decode_in_tasks: bool = False,
         loader_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -62,7 +66,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 "TorchTrainer needs Ray Train V2, which RAY_TRAIN_V2_ENABLED=0 turns off. "
                 "Unset that variable before Ray is imported."
             )
-        self.preprocessor, self._options = preprocessor, options
+        self.preprocessor, self._options, self._decode_in_tasks = preprocessor, options, decode_in_tasks
         self._shuffle_dataset, self._loader_options = shuffle_dataset, dict(loader_options or {})
         if unknown := [name for name in self._loader_options if name not in LOADER_OPTIONS]:
             raise ValueError(f"loader_options cannot set {unknown[0]!r}. Choose among {list(LOADER_OPTIONS)}.")
@@ -89,7 +93,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             return super().fit()
         feeds, streamed = self._plan()
         setup = WorkerSetup(feeds, cloudpickle.dumps(self._by_name))
-        own_splits = type(self.data_config).configure is not DataConfig.configure
+        own_splits = routes.has_own_splits(self.data_config)
         options: dict[str, Any] = self._options | {
             "train_loop_config": self.train_loop_config,
             "run_config": self.run_config,
@@ -97,12 +101,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             "dataset_config": self.data_config if own_splits else ExactSplits(self.data_config, equal=TRAIN),
             "scaling_config": leaving_cpus(self.scaling_config) if streamed else self.scaling_config,
         }
-        try:
-            return ray.train.torch.TorchTrainer(setup.around(self.train_loop_per_worker), **options).fit()
-        finally:
-            for feed in feeds.values():
-                if isinstance(feed, StreamedFeed) and ray.is_initialized():
-                    internals.post_number(feed.epoch_key, None)
+        return ray.train.torch.TorchTrainer(setup.around(self.train_loop_per_worker), **options).fit()
 
     @staticmethod
     def preprocessors_in(checkpoint: Checkpoint | Result) -> dict[str, Preprocessor]:
@@ -121,31 +120,35 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             steps = Recipe.of(self._by_name.get(name))
             if steps.images is not None:
                 steps = Recipe(steps.before, steps.images.for_dataset(dataset), list(map(_seeded, steps.after)))
-            route = routes.choose(dataset, steps, self.data_config)
+            route = routes.choose(dataset, steps, self.data_config, self._decode_in_tasks)
             route.announce(name)
-            if steps.images is not None and name in self.data_config.dataset_checkpoint_configs:
+            if steps.images is None:
+                dataset = shuffled(dataset) if name == TRAIN and self._shuffle_dataset else dataset
+                streamed[name] = _through(steps.before, dataset)
+                continue
+            if name in getattr(self.data_config, "dataset_checkpoint_configs", ()):
                 raise ValueError(
                     f"Ray's dataset checkpoints would count rows of {name!r} that are not finished yet. Leave it out "
-                    "of dataset_checkpoint_configs: on the fused route, every checkpoint has the position anyway."
+                    "of dataset_checkpoint_configs: every checkpoint has the position anyway."
                 )
+            split = routes.has_own_splits(self.data_config) or internals.is_split(self.data_config, name)
+            common = name, steps, draw_seed(), split, self._loader_options
             if route.origin is not None:
-                assert steps.images is not None
                 steps.images.start(dataset)
-                split = internals.is_split(self.data_config, name)
-                feeds[name] = FusedFeed(name, route.origin, steps, draw_seed(), split, self._loader_options)
+                feeds[name] = FusedFeed(*common, route.origin)
                 continue
-            if steps.images is not None and not steps.before:
-                dataset = steps.images.without_stale_targets(dataset)
-            if name == TRAIN and self._shuffle_dataset:
-                dataset = shuffled(dataset, draw_seed())
-            for member in steps.before:
-                dataset = member.transform(dataset)
-            if steps.images is not None:
-                classes = next(iter(origins.class_lists(datasets[name])), None)
-                feeds[name] = feed = StreamedFeed(steps, classes, f"tvprep/epoch/{uuid.uuid4().hex}")
-                dataset = feed.first_half(dataset)
-            streamed[name] = dataset
+            dataset = _through(steps.before, dataset) if steps.before else steps.images.without_stale_targets(dataset)
+            facts = Facts.of(dataset)._replace(classes=next(iter(class_lists(datasets[name])), None))
+            shuffles, ledger = (self._shuffle_dataset, Ledger()) if name == TRAIN else (False, None)
+            feeds[name] = feed = StreamedFeed(*common, facts, shuffles, self._decode_in_tasks, ledger)
+            streamed[name] = feed.with_tasks(dataset)
         return feeds, streamed
+
+
+def _through(members: list[Preprocessor], dataset: Dataset) -> Dataset:
+    for member in members:
+        dataset = member.transform(dataset)
+    return dataset
 
 
 def _seeded(member: Preprocessor) -> Preprocessor:

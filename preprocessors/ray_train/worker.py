@@ -1,16 +1,19 @@
 """Stand between the user's loop and Ray Train, in each worker."""
 
 import functools
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray.train
+import ray.train.collective
 from ray.train import Checkpoint
 
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data import checkpoints, internals
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
+from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Shard
 from preprocessors.ray_train.streamed import StreamedFeed, StreamedShard
 
@@ -35,7 +38,11 @@ class _Worker:
         self._setup, self._ranks = setup, Ranks(context.get_world_rank(), context.get_world_size())
         self._restored = {} if checkpoint is None else checkpoints.positions_in(checkpoint)
         self._reports = 0 if checkpoint is None else checkpoints.reports_before(checkpoint)
-        self._shards: dict[str, Shard] = {}
+        self._shards: dict[str, Shard[Any]] = {}
+        train = setup.feeds.get(TRAIN)
+        self._ledger = train.ledger if isinstance(train, StreamedFeed) and train.split else None
+        # Reports have the same numbers again after a restart.
+        self._run = self._ledger and ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
 
     def start(self) -> None:
         for feed in self._setup.feeds.values():
@@ -52,12 +59,23 @@ class _Worker:
             if isinstance(feed, FusedFeed):
                 self._shards[name] = FusedShard(feed, self._ranks, position)
             else:
-                self._shards[name] = StreamedShard(feed, from_ray(), position)
+                self._shards[name] = StreamedShard(feed, from_ray(), self._ranks, position)
         return self._shards[name]
 
-    def _stamp(self) -> Callable[[Checkpoint], None]:
+    def _stamp(self, has_checkpoint: bool) -> Callable[[Checkpoint], None]:
         """With the positions as they are now, though an upload may end many steps later."""
-        positions = self._restored | {name: shard.position() for name, shard in self._shards.items()}
         self._reports += 1
+        others, positions = self._progress_of_others(has_checkpoint), dict(self._restored)
+        for name, shard in self._shards.items() if has_checkpoint else ():
+            positions[name] = shard.position(others) if isinstance(shard, StreamedShard) else shard.position()
         pickled, report, rank = self._setup.pickled_preprocessors, self._reports, self._ranks.rank
         return lambda checkpoint: checkpoints.add_to(checkpoint, pickled, positions, report, rank)
+
+    def _progress_of_others(self, has_checkpoint: bool) -> list[Any] | None:
+        """For the first rank that has a checkpoint, whose positions are the ones that are restored."""
+        if not self._ledger:
+            return []
+        shard, rank = self._shards.get(TRAIN), self._ranks.rank
+        own = shard.progress if isinstance(shard, StreamedShard) else lambda: None
+        found = self._ledger.collect(f"{self._run}/{self._reports}", *self._ranks, has_checkpoint, own)
+        return found and found[:rank] + found[rank + 1 :]

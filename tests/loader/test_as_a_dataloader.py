@@ -16,7 +16,7 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 from preprocessors import Loader, Pipeline
-from preprocessors.loader.batches import BatchMaker
+from preprocessors.loader.batches import SourceMaker
 from tests.loader.support import ids, images, pixels, saved, take
 from tests.pictures import class_folder, distinct, noise, on_tensor, train
 
@@ -335,7 +335,7 @@ def test_a_pipeline_inside_a_step_draws_apart_and_repeats(dataset, seed):
 def test_a_worker_does_not_wait_for_a_cached_property_that_another_loader_was_working_out():
     loader, done = Loader(data.TensorDataset(torch.zeros(4, 3, 8, 8)), batch_size=2), []
     thread = threading.Thread(target=lambda: done.extend(ids(loader)), daemon=True)
-    with BatchMaker._source_generators.lock:
+    with SourceMaker._source_generators.lock:
         thread.start()
         thread.join(60)
     assert done == [0, 1, 2, 3]

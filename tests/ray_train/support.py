@@ -8,20 +8,20 @@ from preprocessors.ray_train.fused import FusedFeed, FusedShard
 from preprocessors.ray_train.streamed import StreamedShard
 
 
-def trainer(preprocessor, **datasets):
-    return TorchTrainer(lambda: None, preprocessor=preprocessor, datasets=datasets)
+def trainer(preprocessor, *, in_tasks=False, **datasets):
+    return TorchTrainer(lambda: None, preprocessor=preprocessor, datasets=datasets, decode_in_tasks=in_tasks)
 
 
 def feed(preprocessor, dataset, name="train"):
     return trainer({name: preprocessor}, **{name: dataset})._plan()[0][name]
 
 
-def shard(preprocessor, dataset, name="train", position=None):
+def shard(preprocessor, dataset, name="train", position=None, in_tasks=False):
     """For a job of one rank."""
-    feeds, streamed = trainer({name: preprocessor}, **{name: dataset})._plan()
+    feeds, streamed = trainer({name: preprocessor}, in_tasks=in_tasks, **{name: dataset})._plan()
     if isinstance(feeds[name], FusedFeed):
         return FusedShard(feeds[name], Ranks(), position or {})
-    return StreamedShard(feeds[name], streamed[name].iterator(), position or {})
+    return StreamedShard(feeds[name], streamed[name].iterator(), Ranks(), position or {})
 
 
 def batches(shard, batch_size=8, **options):

@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 
 from preprocessors import TorchTrainer, TorchVisionPreprocessor, operation, read_packed
 from preprocessors.loader.ranks import Ranks
+from preprocessors.loader.streams.seen import from_text
 from preprocessors.ray_data import checkpoints
 from preprocessors.ray_data.randomness import suspect_in
 from preprocessors.ray_train.fused import FusedShard
@@ -91,9 +92,10 @@ def test_a_pass_is_the_next_epoch_though_the_last_is_still_held(ray_cluster, pac
         fresh = iter(batches(shard, 4))
         next(fresh)
         held = fresh  # as a prefetching wrapper does: the earlier pass goes only now
-        epochs.append((shard.epoch, saved(shard).get("within", {}).get("position")))
+        within = saved(shard)["within"]
+        epochs.append((shard.epoch, within["position"] if fused else len(from_text(within["seen"]))))
     held.close()
-    assert epochs == [(epoch, 4 if fused else None) for epoch in range(3)] and shard.epoch == 3
+    assert epochs == [(epoch, 4) for epoch in range(3)] and shard.epoch == 3
 
 
 def test_set_epoch_finds_the_position_after_a_peek_and_after_counted_steps(sent):

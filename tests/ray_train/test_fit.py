@@ -31,7 +31,8 @@ def run(loop, tmp_path, failures=0, **options):
     ).fit()
 
 
-def test_both_routes_through_the_death_of_a_worker(folder, packed, tmp_path, caplog):
+@pytest.mark.parametrize("route", ["fused", "Ray Data"])
+def test_both_routes_through_the_death_of_a_worker(route, folder, packed, tmp_path, caplog):
     def loop(config):
         """As it is written for Ray's own trainer. What a rank has seen is part of its checkpoint."""
         rank, seen, start = ray.train.get_context().get_world_rank(), [], 0
@@ -62,7 +63,7 @@ def test_both_routes_through_the_death_of_a_worker(folder, packed, tmp_path, cap
     augmenting = Chain(TorchVisionPreprocessor(["image"], train(), seed=5), scaler)
     plain = Chain(scaler, TorchVisionPreprocessor(["image"], v2.Compose([evaluation(), lambda image: image])))  # forks
     datasets = {
-        "train": packed,
+        "train": packed if route == "fused" else read_packed(packed).filter(lambda row: row["row_id"] < 40),
         "streamed": read_packed(packed, override_num_blocks=3).filter(lambda row: True),
         "valid": read_image_folder(folder),
     }
@@ -71,7 +72,7 @@ def test_both_routes_through_the_death_of_a_worker(folder, packed, tmp_path, cap
         result = run(loop, tmp_path, 1, datasets=datasets, preprocessor=preprocessor)
 
     routes = [message.split(" route, because ")[0] for message in caplog.messages if " route, because " in message]
-    assert [route.split(" takes the ")[1] for route in routes] == ["fused", "Ray Data", "fused"]
+    assert [line.split(" takes the ")[1] for line in routes] == [route, "Ray Data", "fused"]
     ranks = [torch.load(f"{result.checkpoint.path}/{rank}.pt")[0] for rank in range(2)]
     files = sorted(folder.glob("*/*.jpg"))
     orders = set()
@@ -80,15 +81,17 @@ def test_both_routes_through_the_death_of_a_worker(folder, packed, tmp_path, cap
             shares = [[batch for *key, batch in seen if key == [name, epoch]] for seen in ranks]
             rows = {key: torch.cat([b[key] for b in shares[0] + shares[1]]) for key in ("row_id", "image", "scaled")}
             ids = rows["row_id"].tolist()
-            assert sorted(ids) == list(range(41)), (name, epoch)
+            assert sorted(ids) == list(range(41 - ((name, route) == ("train", "Ray Data")))), (name, epoch)
             pipe = Pipeline(evaluation() if name == "valid" else train(), seed=5)
             assert torch.equal(rows["image"], pipe([files[i] for i in ids], ids, epoch)), (name, epoch)
-            assert rows["scaled"].tolist() == pytest.approx([i / 40 for i in ids])
+            assert rows["scaled"].tolist() == pytest.approx([i / (40 if route == "fused" else 39) for i in ids])
             if name == "train":
                 assert len(shares[0]) == len(shares[1])
                 orders.add(tuple(ids))
     assert len(orders) == 3
 
+    if route != "fused":
+        return
     answers = predict(read_image_folder(folder), torch.nn.Flatten(), preprocessor=result).take_all()
     found = np.stack([row["prediction"] for row in sorted(answers, key=lambda row: row["row_id"])])
     assert np.array_equal(found, Pipeline(evaluation())(files).flatten(1))
@@ -115,7 +118,8 @@ def test_a_lazy_dataset_trains_on_two_cpus_until_a_transform_raises_on_one_rank(
 
     preprocessor = TorchVisionPreprocessor(["image"], train(), batch_transform=fragile, on_error="skip")
     with pytest.raises(ray.train.TrainingFailedError, match="no such pixel"):
-        run(loop, tmp_path, datasets={"train": read_image_folder(folder).map(spoil)}, preprocessor=preprocessor)
+        datasets = {"train": read_image_folder(folder).map(spoil)}
+        run(loop, tmp_path, datasets=datasets, preprocessor=preprocessor, decode_in_tasks=True)
 
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     for ours, theirs in zip(first, second, strict=True):

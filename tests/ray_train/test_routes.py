@@ -15,12 +15,11 @@ from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
-from preprocessors.ray_data import internals
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
 from preprocessors.ray_train.splits import shuffled
-from preprocessors.ray_train.streamed import StreamedFeed, StreamedShard
+from preprocessors.ray_train.streamed import StreamedShard
 from tests import annotated
-from tests.pictures import evaluation, noise, train
+from tests.pictures import evaluation, train
 from tests.ray_train.support import assert_same_rows, batches, by_row, feed, shard, trainer
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -41,6 +40,11 @@ def changed(packed):
     return read_packed(packed, override_num_blocks=1).limit(41)
 
 
+def on_each_route(preprocessor, packed, position=None):
+    routes = (packed, False), (changed(packed), False), (packed, True)
+    return [shard(preprocessor, data, "valid", position, in_tasks) for data, in_tasks in routes]
+
+
 @pytest.mark.parametrize(
     "preprocessor",
     [
@@ -52,11 +56,12 @@ def changed(packed):
     ids=["plain", "renamed", "views", "chain"],
 )
 def test_both_routes_give_the_same_rows(preprocessor, packed):
-    fused, streamed = (shard(preprocessor, data, "valid", {"epoch": 2}) for data in (packed, changed(packed)))
-    assert (type(fused), type(streamed)) == (FusedShard, StreamedShard)
+    fused, streamed, in_tasks = on_each_route(preprocessor, packed, {"epoch": 2})
+    assert (type(fused), type(streamed), type(in_tasks)) == (FusedShard, StreamedShard, StreamedShard)
     rows = by_row(batches(fused))
     assert len(rows) == 41
     assert_same_rows(rows, by_row(batches(streamed, 5)))
+    assert_same_rows(rows, by_row(batches(in_tasks, 5)))
     assert fused.classes == streamed.classes == ["class0", "class1", "class2"]
     assert fused.epoch == streamed.epoch == 3
 
@@ -67,31 +72,30 @@ def test_targets_follow_on_both_routes(size, targets, tmp_path):
     rows, transform = [annotated.row(seed) for seed in range(9)], annotated.recipe(size=size)
     pack(rows, tmp_path, targets=annotated.TARGETS, progress=False)
     preprocessor = ours(transform, seed=0, targets=targets, params_column="params")
-    fused, streamed = (
-        list(batches(shard(preprocessor, data, "valid", {"epoch": 1}), 4)) for data in (tmp_path, changed(tmp_path))
-    )
-    assert_same_rows(by_row(fused), by_row(streamed))
-    for found, wanted in zip(annotated.rows_of(streamed), annotated.expected(transform, rows, epoch=1), strict=True):
-        annotated.assert_same(found, wanted)
-        assert found["boxes"].canvas_size == found["image"].shape[1:]
-    for one, other in zip(fused, streamed, strict=True):
-        assert {name: type(value) for name, value in one.items()} == {
-            name: type(value) for name, value in other.items()
-        }
+    fused, *others = (list(batches(each, 4)) for each in on_each_route(preprocessor, tmp_path, {"epoch": 1}))
+    expected = list(annotated.expected(transform, rows, epoch=1))
+    for streamed in others:
+        assert_same_rows(by_row(fused), by_row(streamed))
+        for found, wanted in zip(annotated.rows_of(streamed), expected, strict=True):
+            annotated.assert_same(found, wanted)
+            assert found["boxes"].canvas_size == found["image"].shape[1:]
+        for one, other in zip(fused, streamed, strict=True):
+            assert {name: type(own) for name, own in one.items()} == {name: type(own) for name, own in other.items()}
 
 
 def test_both_routes_finish_on_the_device(folder, packed):
     expected = Pipeline(train(), seed=3)(sorted(folder.glob("*/*.jpg"))[:4], range(4))
-    for data in (packed, changed(packed)):
-        batch = next(iter(batches(shard(ours(), data, "valid"), 4, device="cuda")))
+    for each in on_each_route(ours(), packed):
+        batch = next(iter(batches(each, 4, device="cuda")))
         torch.testing.assert_close(batch["image"].cpu(), expected, rtol=0, atol=1.01 / 255 / 0.224)
 
 
 def test_labels_are_mixed_in_the_worker(packed):
     mixing = ours(batch_transform=v2.MixUp(num_classes=3))
-    fused, streamed = (by_row(batches(shard(mixing, data, "valid"))) for data in (packed, changed(packed)))
+    fused, streamed, in_tasks = (by_row(batches(each)) for each in on_each_route(mixing, packed))
     assert fused[13]["label"].shape == (3,)
     assert_same_rows(fused, streamed)
+    assert_same_rows(fused, in_tasks)
 
 
 def test_lists_of_numbers_become_tensors_as_in_rays_iterators(folder, tmp_path):
@@ -105,15 +109,18 @@ def test_lists_of_numbers_become_tensors_as_in_rays_iterators(folder, tmp_path):
         assert [row.tolist() for row in batch["uneven"]] == lists["uneven"]
 
 
-def test_only_bytes_travel_on_the_ray_data_route(packed):
-    (crops,) = trainer(ours(train(224), ["image"], ["big"]), train=changed(packed))._plan()[1].values()
+def test_only_files_or_uint8_travel_on_the_ray_data_route(folder, packed):
+    enlarging = ours(train(224), ["image"], ["big"])
+    (files,) = trainer(enlarging, train=changed(packed))._plan()[1].values()
+    assert {row["image"] for row in files.take(41)} == {path.read_bytes() for path in folder.glob("*/*.jpg")}
+    (crops,) = trainer(enlarging, in_tasks=True, train=changed(packed))._plan()[1].values()
     table = crops.take_batch(41, batch_format="pyarrow")
     assert "image" not in table.column_names
     assert table["big"].nbytes < 41 * (28 * 32 * 3 + 400)  # the uint8 of the source at most, and a note
 
 
-def test_any_dataset_is_shuffled_afresh_in_few_blocks():
-    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]), 0)
+def test_a_dataset_without_images_is_shuffled_afresh_in_few_blocks():
+    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]))
     first, second = ([block["n"].tolist() for block in rows.iter_batches(batch_size=None)] for _ in range(2))
     assert len(first) == 2 and sorted(first[0] + first[1]) == list(range(256))
     assert set(first[0]) not in map(set, second)
@@ -228,17 +235,8 @@ def test_a_worker_names_a_dataset_that_it_cannot_see_or_that_differs(folder, pac
         list(batches(FusedShard(sent, Ranks(), {})))
 
 
-def test_a_rank_that_goes_on_to_the_next_epoch_changes_no_draw_of_this_one(monkeypatch):
-    def hurry(image):
-        internals.post_number("hurried", 1)
-        return image
-
-    monkeypatch.setattr(
-        "preprocessors.ray_train.trainer.StreamedFeed", lambda *given: StreamedFeed(*given[:2], "hurried")
-    )
-    image = noise(40, 56)
-    rows = ray.data.from_items([{"image": image, "row_id": row} for row in range(12)], override_num_blocks=12)
-    preprocessor = TorchVisionPreprocessor(["image"], v2.Compose([train(), hurry]), seed=0)
-    got = by_row(batches(shard(preprocessor, rows, "valid")))
-    expected = Pipeline(train(), seed=0)([image] * 12, ids=range(12))
-    assert torch.equal(torch.stack([got[row]["image"] for row in range(12)]), expected)
+def test_a_later_member_may_read_the_stored_images(packed):
+    chain = Chain(ours(None, ["image"], ["a"]), ours(evaluation(), ["image"], ["b"]))
+    rows = by_row(batches(shard(chain, packed, "valid")))
+    assert set(rows[7]) == {"a", "b", "label", "path", "row_id"}
+    assert_same_rows(rows, by_row(batches(shard(chain, packed, "valid", in_tasks=True))))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from preprocessors.storage.format import kernels
 from preprocessors.storage.format.columns import ENCODED
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.layout import BufferLayout
-from preprocessors.storage.format.manifest import DatasetError, ShardInfo, open_dataset
+from preprocessors.storage.format.manifest import DatasetError, Manifest, ShardInfo, open_dataset
 from preprocessors.storage.format.native import HASH
 from preprocessors.storage.format.shards import ShardReader
 
@@ -30,6 +30,15 @@ def open_shard(directory: Directory, info: ShardInfo, layout: BufferLayout) -> S
     """For as long as the caller holds it, lookups use it too. They never download a remote one themselves."""
     shard = _open[info.digest] = ShardReader.open(directory, info, layout)
     return shard
+
+
+def kept_shards(directory: Directory, fingerprint: str) -> tuple[Manifest, Callable[[int], ShardReader]]:
+    """The manifest, and a way to open a local shard by its number, for tasks that each read from many of them."""
+    pack = _pack(directory.path, fingerprint) or _Pack(directory)  # which raises the cause
+    if pack.manifest.fingerprint != fingerprint:
+        raise DatasetError(f"The dataset {directory} was replaced while in use. Open it again.")
+    infos = pack.manifest.shards
+    return pack.manifest, lambda number: pack.shard(number) or ShardReader.open(directory, infos[number], pack.layout)
 
 
 class Packs(NamedTuple):
@@ -62,25 +71,25 @@ class Packs(NamedTuple):
 class _Pack:
     def __init__(self, directory: Directory) -> None:
         self._directory, self.manifest = directory, open_dataset(directory)
-        self._starts, self._layout = self.manifest.starts, BufferLayout(self.manifest.columns)
+        self._starts, self.layout = self.manifest.starts, BufferLayout(self.manifest.columns)
         self._kept: dict[int, ShardReader | None] = {}
 
     def find(self, cells: Sequence[Any], ids: np.ndarray, found: dict[int, tuple[Any, Any]]) -> None:
         """Add the header and index of each cell that is its row's file, by its position."""
         inside = np.flatnonzero((ids >= 0) & (ids < self._starts[-1]))
         numbers = self._starts.searchsorted(ids, "right") - 1
-        shards = {number: self._shard(number) for number in set(numbers[inside].tolist())}
+        shards = {number: self.shard(number) for number in set(numbers[inside].tolist())}
         for name in (column.name for column in self.manifest.columns if column.kind.encoding == ENCODED):
             left = {i: shard for i in inside.tolist() if i not in found and (shard := shards[numbers[i]])}
             if not left:
                 return
-            places, step = list(left), self._layout.step
+            places, step = list(left), self.layout.step
             arrays = [np.frombuffer(cells[i], np.uint8) for i in places]
             headers, spans = kernels.identify(
                 ids[places] - self._starts[numbers[places]],
                 np.array([shard.address for shard in left.values()]),
                 np.array([(array.__array_interface__["data"][0], len(array)) for array in arrays]),
-                self._layout.steps,
+                self.layout.steps,
                 np.array([[step[name, "data", "values"], step[name, "header", "item", "values"], 0]]),
                 HASH,
             )
@@ -91,13 +100,13 @@ class _Pack:
                 if header[0]:  # A copy, since the shard is checked for changes only now.
                     found[i] = header, bytes(shard.memory[index][start:stop]) or None
 
-    def _shard(self, number: int) -> ShardReader | None:
+    def shard(self, number: int) -> ShardReader | None:
         info = self.manifest.shards[number]
         shard = _open.get(info.digest) or self._kept.get(number)
         with contextlib.suppress(DatasetError, OSError):  # The rows are whole without it.
             if not (shard or self._directory.remote or number in self._kept or len(self._kept) >= _MOST_KEPT):
                 self._kept[number] = None
-                shard = self._kept[number] = ShardReader.open(self._directory, info, self._layout)
+                shard = self._kept[number] = ShardReader.open(self._directory, info, self.layout)
             if shard:
                 shard.check_unchanged()
             return shard

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -256,9 +256,15 @@ class ShardReader:
     def damaged(self, start: int, stop: int) -> np.ndarray:
         """Which of these rows of the shard fail their check."""
         self.check_unchanged()
-        rows, starts, tables = np.arange(start, stop), np.array([0, self.info.rows]), np.array([self.address])
-        _, places, *_ = kernels.gather(rows, starts, tables, self._layout.steps, _NOTHING, _NOTHING, math.inf, HASH)
-        return rows[places[0] != kernels.GOOD]
+        return damaged_rows(np.arange(start, stop), np.array([0, self.info.rows]), {0: self})
+
+
+def damaged_rows(rows: np.ndarray, starts: np.ndarray, shards: Mapping[int, ShardReader]) -> np.ndarray:
+    """Which of these rows of a dataset fail their check. `shards` has those that they lie in, by number."""
+    tables, steps = np.zeros(len(starts) - 1, np.int64), next(iter(shards.values()))._layout.steps
+    tables[list(shards)] = [shard.address for shard in shards.values()]
+    _, places, *_ = kernels.gather(rows, starts, tables, steps, _NOTHING, _NOTHING, math.inf, HASH)
+    return rows[places[0] != kernels.GOOD]
 
 
 def changed_while_open(directory: Directory, info: ShardInfo) -> DatasetError:

@@ -1,0 +1,1 @@
+"""Rows that come in a stream, and cannot be asked for by number."""

@@ -1,0 +1,76 @@
+"""What a Loader needs of a stream."""
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from preprocessors.loader.batches import BatchMaker
+from preprocessors.processing import BatchProcessor
+from preprocessors.sources import SourceOptions
+from preprocessors.sources.shared.seek_indexes import SeekIndexCache
+
+
+class Chunk(ABC):
+    """Some rows whose images are not decoded yet. It pickles, for worker processes."""
+
+    identities: np.ndarray  # int64. By these, a pass that is resumed knows the rows that it has had.
+    nbytes: int
+
+    def __len__(self) -> int:
+        return len(self.identities)
+
+    @abstractmethod
+    def __getitem__(self, places: slice | np.ndarray) -> Self: ...
+
+    @abstractmethod
+    def joined(self, others: Sequence[Self]) -> Self: ...
+
+    @abstractmethod
+    def copied(self) -> Self:
+        """One that holds on to none of the stream's own memory."""
+
+
+class Buffer(NamedTuple):
+    """How much is shuffled at a time: whichever of these is reached first."""
+
+    rows: int
+    nbytes: float
+    warning: str | None = None  # for a stream that turns out to be longer
+
+
+class ChunkStream(ABC):
+    runs_user_code = False
+    classes: list[str] | None = None
+    fingerprint = ""  # identifies the data, as far as that is known
+    rank, shares = 0, 1  # where it is one of several shares of a dataset
+    has_equal_shares = True
+
+    def __init__(self, options: SourceOptions) -> None:
+        self.options, self.seek_indexes = options, SeekIndexCache(options.decoding, options.index_bytes)
+
+    @abstractmethod
+    def fitted(self, processor: BatchProcessor) -> BatchProcessor:
+        """For the targets and the mode that the data has."""
+
+    @abstractmethod
+    def maker(self, processor: BatchProcessor) -> BatchMaker:
+        """One whose requests have a `Chunk` for their rows."""
+
+    @abstractmethod
+    def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
+        """One pass, without the rows that were `seen`.
+
+        With an `order`, it shuffles as far as it can by that key, and says what buffer the rest takes.
+        """
+
+
+def open_stream(source: Any, options: SourceOptions) -> ChunkStream | None:
+    """None for anything but Ray's. Its module lies above this one, and only those who have loaded Ray need it."""
+    ray_data = sys.modules.get("ray.data")
+    if ray_data and isinstance(source, ray_data.Dataset | ray_data.DataIterator):
+        return importlib.import_module("preprocessors.ray_data.streams.tables").TableStream.of(source, options)
+    return None

@@ -1,0 +1,35 @@
+"""Tell an execution which epoch it is, and have its readers shuffle, so that nothing has to hold the whole Dataset."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from preprocessors.loader.permutation import permuted
+from preprocessors.ray_data import internals
+
+
+class Pass(NamedTuple):
+    """What the consumer announces before it iterates."""
+
+    epoch: int = 0
+    order: int | None = None  # the key of a permutation
+    withholds: bool = False  # whether rows that the epoch has had before are to be left out
+
+
+def current_pass() -> Pass:
+    """In a task."""
+    return internals.announcement() or Pass()
+
+
+def rows_in_place_of(rows: Any, count: int, run: int = 1) -> np.ndarray:
+    """What a read task of these rows, among `count`, is to read in this pass.
+
+    Runs of `run` rows stay together. Each task keeps its number of rows, which Ray has been told.
+    """
+    rows = np.asarray(rows, np.int64)
+    if (order := current_pass().order) is None:
+        return rows
+    runs, within = np.divmod(rows, run)
+    whole = runs < count // run
+    runs[whole] = permuted(runs[whole], count // run, order)
+    return runs * run + within

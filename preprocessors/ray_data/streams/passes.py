@@ -1,0 +1,36 @@
+"""Prepare a Dataset for one pass. This runs where the Dataset does, which for a split one is Ray's coordinator."""
+
+from ray.data import Dataset
+
+from preprocessors.loader.streams.base import Buffer
+from preprocessors.ray_data import internals
+from preprocessors.ray_data.datasource import source_of
+from preprocessors.ray_data.streams.order import Pass
+from preprocessors.sources import Source
+
+_FEW_ROWS, _MANY_ROWS = 1 << 12, 1 << 18
+_FEW_BYTES, _MANY_BYTES = 32 << 20, 512 << 20
+_WARNING = (
+    f"The Dataset is larger than the shuffle's buffer of {_MANY_BYTES >> 20} MiB or {_MANY_ROWS:,} rows, and {{}}. "
+    "If it is sorted by class, batches will have few classes: pack it, or end it with random_shuffle()."
+)
+
+
+def announce(dataset: Dataset, this: Pass) -> Buffer:
+    """Returns what the consumer still has to shuffle."""
+    steps = internals.ordering(dataset)
+    if not steps.may_change:
+        this = this._replace(order=None)
+    internals.announce(dataset, this, this.order)
+    sources = [source_of(reader) for reader in steps.readers]
+    by_row = [
+        isinstance(source, Source) or internals.reads_a_row_a_file(reader)
+        for source, reader in zip(sources, steps.readers, strict=True)
+    ]
+    if steps.may_change and all(by_row) and not steps.sorts:
+        in_runs = any(getattr(source, "remote", False) for source in sources)
+        return Buffer(_FEW_ROWS, _MANY_BYTES if in_runs or len(sources) > 1 else _FEW_BYTES)
+    if steps.shuffles:  # by the user's own choice, which a large buffer would undo, or only delay
+        return Buffer(_FEW_ROWS, _MANY_BYTES)
+    cause = "its reader can shuffle only blocks" if steps.may_change else "which rows it has depends on their order"
+    return Buffer(_MANY_ROWS, _MANY_BYTES, _WARNING.format(cause))

@@ -1,0 +1,75 @@
+"""Keep track, for all ranks, of the rows that an epoch through Ray Data has had.
+
+Its actor imports this module, which therefore loads neither torch nor the kernels.
+"""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+if TYPE_CHECKING:
+    from preprocessors.loader.streams.seen import Withheld
+
+
+class Ledger:
+    """Made on the driver. Its actor lives on that node, for as long as any copy of this is held."""
+
+    def __init__(self) -> None:
+        actor: Any = ray.remote(_Actor)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._actor = actor.options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
+
+    def collect(self, report: str, rank: int, size: int, wants: bool, own: Callable[[], Any]) -> list[Any] | None:
+        """All ranks call this. The first that `wants` them gets the values of all, and the others get None."""
+        wanting = ray.get(self._actor.gather.remote(f"{report}/wants", rank, size, wants, True))
+        if not any(wanting):
+            return None
+        return ray.get(self._actor.gather.remote(report, rank, size, own(), rank == wanting.index(True)))
+
+    def withhold(self, seen: "Withheld") -> None:
+        """From each execution that asks from now on."""
+        ray.get(self._actor.withhold.remote(seen))
+
+    def unseen(self, execution: str, block: Any, identities: np.ndarray) -> np.ndarray:
+        """As `Withheld.unseen`. A task that is run again gets the same answer for the same `block`."""
+        return ray.get(self._actor.unseen.remote(execution, block, identities))
+
+    def unmet(self) -> int:
+        """In the latest execution."""
+        return ray.get(self._actor.unmet.remote())
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._gathering: dict[str, tuple[dict[int, Any], asyncio.Event]] = {}
+        self._executions: dict[str, tuple[Withheld, dict[Any, np.ndarray]]] = {}
+
+    async def gather(self, topic: str, rank: int, size: int, value: Any, receives: bool) -> list[Any] | None:
+        values, is_complete = self._gathering.setdefault(topic, ({}, asyncio.Event()))
+        values[rank] = value
+        if len(values) == size:
+            del self._gathering[topic]
+            is_complete.set()
+        if not receives:
+            return None
+        await is_complete.wait()
+        return [values[each] for each in range(size)]
+
+    async def withhold(self, seen: "Withheld") -> None:
+        self._seen = seen
+
+    async def unseen(self, execution: str, block: Any, identities: np.ndarray) -> np.ndarray:
+        if execution not in self._executions:
+            self._executions[execution] = copy.deepcopy(self._seen), {}
+        withheld, answers = self._executions[execution]
+        if block not in answers:
+            answers[block] = withheld.unseen(identities)
+        return answers[block]
+
+    async def unmet(self) -> int:
+        return [*self._executions.values()][-1][0].unmet if self._executions else 0

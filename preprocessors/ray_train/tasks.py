@@ -1,0 +1,43 @@
+"""What the Ray Data route adds to a Dataset's tasks."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+import xxhash
+from ray.data import Dataset
+
+from preprocessors.ray_data import internals, wire_format
+from preprocessors.ray_data.feeding import Feeder
+from preprocessors.ray_data.streams.identities import IDENTITY, identities_of
+from preprocessors.ray_data.streams.order import current_pass
+from preprocessors.ray_train.ledger import Ledger
+
+
+def without_seen_rows(dataset: Dataset, ledger: Ledger, id_column: str | None) -> Dataset:
+    """They are left out before the split, so any number of ranks get equal shares of the rest."""
+
+    def identify_rows(block: pa.Table) -> pa.Table:
+        identities, task = identities_of(block, id_column), internals.current_task()
+        block = block.append_column(IDENTITY, pa.array(identities))
+        if not current_pass().withholds:
+            return block
+        assert task and task.execution
+        count = task.notes[IDENTITY] = task.notes.get(IDENTITY, 0) + 1
+        name = task.number, count, xxhash.xxh3_64_intdigest(identities.tobytes())
+        return block.take(ledger.unseen(task.execution, name, identities))
+
+    return dataset.map_batches(identify_rows, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
+
+
+def with_first_half(dataset: Dataset, feeder: Feeder, keeps_files: bool, unused: Collection[str]) -> Dataset:
+    """Crops take the place of the images."""
+    processor = feeder.processor
+
+    def prepare_images(block: pa.Table) -> Iterator[pa.Table]:
+        epoch = current_pass().epoch if processor.epoch is None else processor.epoch
+        now = replace(feeder, processor=replace(processor, epoch=epoch))
+        for chunk in wire_format.send(now, block, None, keeps_files):
+            yield chunk.drop_columns([name for name in unused if name not in processor.columns.outputs])
+
+    return dataset.map_batches(prepare_images, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
