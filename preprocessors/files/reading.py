@@ -15,7 +15,7 @@ from preprocessors.errors import BadImage, Unreachable
 from preprocessors.files import web
 from preprocessors.files.retries import retrying
 from preprocessors.files.stores import beside, fsspec_in, is_object_store, locate, with_secrets
-from preprocessors.files.uris import WEB, parse, shown
+from preprocessors.files.uris import WEB, is_uri, join_uri, parse, shown
 
 MAX_FILE_BYTES = 1 << 32  # 200 megapixels of uncompressed 16-bit RGBA take 1.6 GB
 _MOST_PER_READ = 0x7FFFF000  # Linux's limit
@@ -61,6 +61,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     except (BadImage, Unreachable):
         raise
     except FileNotFoundError:
+        if root and not is_uri(path):  # This raises after a pickle, which only names the caller's file system.
+            locate(join_uri(root, path))
         _check_folders_above(path)
         raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from None
     except (OSError, ValueError) as error:

@@ -20,8 +20,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from preprocessors.errors import Unreachable
-from preprocessors.files.uris import MOUNTED, WEB, Uri, parse, shown
-from preprocessors.files.web import WebFiles
+from preprocessors.files.uris import MOUNTED, WEB, Uri, is_web, parse, shown
+from preprocessors.files.web import WebFiles, blames_address
 
 FileSystem: TypeAlias = Any  # pyarrow's or fsspec's, or None
 
@@ -188,6 +188,12 @@ class _FsspecFiles(fs.FSSpecHandler):
     """pyarrow's own asks `isfile`, which takes any failure of the store for a missing file."""
 
     def open_input_file(self, path: str) -> pa.NativeFile:
-        if self.fs.info(path)["type"] == "directory":
-            raise FileNotFoundError(path)
-        return pa.PythonFile(self.fs.open(path, mode="rb"), mode="r")
+        try:
+            if self.fs.info(path)["type"] == "directory":
+                raise FileNotFoundError(path)
+            return pa.PythonFile(self.fs.open(path, mode="rb"), mode="r")
+        except FileNotFoundError as error:  # So does fsspec itself over HTTP, but it keeps the cause.
+            cause, status = error.__cause__, getattr(error.__cause__, "status", None)
+            if not is_web(path) or isinstance(cause, ValueError | None) or (status and blames_address(status)):
+                raise
+            raise OSError(f"HTTP status {status}" if status else type(cause).__name__) from None

@@ -60,7 +60,8 @@ def is_uri(path: str) -> bool:
 
 
 def is_web(path: str) -> bool:
-    return (uri := parse(path)) is not None and uri.scheme in WEB
+    """Also within a caller's file system, such as fsspec's for HTTP."""
+    return (uri := parse(public(path))) is not None and uri.scheme in WEB
 
 
 def join_uri(folder: str, relative: str) -> str:

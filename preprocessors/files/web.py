@@ -56,10 +56,10 @@ def _get(uri: Uri, headers: dict[str, str], use: Callable[[http.client.HTTPRespo
                 return use(response)
         except urllib.error.HTTPError as error:
             error.close()
-            cause, passes = f"HTTP status {error.code}", error.code in (408, 425, 429) or error.code >= 500
+            cause, passes = f"HTTP status {error.code}", _may_pass(error.code)
             if error.code in (404, 410):
                 raise FileNotFoundError(errno.ENOENT, cause) from None
-            if not passes and error.code not in (401, 403, 407):
+            if blames_address(error.code):
                 raise ValueError(cause) from None
         except http.client.InvalidURL:
             raise ValueError("it is not a valid address") from None
@@ -70,6 +70,15 @@ def _get(uri: Uri, headers: dict[str, str], use: Callable[[http.client.HTTPRespo
             break
         time.sleep(pause)
     raise OSError(cause)
+
+
+def blames_address(status: int) -> bool:
+    """Rather than the server, or the caller's credentials."""
+    return not _may_pass(status) and status not in (401, 403, 407)
+
+
+def _may_pass(status: int) -> bool:
+    return status in (408, 425, 429) or status >= 500
 
 
 @functools.cache

@@ -67,6 +67,10 @@ def test_every_reader_takes_a_filesystem(uri, folder):  # noqa: F811
     own = TorchVisionPreprocessor(["image"], evaluation(), filesystem=system)
     assert_same_images(own.transform(ray.data.from_items(rows)), folder)
     assert own.transform_batch({"image": np.array(paths)})["image"].shape == (6, 3, 16, 16)
+    found = predict(ray.data.from_items(rows), torch.nn.Identity(), preprocessor=plain, filesystem=system).materialize()
+    assert column(found) == paths and np.array_equal(
+        column(found, "prediction"), own.transform_batch({"image": paths})["image"]
+    )
     assert b"hunter2" not in own.serialize() + Chain(own).serialize()
 
 

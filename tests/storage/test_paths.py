@@ -228,6 +228,31 @@ def test_passing_http_failures_are_retried_and_lasting_ones_fail(site, folder):
         Pipeline(None, on_error="skip")([url])
 
 
+def test_fsspec_reads_over_http_too_and_its_outage_is_no_bad_row(site, folder, tmp_path):
+    system = fsspec.filesystem("http")
+    pack(folder, tmp_path / "packed")
+    served = Loader(f"{site.url}/packed", batch_size=4, filesystem=system, cache_dir=tmp_path / "cache")
+    assert pixels(served) == pixels(Loader(folder, batch_size=4))
+    for given in system, None:
+        with pytest.raises(ValueError, match="cannot be listed over HTTP"):
+            Loader(f"{site.url}/photos", batch_size=4, filesystem=given)
+    pipe, url = Pipeline(None, filesystem=system, on_error="skip"), f"{site.url}/photos/class0/0000.jpg"
+    assert len(pipe([url, f"{site.url}/gone.jpg"])) == 1
+    site.faults += [Response(status=503)] * 2
+    with pytest.raises(Unreachable, match="HTTP status 503"):
+        pipe([url])
+
+
+def test_a_filesystem_that_a_pickle_left_behind_is_no_bad_row(folder, monkeypatch):
+    system = fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())
+    pipe = Pipeline(None, filesystem=str(files.root_of(system)), on_error="skip")
+    assert len(pipe(["class0/0000.jpg", "gone.jpg"])) == 1
+    monkeypatch.setattr("preprocessors.files.stores._mounts", {})
+    assert len(pipe([folder / "class0/0000.jpg"])) == 1
+    with pytest.raises(Unreachable, match=r"file system that holds class0/0000\.jpg. Pass it as filesystem="):
+        pipe(["class0/0000.jpg"])
+
+
 def test_a_web_password_goes_to_its_own_server_only(site, folder):
     url = f"{site.url}/old%2Fname?sig=hunter2".replace("//", "//me:hunter2@")
     site.faults.append(Response(status=302, headers={"Location": "/photos/gone.jpg"}))

@@ -77,6 +77,8 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
     local = isinstance(system, fs.LocalFileSystem)
     root = files.absolute(path)
     name = files.shown(root)
+    if files.is_web(root):
+        raise ValueError(f"{name} cannot be listed over HTTP. Put the images' addresses in a column or a CSV manifest.")
     is_folder = (
         os.path.isdir(inner) if local else files.retrying(system.get_file_info)(inner).type == fs.FileType.Directory
     )
