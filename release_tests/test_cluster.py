@@ -1,55 +1,147 @@
-"""Pack, transform and train on four Ray nodes on this machine, while a worker is killed and a node is removed.
+"""Pack, transform, predict and train on Ray nodes that share no disk, from S3 and without a seed. Each loses a node.
 
-pytest -s release_tests/test_cluster.py
+pytest -s release_tests/test_cluster.py          # or one of them, with -k
 """
 
 import os
-import signal
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
 import ray.train.torch
 import torch
 import xxhash
-from ray.cluster_utils import Cluster
+from PIL import Image
 from ray.train import Checkpoint, FailureConfig, RunConfig, ScalingConfig
+from torchvision.transforms import v2
 
-from preprocessors import Pipeline, TorchTrainer, TorchVisionPreprocessor, pack, read_image_folder, read_packed
-from tests.pictures import class_folder, evaluation, train
+from preprocessors import Loader, TorchTrainer, TorchVisionPreprocessor, pack, predict, read_image_folder, read_packed
+from preprocessors.storage import describe, verify
+from release_tests import nodes
+from release_tests.nodes import lose_this_node
+from release_tests.s3_server import s3_server
 
-ROWS, EPOCHS, SEED = 301, 3, 11
+ROWS, CLASS_ROWS, FATAL_ROW, EPOCHS = 301, 100, 230, 2
+EVERY_ROW = list(range(ROWS))
+AUGMENT = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(32), v2.ToDtype(torch.float32, scale=True)])
+
+
+def picture(row):
+    """Any crop's red and green give the row's number. Its blue tells one crop from another."""
+    pixels = np.empty((96, 128, 3), np.uint8)
+    pixels[..., :2] = 40 + 9 * np.array(divmod(row, 20))
+    pixels[..., 2] = 60 + np.add.outer(np.arange(96), np.arange(128)) // 2
+    return Image.fromarray(pixels)
+
+
+def rows_in(means):
+    """From the images' mean colours, on the scale from 0 to 1."""
+    return [int(round((255 * red - 40) / 9) * 20 + round((255 * green - 40) / 9)) for red, green, _ in means.tolist()]
+
+
+def seen(batch):
+    """Each row's number and a digest of its pixels, once these and its label are known to be its own."""
+    images, rows = torch.as_tensor(np.array(batch["image"])), batch["row_id"].tolist()
+    assert rows_in(images.mean((2, 3))) == rows and batch["label"].tolist() == [row // CLASS_ROWS for row in rows]
+    return [(row, xxhash.xxh3_64_hexdigest(image.numpy().tobytes())) for row, image in zip(rows, images, strict=True)]
+
+
+def assert_epochs_have_every_row_and_their_own_draws(epochs):
+    for epoch in epochs:
+        assert sorted(row for row, _ in epoch) == EVERY_ROW
+    assert len({entry for epoch in epochs for entry in epoch}) > 0.97 * len(epochs) * ROWS  # A crop may come twice.
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    """A head without CPUs, and three nodes that each have room for one worker."""
-    with tempfile.TemporaryDirectory() as folder:  # pytest's are too long for the path of a socket
-        monkeypatch.setenv("RAY_TMPDIR", folder)
-        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        memory = {"object_store_memory": 200 << 20}
-        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **memory})
-        try:
-            for _ in range(3):
-                nodes.add_node(num_cpus=1, **memory)
-            ray.init(address=nodes.address, logging_level="ERROR", log_to_driver=False)
-            yield nodes
-        finally:
-            ray.shutdown()
-            nodes.shutdown()
+def disk():
+    with tempfile.TemporaryDirectory() as folder:
+        if reason := nodes.why_not(Path(folder)):
+            pytest.skip(f"A node cannot have a mount namespace of its own: {reason}")
+        yield Path(folder)
 
 
-def test_every_row_is_accounted_for(cluster, tmp_path):
-    def digests(batch):
-        images = (torch.as_tensor(image).numpy().tobytes() for image in batch["image"])
-        return list(zip(batch["row_id"].tolist(), map(xxhash.xxh3_64_hexdigest, images), strict=True))
+@pytest.fixture
+def s3(disk):
+    """Holds `photos` and `packed`. The keys are only in its URIs and its file system."""
+    for row in EVERY_ROW:
+        (folder := disk / f"bucket/photos/{row // CLASS_ROWS}").mkdir(parents=True, exist_ok=True)
+        picture(row).save(folder / f"{row:03}.jpg", quality=95, subsampling=0)
+    pack(disk / "bucket/photos", disk / "bucket/packed", shard_bytes=50_000, progress=False)
+    with s3_server(disk / "bucket", latency=0.002) as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(disk, s3):
+    with nodes.cluster(disk, count=3, cpus=1) as made:
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        assert not ray.get(ray.remote(lambda: os.path.exists(disk / "bucket")).remote())
+        yield made
+        assert made.lost == 1
+
+
+def test_pack(cluster, s3):
+    def on_the_way(row):
+        if row.pop("row_id") == FATAL_ROW:
+            lose_this_node()
+        return row
+
+    pack(read_image_folder(s3.uri("photos")).map(on_the_way), s3.uri("again"), shard_bytes=20_000, progress=False)
+    assert verify(s3.uri("again")) == []
+    loader = Loader(s3.uri("again"), AUGMENT, batch_size=64, cache_dir=cluster.disk / "shards")
+    assert [row for batch in loader for row, _ in seen(batch)] == EVERY_ROW
+    assert len(os.listdir(cluster.disk / "bucket/again")) == 1 + describe(s3.uri("again"))["shards"]
+
+
+def test_transform(cluster, s3):
+    """The node takes finished blocks with it, which Ray makes again. They must be the same."""
+    dataset = TorchVisionPreprocessor(["image"], AUGMENT).transform(read_packed(s3.uri("packed")))
+    held = dataset.materialize()
+    digests = held.map_batches(lambda batch: {"seen": [repr(entry) for entry in seen(batch)]})
+    before = sorted(row["seen"] for row in digests.take_all())
+
+    def on_the_way(batch):
+        if FATAL_ROW in batch["row_id"]:
+            lose_this_node()
+        return batch
+
+    epochs = [
+        [entry for batch in each.iter_batches() for entry in seen(batch)]
+        for each in (dataset.map_batches(on_the_way), held)
+    ]
+    assert_epochs_have_every_row_and_their_own_draws(epochs)
+    assert sorted(map(repr, epochs[1])) == before
+
+
+def test_predict(cluster, s3):
+    class Means(torch.nn.Module):
+        def forward(self, images):
+            if FATAL_ROW in rows_in(means := images.mean((2, 3))):
+                lose_this_node()
+            return means
+
+    (cluster.disk / "bucket/photos/3/junk.jpg").write_bytes(b"no image")
+    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(32), v2.ToDtype(torch.float32, scale=True)])
+    preprocessor = TorchVisionPreprocessor(["image"], transform, on_error="skip")
+    photos = read_image_folder(s3.path("photos"), filesystem=s3.filesystem)
+    predict(photos, Means(), preprocessor=preprocessor, batch_size=16).write_parquet(
+        s3.path("out"), filesystem=s3.filesystem
+    )
+    out = ray.data.read_parquet(s3.path("out"), filesystem=s3.filesystem).take_batch(2 * ROWS)
+    assert rows_in(out["prediction"]) == out["row_id"].tolist() == [int(Path(path).stem) for path in out["path"]]
+    assert sorted(out["row_id"]) == EVERY_ROW and preprocessor.skipped >= 1
+
+
+@pytest.mark.parametrize("route", ["fused", "ray_data"])
+def test_train(cluster, s3, route):
+    """It begins with three workers, and loses one three steps after a checkpoint in mid-epoch."""
 
     def loop():
         """The record of what was trained on is saved with the model, so it goes back whenever the model does."""
         context = ray.train.get_context()
         rank, size = context.get_world_rank(), context.get_world_size()
-        model, state = torch.nn.Linear(3, 3), {"epoch": 0, "record": []}
+        model, state = torch.nn.Linear(3, 4), {"epoch": 0, "record": []}
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as path:
                 state = torch.load(f"{path}/state.pt")
@@ -59,7 +151,7 @@ def test_every_row_is_accounted_for(cluster, tmp_path):
         def note(name, epoch, rows):
             gathered = [None] * size
             torch.distributed.all_gather_object(gathered, rows)
-            state["record"] += [(name, epoch, size, *row) for rows in gathered for row in rows]
+            state["record"] += [(name, epoch, size, entry) for rows in gathered for entry in rows]
 
         def save(epoch):
             with tempfile.TemporaryDirectory() as path:
@@ -72,51 +164,30 @@ def test_every_row_is_accounted_for(cluster, tmp_path):
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(parallel(batch["image"].mean((2, 3))), batch["label"]).backward()
                 optimizer.step()
-                note("train", epoch, digests(batch))
+                note("train", epoch, seen(batch))
                 if step == 3:
                     save(epoch)
-                mark = tmp_path / f"fault{epoch}"
-                if (step, rank) == (6, 1) and epoch < 2 and not mark.exists():  # three steps after the checkpoint
-                    mark.with_suffix(".new").write_text(ray.get_runtime_context().get_node_id())
-                    mark.with_suffix(".new").rename(mark)
-                    if epoch == 0:
-                        os.kill(os.getpid(), signal.SIGKILL)
-                    time.sleep(600)  # until the driver removes this node
+                if (epoch, step, rank) == (1, 6, 1):
+                    lose_this_node()
             batches = ray.train.get_dataset_shard("valid").iter_torch_batches(batch_size=8)
-            note("valid", epoch, [row for batch in batches for row in digests(batch)])
+            note("valid", epoch, [entry for batch in batches for entry in seen(batch)])
             save(epoch + 1)
 
-    def expected(transform, epoch):
-        return digests(
-            {"row_id": torch.arange(ROWS), "image": Pipeline(transform, seed=SEED)(files, range(ROWS), epoch)}
-        )
-
-    files = sorted(class_folder(tmp_path / "folder", ROWS).glob("*/*.jpg"))
-    pack(read_image_folder(tmp_path / "folder"), tmp_path / "packed", progress=False)
-    augmenting, plain = (TorchVisionPreprocessor(["image"], each, seed=SEED) for each in (train(), evaluation()))
-    transformed = plain.transform(read_packed(tmp_path / "packed")).iter_batches()
-    assert sorted(row for batch in transformed for row in digests(batch)) == expected(evaluation(), 0)
-
-    trainer = TorchTrainer(
+    datasets = {"train": read_packed(s3.uri("packed")), "valid": read_image_folder(s3.uri("photos"))}
+    if route == "ray_data":
+        datasets = {name: dataset.filter(lambda row: True) for name, dataset in datasets.items()}
+    result = TorchTrainer(
         loop,
-        datasets={"train": tmp_path / "packed", "valid": tmp_path / "folder"},
-        preprocessor={"train": augmenting, "valid": plain},
-        scaling_config=ScalingConfig(num_workers=(2, 3)),
-        run_config=RunConfig(storage_path=str(tmp_path / "runs"), failure_config=FailureConfig(max_failures=4)),
-    )
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(trainer.fit)
-        while not (tmp_path / "fault1").exists() and not running.done():
-            time.sleep(0.2)
-        if not running.done():
-            (doomed,) = (node for node in cluster.worker_nodes if node.node_id == (tmp_path / "fault1").read_text())
-            cluster.remove_node(doomed)
-        record = torch.load(f"{running.result().checkpoint.path}/state.pt")["record"]
-
-    for epoch in range(EPOCHS):
-        for name, transform in (("train", train()), ("valid", evaluation())):
-            rows = [entry[2:] for entry in record if entry[:2] == (name, epoch)]
-            print(f"epoch {epoch}, {name}: {len(rows)} rows, on {sorted({row[0] for row in rows})} workers")
-            assert sorted(row[1:] for row in rows) == expected(transform, epoch)
-    assert (tmp_path / "fault0").exists()
-    assert {size for name, epoch, size, *_ in record if (name, epoch) == ("train", 1)} == {2, 3}
+        datasets=datasets,
+        preprocessor={name: TorchVisionPreprocessor(["image"], AUGMENT) for name in datasets},
+        scaling_config=ScalingConfig(num_workers=(2, 3), resources_per_worker={"seat": 1, "CPU": 0}),
+        run_config=RunConfig(
+            storage_path=s3.path("runs"), storage_filesystem=s3.filesystem, failure_config=FailureConfig(max_failures=3)
+        ),
+    ).fit()
+    with result.checkpoint.as_directory() as path:
+        record = torch.load(f"{path}/state.pt")["record"]
+    for name in datasets:
+        epochs = [[entry for *key, _, entry in record if key == [name, epoch]] for epoch in range(EPOCHS)]
+        assert_epochs_have_every_row_and_their_own_draws(epochs)
+    assert {size for name, epoch, size, _ in record if (name, epoch) == ("train", 1)} == {2, 3}

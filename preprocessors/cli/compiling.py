@@ -23,11 +23,14 @@ from torchvision.transforms import v2
 import preprocessors
 from preprocessors import jit
 from preprocessors.cache_folders import cache_folders, cache_root
+from preprocessors.codecs import Decoding
 from preprocessors.cpu_families import FAMILIES, Family
 from preprocessors.loader import Loader
 from preprocessors.packing import pack
 from preprocessors.pipeline import Pipeline
 from preprocessors.sources import open_source
+from preprocessors.sources.shared.pack_lookup import Packs
+from preprocessors.storage import describe
 from preprocessors.storage.machine import usable_cores
 
 _SIDE = 1024  # of the drawn images, which must hold the transform's crops
@@ -43,6 +46,7 @@ def run(transforms: Sequence[Any], source: str | None, portable: bool) -> dict[s
     with tempfile.TemporaryDirectory(prefix="tvprep-") as temporary:
         drawn = _DrawnData(Path(temporary))
         drawn.run(v2.RandomResizedCrop(8), _BATCH)  # the decoders, whether or not a transform takes these images
+        drawn.look_up()
         for transform in transforms:
             try:
                 drawn.run(transform, _ROWS)
@@ -75,6 +79,11 @@ class _DrawnData:
         picture.save(place / "plain.png", compress_level=1)
         pack(self.files, self.packs[0], progress=False)
         pack(self.files, self.packs[1], raw=True, progress=False)
+
+    def look_up(self) -> None:
+        """As a Ray task does for the seek index of a packed file."""
+        known = str(self.packs[0]), describe(self.packs[0])["fingerprint"]
+        Packs((known,)).encoded([min(self.files.glob("*/*")).read_bytes()], [0], Decoding())
 
     def run(self, transform: Any, rows: int) -> None:
         _load(self.packs[1], transform, rows)
