@@ -13,6 +13,7 @@ _TRIES = 10
 
 
 class CropCenter(Crop):
+    sets_size = True
     size: tuple[int, int]
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
@@ -22,7 +23,7 @@ class CropCenter(Crop):
 
 
 class CropAnywhere(Crop):
-    random = True
+    random = sets_size = True
     size: tuple[int, int]
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:

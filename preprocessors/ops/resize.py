@@ -9,6 +9,7 @@ from preprocessors.ops.values import AnyOf, Between
 
 
 class ResizeTo(Resample):
+    sets_size = True
     size: tuple[int, int]
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:

@@ -266,6 +266,9 @@ class Pipeline:
         calls = [(step.name, step.transform) for step in plan.calls if batched or not step.batched]
         return calls if self.hook is None else [*calls, ("hook", self.hook)]
 
+    def runs_user_code(self, plan: Plan) -> bool:
+        return bool(self.user_code(plan)) or plan.registered
+
     def run(self, *arguments: Any, **options: Any) -> Result:
         """The call that other interfaces make."""
         return self.begin(*arguments, **options)()

@@ -1,5 +1,6 @@
 """Read cells from, and write results to, each kind of batch that Ray passes around."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -203,7 +204,7 @@ def _arrow_cells(column: pa.Array | pa.ChunkedArray) -> Cells:
     if is_tensor_type(kind):
         return to_numpy(column)
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return [memoryview(cell.as_buffer()).cast("B") if cell.is_valid else None for cell in column]
+        return [cell for chunk in getattr(column, "chunks", [column]) for cell in _files(chunk)]
     if pa.types.is_struct(kind) and "bytes" in kind.names:
         fields = dict(zip(kind.names, column.flatten(), strict=True))
         paths = fields["path"].to_pylist() if "path" in fields else [None] * len(column)
@@ -213,6 +214,19 @@ def _arrow_cells(column: pa.Array | pa.ChunkedArray) -> Cells:
             kind = kind.value_type
         return [None if rows is None else np.array(rows, kind.to_pandas_dtype()) for rows in column.to_pylist()]
     return [_cell(value) for value in column.to_pylist()]
+
+
+def _files(column: pa.Array) -> list[memoryview | None]:
+    if not len(column):
+        return []
+    _, offsets, data = column.buffers()
+    width = np.int64 if pa.types.is_large_binary(column.type) else np.int32
+    edges = np.frombuffer(offsets, width, column.offset + len(column) + 1)[column.offset :].tolist()
+    memory = memoryview(data or b"").cast("B").toreadonly()
+    cells: list[memoryview | None] = [memory[start:stop] for start, stop in itertools.pairwise(edges)]
+    for row in np.flatnonzero(column.is_null()).tolist() if column.null_count else ():
+        cells[row] = None
+    return cells
 
 
 def _cell(value: Any) -> Any:

@@ -18,7 +18,7 @@ from preprocessors.errors import BadRowError
 from preprocessors.pipeline.rows.samples import as_chw
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.error_column import Causes
-from preprocessors.ray_data.feeding import Feeder, Transformed
+from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.targets.specs import LABELS
 from tensor_extension import is_ragged_type, is_tensor_type
 
@@ -32,7 +32,7 @@ class SteadyTypes:
     """Around the function that makes a stage's tables."""
 
     feeder: Feeder
-    emit: Callable[[Transformed, torch.device], pa.Table]
+    emit: Emit
     schema: pa.Schema | None = None
 
     def __call__(self, done: Transformed, device: torch.device) -> pa.Table:

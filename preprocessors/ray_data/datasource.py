@@ -47,6 +47,7 @@ class SourceDatasource(Datasource):
             # Ray would make 200 of any size, and a shuffle costs the square of their number.
             read_options["override_num_blocks"] = self.default_blocks()
         dataset = ray.data.read_datasource(self, **read_options)
+        internals.watch_executions(dataset, internals.CoreFiller)
         dataset.context.set_config(_MODE_KEY, self.source.mode)
         dataset.context.set_config(PACKED_SCHEMA, self.schema)
         if self.source.options.on_error == "skip":

@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
 import pyarrow as pa
+import torch
 
 from preprocessors.pipeline.arguments import name_row
 from preprocessors.pipeline.planning.plan import Plan
@@ -39,6 +40,9 @@ class Transformed(NamedTuple):
         return batches.with_results(self.rows, with_nulls(self.results, self.good, batches.count(self.rows)))
 
 
+Emit = Callable[[Transformed, torch.device], pa.Table]  # makes a stage's rows, of results on that device
+
+
 @dataclass(frozen=True)
 class Feeder:
     processor: BatchProcessor
@@ -54,10 +58,16 @@ class Feeder:
     def transform(self, rows: RayBatch) -> Transformed:
         return self.written(rows, self.processor.begin(self.read(rows))())
 
-    def read(self, rows: RayBatch, images: dict[str, Any] | None = None, among_colour: Collection[str] = ()) -> Batch:
-        """`images` are the image columns, where the caller has read them already."""
+    def read(
+        self,
+        rows: RayBatch,
+        images: dict[str, Any] | None = None,
+        among_colour: Collection[str] = (),
+        plan: Plan | None = None,
+    ) -> Batch:
+        """`images` are the image columns, where the caller has read them already. `plan` saves making it again."""
         processor, present = self.processor, batches.column_names(rows)
-        annotations, inputs, plan = processor.annotations, processor.columns.inputs, processor.pipeline.plan()
+        annotations, inputs, plan = processor.annotations, processor.columns.inputs, plan or processor.pipeline.plan()
         self.check_columns(present, plan)
         roles = processor.roles(present, plan)
         images = images or {column: batches.cells_of(rows[column]) for column in inputs}

@@ -158,7 +158,7 @@ class _Predictor:
         others = [name for name in rows.column_names if name not in (*self.images, *self.back.hidden, *paths.values())]
         if clashes := [name for name in added if name in others]:
             raise ValueError(f"The model's outputs {clashes} would replace columns of the data. Pass a prefix=.")
-        table = batches.with_results(rows, {name: rows[hidden] for name, hidden in paths.items()} | added)
+        table: pa.Table = batches.with_results(rows, {name: rows[hidden] for name, hidden in paths.items()} | added)
         return table.select([*dict.fromkeys([*paths, *others, *added])])
 
     def _predict(

@@ -10,6 +10,8 @@ import importlib
 import inspect
 import json
 import random
+import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +24,7 @@ from ray.data.preprocessor import Preprocessor, SerializablePreprocessorBase
 from preprocessors.errors import UnsupportedRay
 
 _EXECUTION = "tvprep_execution"
+_POLL_SECONDS = 0.02
 _FILE_COLUMNS = {"ImageDatasource": "image", "BinaryDatasource": "bytes"}
 _ANNOUNCEMENT = "tvprep_announcement"
 _ROW_OPERATIONS = ("Filter", "Limit", "RandomShuffle", "RandomizeBlocks", "Repartition", "StreamingRepartition", "Sort")
@@ -255,6 +258,56 @@ class ExecutionWatcher:
 
     def after_execution_fails(self, executor: Any, error: Exception) -> None:
         pass
+
+
+class BlockLimiter(ExecutionWatcher):
+    """A projection gathers all of a task's output into one block. After a stage of ours, that can be gigabytes."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        with contextlib.suppress(AttributeError):  # The rows are the same without it.
+            for operator in filter(lambda each: hasattr(each, "get_map_transformer"), executor._topology):
+                for step in operator.get_map_transformer().get_transform_fns():
+                    if step.output_block_size_option is None:
+                        step.override_target_max_block_size(executor._data_context.target_max_block_size)
+
+
+class CoreFiller(ExecutionWatcher):
+    """Ends two waits of Ray's that leave cores idle. The rows are the same without it.
+
+    Ray runs one task at a time for a second, since it has not waited to hear what the cluster has. And it looks
+    for finished tasks only ten times a second, and needs two looks to start the next.
+    """
+
+    def before_execution_starts(self, executor: Any) -> None:
+        _poll_every(_POLL_SECONDS)
+        for _ in range(10):
+            if self._knows_the_cluster(executor):
+                return
+            time.sleep(0.002)
+
+    def on_execution_step(self, executor: Any) -> None:
+        self._knows_the_cluster(executor)
+
+    def after_execution_succeeds(self, executor: Any) -> None:
+        _poll_every(None)
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        _poll_every(None)
+
+    def _knows_the_cluster(self, executor: Any) -> bool:
+        with contextlib.suppress(AttributeError):
+            if not executor._resource_manager.get_global_limits().object_store_memory:
+                executor._resource_manager._global_limits_last_update_time = 0
+                return False
+        return True
+
+
+def _poll_every(seconds: float | None) -> None:
+    """For all of this process's executions. None is Ray's own interval."""
+    with contextlib.suppress(AttributeError, KeyError):
+        state: Any = sys.modules["ray.data._internal.execution.streaming_executor_state"]
+        own = vars(state).setdefault("_tvprep_own_interval", state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S)
+        state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = min(seconds or own, own)
 
 
 @_needed_for("Transforming a Dataset")

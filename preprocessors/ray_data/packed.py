@@ -31,7 +31,7 @@ from preprocessors.storage.format.manifest import Manifest, ShardInfo
 from preprocessors.storage.format.shards import damage
 from tensor_extension import to_arrow
 
-_BLOCK_BYTES = 64 << 20
+_BLOCK_BYTES = 112 << 20  # A core idles between tasks, so they are as long as one of Ray's blocks allows.
 _HELD_SHARDS = 2
 _PACK_KEY = "tvprep.pack"  # in the context, which a materialised Dataset and an iterator keep
 

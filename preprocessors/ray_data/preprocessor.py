@@ -311,7 +311,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
         dataset = stages.without_stale_targets(dataset)
         if batch_size is not None:
             stages = replace(stages, resources=replace(stages.resources, batch_size=batch_size))
-        return stages.add_to(dataset, type(self).__name__, lambda done, _: done.merged(), resources)
+        return stages.add_to(dataset, type(self).__name__, None, resources)
 
     def transform_local(self, batch: Any) -> Any:
         feeder = self.stages.feeder

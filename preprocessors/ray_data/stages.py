@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +17,17 @@ from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
 from preprocessors.ray_data.blanks import SteadyTypes
-from preprocessors.ray_data.chunking import in_chunks
+from preprocessors.ray_data.chunking import in_blocks, in_chunks
 from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
-from preprocessors.ray_data.feeding import Feeder, Transformed
+from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import PackedDatasource, packs_of
 from preprocessors.ray_data.resources import Resources
 from preprocessors.storage.format.columns import ARRAY, IMAGE
 
 GPU_BATCH_SIZE = 256
+_BATCHES_PER_CALL = 4  # to a GPU actor with a model, which waits only for the first of them
 _THREADS_PER_CPU = 2  # fills a core that Ray leaves idle, as it does in the first second of an execution
 
 BlockFunction = Callable[[pa.Table], Iterator[pa.Table]]
@@ -84,23 +86,22 @@ class Stages:
         stale = processor.roles(columns, processor.pipeline.plan()).stale.intersection(columns)
         return dataset.drop_columns(sorted(stale)) if stale else dataset
 
-    def add_to(
-        self,
-        dataset: Dataset,
-        name: str,
-        emit: Callable[[Transformed, torch.device], pa.Table],
-        cpu_options: dict[str, Any],
-    ) -> Dataset:
-        """`emit` makes rows of results that are still on their device. `cpu_options` go to `map_batches`."""
+    def add_to(self, dataset: Dataset, name: str, emit: Emit | None, cpu_options: dict[str, Any]) -> Dataset:
+        """`emit` makes rows of results that are still on their device, while the next ones are being prepared.
+
+        Without it, the results become columns. `cpu_options` go to `map_batches`.
+        """
         resources, cpus = self.resources, max(int(cpu_options.get("num_cpus", 1)), 1)
         feeder = replace(self.start(dataset, cpus), error_column=self.error_column, keeps_paths=self.keeps_paths)
-        emit = SteadyTypes(feeder, emit) if self.error_column else emit
+        as_table = SteadyTypes(feeder, emit or _as_columns) if self.error_column else emit or _as_columns
         resources.check_cluster()
+        gpu_rows = resources.batch_size or GPU_BATCH_SIZE
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size
-            for chunk in in_chunks(feeder, block, resources.batch_size):
-                yield emit(chunk, torch.device("cpu"))
+            if emit is None:
+                return in_blocks(feeder, block, resources.batch_size, as_table)
+            return _emitted(feeder, in_chunks(feeder, block, resources.batch_size), as_table)
 
         def first_half(block: pa.Table) -> Iterator[pa.Table]:
             return wire_format.send(feeder, block, resources.batch_size, resources.decoder == "gpu")
@@ -111,8 +112,8 @@ class Stages:
         return map_blocks(
             map_blocks(dataset, "PrepareImages", first_half, batch_size=None, **cpu_options),
             name,
-            _SecondHalf(feeder, resources.decoder, emit),
-            batch_size=resources.batch_size or GPU_BATCH_SIZE,
+            _SecondHalf(feeder, resources.decoder, gpu_rows, as_table),
+            batch_size=gpu_rows * (_BATCHES_PER_CALL if emit else 1),
             compute=resources.compute or ActorPoolStrategy(),
             num_gpus=resources.num_gpus or 1,
             num_cpus=0,  # or a few actors could hold every CPU, and wait for ever for tasks that get none
@@ -169,17 +170,42 @@ class Stages:
 class _SecondHalf:
     feeder: Feeder
     decoder: str
-    emit: Callable[[Transformed, torch.device], pa.Table]
+    batch_size: int
+    emit: Emit
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
-        done = wire_format.receive(self._on_gpu, table)()
-        if len(done.rows):
-            yield self.emit(done, self._on_gpu.processor.pipeline.result_device)
+        tables = (table.slice(start, self.batch_size) for start in range(0, len(table), self.batch_size))
+        chunks = (done for own in tables if len((done := wire_format.receive(self._on_gpu, own)()).rows))
+        return _emitted(self._on_gpu, chunks, self.emit)
 
     @functools.cached_property
     def _on_gpu(self) -> Feeder:
         processor = self.feeder.processor.with_options(device="cuda", decoder=self.decoder, threads=None)
         return replace(self.feeder, processor=processor)
+
+
+def _as_columns(done: Transformed, device: torch.device) -> pa.Table:
+    return done.merged()
+
+
+def _emitted(feeder: Feeder, chunks: Iterator[Transformed], emit: Emit) -> Iterator[pa.Table]:
+    """`emit` runs on another thread, since only the task's own knows its context, which the draws need."""
+    pipeline = feeder.processor.pipeline
+    if pipeline.runs_user_code(pipeline.plan()):  # It may share a generator with the model.
+        yield from (emit(chunk, pipeline.result_device) for chunk in chunks)
+        return
+    running: list[Future[pa.Table]] = []
+    for chunk in chunks:
+        done = [future.result() for future in running]
+        running = [_model_thread().submit(emit, chunk, pipeline.result_device)]
+        yield from done
+    yield from (future.result() for future in running)
+
+
+@functools.cache
+def _model_thread() -> ThreadPoolExecutor:
+    """One for the process, so that no model is called twice at once."""
+    return ThreadPoolExecutor(1, "tvprep-model")
 
 
 def is_picture(read: internals.Read, name: str) -> bool:
@@ -190,6 +216,8 @@ def is_picture(read: internals.Read, name: str) -> bool:
 def map_blocks(dataset: Dataset, name: str, work: BlockFunction, **options: Any) -> Dataset:
     """Ray runs a class in actors and any other callable in tasks, and names the stage after the class."""
     stage = type(name, (_Stage,), {})
+    internals.watch_executions(dataset, internals.BlockLimiter)
+    internals.watch_executions(dataset, internals.CoreFiller)
     options |= {"batch_format": "pyarrow", "zero_copy_batch": True}
     if isinstance(options.get("compute"), ActorPoolStrategy):
         options["compute"] = internals.on_task_threads(options["compute"])

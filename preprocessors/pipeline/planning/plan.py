@@ -93,6 +93,11 @@ class Plan:
             not isinstance(call.transform, TO_PIL) for call in self.calls
         )
 
+    @property
+    def sets_size(self) -> bool:
+        """Whether the size of a result is independent of its source's."""
+        return not self.calls and any(node.op.sets_size for node in self.opening.nodes)
+
     @functools.cached_property
     def sanitizers(self) -> list[Sanitize]:
         return [node.op for node in self.nodes if isinstance(node.op, Sanitize)]

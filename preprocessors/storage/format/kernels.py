@@ -248,6 +248,9 @@ def identify(
             for step in range(len(steps)):
                 table[step, ADDRESS] = _entry(tables[i], step, ADDRESS)
             table[data, ADDRESS] = files[i, 0] - spans[data, i, 0]
+            is_stored = table[data, ADDRESS] == _entry(tables[i], data, ADDRESS)
+            if is_stored and load_uint8(_entry(tables[i], len(steps), VERIFIED) + rows[i]):
+                continue
             stored = load_int64(_entry(tables[i], len(steps), CHECKSUMS) + rows[i] * 8)
             if stored == _checksum(steps, np.int64(table.ctypes.data), spans, i, hasher):
                 continue
