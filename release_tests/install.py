@@ -39,6 +39,8 @@ TESTS_WITH_EXTRAS = [
     "tests/gpu/test_kernels.py",
     "tests/gpu/test_nvjpeg.py",
     "tests/ray_data/test_batches.py",
+    "tests/ray_data/test_executions.py",
+    "tests/ray_data/test_lineage.py",
     "tests/ray_data/test_predict.py",
     "tests/ray_train/test_routes.py",
     "tests/sources/test_coco.py",
