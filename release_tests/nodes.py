@@ -23,6 +23,7 @@ _UNSHARE = ["unshare", "--map-root-user", "--mount", "--pid", "--fork", "--kill-
 _SET_UP = 'mount -o remount,bind,ro / && mount -t tmpfs disk "$0" && mount -t tmpfs shm /dev/shm && exec "$@"'
 _NUMBER, _DOOMED = "TEST_NODE_NUMBER", "test/doomed"
 _STORE_BYTES = 200 << 20
+_QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 200, "health_check_failure_threshold": 3}
 
 
 def why_not(disk: Path) -> str | None:
@@ -72,7 +73,14 @@ def cluster(disk: Path, count: int, cpus: int) -> Iterator[Nodes]:
     os.environ.update(RAY_TMPDIR=str(disk), RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN", secrets.token_hex(32)))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    ray.init("local", num_cpus=0, object_store_memory=_STORE_BYTES, include_dashboard=False, logging_level="ERROR")
+    ray.init(
+        "local",
+        num_cpus=0,
+        object_store_memory=_STORE_BYTES,
+        include_dashboard=False,
+        logging_level="ERROR",
+        _system_config=_QUICK_TO_MISS_A_NODE,
+    )
     nodes = Nodes(disk)
     (killer := threading.Thread(target=nodes.kill_the_doomed)).start()
     try:

@@ -42,14 +42,14 @@ def rows_in(means):
 
 def seen(batch):
     """Each row's number and a digest of its pixels, once these and its label are known to be its own."""
-    images, rows = torch.as_tensor(np.array(batch["image"])), batch["row_id"].tolist()
+    images, rows = torch.tensor(np.asarray(batch["image"])), batch["row_id"].tolist()
     assert rows_in(images.mean((2, 3))) == rows and batch["label"].tolist() == [row // CLASS_ROWS for row in rows]
     return [(row, xxhash.xxh3_64_hexdigest(image.numpy().tobytes())) for row, image in zip(rows, images, strict=True)]
 
 
-def assert_epochs_have_every_row_and_their_own_draws(epochs):
+def assert_epochs_have_every_row_and_their_own_draws(epochs, most_left_out=0):
     for epoch in epochs:
-        assert sorted(row for row, _ in epoch) == EVERY_ROW
+        assert len({row for row, _ in epoch}) == len(epoch) >= ROWS - most_left_out
     assert len({entry for epoch in epochs for entry in epoch}) > 0.97 * len(epochs) * ROWS  # A crop may come twice.
 
 
@@ -133,7 +133,7 @@ def test_predict(cluster, s3):
     assert sorted(out["row_id"]) == EVERY_ROW and preprocessor.skipped >= 1
 
 
-@pytest.mark.parametrize("route", ["fused", "ray_data"])
+@pytest.mark.parametrize("route", ["fused", "files", "crops"])
 def test_train(cluster, s3, route):
     """It begins with three workers, and loses one three steps after a checkpoint in mid-epoch."""
 
@@ -174,12 +174,13 @@ def test_train(cluster, s3, route):
             save(epoch + 1)
 
     datasets = {"train": read_packed(s3.uri("packed")), "valid": read_image_folder(s3.uri("photos"))}
-    if route == "ray_data":
+    if route != "fused":
         datasets = {name: dataset.filter(lambda row: True) for name, dataset in datasets.items()}
     result = TorchTrainer(
         loop,
         datasets=datasets,
         preprocessor={name: TorchVisionPreprocessor(["image"], AUGMENT) for name in datasets},
+        decode_in_tasks=route == "crops",
         scaling_config=ScalingConfig(num_workers=(2, 3), resources_per_worker={"seat": 1, "CPU": 0}),
         run_config=RunConfig(
             storage_path=s3.path("runs"), storage_filesystem=s3.filesystem, failure_config=FailureConfig(max_failures=3)
@@ -189,5 +190,7 @@ def test_train(cluster, s3, route):
         record = torch.load(f"{path}/state.pt")["record"]
     for name in datasets:
         epochs = [[entry for *key, _, entry in record if key == [name, epoch]] for epoch in range(EPOCHS)]
-        assert_epochs_have_every_row_and_their_own_draws(epochs)
+        print(name, "rows in each epoch:", list(map(len, epochs)))
+        # So that all ranks take as many steps, Ray's equal split leaves out fewer rows than there are workers.
+        assert_epochs_have_every_row_and_their_own_draws(epochs, 2 if name == "train" and route != "fused" else 0)
     assert {size for name, epoch, size, _ in record if (name, epoch) == ("train", 1)} == {2, 3}
