@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ray.data import Preprocessor
+from ray.data.preprocessor import SerializablePreprocessorBase
 from ray.data.preprocessors import Chain
 
 
@@ -11,7 +12,8 @@ def members_of(preprocessor: Any) -> list[Any]:
     """The members of a Chain and of those within it, in order. Anything else is its own only member."""
     if not isinstance(preprocessor, Chain):
         return [preprocessor]
-    if preprocessor.fit_status() == Preprocessor.FitStatus.FITTED:
+    may_defer = isinstance(preprocessor, SerializablePreprocessorBase)  # Older ones do not, and pickle no lambda.
+    if may_defer and preprocessor.fit_status() == Preprocessor.FitStatus.FITTED:
         preprocessor.serialize()  # completes a fit that Ray has put off
     return [member for inner in preprocessor.preprocessors for member in members_of(inner)]
 

@@ -494,6 +494,11 @@ def intercept_train_calls(
     train_fn_utils.set_train_fn_utils(Intercepting())
 
 
+@_needed_for("Looking into Ray's own TorchVisionPreprocessor")
+def transform_in(rays_preprocessor: Any) -> Any:
+    return rays_preprocessor._torchvision_transform
+
+
 def may_add_gpus() -> bool:
     return may_add("GPU")
 

@@ -10,6 +10,7 @@ from torchvision.transforms import v2
 
 from preprocessors.frontends import is_patched, lower
 from preprocessors.pipeline.planning.plan import TO_PIL, Plan
+from preprocessors.ray_data import internals
 from preprocessors.ray_data.chains import members_of
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 
@@ -35,7 +36,7 @@ def _suspects(member: Preprocessor) -> Iterator[Suspect]:
         pipeline = member.processor.pipeline
         plan, code = pipeline.plan(), pipeline.user_code(pipeline.plan())
     elif type(member) is RaysPreprocessor:
-        plan = Plan(lower(member.torchvision_transform))
+        plan = Plan(lower(internals.transform_in(member)))
         code = [(call.name, call.transform) for call in plan.calls]
     else:
         if type(member).__module__.partition(".")[0] != "ray":

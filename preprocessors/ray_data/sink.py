@@ -49,7 +49,8 @@ class PackedDatasink(Datasink[tuple[int, list[WrittenPart]]]):
 
     def run(self, dataset: Dataset, progress: bool) -> list[WrittenPart]:
         context, self._written = dataset.context, list[WrittenPart]()
-        settings = context.execution_options.preserve_order, context.enable_progress_bars, context.checkpoint_config
+        checkpoints = getattr(context, "checkpoint_config", None)  # since Ray 2.54
+        settings = context.execution_options.preserve_order, context.enable_progress_bars, checkpoints
         try:
             # Otherwise rows would be numbered in the order in which tasks happen to finish.
             context.execution_options.preserve_order = True

@@ -13,12 +13,14 @@ from ray.train import Checkpoint
 
 from preprocessors import Loader, Pipeline, TorchTrainer, TorchVisionPreprocessor, operation, predict, read_packed
 from preprocessors.ray_data import checkpoints
+from tests.ray_data.support import RAY
 from tests.ray_train.support import batches, shard
 from tests.released import programs
 from tests.released.programs import ORDERS, augment, rows, with_a_function
 
 FOLDER = Path(__file__).parent / "0.2.0"
 STORED = json.loads((FOLDER / "stored.json").read_text())
+needs_todays_chain = pytest.mark.skipif(RAY < (2, 55), reason="Ray cannot open the Chain of a later release")
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -60,11 +62,13 @@ def test_what_is_stored_today_names_no_inner_module():
     assert {module for module in modules if module.startswith("preprocessors")} == {"preprocessors"}
 
 
+@needs_todays_chain
 def test_a_serialised_chain_opens():
     chain = Chain.deserialize((FOLDER / "chain.preprocessor").read_bytes())
     assert programs.transformed(chain) == STORED["preprocessors"]["targets"]
 
 
+@needs_todays_chain
 def test_a_trainer_checkpoint_resumes_and_predicts(ray_cluster):
     checkpoint = Checkpoint.from_directory(FOLDER / "checkpoint")
     chain = TorchTrainer.preprocessors_in(checkpoint)["train"]
