@@ -229,10 +229,10 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
         if not Annotations(targets).targets:
             raise ValueError("Say which columns hold the predictions, such as targets={'found': Boxes('XYXY')}.")
         if isinstance(data, pa.Table | pd.DataFrame | Mapping):
-            return Restorer(way, targets, fill, {}).apply(data)
+            return Restorer(way, targets, fill, {}, self.stages.error_column).apply(data)
         if not isinstance(data, Dataset):
             raise TypeError(f"inverse takes a Dataset, a batch, or predictions and their params, not {type(data)}.")
-        restorer = Restorer(way, targets, fill, internals.known_columns(data))
+        restorer = Restorer(way, targets, fill, internals.known_columns(data), self.stages.error_column)
         if restorer.known:
             restorer.check(list(restorer.known))
             target_columns.check_types(targets, restorer.known)

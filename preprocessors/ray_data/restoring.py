@@ -12,6 +12,7 @@ from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking import records
 from preprocessors.ray_data import batches, target_columns
 from preprocessors.ray_data.batches import RayBatch
+from preprocessors.ray_data.error_column import Causes, with_nulls
 from preprocessors.targets import Targets, specs_of
 from preprocessors.targets.batches import conform_empty
 from preprocessors.targets.specs import LABELS, TargetSpec, notes_of
@@ -50,6 +51,7 @@ class Restorer:
     targets: Targets
     fill: float | None
     known: Mapping[str, Any]  # the types of the Dataset's columns
+    error_column: str | None
 
     def check(self, present: list[str]) -> None:
         assert self.plan.params_column is not None
@@ -60,8 +62,14 @@ class Restorer:
             yield self.apply(block.slice(start, _ROWS))
 
     def apply(self, batch: RayBatch) -> RayBatch:
+        """Rows that `error_column` marks have no parameters, and get nulls."""
+        self.check(batches.column_names(batch))
+        good = Causes.of(batch, self.error_column).good if self.error_column else None
+        columns = self._restored(batch if good is None else batches.take(batch, good))
+        return batches.with_results(batch, with_nulls(columns, good, batches.count(batch)))
+
+    def _restored(self, batch: RayBatch) -> dict[str, Any]:
         present = batches.column_names(batch)
-        self.check(present)
         specs = specs_of(self.targets)
         beside = [column for name, spec in specs.items() for column in (spec.visibility, *notes_of(name))]
         names = [*self.targets, *(name for name in beside if name in present)]
@@ -81,7 +89,7 @@ class Restorer:
         columns = {name: [row[name] for row in restored] for name in names}
         for own in columns.values():
             conform_empty(own)
-        return batches.with_results(batch, target_columns.written(columns, "", batch, self.targets, self.known))
+        return target_columns.written(columns, "", batch, self.targets, self.known)
 
 
 def own_targets(targets: Targets, prefix: str) -> Targets:

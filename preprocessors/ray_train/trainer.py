@@ -111,9 +111,9 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
     def _plan(self) -> tuple[dict[str, FusedFeed | StreamedFeed], dict[str, Dataset]]:
         """What the workers need to know, and the Datasets that Ray is to run."""
         datasets: dict[str, Any] = self.datasets
-        for preprocessor in self._by_name.values():
-            if needs_fitting(preprocessor):
-                recipe.fit(preprocessor, datasets[TRAIN])
+        for name in sorted(self._by_name, key=lambda name: name != TRAIN):  # first, for the steps that others share
+            if needs_fitting(self._by_name[name]):
+                recipe.fit(self._by_name[name], datasets[TRAIN])
         feeds: dict[str, FusedFeed | StreamedFeed] = {}
         streamed = {}
         for name, dataset in datasets.items():

@@ -130,6 +130,14 @@ def test_a_bad_target_or_tensor_marks_its_row():
     assert flip.transform_batch(pixels[1:]).schema == flip.transform_batch(pixels[:1]).schema
 
 
+def test_inverse_passes_over_bad_rows():
+    preprocessor = marking(v2.Resize((40, 60)), targets={"boxes": Boxes("XYXY")}, params_column="params")
+    result = preprocessor.transform_batch(annotated(MIXED).select(["image", "boxes"]))
+    boxes = cells(preprocessor.inverse(result), "boxes")
+    assert_marked(boxes, cells(result, "error"), [[[1, 2, 9, 8]]] * 3)
+    assert cells(preprocessor.inverse(result[:1]), "boxes") == [None]
+
+
 def test_a_row_keeps_its_first_cause_along_a_chain():
     chain = Chain(marking(v2.Resize(12)), marking(v2.Compose(evaluation(8).transforms[2:]), layout="CHW"))
     result = chain.transform_batch(pa.table({"image": MIXED}))

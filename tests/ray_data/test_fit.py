@@ -9,13 +9,16 @@ import ray
 import torch
 from ray.data.preprocessor import PreprocessorNotFittedException
 from ray.data.preprocessors import Chain, LabelEncoder
+from ray.train import Checkpoint
 from torchvision.transforms import v2
 
 from preprocessors import FitNormalize, Loader, Pipeline, TorchVisionPreprocessor, predict
+from preprocessors.ray_data import checkpoints
 from preprocessors.ray_data.fitting import Moments
 from preprocessors.ray_train import recipe
 from tests.pictures import class_folder, decoded, encoded, noise
 from tests.ray_data.support import column
+from tests.ray_train import support
 
 # The larger images are the darker ones, so that a mean of the images' means would be far off.
 FILES = [encoded(noise(8 + 9 * i, 20, seed=i) // np.uint8([i + 1, 2, 3])) for i in range(6)]
@@ -73,6 +76,30 @@ def test_random_steps_give_the_same_values_every_time_and_a_constant_channel_is_
         recipe.fit(TorchVisionPreprocessor(["image"], transform, mode="RGBA"), rows())
     np.testing.assert_allclose(steps[0].mean, steps[1].mean, rtol=1e-12)
     assert (steps[0].mean[3], steps[0].std[3]) == (1, 1)
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_trainer_fits_every_step_on_train_and_keeps_it_in_checkpoints(tmp_path):
+    shared, own = FitNormalize(), FitNormalize()
+
+    def cropping(size, step):
+        return TorchVisionPreprocessor(
+            ["image"], v2.Compose([v2.CenterCrop(size), *FLOATS, step]), error_column="error"
+        )
+
+    by_name = {"valid": cropping(4, shared), "test": cropping(4, own), "train": cropping(8, shared)}
+    datasets = {"valid": rows(FILES[4:]), "test": rows(FILES[4:]), "train": rows([*FILES, b"junk"])}
+    support.trainer(by_name, **datasets)._plan()
+    for step, size in (shared, 8), (own, 4):
+        expected = statistics(Pipeline(v2.Compose([v2.CenterCrop(size), *FLOATS]))(FILES))
+        np.testing.assert_allclose((step.mean, step.std), expected, rtol=1e-12)
+    (batch,) = support.batches(support.shard(by_name["train"], datasets["train"]))
+    assert len(batch["image"]) == 6
+    np.testing.assert_allclose(statistics(batch["image"]), [[0] * 3, [1] * 3], atol=1e-5)
+
+    checkpoint = Checkpoint.from_directory(tmp_path)
+    checkpoints.add_to(checkpoint, ray.cloudpickle.dumps(by_name), {}, report=0, rank=0)
+    assert checkpoints.preprocessors_in(checkpoint)["test"].torchvision_transform.transforms[-1].std == own.std
 
 
 def test_the_sums_lose_no_digits_and_grey_counts_in_every_channel():
