@@ -1,16 +1,12 @@
-"""Give rows that are all bad the columns and types of any others, so that all blocks of a Dataset agree.
-
-Those depend on the transform, and on the model. Where no good row has shown them yet, a blank image does.
-"""
+"""Learn the columns and types of results from a blank image, where there are only bad rows to go by."""
 
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from preprocessors import codecs
@@ -18,7 +14,7 @@ from preprocessors.errors import BadRowError
 from preprocessors.pipeline.rows.samples import as_chw
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.error_column import Causes
-from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
+from preprocessors.ray_data.feeding import Feeder, Transformed
 from preprocessors.targets.specs import LABELS
 from tensor_extension import is_ragged_type, is_tensor_type
 
@@ -27,43 +23,13 @@ _log = logging.getLogger("tvprep")
 _T = TypeVar("_T")
 
 
-@dataclass
-class SteadyTypes:
-    """Around the function that makes a stage's tables."""
-
-    feeder: Feeder
-    emit: Emit
-    schema: pa.Schema | None = None
-
-    def __call__(self, done: Transformed, device: torch.device) -> pa.Table:
-        table = self.emit(done, device)
-        if not done.all_are_bad:
-            self.schema = table.schema
-            return table
-        self.schema = self.schema or _on_blank(self.feeder, done, device, lambda made: self.emit(made, device).schema)
-        if self.schema is None:
-            return table
-        nulls = {field.name: pa.nulls(len(table), field.type) for field in self.schema}
-        values = {name: table[name] for name in table.column_names if table[name].null_count < len(table)}
-        return pa.table(nulls | values, metadata=table.schema.metadata)
-
-
-def with_usual_results(feeder: Feeder, done: Transformed) -> Transformed:
-    """For a batch that is in hand."""
-    if not done.all_are_bad:
-        return done
-    usual = _on_blank(feeder, done, torch.device("cpu"), lambda made: made.results)
-    return done._replace(results=usual or done.results)
-
-
-def _on_blank(feeder: Feeder, bad: Transformed, device: torch.device, use: Callable[[Transformed], _T]) -> _T | None:
+def on_blank(feeder: Feeder, bad: Transformed, device: torch.device, use: Callable[[Transformed], _T]) -> _T | None:
     """None if the transform or the model refuses one, which must not fail the job for the bad rows' sake."""
     processor = feeder.processor.with_options(device=device, on_error="raise")
     processor = replace(processor, annotations=replace(processor.annotations, replay_column=None), epoch=0)
     feeder = replace(feeder, processor=processor, token="blank")  # so that the stage's own rows keep their numbers
-    row = batches.with_results(
-        batches.take(bad.rows, np.zeros(1, np.int64)), {str(feeder.error_column): Causes([None])}
-    )
+    first = batches.take(bad.rows, np.zeros(1, np.int64))
+    row = batches.with_results(first, {str(feeder.error_column): Causes([None])})
     try:
         with contextlib.suppress(BadRowError):
             return use(_transformed(feeder, row, _SMALL))
@@ -73,11 +39,16 @@ def _on_blank(feeder: Feeder, bad: Transformed, device: torch.device, use: Calla
         return None
 
 
+def source_types(feeder: Feeder, rows: batches.RayBatch) -> dict[str, Any]:
+    """Of the image columns. On a GPU actor the rows no longer show them."""
+    inputs = feeder.processor.columns.inputs
+    return {name: feeder.known.get(name) or getattr(rows[name], "type", None) for name in inputs}
+
+
 def _transformed(feeder: Feeder, row: batches.RayBatch, side: int) -> Transformed:
     """`row`, with blank images and without instances."""
     processor, options = feeder.processor, feeder.processor.pipeline.options
-    kinds = {name: feeder.known.get(name) or getattr(row[name], "type", None) for name in processor.columns.inputs}
-    images = {name: [_image(kind, side, options.layout)] for name, kind in kinds.items()}
+    images = {name: [_image(kind, side, options.layout)] for name, kind in source_types(feeder, row).items()}
     (first,) = images[processor.columns.inputs[0]]
     height, width = (side, side) if isinstance(first, bytes) else as_chw(first, options.layout, True).shape[-2:]
     batch, specs, notes = feeder.read(row, images), processor.annotations.specs, processor.annotations.notes

@@ -22,7 +22,7 @@ from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
-from preprocessors.ray_data import batches, blanks, fitting, internals, skips, target_columns
+from preprocessors.ray_data import batches, fitting, internals, skips, steady_types, target_columns
 from preprocessors.ray_data.internals import PlainPreprocessor
 from preprocessors.ray_data.migration import migrated
 from preprocessors.ray_data.resources import Resources
@@ -325,7 +325,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
             raise ValueError(
                 f"transform_batch takes a dict, a DataFrame, an Arrow table or an array, not {type(batch)}."
             )
-        return blanks.with_usual_results(feeder, feeder.transform(batch)).merged()
+        return steady_types.merged(feeder, feeder.transform(batch))
 
 
 def _check_storable(steps: tuple[Step, ...]) -> None:

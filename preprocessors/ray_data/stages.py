@@ -16,7 +16,6 @@ from ray.data import ActorPoolStrategy, Dataset
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
-from preprocessors.ray_data.blanks import SteadyTypes
 from preprocessors.ray_data.chunking import in_blocks, in_chunks
 from preprocessors.ray_data.datasource import own_mode, source_of
 from preprocessors.ray_data.executions import Executions
@@ -24,6 +23,7 @@ from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import PackedDatasource, packs_of
 from preprocessors.ray_data.resources import Resources
+from preprocessors.ray_data.steady_types import SteadyTypes
 from preprocessors.storage.format.columns import ARRAY, IMAGE
 
 GPU_BATCH_SIZE = 256

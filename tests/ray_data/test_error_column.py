@@ -11,8 +11,8 @@ from ray.data.preprocessors import Chain, LabelEncoder
 from torchvision.transforms import v2
 
 from preprocessors import Boxes, Encode, ExtraImage, KeyPoints, Mask, Pipeline, TorchVisionPreprocessor, predict
-from preprocessors.ray_data.blanks import SteadyTypes
-from tensor_extension import to_arrow, to_numpy
+from preprocessors.ray_data.steady_types import SteadyTypes
+from tensor_extension import is_ragged_type, to_arrow, to_numpy
 from tests.pictures import encoded, evaluation, noise, train
 from tests.ray_data import halves
 from tests.ray_data.support import column
@@ -128,6 +128,15 @@ def test_a_bad_target_or_tensor_marks_its_row():
     pixels = pa.table({"image": to_arrow([noise(5, 6).astype(np.float32), None])})
     flip = marking(v2.RandomHorizontalFlip())
     assert flip.transform_batch(pixels[1:]).schema == flip.transform_batch(pixels[:1]).schema
+
+
+def test_sizes_that_follow_the_source_are_variable_even_where_they_match():
+    preprocessor = marking({"any": v2.Resize(10), "one": v2.CenterCrop(4)}, targets={"classes": Mask()})
+    table = annotated(MIXED).select(["image", "classes"])
+    bad, good, mixed = (preprocessor.transform_batch(rows) for rows in (table[:1], table[1:2], table))
+    assert bad.schema == good.schema == mixed.schema
+    assert [field.name for field in good.schema if is_ragged_type(field.type)] == ["any", "any_classes"]
+    assert_marked(cells(mixed, "any"), cells(mixed, "error"), Pipeline(v2.Resize(10))(GOOD))
 
 
 def test_inverse_passes_over_bad_rows():
