@@ -8,7 +8,6 @@ import pytest
 import ray
 import torch
 from pyarrow import fs
-from ray.data.checkpoint import CheckpointConfig
 from ray.data.preprocessors import Chain
 
 from preprocessors import (
@@ -71,7 +70,7 @@ def test_every_reader_takes_a_filesystem(uri, folder):  # noqa: F811
     assert column(found) == paths and np.array_equal(
         column(found, "prediction"), own.transform_batch({"image": paths})["image"]
     )
-    assert b"hunter2" not in own.serialize() + Chain(own).serialize()
+    assert b"hunter2" not in own.serialize() + ray.cloudpickle.dumps(Chain(own))
 
 
 def test_a_union_of_two_filesystems_with_one_path(tmp_path):
@@ -117,7 +116,9 @@ def test_a_job_in_which_every_row_is_skipped_fails(folder, tmp_path):
 
 def test_a_rerun_under_rays_checkpoints_packs_every_row(tmp_path, monkeypatch):
     paths = sorted(class_folder(tmp_path / "photos", 16).glob("*/*"))
-    config = CheckpointConfig(id_column="row_id", checkpoint_path=str(tmp_path / "checkpoints"))
+    config = pytest.importorskip("ray.data.checkpoint").CheckpointConfig(
+        id_column="row_id", checkpoint_path=str(tmp_path / "checkpoints")
+    )
     monkeypatch.setattr(ray.data.DataContext.get_current(), "checkpoint_config", config)
     whole = paths[-1].read_bytes()
     paths[-1].write_bytes(b"")
