@@ -29,7 +29,7 @@ from preprocessors.storage.writing.pictures import encode_png
 from tensor_extension import to_arrow
 
 _MODE_KEY = "tvprep.read_as"  # in the context, which a materialised Dataset keeps
-_ROWS_PER_TASK = 1024  # about a second of work: enough to hide a task's start, little to redo
+ROWS_PER_TASK = 1024  # about a second of work: enough to hide a task's start, little to redo
 _ROWS_PER_TABLE = 64
 ROUND_ROWS = 256  # Ray's batch size, and a multiple of most others
 _log = logging.getLogger("tvprep")
@@ -59,7 +59,7 @@ class SourceDatasource(Datasource):
         source = self.source
         if isinstance(source, Stream):
             return len(source.shards())
-        return max(1, min(in_waves(len(source) / _ROWS_PER_TASK), len(source)))
+        return max(1, min(in_waves(len(source) / ROWS_PER_TASK), len(source)))
 
     @functools.cached_property
     def schema(self) -> pa.Schema:

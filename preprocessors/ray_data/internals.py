@@ -125,6 +125,12 @@ def _datasource_of(step: Any) -> Any:
     return _field(step, "datasource", "_datasource")
 
 
+@_needed_for("Finding what a Dataset reads")
+def reads_by_size(dataset: Dataset) -> bool:
+    """Whether it comes from a reader that makes a task for many megabytes, however many rows those are."""
+    return any(_kind(step) == "ReadFiles" for step in dataset._logical_plan.dag.post_order_iter())
+
+
 class OurStage:
     """Marks a UDF of ours, which leaves no target behind."""
 

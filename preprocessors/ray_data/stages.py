@@ -17,7 +17,7 @@ from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
 from preprocessors.ray_data.chunking import in_blocks, in_chunks
-from preprocessors.ray_data.datasource import own_mode, source_of
+from preprocessors.ray_data.datasource import ROWS_PER_TASK, own_mode, source_of
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
@@ -96,6 +96,11 @@ class Stages:
         as_table = SteadyTypes(feeder, emit or _as_columns) if self.error_column else emit or _as_columns
         resources.check_cluster()
         gpu_rows = resources.batch_size or GPU_BATCH_SIZE
+        kinds = [feeder.known.get(column) for column in self.processor.columns.inputs]
+        if internals.reads_by_size(dataset) and any(kind in (pa.string(), pa.large_string()) for kind in kinds):
+            # A million paths in a Parquet file would be one task.
+            unit = resources.batch_size or 1
+            dataset = dataset.repartition(target_num_rows_per_block=-(-ROWS_PER_TASK // unit) * unit)
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size

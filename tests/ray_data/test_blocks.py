@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import ray
 from hypothesis import given, settings
@@ -139,3 +140,12 @@ def test_the_next_batch_is_prepared_while_the_model_runs():
         2,
         3,
     ]
+
+
+def test_a_parquet_file_of_paths_is_shared_among_tasks(ray_cluster, tmp_path):
+    (tmp_path / "a.png").write_bytes(encoded(noise(8, 8)))
+    pyarrow.parquet.write_table(pa.table({"image": [str(tmp_path / "a.png")] * 2100}), tmp_path / "paths.parquet")
+    dataset = ray.data.read_parquet(str(tmp_path / "paths.parquet"))
+    blocks = TorchVisionPreprocessor(["image"], train(4)).transform(dataset).iter_batches(batch_size=None)
+    sizes = [len(block["image"]) for block in blocks]
+    assert sum(sizes) == 2100 and max(sizes) <= 1024
