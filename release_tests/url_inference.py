@@ -31,6 +31,7 @@ from preprocessors.sources import open_source
 
 TRANSFORM = transforms.Compose([transforms.ToTensor(), models.ResNet18_Weights.DEFAULT.transforms()])
 BATCH_SIZE = 100
+WARM_UP = 1100 * len(os.sched_getaffinity(0))  # rows
 
 
 def model(images):
@@ -105,12 +106,13 @@ def main() -> None:
             os.environ.update(s3.environment)
             urls = [f"s3://{s3.path(os.path.relpath(url, args.folder))}" for url in urls]
         work = stack.enter_context(tempfile.TemporaryDirectory())
-        for name, some in (("few", urls[:400]), ("all", urls)):
+        for name, some in (("few", urls[:WARM_UP]), ("all", urls)):
             pq.write_table(pa.table({"url": some}), f"{work}/{name}.parquet")
         stack.enter_context(local_ray())
         results = {name: [] for name in args.only}
+        for name in args.only:
+            timed(jobs[name], f"{work}/few.parquet", len(urls[:WARM_UP]))  # starts its workers
         for name in args.only * args.rounds:
-            timed(jobs[name], f"{work}/few.parquet", len(urls[:400]))  # starts its workers
             results[name].append(timed(jobs[name], f"{work}/all.parquet", len(urls)))
     for name, runs in results.items():
         rates, busy = zip(*runs, strict=True)

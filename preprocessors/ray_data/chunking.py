@@ -2,22 +2,24 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 from ray.data import DataContext
 
 from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import Nested
 from preprocessors.processing import Batch, PreparedRow, Results
 from preprocessors.ray_data import batches
 from preprocessors.ray_data.blocks import BlockWriter
+from preprocessors.ray_data.datasource import ranges
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.ray_data.fetching import Fetcher
 from tensor_extension import is_ragged_type
 
 CHUNK_BYTES = 16 << 20  # of output at a time
-_IN_PLACE_BYTES = 56 << 20  # Such a chunk takes no memory of its own, and each costs a millisecond of Python.
+_JOINED = 3  # chunks to make as one where their size is sure, since each costs a millisecond of Python
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 4, 8, 2048
 POOL = BufferPool(keep=10)  # a block of chunks, kept from task to task to save the page faults
 
@@ -26,14 +28,25 @@ def in_blocks(feeder: Feeder, block: pa.Table, batch_size: int | None, emit: Emi
     """The rows with their results, in blocks of the size that Ray aims for."""
     processor, plan = feeder.processor, feeder.processor.pipeline.plan()
     outputs = [*processor.image_outputs, *processor.annotation_outputs(block.column_names)]
-    is_plain = not (processor.pipeline.runs_user_code(plan) or plan.mixes or processor.annotations.targets)
-    in_place = is_plain and len(processor.image_outputs) == 1
+    in_place = _is_plain(feeder, plan)
     writer = BlockWriter(POOL, outputs, len(block), DataContext.get_current().target_max_block_size, in_place)
-    size = _IN_PLACE_BYTES if in_place and plan.sets_size else CHUNK_BYTES
+    size = CHUNK_BYTES * (_JOINED if in_place and plan.sets_size else 1)
     for chunk in in_chunks(feeder, block, batch_size, writer=writer, chunk_bytes=size):
         yield from writer.add(emit(chunk, processor.pipeline.result_device))
         del chunk
     yield from writer.flush()
+
+
+def in_groups(feeder: Feeder, block: pa.Table, batch_size: int | None) -> Iterator[list[Transformed]]:
+    """The chunks of `in_chunks`, as many at a time as were made together."""
+    plan = feeder.processor.pipeline.plan()
+    adds_columns = feeder.error_column or feeder.processor.annotations.params_column
+    if batch_size or adds_columns or not (_is_plain(feeder, plan) and plan.sets_size):
+        yield from ([chunk] for chunk in in_chunks(feeder, block, batch_size))
+        return
+    for whole in in_chunks(feeder, block, None, chunk_bytes=_JOINED * CHUNK_BYTES):
+        count = -(-_nbytes(list(whole.results.values())) // CHUNK_BYTES)
+        yield [_part(whole, rows) for rows in ranges(len(whole.rows), count, 1)]
 
 
 def in_chunks(
@@ -66,6 +79,18 @@ def in_chunks(
                 size = min(max(fitting, 1), _GROWTH * len(rows), _MOST_ROWS)
                 yield chunk
             del chunk, batch, images
+
+
+def _is_plain(feeder: Feeder, plan: Plan) -> bool:
+    """Whether kernels alone make one image of each row, which is then the same in any chunk."""
+    processor = feeder.processor
+    has_more = plan.mixes or processor.annotations.targets or len(processor.image_outputs) > 1
+    return not (has_more or processor.pipeline.runs_user_code(plan))
+
+
+def _part(whole: Transformed, rows: range) -> Transformed:
+    results = {name: images[rows.start : rows.stop] for name, images in whole.results.items()}
+    return Transformed(cast(pa.Table, whole.rows)[rows.start : rows.stop], results, lambda row: whole.name(rows[row]))
 
 
 def _nbytes(value: Any) -> int:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,11 +15,12 @@ from ray.data import ActorPoolStrategy, Dataset
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals, mounts, skips, target_columns, wire_format
-from preprocessors.ray_data.chunking import in_blocks, in_chunks
+from preprocessors.ray_data.chunking import in_blocks, in_groups
 from preprocessors.ray_data.datasource import ROWS_PER_TASK, own_mode, source_of
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
+from preprocessors.ray_data.overlap import overlapped
 from preprocessors.ray_data.packed import PackedDatasource, packs_of
 from preprocessors.ray_data.resources import Resources
 from preprocessors.ray_data.steady_types import SteadyTypes
@@ -106,7 +106,7 @@ class Stages:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size
             if emit is None:
                 return in_blocks(feeder, block, resources.batch_size, as_table)
-            return _emitted(feeder, in_chunks(feeder, block, resources.batch_size), as_table)
+            return overlapped(feeder, in_groups(feeder, block, resources.batch_size), as_table)
 
         def first_half(block: pa.Table) -> Iterator[pa.Table]:
             return wire_format.send(feeder, block, resources.batch_size, resources.decoder == "gpu")
@@ -180,8 +180,8 @@ class _SecondHalf:
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         tables = (table.slice(start, self.batch_size) for start in range(0, len(table), self.batch_size))
-        chunks = (done for own in tables if len((done := wire_format.receive(self._on_gpu, own)()).rows))
-        return _emitted(self._on_gpu, chunks, self.emit)
+        groups = ([done] for own in tables if len((done := wire_format.receive(self._on_gpu, own)()).rows))
+        return overlapped(self._on_gpu, groups, self.emit)
 
     @functools.cached_property
     def _on_gpu(self) -> Feeder:
@@ -191,26 +191,6 @@ class _SecondHalf:
 
 def _as_columns(done: Transformed, device: torch.device) -> pa.Table:
     return done.merged()
-
-
-def _emitted(feeder: Feeder, chunks: Iterator[Transformed], emit: Emit) -> Iterator[pa.Table]:
-    """`emit` runs on another thread, since only the task's own knows its context, which the draws need."""
-    pipeline = feeder.processor.pipeline
-    if pipeline.runs_user_code(pipeline.plan()):  # It may share a generator with the model.
-        yield from (emit(chunk, pipeline.result_device) for chunk in chunks)
-        return
-    running: list[Future[pa.Table]] = []
-    for chunk in chunks:
-        done = [future.result() for future in running]
-        running = [_model_thread().submit(emit, chunk, pipeline.result_device)]
-        yield from done
-    yield from (future.result() for future in running)
-
-
-@functools.cache
-def _model_thread() -> ThreadPoolExecutor:
-    """One for the process, so that no model is called twice at once."""
-    return ThreadPoolExecutor(1, "tvprep-model")
 
 
 def is_picture(read: internals.Read, name: str) -> bool:

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from preprocessors import TorchVisionPreprocessor, pack, read_packed
 from preprocessors.pipeline.backends.buffers import BufferPool
-from preprocessors.ray_data import chunking, fetching, stages
+from preprocessors.ray_data import chunking, fetching, overlap
 from preprocessors.ray_data.blocks import BlockWriter
 from preprocessors.ray_data.datasource import ranges
 from preprocessors.sources.shared.pack_lookup import Packs
@@ -127,15 +127,15 @@ def test_the_next_batch_is_prepared_while_the_model_runs():
     second_is_ready = threading.Event()
 
     def chunks():
-        yield 1
+        yield [1]
         second_is_ready.set()
-        yield from (2, 3)
+        yield [2, 3]
 
     def model(chunk, device):
         assert second_is_ready.wait(60)
         return chunk
 
-    assert list(stages._emitted(TorchVisionPreprocessor(["image"], train()).stages.feeder, chunks(), model)) == [
+    assert list(overlap.overlapped(TorchVisionPreprocessor(["image"], train()).stages.feeder, chunks(), model)) == [
         1,
         2,
         3,
@@ -149,3 +149,13 @@ def test_a_parquet_file_of_paths_is_shared_among_tasks(ray_cluster, tmp_path):
     blocks = TorchVisionPreprocessor(["image"], train(4)).transform(dataset).iter_batches(batch_size=None)
     sizes = [len(block["image"]) for block in blocks]
     assert sum(sizes) == 2100 and max(sizes) <= 1024
+
+
+def test_batches_that_are_made_together_keep_their_rows_and_their_size():
+    table = pa.table({"image": [*FILES * 10, b"junk", *FILES * 10], "row_id": range(141)})
+    preprocessor = TorchVisionPreprocessor(["image"], train(224), seed=0, on_error="skip")
+    groups = list(chunking.in_groups(preprocessor.stages.feeder, table, None))
+    chunks = [chunk for group in groups for chunk in group]
+    assert len(chunks) > len(groups) and max(len(chunk.rows) for chunk in chunks) <= 28
+    assert pa.concat_tables(chunk.merged() for chunk in chunks).equals(preprocessor.transform_batch(table))
+    assert all(chunk.name(1).startswith(f"Row {chunk.rows['row_id'][1]},") for chunk in chunks)
