@@ -16,7 +16,7 @@ _BLOCKS = BufferPool(keep=2)  # Ray holds each block until it has the next.
 
 
 class BlockWriter(BufferPool):
-    """Gives each dense column of `outputs` one array for a block, of about `size` bytes in all, or else of all `rows`.
+    """Gives each dense column of `outputs` one array for a block, of just over `size` bytes, or else of all `rows`.
 
     It is also a pool for the pipeline, so that kernels write into the block. It does that only with `in_place`, which
     says that a chunk has one result, and that no user code may keep it.

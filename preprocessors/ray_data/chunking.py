@@ -11,7 +11,7 @@ from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import Nested
 from preprocessors.processing import Batch, PreparedRow, Results
-from preprocessors.ray_data import batches
+from preprocessors.ray_data import batches, internals
 from preprocessors.ray_data.blocks import BlockWriter
 from preprocessors.ray_data.datasource import ranges
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
@@ -29,7 +29,7 @@ def in_blocks(feeder: Feeder, block: pa.Table, batch_size: int | None, emit: Emi
     processor, plan = feeder.processor, feeder.processor.pipeline.plan()
     outputs = [*processor.image_outputs, *processor.annotation_outputs(block.column_names)]
     in_place = _is_plain(feeder, plan)
-    writer = BlockWriter(POOL, outputs, len(block), DataContext.get_current().target_max_block_size, in_place)
+    writer = BlockWriter(POOL, outputs, len(block), internals.least_block_bytes(DataContext.get_current()), in_place)
     size = CHUNK_BYTES * (_JOINED if in_place and plan.sets_size else 1)
     for chunk in in_chunks(feeder, block, batch_size, writer=writer, chunk_bytes=size):
         yield from writer.add(emit(chunk, processor.pipeline.result_device))

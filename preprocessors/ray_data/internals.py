@@ -8,6 +8,7 @@ import copy
 import functools
 import importlib
 import inspect
+import itertools
 import json
 import random
 import sys
@@ -135,6 +136,10 @@ class OurStage:
     """Marks a UDF of ours, which leaves no target behind."""
 
 
+def _is_ours(function: Any) -> bool:
+    return isinstance(function, OurStage) or OurStage in getattr(function, "__mro__", ())
+
+
 class Read(NamedTuple):
     schema: Any  # None if Ray does not know it
     datasource: Any  # None for data in memory
@@ -165,7 +170,7 @@ def _trace(step: Any) -> Traced:
         return Traced(columns, obscured, True)
     if _kind(step) == "Zip":  # Ray renames the second's columns where they clash
         return Traced({name: at for each in inputs[::-1] for name, at in each.columns.items()}, obscured, True)
-    if isinstance(function, OurStage) or OurStage in getattr(function, "__mro__", ()):
+    if _is_ours(function):
         return Traced({}, [], inputs[0].repeats)
     if (kept := _kept_by(step, function, list(columns)) if len(inputs) == 1 else None) is None:
         return Traced({}, obscured + [read for each in inputs for read, _ in each.columns.values()], True)
@@ -267,14 +272,26 @@ class ExecutionWatcher:
 
 
 class BlockLimiter(ExecutionWatcher):
-    """A projection gathers all of a task's output into one block. After a stage of ours, that can be gigabytes."""
+    """Has Ray end a block at `least_block_bytes`, in a stage of ours and in those that are fused after it.
+
+    A projection would otherwise gather all of a task's output into one block. The rows are the same without this.
+    """
 
     def before_execution_starts(self, executor: Any) -> None:
-        with contextlib.suppress(AttributeError):  # The rows are the same without it.
-            for operator in filter(lambda each: hasattr(each, "get_map_transformer"), executor._topology):
-                for step in operator.get_map_transformer().get_transform_fns():
-                    if step.output_block_size_option is None:
-                        step.override_target_max_block_size(executor._data_context.target_max_block_size)
+        size = least_block_bytes(executor._data_context)
+        with contextlib.suppress(AttributeError):
+            for operator in filter(lambda each: size and hasattr(each, "get_map_transformer"), executor._topology):
+                steps = zip(
+                    operator._logical_operators, operator.get_map_transformer().get_transform_fns(), strict=False
+                )
+                for _, step in itertools.dropwhile(lambda pair: not _is_ours(getattr(pair[0], "fn", None)), steps):
+                    if step.output_block_size_option is None or step.target_max_block_size:
+                        step.override_target_max_block_size(size)
+
+
+def least_block_bytes(context: DataContext) -> int | None:
+    """Below Ray's target, so that a block can have a round number of rows without taking more memory."""
+    return context.target_max_block_size and context.target_max_block_size * 3 // 4
 
 
 class CoreFiller(ExecutionWatcher):

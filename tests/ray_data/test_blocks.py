@@ -53,7 +53,7 @@ def test_any_chunks_come_out_unchanged_and_in_order(chunks, size):
     "transform", [train(64), v2.Compose([train(64), lambda image: image]), {"image": train(64), "b": train(8)}]
 )
 def test_blocks_are_one_array_of_a_round_number_of_rows(transform, monkeypatch):
-    monkeypatch.setattr(ray.data.DataContext.get_current(), "target_max_block_size", 50 * 3 * 64 * 64 * 4)
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "target_max_block_size", 64 * 3 * 64 * 64 * 4)
     table = pa.table({"image": [*FILES * 20, b"junk", *FILES * 3], "row_id": range(162)})
     preprocessor = TorchVisionPreprocessor(["image"], transform, seed=0, on_error="skip")
     blocks = list(chunking.in_blocks(preprocessor.stages.feeder, table, None, lambda done, _: done.merged()))
@@ -118,7 +118,7 @@ def test_indexes_are_found_after_any_operation(ray_cluster, packed):
 
 def test_a_projection_leaves_the_blocks_as_they_are(ray_cluster):
     dataset = ray.data.from_arrow(pa.table({"image": FILES * 20, "n": range(140)}))
-    dataset.context.target_max_block_size = 50 * 3 * 64 * 64 * 4
+    dataset.context.target_max_block_size = 64 * 3 * 64 * 64 * 4
     projected = TorchVisionPreprocessor(["image"], train(64)).transform(dataset).select_columns(["image"])
     assert [len(block) for block in projected.iter_batches(batch_size=None, batch_format="pyarrow")] == [64, 64, 12]
 
