@@ -54,6 +54,13 @@ def test_a_secret_reaches_the_tasks_and_no_column(uri, folder, tmp_path):  # noq
     assert "hunter2" not in repr([listed.take_all(), predictions, contents(tmp_path / "packed"), listed.context])
 
 
+def test_a_remote_pack_is_read_and_transformed_in_one_task(uri, folder):  # noqa: F811
+    pack(folder, uri, progress=False)
+    done = TorchVisionPreprocessor(["image"], evaluation()).transform(read_packed(uri)).materialize()
+    assert "ReadPacked->MapBatches(TorchVisionPreprocessor)" in done.stats()
+    assert_same_images(done, folder)
+
+
 def test_every_reader_takes_a_filesystem(uri, folder):  # noqa: F811
     system, path = files.locate(upload(folder, uri).replace(":secret@", ":hunter2@"))
     listed, plain = read_image_folder(path, filesystem=system), TorchVisionPreprocessor(["image"], evaluation())
