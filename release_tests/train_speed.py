@@ -27,7 +27,8 @@ from preprocessors.ray_data.demo_jobs import local_ray
 RECIPE, BATCH_SIZE = RECIPES["train"], 64
 BARE, FUSED, RAYS = "Loader, without Ray", "fused route, packed", "Ray's own"
 FOLDER, PACKED = "Ray Data route, folder", "Ray Data route, packed"
-TARGETS = [(FUSED, RAYS, 10), (FUSED, BARE, 0.9), (FOLDER, RAYS, 4), (PACKED, RAYS, 4)]
+IN_TASKS = "decode_in_tasks, packed"
+TARGETS = [(FUSED, RAYS, 10), (FUSED, BARE, 0.9), (FOLDER, RAYS, 4), (PACKED, FUSED, 0.7), (IN_TASKS, RAYS, 4)]
 
 
 def cpu_seconds(driver):
@@ -85,6 +86,7 @@ def trained(name, work, seconds):
             loop,
             datasets={"train": dataset if name == FUSED else dataset.filter(expr=col("row_id") >= 0)},
             preprocessor=TorchVisionPreprocessor(["image"], RECIPE),
+            decode_in_tasks=name == IN_TASKS,
             scaling_config=ray.train.ScalingConfig(num_workers=2),
             **options,
         )
@@ -93,7 +95,7 @@ def trained(name, work, seconds):
 
 
 def main():
-    names = {"bare": BARE, "fused": FUSED, "folder": FOLDER, "packed": PACKED, "ray": RAYS}
+    names = {"bare": BARE, "fused": FUSED, "folder": FOLDER, "packed": PACKED, "tasks": IN_TASKS, "ray": RAYS}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs, which are copied until there are enough")
     parser.add_argument("--rows", type=int, default=6000)

@@ -21,6 +21,7 @@ def announce(dataset: Dataset, this: Pass) -> Buffer:
     steps = internals.ordering(dataset)
     if not steps.may_change:
         this = this._replace(order=None)
+    internals.watch_executions(dataset, internals.CoreFiller)
     internals.announce(dataset, this, this.order)
     sources = [source_of(reader) for reader in steps.readers]
     by_row = [
