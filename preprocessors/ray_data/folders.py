@@ -14,10 +14,13 @@ from ray.data.block import BlockMetadata
 
 from preprocessors import files
 from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, read_task
+from preprocessors.ray_data.resources import in_waves
 from preprocessors.ray_data.streams.order import rows_in_place_of
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.shared.listed_files import ListedFiles
+
+_ENOUGH_BLOCKS, _MOST_ROWS = 128, 8192
 
 
 def read_image_folder(
@@ -54,6 +57,10 @@ class ListingDatasource(SourceDatasource):
 
     def get_name(self) -> str:
         return "ImageFolder"  # in Ray's progress bars and stats
+
+    def default_blocks(self) -> int:
+        """A task costs Ray 10 ms, which for a million paths is more than all else."""
+        return min(super().default_blocks(), in_waves(max(_ENOUGH_BLOCKS, len(self._table) / _MOST_ROWS)))
 
     def estimate_inmemory_data_size(self) -> int:
         return self._nbytes

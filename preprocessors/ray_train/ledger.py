@@ -5,6 +5,7 @@ Its actor imports this module, which therefore loads neither torch nor the kerne
 
 import asyncio
 import copy
+import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,19 +18,28 @@ if TYPE_CHECKING:
 
 
 class Ledger:
-    """Made on the driver. Its actor lives on that node, for as long as any copy of this is held."""
+    """Any process of the job reaches it by its `name`."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name, self._actor = name, ray.get_actor(name)
+
+    @classmethod
+    def start(cls) -> "Ledger":
+        """Its actor lives on this node, while the result is held, so workers that restart get a new one."""
         actor: Any = ray.remote(_Actor)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        self._actor = actor.options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
+        name = f"tvprep-ledger-{uuid.uuid4().hex}"
+        owned = actor.options(name=name, num_cpus=0, scheduling_strategy=here).remote()
+        ledger = cls(name)
+        ledger._actor = owned
+        return ledger
 
-    def collect(self, report: str, rank: int, size: int, wants: bool, own: Callable[[], Any]) -> list[Any] | None:
+    def collect(self, report: int, rank: int, size: int, wants: bool, own: Callable[[], Any]) -> list[Any] | None:
         """All ranks call this. The first that `wants` them gets the values of all, and the others get None."""
         wanting = ray.get(self._actor.gather.remote(f"{report}/wants", rank, size, wants, True))
         if not any(wanting):
             return None
-        return ray.get(self._actor.gather.remote(report, rank, size, own(), rank == wanting.index(True)))
+        return ray.get(self._actor.gather.remote(f"{report}/values", rank, size, own(), rank == wanting.index(True)))
 
     def withhold(self, seen: "Withheld") -> None:
         """From each execution that asks from now on."""

@@ -28,6 +28,7 @@ from preprocessors.ray_train import tasks
 from preprocessors.ray_train.columns import Columns, results_of, through_members
 from preprocessors.ray_train.feeds import Feed
 from preprocessors.ray_train.ledger import Ledger
+from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Batching, Shard
 from preprocessors.sources import SourceOptions
 
@@ -37,7 +38,11 @@ class StreamedFeed(Feed):
     facts: Facts
     shuffles: bool
     decodes_in_tasks: bool
-    ledger: Ledger | None  # for a dataset that is resumed part-way
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it goes on in mid-epoch."""
+        return self.name == TRAIN
 
     @property
     def kept(self) -> list[str]:
@@ -47,9 +52,9 @@ class StreamedFeed(Feed):
     def with_tasks(self, dataset: Dataset) -> Dataset:
         stages = replace(self.images, processor=replace(self.images.processor, adds_notes=False))
         feeder = stages.start(dataset)
-        if self.ledger:
+        if self.resumes:
             ids = self.facts.trusted_ids(stages.processor.columns.id_column)
-            dataset = tasks.without_seen_rows(dataset, self.ledger, ids)
+            dataset = tasks.without_seen_rows(dataset, ids)
         if not self.decodes_in_tasks:
             return dataset
         unused = [name for name in self.recipe.sources if name not in self.kept]
@@ -60,10 +65,15 @@ class StreamedShard(Shard[StreamEpochs]):
     _feed: StreamedFeed
 
     def __init__(
-        self, feed: StreamedFeed, rows: Dataset | DataIterator, ranks: Ranks, position: Mapping[str, Any]
+        self,
+        feed: StreamedFeed,
+        rows: Dataset | DataIterator,
+        ranks: Ranks,
+        position: Mapping[str, Any],
+        ledger: Ledger | None = None,
     ) -> None:
         super().__init__(feed, feed.facts.classes, ranks, position)
-        self._stream = _Share(feed, rows, self._ranks)
+        self._stream = _Share(feed, rows, self._ranks, ledger)
         self._reached: tuple[StreamEpochs, Progress] | None = None  # of the latest pass that gave a batch
 
     def progress(self) -> Progress | None:
@@ -72,7 +82,7 @@ class StreamedShard(Shard[StreamEpochs]):
 
     def position(self, others: Sequence[Progress | None] | None = ()) -> dict[str, Any]:
         """`others` is the progress of the other ranks, or None if one of them is to save that of all."""
-        if not (self._reached and self._is_part_way and self._feed.ledger):
+        if not (self._reached and self._is_part_way and self._feed.resumes):
             return self._position(self._restored_in(self._epoch))
         loader, own = self._reached
         if others is None:
@@ -129,7 +139,7 @@ class StreamedShard(Shard[StreamEpochs]):
 class _Share(TableStream):
     """One rank's."""
 
-    def __init__(self, feed: StreamedFeed, rows: Dataset | DataIterator, ranks: Ranks) -> None:
+    def __init__(self, feed: StreamedFeed, rows: Dataset | DataIterator, ranks: Ranks, ledger: Ledger | None) -> None:
         processor = feed.images.processor
         decoding = processor.pipeline.decoding
         options = SourceOptions(
@@ -138,18 +148,19 @@ class _Share(TableStream):
             **feed.options_among("index_bytes"),
         )
         super().__init__(rows, options, feed.facts, processor.columns.id_column, feed.kept)
-        self._feed, (self.rank, self.shares) = feed, ranks
+        self.feed, self._ledger, (self.rank, self.shares) = feed, ledger, ranks
 
     def maker(self, processor: BatchProcessor) -> TableMaker:
-        return _CropMaker(self, processor) if self._feed.decodes_in_tasks else super().maker(processor)
+        return _CropMaker(self, processor) if self.feed.decodes_in_tasks else super().maker(processor)
 
     def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
-        ledger, order = self._feed.ledger, order if self._feed.shuffles else None
-        if not (ledger and len(seen) and self.is_dealt):
+        ledger, order = self._ledger, order if self.feed.shuffles else None
+        if not (len(seen) and self.is_dealt):
             return super().open(epoch, order, seen)
+        assert ledger
         if not self.rank:  # No execution starts before every rank has asked for it.
             ledger.withhold(Withheld(seen))
-        chunks, buffer = self._open(Pass(epoch, order, withholds=True), None)
+        chunks, buffer = self._open(Pass(epoch, order, ledger.name), None)
 
         def checked() -> Generator[Chunk, None, None]:
             yield from chunks
@@ -158,7 +169,7 @@ class _Share(TableStream):
         return checked(), buffer
 
     def _identities(self, block: pa.Table) -> np.ndarray:
-        return block[IDENTITY].to_numpy() if self._feed.ledger else np.zeros(len(block), np.int64)
+        return block[IDENTITY].to_numpy() if self.feed.resumes else np.zeros(len(block), np.int64)
 
 
 @dataclass(frozen=True)
@@ -166,7 +177,7 @@ class _CropMaker(TableMaker):
     """For rows that tasks have taken through the first half."""
 
     def _begin(self, request: Request, plan: Plan) -> Callable[[], Loaded]:
-        rest = wire_format.receive(Feeder(self.processor, self.source._feed.images.token), request.rows.table)
+        rest = wire_format.receive(Feeder(self.processor, self.source.feed.images.token), request.rows.table)
 
         def finish() -> Loaded:
             rows, results = batches.as_table((done := rest()).rows), results_of(done)

@@ -14,18 +14,18 @@ from preprocessors.ray_data.streams.order import current_pass
 from preprocessors.ray_train.ledger import Ledger
 
 
-def without_seen_rows(dataset: Dataset, ledger: Ledger, id_column: str | None) -> Dataset:
+def without_seen_rows(dataset: Dataset, id_column: str | None) -> Dataset:
     """They are left out before the split, so any number of ranks get equal shares of the rest."""
 
     def identify_rows(block: pa.Table) -> pa.Table:
         identities, task = identities_of(block, id_column), internals.current_task()
         block = block.append_column(IDENTITY, pa.array(identities))
-        if not current_pass().withholds:
+        if not (ledger := current_pass().ledger):
             return block
         assert task and task.execution
         count = task.notes[IDENTITY] = task.notes.get(IDENTITY, 0) + 1
         name = task.number, count, xxhash.xxh3_64_intdigest(identities.tobytes())
-        return block.take(ledger.unseen(task.execution, name, identities))
+        return block.take(Ledger(ledger).unseen(task.execution, name, identities))
 
     return dataset.map_batches(identify_rows, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
 

@@ -21,7 +21,6 @@ from preprocessors.ray_train import origins, recipe, routes
 from preprocessors.ray_train.cpus import leaving_cpus
 from preprocessors.ray_train.feeds import LOADER_OPTIONS
 from preprocessors.ray_train.fused import FusedFeed
-from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.recipe import TRAIN, Recipe
 from preprocessors.ray_train.splits import ExactSplits, shuffled
 from preprocessors.ray_train.streamed import StreamedFeed
@@ -139,8 +138,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 continue
             dataset = _through(steps.before, dataset) if steps.before else steps.images.without_stale_targets(dataset)
             facts = Facts.of(dataset)._replace(classes=next(iter(class_lists(datasets[name])), None))
-            shuffles, ledger = (self._shuffle_dataset, Ledger()) if name == TRAIN else (False, None)
-            feeds[name] = feed = StreamedFeed(*common, facts, shuffles, self._decode_in_tasks, ledger)
+            shuffles = name == TRAIN and self._shuffle_dataset
+            feeds[name] = feed = StreamedFeed(*common, facts, shuffles, self._decode_in_tasks)
             streamed[name] = feed.with_tasks(dataset)
         return feeds, streamed
 

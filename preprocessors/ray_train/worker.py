@@ -1,7 +1,6 @@
 """Stand between the user's loop and Ray Train, in each worker."""
 
 import functools
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from ray.train import Checkpoint
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data import checkpoints, internals
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
+from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Shard
 from preprocessors.ray_train.streamed import StreamedFeed, StreamedShard
@@ -40,15 +40,18 @@ class _Worker:
         self._reports = 0 if checkpoint is None else checkpoints.reports_before(checkpoint)
         self._shards: dict[str, Shard[Any]] = {}
         train = setup.feeds.get(TRAIN)
-        self._ledger = train.ledger if isinstance(train, StreamedFeed) and train.split else None
-        # Reports have the same numbers again after a restart.
-        self._run = self._ledger and ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
+        self._ledger = self._shared_ledger() if isinstance(train, StreamedFeed) and train.split else None
 
     def start(self) -> None:
         for feed in self._setup.feeds.values():
             if isinstance(feed, FusedFeed):
                 feed.check_visible()  # now, and not an epoch later when validation begins
         internals.intercept_train_calls(self._shard, self._stamp)
+
+    def _shared_ledger(self) -> Ledger:
+        own = None if self._ranks.rank else Ledger.start()
+        name: Any = ray.train.collective.broadcast_from_rank_zero(own and own.name)
+        return own or Ledger(name)
 
     def _shard(self, name: str, from_ray: Callable[[], Any]) -> Any:
         feed = self._setup.feeds.get(name)
@@ -59,7 +62,7 @@ class _Worker:
             if isinstance(feed, FusedFeed):
                 self._shards[name] = FusedShard(feed, self._ranks, position)
             else:
-                self._shards[name] = StreamedShard(feed, from_ray(), self._ranks, position)
+                self._shards[name] = StreamedShard(feed, from_ray(), self._ranks, position, self._ledger)
         return self._shards[name]
 
     def _stamp(self, has_checkpoint: bool) -> Callable[[Checkpoint], None]:
@@ -77,5 +80,5 @@ class _Worker:
             return []
         shard, rank = self._shards.get(TRAIN), self._ranks.rank
         own = shard.progress if isinstance(shard, StreamedShard) else lambda: None
-        found = self._ledger.collect(f"{self._run}/{self._reports}", *self._ranks, has_checkpoint, own)
+        found = self._ledger.collect(self._reports, *self._ranks, has_checkpoint, own)
         return found and found[:rank] + found[rank + 1 :]

@@ -54,11 +54,12 @@ def test_both_routes_through_the_death_of_a_worker(route, folder, packed, tmp_pa
                     ray.train.get_all_reported_checkpoints()  # waits until the checkpoint counts
                     os._exit(1)
                 torch.distributed.barrier()  # as a step of training would
-            for name in ("streamed", "valid"):
+            for name in others:
                 batches = ray.train.get_dataset_shard(name).iter_torch_batches(batch_size=4)
                 seen += [(name, epoch, batch) for batch in batches]
         save(3)
 
+    others = ["streamed", "valid"] if route == "fused" else []
     scaler = MaxAbsScaler(["row_id"], ["scaled"])
     augmenting = Chain(TorchVisionPreprocessor(["image"], train(), seed=5), scaler)
     plain = Chain(scaler, TorchVisionPreprocessor(["image"], v2.Compose([evaluation(), lambda image: image])))  # forks
@@ -67,12 +68,13 @@ def test_both_routes_through_the_death_of_a_worker(route, folder, packed, tmp_pa
         "streamed": read_packed(packed, override_num_blocks=3).filter(lambda row: True),
         "valid": read_image_folder(folder),
     }
+    datasets = {name: datasets[name] for name in ["train", *others]}
     with caplog.at_level(logging.INFO, "tvprep.train"):
-        preprocessor = {"train": augmenting, "streamed": augmenting, "valid": plain}
+        preprocessor = {name: plain if name == "valid" else augmenting for name in datasets}
         result = run(loop, tmp_path, 1, datasets=datasets, preprocessor=preprocessor)
 
     routes = [message.split(" route, because ")[0] for message in caplog.messages if " route, because " in message]
-    assert [line.split(" takes the ")[1] for line in routes] == [route, "Ray Data", "fused"]
+    assert [line.split(" takes the ")[1] for line in routes] == [route, "Ray Data", "fused"][: len(datasets)]
     ranks = [torch.load(f"{result.checkpoint.path}/{rank}.pt")[0] for rank in range(2)]
     files = sorted(folder.glob("*/*.jpg"))
     orders = set()

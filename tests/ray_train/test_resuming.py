@@ -11,6 +11,7 @@ import torch
 
 from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
+from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.streamed import StreamedShard
 from tests.pictures import noise, train
 from tests.ray_train.support import batches, by_row, shard, trainer
@@ -22,7 +23,10 @@ SEEDED = TorchVisionPreprocessor(["image"], train(), seed=3)
 def shards(plan, ranks, position):
     feeds, datasets = plan
     shares = datasets["train"].streaming_split(ranks, equal=True)
-    return [StreamedShard(feeds["train"], rows, Ranks(rank, ranks), position) for rank, rows in enumerate(shares)]
+    ledger = Ledger.start() if "within" in position else None
+    return [
+        StreamedShard(feeds["train"], rows, Ranks(rank, ranks), position, ledger) for rank, rows in enumerate(shares)
+    ]
 
 
 def together(work, items):

@@ -39,6 +39,7 @@ class Buffer(NamedTuple):
 
     rows: int
     nbytes: float
+    chunks: int = 1  # `rows` is reached only with as many, for chunks that each come from one of several sources
     warning: str | None = None  # for a stream that turns out to be longer
 
 

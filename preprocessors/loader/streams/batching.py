@@ -22,7 +22,7 @@ def shuffled(chunks: Iterable[Chunk], buffer: Buffer, key: int) -> Iterator[Chun
             _warn_once(buffer.warning)
         rows, nbytes = rows + len(chunk), nbytes + chunk.nbytes
         filling.append(chunk if nbytes <= _BORROWED_BYTES else chunk.copied())
-        if rows >= buffer.rows or nbytes >= buffer.nbytes:
+        if (rows >= buffer.rows and len(filling) >= buffer.chunks) or nbytes >= buffer.nbytes:
             yield from draining
             draining, filling, rows, nbytes = [_mixed(filling, rng)], [], 0, 0
         if draining:

@@ -13,7 +13,7 @@ class Pass(NamedTuple):
 
     epoch: int = 0
     order: int | None = None  # the key of a permutation
-    withholds: bool = False  # whether rows that the epoch has had before are to be left out
+    ledger: str | None = None  # names whoever knows the rows that this epoch has had, where tasks leave those out
 
 
 def current_pass() -> Pass:

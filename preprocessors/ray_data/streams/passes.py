@@ -10,6 +10,7 @@ from preprocessors.sources import Source
 
 _FEW_ROWS, _MANY_ROWS = 1 << 12, 1 << 18
 _FEW_BYTES, _MANY_BYTES = 32 << 20, 512 << 20
+_BLOCKS_TO_MIX = 8
 _WARNING = (
     f"The Dataset is larger than the shuffle's buffer of {_MANY_BYTES >> 20} MiB or {_MANY_ROWS:,} rows, and {{}}. "
     "If it is sorted by class, batches will have few classes: pack it, or end it with random_shuffle()."
@@ -28,10 +29,11 @@ def announce(dataset: Dataset, this: Pass) -> Buffer:
         isinstance(source, Source) or internals.reads_a_row_a_file(reader)
         for source, reader in zip(sources, steps.readers, strict=True)
     ]
+    mixing = Buffer(_FEW_ROWS, _MANY_BYTES, _BLOCKS_TO_MIX if len(sources) > 1 else 1)
     if steps.may_change and all(by_row) and not steps.sorts:
-        in_runs = any(getattr(source, "remote", False) for source in sources)
-        return Buffer(_FEW_ROWS, _MANY_BYTES if in_runs or len(sources) > 1 else _FEW_BYTES)
+        is_done = len(sources) == 1 and not getattr(sources[0], "remote", False)
+        return mixing._replace(nbytes=_FEW_BYTES) if is_done else mixing
     if steps.shuffles:  # by the user's own choice, which a large buffer would undo, or only delay
-        return Buffer(_FEW_ROWS, _MANY_BYTES)
+        return mixing
     cause = "its reader can shuffle only blocks" if steps.may_change else "which rows it has depends on their order"
-    return Buffer(_MANY_ROWS, _MANY_BYTES, _WARNING.format(cause))
+    return Buffer(_MANY_ROWS, _MANY_BYTES, warning=_WARNING.format(cause))
