@@ -21,7 +21,8 @@ class Ledger:
     """Any process of the job reaches it by its `name`."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._actor = name, ray.get_actor(name)
+        self.name = name
+        self._actor: Any = ray.get_actor(name)
 
     @classmethod
     def start(cls) -> "Ledger":
