@@ -284,7 +284,7 @@ class BlockLimiter(ExecutionWatcher):
                 steps = zip(
                     operator._logical_operators, operator.get_map_transformer().get_transform_fns(), strict=False
                 )
-                for _, step in itertools.dropwhile(lambda pair: not _is_ours(getattr(pair[0], "fn", None)), steps):
+                for _, step in itertools.dropwhile(lambda pair: not _is_ours(_field(pair[0], "fn", "_fn")), steps):
                     if step.output_block_size_option is None or step.target_max_block_size:
                         step.override_target_max_block_size(size)
 
