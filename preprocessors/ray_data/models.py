@@ -47,7 +47,7 @@ def load(published: ray.ObjectRef, device: torch.device) -> Model:
     key = published.hex()
     model = _loaded.pop(key, None)
     if model is None:
-        if len(_loaded) == _KEPT:
+        while len(_loaded) >= _KEPT:
             del _loaded[next(iter(_loaded))]
         model = _build(published, device)
     _loaded[key] = model

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
+import torch
 
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
 
@@ -20,6 +21,7 @@ def overlapped(feeder: Feeder, groups: Iterable[list[Transformed]], emit: Emit) 
     if pipeline.runs_user_code(pipeline.plan()):  # It may share a generator with the model.
         yield from (table for group in groups for table in tables(group))
         return
+    _model_thread().submit(torch.set_num_threads, torch.get_num_threads())  # Each thread has a count of its own.
     running: Future[list[pa.Table]] | None = None
     for group in groups:
         done = running.result() if running else []

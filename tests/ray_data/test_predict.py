@@ -64,6 +64,14 @@ def test_a_function_builds_the_model_once_in_each_worker_and_every_call_is_for_i
     assert result == [{"right": True, "rows": 2}] * 20
 
 
+def test_the_model_has_the_threads_of_its_task():
+    def threads(images):
+        return [torch.get_num_threads()] * len(images)
+
+    for cpus in 1, 2, 1:
+        assert column(predict(rows(), threads, preprocessor=EVALUATION, num_cpus=cpus), "prediction") == [cpus] * 6
+
+
 class Encoder(torch.nn.Module):
     def __init__(self):
         super().__init__()
