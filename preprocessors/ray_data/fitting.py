@@ -61,7 +61,9 @@ def fit(step: FitNormalize, stages: Stages, dataset: Dataset) -> None:
     processor = _up_to(step, stages.processor)
     processor = replace(processor.with_options(seed=processor.pipeline.seed or 0), epoch=processor.epoch or 0)
     measure = functools.partial(_measure, processor.image_outputs)
-    sums = replace(stages, processor=processor, error_column=None).add_to(dataset, "FitNormalize", measure, {})
+    if stages.error_column:  # Its bad rows are skipped here, and do not count as that.
+        stages = replace(stages, error_column=None, token=f"{stages.token}-fit")
+    sums = replace(stages, processor=processor).add_to(dataset, "FitNormalize", measure, {})
     total = _total(Moments(row["pixels"], np.array(row["mean"]), np.array(row["squares"])) for row in sums.iter_rows())
     std = np.sqrt(total.squares / total.pixels)
     if not np.isfinite(std).all():

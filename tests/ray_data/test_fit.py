@@ -40,7 +40,7 @@ def test_every_pixel_that_reaches_the_step_counts_alike_and_the_values_travel():
     step, before = FitNormalize(), v2.Compose([v2.RandomInvert(1), *FLOATS])
     transform = v2.Compose([before, step, v2.CenterCrop(4)])
     preprocessor = TorchVisionPreprocessor(["image"], transform, error_column="error")
-    assert preprocessor.fit(rows([*FILES, b"junk"])) is preprocessor
+    assert preprocessor.fit(rows([*FILES, b"junk"])) is preprocessor and preprocessor.skipped == 0
     np.testing.assert_allclose((step.mean, step.std), statistics(Pipeline(before)(FILES)), rtol=1e-12)
     np.testing.assert_allclose((step.mean, step.std), statistics(before(decoded(file)) for file in FILES), rtol=1e-6)
     assert preprocessor.stats_ == {"mean": step.mean, "std": step.std}
