@@ -81,8 +81,9 @@ def objects_of(column: Any) -> Any:
     return list(column.to_numpy() if isinstance(column, pd.Series) else column)
 
 
-def holds_paths(column: Any) -> bool:
-    return getattr(column, "type", None) in (pa.string(), pa.large_string())
+def is_text(kind: Any) -> bool:
+    kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+    return isinstance(kind, pa.DataType) and kind in (pa.string(), pa.large_string())
 
 
 def holds_images(kind: Any) -> bool:

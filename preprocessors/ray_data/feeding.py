@@ -97,8 +97,9 @@ class Feeder:
         """
         processor, columns = self.processor, self._columns(rows, results)
         if self.keeps_paths and "path" not in batches.column_names(rows):
-            paths = [name for name in processor.columns.inputs if name in columns and batches.holds_paths(rows[name])]
-            rows = batches.with_columns(rows, {KEPT_PATHS + name: rows[name] for name in paths})
+            replaced = {name: self._typed(rows, name) for name in processor.columns.inputs if name in columns}
+            paths = {KEPT_PATHS + name: own for name, own in replaced.items() if batches.is_text(own.type)}
+            rows = batches.with_columns(rows, paths)
         if self.error_column:
             causes = Causes.of(rows, self.error_column)
             causes.add(results, among)
@@ -145,6 +146,11 @@ class Feeder:
             replaced += [processor.columns.label_column] if processor.pipeline.plan().mixes else []
             columns |= {name: PerRow([]) for name in replaced if self.error_column or name not in present}
         return columns
+
+    def _typed(self, rows: pa.Table, name: str) -> pa.ChunkedArray:
+        """A block whose paths are all missing may have no type for them."""
+        is_untyped = pa.types.is_null(rows[name].type) and batches.is_text(self.known.get(name))
+        return rows[name].cast(self.known[name]) if is_untyped else rows[name]
 
     def _epoch(self) -> int:
         if self.processor.epoch is not None:

@@ -65,14 +65,19 @@ class Restorer:
         """Rows that `error_column` marks have no parameters, and get nulls."""
         self.check(batches.column_names(batch))
         good = Causes.of(batch, self.error_column).good if self.error_column else None
+        if isinstance(batch, pa.Table) and good is not None and not len(good):
+            names = self._columns(batch.column_names)
+            return batches.with_columns(batch, target_columns.nulls(batch, names, self.targets, self.known))
         columns = self._restored(batch if good is None else batches.take(batch, good))
         return batches.with_results(batch, with_nulls(columns, good, batches.count(batch)))
 
+    def _columns(self, present: list[str]) -> list[str]:
+        beside = [own for name, spec in specs_of(self.targets).items() for own in (spec.visibility, *notes_of(name))]
+        return [*self.targets, *(name for name in beside if name in present)]
+
     def _restored(self, batch: RayBatch) -> dict[str, Any]:
         present = batches.column_names(batch)
-        specs = specs_of(self.targets)
-        beside = [column for name, spec in specs.items() for column in (spec.visibility, *notes_of(name))]
-        names = [*self.targets, *(name for name in beside if name in present)]
+        specs, names = specs_of(self.targets), self._columns(present)
         cells = target_columns.read(batch, names, self.targets, self.known)
         rows = [
             {name: _channels_first(cell, specs.get(name, LABELS)) for name, cell in zip(names, row, strict=True)}

@@ -46,7 +46,7 @@ class SteadyTypes:
         rasters = [name for name, spec in processor.annotations.specs.items() if spec.is_raster]
         names = []
         for view in processor.image_outputs:
-            if not any(node.op.sets_size for node in plan.views.get(view, plan).nodes):
+            if not plan.views.get(view, plan).sets_size:
                 names += [view, *(processor.prefix(view) + raster for raster in rasters)]
         return names
 

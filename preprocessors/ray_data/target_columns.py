@@ -13,7 +13,8 @@ from preprocessors.ray_data.batches import RayBatch, Written
 from preprocessors.targets import Targets, specs_of
 from preprocessors.targets.cells import from_lists, number_type
 from preprocessors.targets.specs import CANVAS, LABELS, TargetSpec
-from tensor_extension import to_arrow
+from tensor_extension import is_ragged_type, is_tensor_type, to_arrow
+from tensor_extension.types import ragged_type
 
 
 class PerRow(list[Any], Written):
@@ -69,6 +70,18 @@ def written(
         else:
             results[column] = rows
     return results
+
+
+def nulls(table: pa.Table, names: Iterable[str], targets: Targets, known: Mapping[str, Any]) -> dict[str, pa.Array]:
+    """For these columns, with the types that `written` gives to lists of their rows."""
+    types = {name: table[name].type for name in names}
+    for name, spec in specs_of(targets).items():
+        kind, lists = types[name], _list_type(table[name], known.get(name))
+        if lists is not None and (dtype := spec.list_dtype(lists)):
+            types[name] = ragged_type(pa.from_numpy_dtype(dtype), _nesting(lists)[0])
+        elif is_tensor_type(kind) and not is_ragged_type(kind):
+            types[name] = ragged_type(kind.storage_type.value_type, len(kind.shape))
+    return {name: pa.nulls(len(table), kind) for name, kind in types.items()}
 
 
 def check_types(targets: Targets, known: Mapping[str, Any]) -> None:

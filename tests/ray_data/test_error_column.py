@@ -11,6 +11,7 @@ from ray.data.preprocessors import Chain, LabelEncoder
 from torchvision.transforms import v2
 
 from preprocessors import Boxes, Encode, ExtraImage, KeyPoints, Mask, Pipeline, TorchVisionPreprocessor, predict
+from preprocessors.ray_data import batches
 from preprocessors.ray_data.steady_types import SteadyTypes
 from tensor_extension import is_ragged_type, to_arrow, to_numpy
 from tests.pictures import encoded, evaluation, noise, train
@@ -139,12 +140,33 @@ def test_sizes_that_follow_the_source_are_variable_even_where_they_match():
     assert_marked(cells(mixed, "any"), cells(mixed, "error"), Pipeline(v2.Resize(10))(GOOD))
 
 
+@pytest.mark.parametrize(
+    "last",
+    [v2.RandomApply([v2.CenterCrop(4)]), v2.RandomResize(4, 30), v2.RandomRotation(40, expand=True)],
+    ids=["a choice", "a resize", "a turn"],
+)
+def test_so_are_sizes_that_are_drawn(last):
+    table = pa.table({"image": GOOD[:1]})
+    assert is_ragged_type(marking(v2.Compose([v2.CenterCrop(8), last])).transform_batch(table)["image"].type)
+    assert marking(v2.Compose([last, v2.CenterCrop(4)])).transform_batch(table)["image"].type.shape == (3, 4, 4)
+
+
 def test_inverse_passes_over_bad_rows():
     preprocessor = marking(v2.Resize((40, 60)), targets={"boxes": Boxes("XYXY")}, params_column="params")
     result = preprocessor.transform_batch(annotated(MIXED).select(["image", "boxes"]))
     boxes = cells(preprocessor.inverse(result), "boxes")
     assert_marked(boxes, cells(result, "error"), [[[1, 2, 9, 8]]] * 3)
     assert cells(preprocessor.inverse(result[:1]), "boxes") == [None]
+
+
+def test_inverse_gives_bad_rows_alone_the_types_of_good_ones():
+    preprocessor = marking(v2.Resize((40, 60)), targets=TARGETS, params_column="params")
+    result = preprocessor.transform_batch(annotated(MIXED))
+    found = {"lists": [[[1, 2, 9, 8]]] * 6, "fixed": to_arrow(np.float64([[[1, 2, 9, 8]]] * 6))}
+    result = batches.with_columns(result, {"lists": pa.array(found["lists"]), "fixed": found["fixed"]})
+    for targets in None, dict.fromkeys(found, Boxes("XYXY")):
+        bad, good = (preprocessor.inverse(rows, targets=targets) for rows in (result[:1], result[1:2]))
+        assert bad.schema == good.schema and all(bad[name].null_count for name in targets or TARGETS)
 
 
 def test_a_row_keeps_its_first_cause_along_a_chain():
@@ -201,3 +223,14 @@ def test_the_model_gets_only_good_rows(tmp_path, device):
     np.testing.assert_allclose(np.stack(corners[1::2]), IMAGES[:, :, 0, 0], atol=1e-5)
     assert column(result, "rows") == ([None, 2, None, 2, None, 1] if device == "cpu" else [None, 1] * 3)
     assert column(result, "name") == [0, 0, 1, 1, 0, 1]
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_block_of_missing_paths_keeps_their_column(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(GOOD[0])
+    paths = pa.array([str(tmp_path / "a.jpg")])
+    for own in [paths, pa.nulls(1)], [paths.dictionary_encode()]:
+        dataset = ray.data.from_arrow([pa.table({"image": each}) for each in own])
+        result = predict(dataset, torch.nn.Flatten(), preprocessor=marking())
+        tables = list(result.iter_batches(batch_size=None, batch_format="pyarrow"))
+        assert [table["image"].type for table in tables] == [own[0].type] * len(own)

@@ -15,9 +15,11 @@ from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor, Unfitted
 from preprocessors.ops.encode import ToFile
+from preprocessors.ops.geometry import Crop, Pad, Resample
 from preprocessors.ops.registered import Registered
 from preprocessors.ops.rng import digest
 from preprocessors.ops.steps import Call, Step
+from preprocessors.ops.warp import Rotate
 from preprocessors.pipeline.planning.fuse import Chain, Node, Run, nodes_in
 from preprocessors.pipeline.planning.high_bit_depth import Opening
 
@@ -93,10 +95,11 @@ class Plan:
             not isinstance(call.transform, TO_PIL) for call in self.calls
         )
 
-    @property
+    @functools.cached_property
     def sets_size(self) -> bool:
-        """Whether the size of a result is independent of its source's."""
-        return not self.calls and any(node.op.sets_size for node in self.opening.nodes)
+        """Whether all results are sure to have one size, whatever their sources and draws."""
+        last = next((node for node in reversed(self.opening.nodes) if node.op.sets_size or _draws_size(node)), None)
+        return not self.calls and last is not None and last.op.sets_size
 
     @functools.cached_property
     def sanitizers(self) -> list[Sanitize]:
@@ -163,6 +166,12 @@ def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool, within
             else:
                 parts.append(Run((node,)))
     return tuple(parts)
+
+
+def _draws_size(node: Node) -> bool:
+    ops = (each.op for each in nodes_in([node]))
+    resizes = any(isinstance(op, Crop | Pad | Resample) or (isinstance(op, Rotate) and op.expand) for op in ops)
+    return resizes and node.op.random
 
 
 def _ends_in_a_file(steps: tuple[Step, ...], nodes: list[Node]) -> bool:
