@@ -9,7 +9,7 @@ from ray.data import DataContext
 
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
-from preprocessors.pipeline.rows.collation import Nested
+from preprocessors.pipeline.rows.collation import Nested, take
 from preprocessors.processing import Batch, PreparedRow, Results
 from preprocessors.ray_data import batches, internals
 from preprocessors.ray_data.blocks import BlockWriter
@@ -21,6 +21,7 @@ from tensor_extension import is_ragged_type
 CHUNK_BYTES = 16 << 20  # of output at a time
 _JOINED = 3  # chunks to make as one where their size is sure, since each costs a millisecond of Python
 _FIRST_ROWS, _GROWTH, _MOST_ROWS = 4, 8, 2048
+_MOST_ENCODED = 64  # rows, since the size of a file says little about the pixels that it was made from
 POOL = BufferPool(keep=10)  # a block of chunks, kept from task to task to save the page faults
 
 
@@ -62,7 +63,7 @@ def in_chunks(
     feeder.check_columns(block.column_names, plan := pipeline.plan())
     fixed = None if pipeline.runs_user_code(plan) else plan  # Nothing else in a task can edit the transform.
     among_colour = [name for name in processor.columns.inputs if has_colour_rows(block[name])]
-    start, size = 0, _FIRST_ROWS
+    start, size, most = 0, _FIRST_ROWS, _MOST_ENCODED if plan.encodes else _MOST_ROWS
     with contextlib.closing(Fetcher(block, processor.columns.inputs, pipeline.options.filesystem)) as fetcher:
         while start < len(block):
             if batch_size:
@@ -76,7 +77,7 @@ def in_chunks(
             start += len(rows)
             if len(chunk.rows):
                 fitting = chunk_bytes * len(chunk.rows) // max(sum(map(_nbytes, chunk.results.values())), 1)
-                size = min(max(fitting, 1), _GROWTH * len(rows), _MOST_ROWS)
+                size = min(max(fitting, 1), _GROWTH * len(rows), most)
                 yield chunk
             del chunk, batch, images
 
@@ -89,7 +90,7 @@ def _is_plain(feeder: Feeder, plan: Plan) -> bool:
 
 
 def _part(whole: Transformed, rows: range) -> Transformed:
-    results = {name: images[rows.start : rows.stop] for name, images in whole.results.items()}
+    results = {name: take(images, slice(rows.start, rows.stop)) for name, images in whole.results.items()}
     return Transformed(cast(pa.Table, whole.rows)[rows.start : rows.stop], results, lambda row: whole.name(rows[row]))
 
 

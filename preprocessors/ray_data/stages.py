@@ -96,11 +96,7 @@ class Stages:
         as_table = SteadyTypes(feeder, emit or _as_columns) if self.error_column else emit or _as_columns
         resources.check_cluster()
         gpu_rows = resources.batch_size or GPU_BATCH_SIZE
-        kinds = [feeder.known.get(column) for column in self.processor.columns.inputs]
-        if internals.reads_by_size(dataset) and any(kind in (pa.string(), pa.large_string()) for kind in kinds):
-            # A million paths in a Parquet file would be one task.
-            unit = resources.batch_size or 1
-            dataset = dataset.repartition(target_num_rows_per_block=-(-ROWS_PER_TASK // unit) * unit)
+        dataset = self._shared_among_tasks(dataset, feeder)
 
         def transform(block: pa.Table) -> Iterator[pa.Table]:
             torch.set_num_threads(cpus)  # one worker serves tasks of any size
@@ -140,6 +136,21 @@ class Stages:
         pictures = [name for name in inputs if is_picture(*traced.columns[name])]
         known, executions = internals.known_columns(dataset), Executions(dataset, self.token if has_seed else None)
         return Feeder(processor, self.token, known, executions, counts_rows, pictures, packs_of(dataset))
+
+    def _shared_among_tasks(self, dataset: Dataset, feeder: Feeder) -> Dataset:
+        """A million paths in a Parquet file would be one task."""
+        columns, pipeline = self.processor.columns, self.processor.pipeline
+        if not (internals.reads_by_size(dataset) and any(map(batches.is_text, map(feeder.known.get, columns.inputs)))):
+            return dataset
+        plan, has_ids = pipeline.plan(), (columns.id_column or ROW_ID) in feeder.known and not feeder.counts_rows
+        draws_by_block = pipeline.runs_user_code(plan) or plan.mixes or (plan.draws and not has_ids)
+        if draws_by_block and pipeline.seed is not None:  # Other blocks would give that seed other pixels.
+            return dataset
+        unit = self.resources.batch_size or 1
+        dataset = dataset.repartition(target_num_rows_per_block=-(-ROWS_PER_TASK // unit) * unit)
+        if draws_by_block:  # Or the files that are read first would decide the blocks.
+            dataset.context.execution_options.preserve_order = True
+        return dataset
 
     @property
     def _target_inputs(self) -> list[str]:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.transforms import v2
 
-from preprocessors import TorchVisionPreprocessor, pack, read_packed
+from preprocessors import Encode, TorchVisionPreprocessor, pack, read_packed
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.ray_data import chunking, fetching, overlap
 from preprocessors.ray_data.blocks import BlockWriter
@@ -19,6 +19,7 @@ from preprocessors.ray_data.datasource import ranges
 from preprocessors.sources.shared.pack_lookup import Packs
 from tensor_extension import to_arrow, to_numpy
 from tests.pictures import encoded, evaluation, noise, train
+from tests.ray_data.support import column
 
 FILES = [encoded(noise(96, 128, seed=i), "JPEG") for i in range(7)]
 
@@ -40,8 +41,8 @@ def test_any_chunks_come_out_unchanged_and_in_order(chunks, size):
     for count, shape, has_null in chunks:
         images = writer.take(count * 4 * int(np.prod(shape))).view(np.float32).reshape(count, *shape)
         images[:] = np.arange(images.size).reshape(images.shape) + 1000 * len(expected)
-        column = to_arrow([None, *images[1:]] if has_null and count > 1 else images)
-        table = pa.table({"image": column, "n": np.arange(count) + len(expected)})
+        cells = to_arrow([None, *images[1:]] if has_null and count > 1 else images)
+        table = pa.table({"image": cells, "n": np.arange(count) + len(expected)})
         expected += rows_of([table])
         blocks += writer.add(table)
     blocks += writer.flush()
@@ -149,6 +150,37 @@ def test_a_parquet_file_of_paths_is_shared_among_tasks(ray_cluster, tmp_path):
     blocks = TorchVisionPreprocessor(["image"], train(4)).transform(dataset).iter_batches(batch_size=None)
     sizes = [len(block["image"]) for block in blocks]
     assert sum(sizes) == 2100 and max(sizes) <= 1024
+
+
+def test_a_parquet_file_of_paths_draws_the_same_in_every_run(ray_cluster, tmp_path):
+    (tmp_path / "a.png").write_bytes(encoded(noise(8, 8)))
+    table = pa.table({"image": [str(tmp_path / "a.png")] * 1100, "n": range(1100)})
+    pyarrow.parquet.write_table(table, tmp_path / "paths.parquet")
+
+    def transformed(**options):
+        dataset = ray.data.read_parquet(str(tmp_path / "paths.parquet"))
+        return TorchVisionPreprocessor(["image"], train(4), epoch=0, **options).transform(dataset)
+
+    one_task = TorchVisionPreprocessor(["image"], train(4), epoch=0, seed=0).transform(ray.data.from_arrow(table))
+    assert np.array_equal(column(transformed(seed=0), by="n"), column(one_task, by="n"))
+    assert transformed().context.execution_options.preserve_order
+    assert not transformed(seed=0, id_column="n").context.execution_options.preserve_order
+
+
+def test_small_files_of_large_images_are_made_a_few_at_a_time():
+    transform = v2.Compose([v2.Resize((64, 64)), Encode("JPEG")])
+    table = pa.table({"image": [encoded(np.zeros((2, 2), np.uint8))] * 300})
+    chunks = chunking.in_chunks(TorchVisionPreprocessor(["image"], transform).stages.feeder, table, None)
+    assert max(len(chunk.rows) for chunk in chunks) == 64
+
+
+def test_crops_that_are_made_together_keep_their_rows():
+    table = pa.table({"image": FILES * 4})
+    preprocessor = TorchVisionPreprocessor(["image"], v2.Compose([evaluation(256), v2.FiveCrop(224)]))
+    groups = list(chunking.in_groups(preprocessor.stages.feeder, table, None))
+    assert max(map(len, groups)) > 1
+    merged = pa.concat_tables(chunk.merged() for group in groups for chunk in group)
+    assert merged.equals(preprocessor.transform_batch(table))
 
 
 def test_batches_that_are_made_together_keep_their_rows_and_their_size():

@@ -52,10 +52,10 @@ def unwrapped(batch: Any) -> Any:
 
 
 def take(batch: Any, rows: Any) -> Any:
-    """Of any kind of batch, the rows with these numbers."""
+    """Of any kind of batch, the rows with these numbers, or a slice of them."""
     if isinstance(batch, Nested):
         return batch.map(lambda leaf: take(leaf, rows))
-    return [batch[row] for row in rows] if isinstance(batch, list) else batch[rows]
+    return [batch[row] for row in rows] if isinstance(batch, list) and not isinstance(rows, slice) else batch[rows]
 
 
 def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:
