@@ -23,7 +23,7 @@ _UNSHARE = ["unshare", "--map-root-user", "--mount", "--pid", "--fork", "--kill-
 _SET_UP = 'mount -o remount,bind,ro / && mount -t tmpfs disk "$0" && mount -t tmpfs shm /dev/shm && exec "$@"'
 _NUMBER, _DOOMED = "TEST_NODE_NUMBER", "test/doomed"
 _STORE_BYTES = 200 << 20
-_QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 200, "health_check_failure_threshold": 3}
+_QUICK_TO_MISS_A_NODE = {"health_check_period_ms": 200, "health_check_failure_threshold": 3}  # Ray adds to its copy.
 
 
 def why_not(disk: Path) -> str | None:
@@ -79,7 +79,7 @@ def cluster(disk: Path, count: int, cpus: int) -> Iterator[Nodes]:
         object_store_memory=_STORE_BYTES,
         include_dashboard=False,
         logging_level="ERROR",
-        _system_config=_QUICK_TO_MISS_A_NODE,
+        _system_config=dict(_QUICK_TO_MISS_A_NODE),
     )
     nodes = Nodes(disk)
     (killer := threading.Thread(target=nodes.kill_the_doomed)).start()
