@@ -356,14 +356,24 @@ class Ordering(NamedTuple):
 @_needed_for("Loading a Dataset")
 def ordering(dataset: Dataset) -> Ordering:
     steps = list(dataset._logical_plan.dag.post_order_iter())
-    kinds = set(map(_kind, steps))
     return Ordering(
         [_datasource_of(step) for step in steps if not step.input_dependencies],
         not any(_goes_by_position(step) for step in steps if step.input_dependencies),
-        not kinds.isdisjoint(("RandomShuffle", "Mix")),
-        "Sort" in kinds,
-        "Union" in kinds,
+        _is_shuffled(dataset._logical_plan.dag),
+        any(map(_sorts, steps)),
+        "Union" in map(_kind, steps),
     )
+
+
+def _is_shuffled(step: Any) -> bool:
+    if _kind(step) in ("RandomShuffle", "Mix"):
+        return True
+    return bool(step.input_dependencies) and not _sorts(step) and all(map(_is_shuffled, step.input_dependencies))
+
+
+def _sorts(step: Any) -> bool:
+    """`groupby` may partition by its keys instead."""
+    return _kind(step) == "Sort" or (_kind(step) == "Repartition" and bool(_field(step, "keys", "_keys")))
 
 
 def _goes_by_position(step: Any) -> bool:

@@ -8,11 +8,12 @@ from ray.train import DataConfig
 
 from preprocessors.ray_data import internals
 from preprocessors.ray_data.datasource import SourceDatasource
+from preprocessors.ray_data.streams.passes import shuffled_afresh
 
 _LEAST_ROWS = 128
 
 
-def shuffled(dataset: Dataset) -> Dataset:
+def shuffled(dataset: Dataset, seed: int) -> Dataset:
     """For one without images, which goes to Ray's own iterator. It costs the square of the number of blocks."""
     sources = internals.datasources(dataset)
     if not sources or not all(isinstance(source, SourceDatasource) for source in sources):
@@ -22,7 +23,7 @@ def shuffled(dataset: Dataset) -> Dataset:
 
         # With resources of its own, it is not fused into the shuffle, which would undo the gathering.
         dataset = dataset.map_batches(gather_small_blocks, batch_size=_LEAST_ROWS, batch_format=None, memory=1)
-    return dataset.random_shuffle()
+    return shuffled_afresh(dataset, seed)
 
 
 class ExactSplits(DataConfig):

@@ -1,5 +1,6 @@
 """The Ray Data route: Ray moves paths or files, or else crops, and a Loader in each worker does the rest."""
 
+import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from ray.data import DataIterator, Dataset
 from preprocessors.loader.batches import Loaded, Request
 from preprocessors.loader.epochs import Sampling
 from preprocessors.loader.ranks import Ranks
-from preprocessors.loader.streams.base import Buffer, Chunk
+from preprocessors.loader.streams.base import Buffer, Chunk, Opened
 from preprocessors.loader.streams.epochs import Progress, StreamEpochs
 from preprocessors.loader.streams.seen import Withheld, warn_of_unmet
 from preprocessors.pipeline.planning.plan import Plan
@@ -31,6 +32,8 @@ from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Batching, Shard
 from preprocessors.sources import SourceOptions
+
+_log = logging.getLogger("tvprep")
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class StreamedShard(Shard[StreamEpochs]):
         if others is None:
             return self._position({"epoch": own.epoch})
         taken = [rows for other in others if other and other.epoch == own.epoch for rows in other.taken]
-        return self._position(loader.state_of(replace(own, taken=own.taken + taken)) | {"ranks": self._ranks.size})
+        return self._position(loader.state_of(replace(own, taken=own.taken + taken)))
 
     def stats(self) -> str:
         return self._stream.stats()
@@ -109,11 +112,10 @@ class StreamedShard(Shard[StreamEpochs]):
         if not (restored := self._restored_in(epoch)):
             return Progress(epoch)
         progress = loader.progress_in(restored)
-        if len(progress.restored) and not self._stream.is_dealt and restored["ranks"] != self._ranks.size:
-            raise ValueError(
-                f"The checkpoint is from the middle of an epoch on {restored['ranks']} workers, and dataset_config "
-                "shares out the rows without streaming_split. Use as many workers, or set_epoch() to go on to the next."
-            )
+        if len(progress.restored) and self._ranks.size > 1 and not self._stream.is_dealt:
+            # The shares may not be those of the last run. Their rests would then be unequal, and training would hang.
+            _log.warning("Epoch %d starts again, since dataset_config does not use streaming_split.", epoch)
+            return Progress(epoch)
         return progress
 
     def _settings(self, batching: Batching) -> tuple[Any, ...]:
@@ -153,14 +155,14 @@ class _Share(TableStream):
     def maker(self, processor: BatchProcessor) -> TableMaker:
         return _CropMaker(self, processor) if self.feed.decodes_in_tasks else super().maker(processor)
 
-    def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
+    def open(self, epoch: int, order: int | None, seen: np.ndarray, buffer: Buffer | None) -> Opened:
         ledger, order = self._ledger, order if self.feed.shuffles else None
         if not (len(seen) and self.is_dealt):
-            return super().open(epoch, order, seen)
+            return super().open(epoch, order, seen, buffer)
         assert ledger
         if not self.rank:  # No execution starts before every rank has asked for it.
             ledger.withhold(Withheld(seen))
-        chunks, buffer = self._open(Pass(epoch, order, ledger.name), None)
+        chunks, buffer = self._open(Pass(epoch, order, ledger.name), None, buffer)
 
         def checked() -> Generator[Chunk, None, None]:
             yield from chunks

@@ -16,6 +16,7 @@ from preprocessors.ray_data import checkpoints, internals
 from preprocessors.ray_data.chains import needs_fitting
 from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
 from preprocessors.ray_data.randomness import suspect_in
+from preprocessors.ray_data.streams import passes
 from preprocessors.ray_data.streams.facts import Facts, class_lists
 from preprocessors.ray_train import origins, recipe, routes
 from preprocessors.ray_train.cpus import leaving_cpus
@@ -121,8 +122,9 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 steps = Recipe(steps.before, steps.images.for_dataset(dataset), list(map(_seeded, steps.after)))
             route = routes.choose(dataset, steps, self.data_config, self._decode_in_tasks)
             route.announce(name)
+            shuffles = name == TRAIN and self._shuffle_dataset
             if steps.images is None:
-                dataset = shuffled(dataset) if name == TRAIN and self._shuffle_dataset else dataset
+                dataset = shuffled(dataset, draw_seed()) if shuffles else dataset
                 streamed[name] = _through(steps.before, dataset)
                 continue
             if name in getattr(self.data_config, "dataset_checkpoint_configs", ()):
@@ -136,9 +138,10 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 steps.images.start(dataset)
                 feeds[name] = FusedFeed(*common, route.origin)
                 continue
+            if shuffles and not self._loader_options.get("shuffle_buffer") and passes.needs_full_shuffle(dataset):
+                dataset = passes.fully_shuffled(dataset, draw_seed())
             dataset = _through(steps.before, dataset) if steps.before else steps.images.without_stale_targets(dataset)
             facts = Facts.of(dataset)._replace(classes=next(iter(class_lists(datasets[name])), None))
-            shuffles = name == TRAIN and self._shuffle_dataset
             feeds[name] = feed = StreamedFeed(*common, facts, shuffles, self._decode_in_tasks)
             streamed[name] = feed.with_tasks(dataset)
         return feeds, streamed

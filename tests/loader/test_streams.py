@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -42,6 +43,16 @@ def test_batches_are_whole_and_little_is_held(lengths, rows, size, by_bytes):
         assert read - len(found) <= 2 * (rows + 9) + size and len(batch) == min(size, sum(lengths) - len(found))
         found += batch.identities.tolist()
     assert sorted(found) == list(range(read))
+
+
+@pytest.mark.parametrize("limits", [(10, np.inf), (99, 80)])
+def test_a_buffer_that_has_to_hold_all_refuses_more_before_the_first_row(limits):
+    def mixed(*lengths):
+        return shuffled([Numbers(np.arange(length)) for length in lengths], Buffer(*limits, refusal="too long"), 0)
+
+    assert [len(chunk) for chunk in mixed(5, 7, 0)] == [12]
+    with pytest.raises(ValueError, match="too long"):
+        next(mixed(5, 5, 1))
 
 
 @given(st.lists(st.integers(0, 5), min_size=1), st.lists(st.lists(st.integers(0, 6))))

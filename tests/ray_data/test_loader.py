@@ -1,7 +1,6 @@
 """A Loader on a Dataset or a DataIterator."""
 
 import json
-import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -92,15 +91,44 @@ def test_rows_in_class_order_are_shuffled_by_their_reader(folder, packed, reader
     assert all(block == sorted(block) for block in own)  # The caller's Dataset is as it was.
 
 
-def test_rows_that_are_chosen_by_position_stay_the_same_rows(packed, caplog, monkeypatch):
-    monkeypatch.setattr(passes, "_MANY_ROWS", 10)
+def test_rows_that_are_chosen_by_position_stay_the_same_rows(packed):
     dataset = read_packed(packed, override_num_blocks=4)
     for chosen in dataset.limit(30), dataset.random_sample(0.5, seed=1):
         chosen.context.execution_options.preserve_order = True
-        with caplog.at_level(logging.WARNING, "tvprep"):
-            found = column(Loader(chosen, batch_size=8, shuffle=True))
+        found = column(Loader(chosen, batch_size=8, shuffle=True))
         assert sorted(found) == column(chosen.iter_batches()) != found
-    assert "depends on their order" in caplog.text
+
+
+def test_a_shuffle_by_blocks_of_more_than_the_buffer_has_to_be_asked_for(packed, monkeypatch):
+    monkeypatch.setattr(passes, "_MANY_ROWS", 10)
+    chosen = read_packed(packed, override_num_blocks=4).limit(60)
+    with pytest.raises(ValueError, match=r"depends on their order.*random_shuffle\(\).*shuffle_buffer="):
+        next(iter(Loader(chosen, batch_size=2, shuffle=True)))
+    assert sorted(column(Loader(chosen, batch_size=8, shuffle=True, shuffle_buffer=10))) == list(range(60))
+
+
+def test_a_shuffle_counts_only_if_it_covers_every_row_and_no_sort_follows(packed):
+    def refusal(dataset):
+        return passes.announce(dataset, passes.Pass(order=1)).refusal
+
+    blocks, rows = ray.data.range(8), read_packed(packed)
+    assert not refusal(through_code(blocks.random_shuffle())) and not refusal(rows.repartition(2))
+    assert "only blocks" in refusal(blocks.random_shuffle().union(blocks))
+    for dataset in rows.random_shuffle().sort("label"), rows.groupby("label").map_groups(lambda group: group):
+        assert "it is sorted" in refusal(dataset)
+
+
+def test_a_materialised_dataset_of_more_than_the_buffer_is_shuffled_whole(packed, monkeypatch):
+    monkeypatch.setattr(passes, "_MANY_ROWS", 10)
+    monkeypatch.setattr(passes, "_FEW_ROWS", 1)
+    stored = read_packed(packed, override_num_blocks=6).materialize()
+    loader = Loader(stored, train(), batch_size=16, shuffle=True, seed=0)
+    first, second = list(loader), column(loader)
+    assert all(len(set(column([batch], "label"))) > 1 for batch in first)
+    assert sorted(second) == sorted(column(first)) == list(range(ROWS)) and second != column(first)
+    if hasattr(ray.data, "RandomSeedConfig"):
+        loader.set_epoch(0)
+        assert column(loader) == column(first)
 
 
 def test_blocks_in_memory_come_in_a_new_order(folder):

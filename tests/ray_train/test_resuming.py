@@ -66,6 +66,21 @@ def test_an_epoch_goes_on_twice_with_other_ranks(folder, packed, in_tasks):
     assert sum(len(batch["image"]) for share in following for batch in share) == len(ids)
 
 
+def test_fixed_shares_that_differ_after_a_restart_still_take_equal_steps(packed):
+    def own_shards(shares, position):
+        return [
+            StreamedShard(feeds["train"], share.iterator(), Ranks(rank, 2), position)
+            for rank, share in enumerate(shares)
+        ]
+
+    feeds, datasets = trainer(SEEDED, train=read_packed(packed, override_num_blocks=1).limit(16))._plan()
+    a, b, c, d = datasets["train"].split(4, equal=True)
+    for own in (before := own_shards([a, b], {})):
+        some_steps(1, 2)(own)
+    after = own_shards([a.union(b), c.union(d)], saved(*before))
+    assert [len(list(batches(own, 2))) for own in after] == [4, 4]
+
+
 def test_a_checkpoint_at_the_last_step_leaves_an_empty_rest(folder):
     dataset = read_image_folder(folder).limit(8)
     own = shard(SEEDED, dataset)

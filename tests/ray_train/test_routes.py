@@ -13,8 +13,9 @@ from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, Pandas
 from ray.data.preprocessors import Chain, Concatenator, LabelEncoder, OneHotEncoder
 from torchvision.transforms import v2
 
-from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder, read_packed
+from preprocessors import Pipeline, TorchTrainer, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
+from preprocessors.ray_data.streams import passes
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
 from preprocessors.ray_train.splits import shuffled
 from preprocessors.ray_train.streamed import StreamedShard
@@ -120,11 +121,39 @@ def test_only_files_or_uint8_travel_on_the_ray_data_route(folder, packed):
 
 
 def test_a_dataset_without_images_is_shuffled_afresh_in_few_blocks():
-    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]))
+    rows = shuffled(ray.data.from_arrow([pa.table({"n": range(n, n + 16)}) for n in range(0, 256, 16)]), 0)
     first, second = ([block["n"].tolist() for block in rows.iter_batches(batch_size=None)] for _ in range(2))
     assert len(first) == 2 and sorted(first[0] + first[1]) == list(range(256))
     assert set(first[0]) not in map(set, second)
     assert max(first[0][:16]) - min(first[0][:16]) > 128
+
+
+@pytest.mark.skipif(not hasattr(ray.data, "RandomSeedConfig"), reason="This Ray cannot reseed a shuffle.")
+def test_torchs_seed_repeats_the_order_of_a_dataset_without_images():
+    def order(seed):
+        torch.manual_seed(seed)
+        made = trainer({"valid": ours()}, train=ray.data.from_arrow(pa.table({"n": range(50)})), valid=images)
+        return [row["n"] for row in made._plan()[1]["train"].take_all()]
+
+    images = ray.data.from_items([{"image": b""}])
+    assert order(0) == order(0) != order(1)
+
+
+def test_what_decides_the_shuffle_of_more_rows_than_the_buffer(packed, monkeypatch):
+    def order(dataset, local=None, **options):
+        feeds, streamed = TorchTrainer(print, preprocessor=ours(), datasets={"train": dataset}, **options)._plan()
+        own = StreamedShard(feeds["train"], streamed["train"].iterator(), Ranks(), {})
+        found = list(by_row(batches(own, local_shuffle_buffer_size=local)))
+        assert sorted(found) == list(range(41))
+        return found
+
+    monkeypatch.setattr(passes, "_MANY_ROWS", 5)
+    stored = read_packed(packed, override_num_blocks=4).materialize()
+    with pytest.raises(ValueError, match=r"only blocks.*shuffle_buffer=.*loader_options"):
+        order(stored.filter(lambda row: True), 5)
+    assert np.ptp(order(stored, loader_options={"shuffle_buffer": 5})[:10]) <= 10 < np.ptp(order(stored)[:10])
+    assert order(stored, shuffle_dataset=False) == list(range(41))
+    assert list(range(10)) != (mixed := order(stored, 5, shuffle_dataset=False)[:10]) and max(mixed) <= 10
 
 
 def test_the_log_says_which_route_and_why(folder, packed, tmp_path, caplog):

@@ -40,7 +40,10 @@ class Buffer(NamedTuple):
     rows: int
     nbytes: float
     chunks: int = 1  # `rows` is reached only with as many, for chunks that each come from one of several sources
-    warning: str | None = None  # for a stream that turns out to be longer
+    refusal: str | None = None  # the error for a stream that turns out to be longer, where it has to hold all
+
+
+Opened = tuple[Generator[Chunk, None, None], Buffer]
 
 
 class ChunkStream(ABC):
@@ -62,10 +65,11 @@ class ChunkStream(ABC):
         """One whose requests have a `Chunk` for their rows."""
 
     @abstractmethod
-    def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
+    def open(self, epoch: int, order: int | None, seen: np.ndarray, buffer: Buffer | None) -> Opened:
         """One pass, without the rows that were `seen`.
 
-        With an `order`, it shuffles as far as it can by that key, and says what buffer the rest takes.
+        With an `order`, it shuffles as far as it can by that key, and says what buffer the rest takes,
+        unless the user has chosen that `buffer`.
         """
 
 

@@ -1,7 +1,5 @@
 """Shuffle a stream's chunks in a bounded buffer, and cut them into batches."""
 
-import functools
-import logging
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -17,15 +15,15 @@ def shuffled(chunks: Iterable[Chunk], buffer: Buffer, key: int) -> Iterator[Chun
     draining: list[Chunk] = []
     filling: list[Chunk] = []
     rows = nbytes = 0
-    for chunk in chunks:
-        if draining and buffer.warning:
-            _warn_once(buffer.warning)
+    for chunk in filter(len, chunks):
+        if draining and buffer.refusal:
+            raise ValueError(buffer.refusal)
         rows, nbytes = rows + len(chunk), nbytes + chunk.nbytes
         filling.append(chunk if nbytes <= _BORROWED_BYTES else chunk.copied())
         if (rows >= buffer.rows and len(filling) >= buffer.chunks) or nbytes >= buffer.nbytes:
             yield from draining
             draining, filling, rows, nbytes = [_mixed(filling, rng)], [], 0, 0
-        if draining:
+        if draining and not buffer.refusal:
             yield draining[0][: len(chunk)]
             draining = [draining[0][len(chunk) :]]
     if rest := [chunk for chunk in draining + filling if len(chunk)]:
@@ -54,8 +52,3 @@ def _mixed(chunks: list[Chunk], rng: np.random.Generator) -> Chunk:
 
 def _joined(chunks: list[Chunk]) -> Chunk:
     return chunks[0].joined(chunks[1:]) if chunks[1:] else chunks[0]
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("tvprep").warning(message)

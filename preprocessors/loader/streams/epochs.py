@@ -155,9 +155,8 @@ class StreamEpochs(Passes):
     def _pass(self, progress: Progress) -> Generator[dict[str, Any], None, None]:
         sampling, stream = self.sampling, self._stream
         order = digest(self.seed, progress.epoch, "order") if sampling.shuffle else None
-        chunks, buffer = stream.open(progress.epoch, order, progress.restored)
-        if sampling.shuffle_buffer:
-            buffer = Buffer(sampling.shuffle_buffer, np.inf)
+        chosen = Buffer(sampling.shuffle_buffer, np.inf) if sampling.shuffle_buffer else None
+        chunks, buffer = stream.open(progress.epoch, order, progress.restored, chosen)
         mixed = chunks if order is None else shuffled(chunks, buffer, digest(order, stream.rank))
         prefetcher, self._spare = self._spare or Prefetcher(self.maker, self._steps, self._budget), None
         later, none_kept = batched(mixed, self._steps.batch_size, sampling.drop_last), not len(progress.restored)

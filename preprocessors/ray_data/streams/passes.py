@@ -1,6 +1,10 @@
 """Prepare a Dataset for one pass. This runs where the Dataset does, which for a split one is Ray's coordinator."""
 
+from typing import Any
+
+import ray.data
 from ray.data import Dataset
+from ray.data.dataset import MaterializedDataset
 
 from preprocessors.loader.streams.base import Buffer
 from preprocessors.ray_data import internals
@@ -11,9 +15,12 @@ from preprocessors.sources import Source
 _FEW_ROWS, _MANY_ROWS = 1 << 12, 1 << 18
 _FEW_BYTES, _MANY_BYTES = 32 << 20, 512 << 20
 _BLOCKS_TO_MIX = 8
-_WARNING = (
+_BLOCK_BYTES = 64 << 20
+_REFUSAL = (
     f"The Dataset is larger than the shuffle's buffer of {_MANY_BYTES >> 20} MiB or {_MANY_ROWS:,} rows, and {{}}. "
-    "If it is sorted by class, batches will have few classes: pack it, or end it with random_shuffle()."
+    "If it is sorted by class, batches would have few classes. For a full shuffle, pack it or end it with "
+    "random_shuffle(). If it is stored in a random order, accept a shuffle by blocks and buffer with "
+    "shuffle_buffer=, in rows; TorchTrainer takes that in loader_options."
 )
 
 
@@ -36,4 +43,21 @@ def announce(dataset: Dataset, this: Pass) -> Buffer:
     if steps.shuffles:  # by the user's own choice, which a large buffer would undo, or only delay
         return mixing
     cause = "its reader can shuffle only blocks" if steps.may_change else "which rows it has depends on their order"
-    return Buffer(_MANY_ROWS, _MANY_BYTES, warning=_WARNING.format(cause))
+    return Buffer(_MANY_ROWS, _MANY_BYTES, refusal=_REFUSAL.format("it is sorted" if steps.sorts else cause))
+
+
+def needs_full_shuffle(dataset: Dataset) -> bool:
+    """Whether it is too large for the buffer, and lies in the object store anyway."""
+    is_stored = isinstance(dataset, MaterializedDataset)
+    return is_stored and (dataset.count() >= _MANY_ROWS or dataset.size_bytes() >= _MANY_BYTES)
+
+
+def fully_shuffled(stored: Dataset, seed: int) -> Dataset:
+    """In few blocks, since that costs the square of their number."""
+    return shuffled_afresh(stored.repartition(stored.size_bytes() // _BLOCK_BYTES + 1), seed)
+
+
+def shuffled_afresh(dataset: Dataset, seed: int) -> Dataset:
+    """In each execution. A Ray that cannot reseed would repeat one order, so it is given no seed."""
+    config: Any = getattr(ray.data, "RandomSeedConfig", None)
+    return dataset.random_shuffle(seed=config and config(seed % 2**32, reseed_after_execution=True))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ray.data import DataIterator, Dataset
 from ray.data.dataset import MaterializedDataset
 
-from preprocessors.loader.streams.base import Buffer, Chunk, ChunkStream
+from preprocessors.loader.streams.base import Buffer, Chunk, ChunkStream, Opened
 from preprocessors.loader.streams.seen import Withheld, warn_of_unmet
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, internals
@@ -81,19 +81,23 @@ class TableStream(ChunkStream):
     def stats(self) -> str:
         return self._rows.stats()
 
-    def open(self, epoch: int, order: int | None, seen: np.ndarray) -> tuple[Generator[Chunk, None, None], Buffer]:
-        return self._open(Pass(epoch, order), Withheld(seen) if len(seen) else None)
+    def open(self, epoch: int, order: int | None, seen: np.ndarray, buffer: Buffer | None) -> Opened:
+        return self._open(Pass(epoch, order), Withheld(seen) if len(seen) else None, buffer)
 
-    def _open(self, this: Pass, withheld: Withheld | None) -> tuple[Generator[Chunk, None, None], Buffer]:
-        rows = self._rows
-        buffer = internals.where_it_runs(rows, functools.partial(passes.announce, this=this))
-        if self._dataset is not None:
+    def _open(self, this: Pass, withheld: Withheld | None, chosen: Buffer | None) -> Opened:
+        rows, dataset = self._rows, self._dataset
+        if dataset is not None:
             # Some releases would give the parts of a union one after the other.
-            in_order = this.order is None or not internals.ordering(self._dataset).unites
-            self._dataset.context.execution_options.preserve_order = in_order
-            if this.order is not None and isinstance(self._dataset, MaterializedDataset):  # which is not executed
-                rows = self._dataset.randomize_block_order(seed=this.order % 2**32).iterator()
-        return self._chunks(rows, withheld), buffer
+            in_order = this.order is None or not internals.ordering(dataset).unites
+            dataset.context.execution_options.preserve_order = in_order
+        if this.order is not None and isinstance(dataset, MaterializedDataset):  # which is not executed
+            dataset = internals.private_copy(dataset)  # whose count of executions starts anew
+            if not chosen and passes.needs_full_shuffle(dataset):
+                rows = passes.fully_shuffled(dataset, this.order).iterator()
+            else:
+                rows = dataset.randomize_block_order(seed=this.order % 2**32).iterator()
+        buffer = internals.where_it_runs(rows, functools.partial(passes.announce, this=this))
+        return self._chunks(rows, withheld), chosen or buffer
 
     def _chunks(self, rows: Any, withheld: Withheld | None) -> Generator[Chunk, None, None]:
         blocks = iter(rows.iter_batches(batch_size=None, batch_format="pyarrow"))
