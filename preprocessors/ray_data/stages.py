@@ -138,17 +138,17 @@ class Stages:
         return Feeder(processor, self.token, known, executions, counts_rows, pictures, packs_of(dataset))
 
     def _shared_among_tasks(self, dataset: Dataset, feeder: Feeder) -> Dataset:
-        """A million paths in a Parquet file would be one task."""
+        """For Parquet files, in which a million paths would be one task."""
         columns, pipeline = self.processor.columns, self.processor.pipeline
-        if not (internals.reads_by_size(dataset) and any(map(batches.is_text, map(feeder.known.get, columns.inputs)))):
+        if not internals.reads_by_size(dataset):
             return dataset
         plan, has_ids = pipeline.plan(), (columns.id_column or ROW_ID) in feeder.known and not feeder.counts_rows
         draws_by_block = pipeline.runs_user_code(plan) or plan.mixes or (plan.draws and not has_ids)
-        if draws_by_block and pipeline.seed is not None:  # Other blocks would give that seed other pixels.
-            return dataset
-        unit = self.resources.batch_size or 1
-        dataset = dataset.repartition(target_num_rows_per_block=-(-ROWS_PER_TASK // unit) * unit)
-        if draws_by_block:  # Or the files that are read first would decide the blocks.
+        keeps_blocks = draws_by_block and pipeline.seed is not None  # Others would give that seed other pixels.
+        if not keeps_blocks and any(batches.is_text(feeder.known.get(name)) for name in columns.inputs):
+            unit = self.resources.batch_size or 1
+            dataset = dataset.repartition(target_num_rows_per_block=-(-ROWS_PER_TASK // unit) * unit)
+        if draws_by_block:  # Or the order in which files happen to be read would number the tasks.
             dataset.context.execution_options.preserve_order = True
         return dataset
 

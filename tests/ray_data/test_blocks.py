@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 from preprocessors import Encode, TorchVisionPreprocessor, pack, read_packed
 from preprocessors.pipeline.backends.buffers import BufferPool
-from preprocessors.ray_data import chunking, fetching, overlap
+from preprocessors.ray_data import chunking, fetching, internals, overlap
 from preprocessors.ray_data.blocks import BlockWriter
 from preprocessors.ray_data.datasource import ranges
 from preprocessors.sources.shared.pack_lookup import Packs
@@ -157,13 +157,16 @@ def test_a_parquet_file_of_paths_draws_the_same_in_every_run(ray_cluster, tmp_pa
     table = pa.table({"image": [str(tmp_path / "a.png")] * 1100, "n": range(1100)})
     pyarrow.parquet.write_table(table, tmp_path / "paths.parquet")
 
+    if not internals.reads_by_size(ray.data.read_parquet(str(tmp_path / "paths.parquet"))):
+        pytest.skip("This Ray splits the file itself, and always alike")
+
     def transformed(**options):
         dataset = ray.data.read_parquet(str(tmp_path / "paths.parquet"))
         return TorchVisionPreprocessor(["image"], train(4), epoch=0, **options).transform(dataset)
 
     one_task = TorchVisionPreprocessor(["image"], train(4), epoch=0, seed=0).transform(ray.data.from_arrow(table))
     assert np.array_equal(column(transformed(seed=0), by="n"), column(one_task, by="n"))
-    assert transformed().context.execution_options.preserve_order
+    assert all(transformed(seed=seed).context.execution_options.preserve_order for seed in (0, None))
     assert not transformed(seed=0, id_column="n").context.execution_options.preserve_order
 
 

@@ -151,6 +151,13 @@ def test_so_are_sizes_that_are_drawn(last):
     assert marking(v2.Compose([last, v2.CenterCrop(4)])).transform_batch(table)["image"].type.shape == (3, 4, 4)
 
 
+def test_a_choice_among_resizes_is_fixed_only_if_they_agree():
+    for side in 4, 5:
+        choice = v2.RandomChoice([v2.Resize((4, 4)), v2.Resize((side, side), v2.InterpolationMode.BICUBIC)])
+        result = marking(choice).transform_batch(pa.table({"image": GOOD[:1]}))
+        assert is_ragged_type(result["image"].type) == (side == 5)
+
+
 def test_inverse_passes_over_bad_rows():
     preprocessor = marking(v2.Resize((40, 60)), targets={"boxes": Boxes("XYXY")}, params_column="params")
     result = preprocessor.transform_batch(annotated(MIXED).select(["image", "boxes"]))

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torchvision import transforms as v1
@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from preprocessors.frontends.torchvision.presets import PRESETS
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
+from preprocessors.ops.containers import OneOf
 from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor, Unfitted
 from preprocessors.ops.encode import ToFile
 from preprocessors.ops.geometry import Crop, Pad, Resample
@@ -98,8 +99,8 @@ class Plan:
     @functools.cached_property
     def sets_size(self) -> bool:
         """Whether all results are sure to have one size, whatever their sources and draws."""
-        last = next((node for node in reversed(self.opening.nodes) if node.op.sets_size or _draws_size(node)), None)
-        return not self.calls and last is not None and last.op.sets_size
+        last = next((node for node in reversed(self.opening.nodes) if _set_size(node) or _draws_size(node)), None)
+        return not self.calls and last is not None and _set_size(last) is not None
 
     @functools.cached_property
     def sanitizers(self) -> list[Sanitize]:
@@ -166,6 +167,15 @@ def _chain(steps: tuple[Step, ...], path: tuple[int, ...], batched: bool, within
             else:
                 parts.append(Run((node,)))
     return tuple(parts)
+
+
+def _set_size(node: Node) -> tuple[int, int] | None:
+    """Also of a choice among resizes that differ only in their filters."""
+    if not isinstance(node.op, OneOf):
+        return cast(Any, node.op).size if node.op.sets_size else None
+    branches = [list(nodes_in(chain)) for chain in node.branches]
+    sizes = {_set_size(nodes[0]) if len(nodes) == 1 else None for nodes in branches}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _draws_size(node: Node) -> bool:
