@@ -435,6 +435,11 @@ def announcement() -> Any:
     return (context := TaskContext.get_current()) and context.kwargs.get(_ANNOUNCEMENT)
 
 
+def latest_announcement() -> Any:
+    """For a stage that was fused into a shuffle, whose tasks get only the context."""
+    return DataContext.get_current().get_config(_ANNOUNCEMENT, (None, None))[0]
+
+
 def _permuted(values: Any, key: Any) -> list[Any]:
     return random.Random(key).sample(values, len(values))
 

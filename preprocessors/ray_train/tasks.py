@@ -22,10 +22,11 @@ def without_seen_rows(dataset: Dataset, id_column: str | None) -> Dataset:
         block = block.append_column(IDENTITY, pa.array(identities))
         if not (ledger := current_pass().ledger):
             return block
-        assert task and task.execution
+        execution = internals.execution_name()
+        assert task and execution
         count = task.notes[IDENTITY] = task.notes.get(IDENTITY, 0) + 1
         name = task.number, count, xxhash.xxh3_64_intdigest(identities.tobytes())
-        return block.take(Ledger(ledger).unseen(task.execution, name, identities))
+        return block.take(Ledger(ledger).unseen(execution, name, identities))
 
     return dataset.map_batches(identify_rows, batch_size=None, batch_format="pyarrow", zero_copy_batch=True)
 

@@ -14,7 +14,7 @@ from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.streamed import StreamedShard
 from tests.pictures import noise, train
-from tests.ray_train.support import batches, by_row, shard, trainer
+from tests.ray_train.support import assert_same_rows, batches, by_row, shard, trainer
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SEEDED = TorchVisionPreprocessor(["image"], train(), seed=3)
@@ -64,6 +64,15 @@ def test_an_epoch_goes_on_twice_with_other_ranks(folder, packed, in_tasks):
     assert torch.equal(torch.cat([batch["image"] for batch in found]), expected)
     following = together(lambda own: list(batches(own, 5)), after)
     assert sum(len(batch["image"]) for share in following for batch in share) == len(ids)
+
+
+def test_a_dataset_config_may_shuffle_before_it_splits(packed):
+    feeds, datasets = trainer(SEEDED, in_tasks=True, train=read_packed(packed, override_num_blocks=2))._plan()
+    plan = feeds, {"train": datasets["train"].random_shuffle()}
+    (taken,) = together(some_steps(1, 8), before := shards(plan, 1, {"epoch": 1}))
+    found = taken + list(batches(*shards(plan, 1, saved(*before))))
+    assert sum(len(batch["image"]) for batch in found) == 41
+    assert_same_rows(by_row(found), by_row(batches(shard(SEEDED, packed, position={"epoch": 1}))))
 
 
 def test_fixed_shares_that_differ_after_a_restart_still_take_equal_steps(packed):

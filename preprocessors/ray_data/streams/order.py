@@ -17,8 +17,8 @@ class Pass(NamedTuple):
 
 
 def current_pass() -> Pass:
-    """In a task."""
-    return internals.announcement() or Pass()
+    """In a task. One that is fused into a shuffle has no need to permute."""
+    return internals.announcement() or (internals.latest_announcement() or Pass())._replace(order=None)
 
 
 def rows_in_place_of(rows: Any, count: int, run: int = 1) -> np.ndarray:
