@@ -92,21 +92,17 @@ class PackedDatasource(SourceDatasource):
             runs = [range(starts[some.start], starts[some.stop]) for some in ranges(len(starts) - 1, parallelism, 1)]
         else:
             runs = ranges(len(self.source), parallelism)
-        return self.tasks_for([[run] for run in runs], per_task_row_limit)
-
-    def tasks_for(self, shares: Sequence[Sequence[range]], limit: int | None) -> list[ReadTask]:
-        """A task for each list of runs of rows."""
-        source, starts, tasks = self.source, self.manifest.starts.tolist(), list[ReadTask]()
+        source, tasks = self.source, list[ReadTask]()
         shared = ray.put(
             _Reader(source.directory, source.fingerprint, self.manifest.columns, self.schema, source.options.on_error)
         )
-        for runs in shares:
-            parts = [part for run in runs for part in _by_shard(run, starts, self.manifest.shards)]
-            count = None if source.options.on_error == "skip" else sum(map(len, runs))
+        for run in runs:
+            parts = list(_by_shard(run, starts, self.manifest.shards))
+            count = None if source.options.on_error == "skip" else len(run)
             size = sum(part.info.bytes * len(part.rows) // part.info.rows for part in parts)
             metadata = BlockMetadata(count, size, None, input_files=None)
             # With its class names, a schema can take megabytes.
-            tasks.append(read_task(_read, (shared, parts), metadata, None if tasks else self.schema, limit))
+            tasks.append(read_task(_read, (shared, parts), metadata, None if tasks else self.schema, per_task_row_limit))
         return tasks
 
 
