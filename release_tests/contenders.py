@@ -179,6 +179,29 @@ def tvprep_ray(job: Job) -> Epochs:
 
 
 @contender("Ray Data", "ray")
+def tvprep_ray_packed(job: Job) -> Epochs:
+    from preprocessors import TorchVisionPreprocessor, read_packed
+
+    path = _packed(job, "default")
+    return _on_ray(job, lambda _, transform: TorchVisionPreprocessor(["image"], transform).transform(read_packed(path)))
+
+
+@contender("Ray Data", "ray")
+def ray_by_hand(job: Job) -> Epochs:
+    """Paths in the blocks, and one stage of the user's that reads, decodes and transforms."""
+    from preprocessors import read_image_folder
+
+    def build(folder: Path, transform: Any) -> Any:
+        def stage(rows: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+            images = [transform(decode_image(str(path), "RGB")) for path in rows["image"]]
+            return {"image": torch.stack(images).numpy()}
+
+        return read_image_folder(folder).map_batches(stage, batch_size=BATCH)
+
+    return _on_ray(job, build)
+
+
+@contender("Ray Data", "ray")
 def ray_builtin(job: Job) -> Epochs:
     from preprocessors.ray_data.demo_jobs import with_rays
 

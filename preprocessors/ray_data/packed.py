@@ -102,7 +102,9 @@ class PackedDatasource(SourceDatasource):
             size = sum(part.info.bytes * len(part.rows) // part.info.rows for part in parts)
             metadata = BlockMetadata(count, size, None, input_files=None)
             # With its class names, a schema can take megabytes.
-            tasks.append(read_task(_read, (shared, parts), metadata, None if tasks else self.schema, per_task_row_limit))
+            tasks.append(
+                read_task(_read, (shared, parts), metadata, None if tasks else self.schema, per_task_row_limit)
+            )
         return tasks
 
 
