@@ -1,8 +1,8 @@
 """A private interface of Ray's that moves takes only its own feature with it."""
 
 import ast
-import inspect
 import sys
+from pathlib import Path
 
 import pytest
 import ray
@@ -16,7 +16,8 @@ from tests.pictures import noise
 
 
 def test_importing_tvprep_needs_nothing_private():
-    imports = [node for node in ast.parse(inspect.getsource(internals)).body if isinstance(node, ast.ImportFrom)]
+    modules = [ast.parse(path.read_text()) for path in Path(internals.__file__).parent.glob("*.py")]
+    imports = [node for module in modules for node in module.body if isinstance(node, ast.ImportFrom)]
     assert {node.module for node in imports if node.module.startswith("ray")} <= {"ray.data", "ray.data.preprocessor"}
 
 
