@@ -150,7 +150,7 @@ def test_results_of_any_size_and_type_cross_from_workers(dataset):
 
 
 def test_many_tiny_pngs_go_to_workers_and_give_the_same_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr("preprocessors.loader.pool._WORTH_FORKING", 12)
+    monkeypatch.setattr("preprocessors.loader.batches._WORTH_FORKING", 12)
     for number in range(12):
         PIL.Image.effect_noise((8, 8), 50).save(tmp_path / f"{number}.png")
     before, images = resources(), []
