@@ -163,8 +163,8 @@ class SourceMaker(BatchMaker):
 
     def can_join(self, plan: Plan) -> bool:
         processor, source = self.processor, self.source
-        together = plan.calls or plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
-        user_code = plan.registered or self.pipeline.hook
+        together = plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
+        user_code = self.pipeline.runs_user_code(plan)
         return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
 
     @cached_property

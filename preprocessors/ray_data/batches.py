@@ -15,7 +15,7 @@ from ray.data.extensions import TensorArray
 from preprocessors.pipeline.rows.collation import Nested
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.targets.undeclared import RASTERS
-from tensor_extension import is_tensor_type, to_arrow, to_numpy
+from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
 
 RayBatch: TypeAlias = pa.Table | pd.DataFrame | Mapping[str, Any]
 Cells: TypeAlias = np.ndarray | torch.Tensor | list[Any]
@@ -84,6 +84,10 @@ def objects_of(column: Any) -> Any:
 def is_text(kind: Any) -> bool:
     kind = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
     return isinstance(kind, pa.DataType) and kind in (pa.string(), pa.large_string())
+
+
+def is_fixed_shape(kind: Any) -> bool:
+    return is_tensor_type(kind) and not is_ragged_type(kind)
 
 
 def holds_images(kind: Any) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.ray_data.batches import is_fixed_shape
 from preprocessors.ray_data.datasource import ROUND_ROWS
-from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
+from tensor_extension import to_arrow, to_numpy
 
 _SLICED_AT = 1.5  # times the target size. Ray cuts up a block of that size, and adds to one below the target.
 _ALIGNMENT = 64
@@ -91,7 +92,7 @@ class BlockWriter(BufferPool):
 
 
 def _is_dense(column: pa.ChunkedArray) -> bool:
-    return is_tensor_type(column.type) and not is_ragged_type(column.type) and not column.null_count
+    return is_fixed_shape(column.type) and not column.null_count
 
 
 def _round_count(fitting: float) -> int:

@@ -9,7 +9,7 @@ from preprocessors.ray_data import batches
 from preprocessors.ray_data.batches import RayBatch
 from preprocessors.ray_data.blanks import on_blank, source_types
 from preprocessors.ray_data.feeding import Emit, Feeder, Transformed
-from tensor_extension import is_ragged_type, is_tensor_type, to_arrow, to_numpy
+from tensor_extension import to_arrow, to_numpy
 
 
 @dataclass
@@ -35,13 +35,17 @@ class SteadyTypes:
     def _table(self, done: Transformed, device: torch.device) -> pa.Table:
         table = self.emit(done, device)
         names = [name for name in self._sized_by_source(done) if name in table.column_names]
-        ragged = {name: to_arrow(to_numpy(table[name]), ragged=True) for name in names if _is_fixed(table[name].type)}
+        ragged = {
+            name: to_arrow(to_numpy(table[name]), ragged=True)
+            for name in names
+            if batches.is_fixed_shape(table[name].type)
+        }
         return batches.with_columns(table, ragged) if ragged else table
 
     def _sized_by_source(self, done: Transformed) -> list[str]:
         """The images and rasters whose sizes would match in some blocks, by chance. User code may set any size."""
         processor, plan = self.feeder.processor, self.feeder.processor.pipeline.plan()
-        if plan.calls or any(map(_is_fixed, source_types(self.feeder, done.rows).values())):
+        if plan.calls or any(map(batches.is_fixed_shape, source_types(self.feeder, done.rows).values())):
             return []
         rasters = [name for name, spec in processor.annotations.specs.items() if spec.is_raster]
         names = []
@@ -59,7 +63,3 @@ def merged(feeder: Feeder, done: Transformed) -> RayBatch:
     if done.all_are_bad:
         done = done._replace(results=on_blank(feeder, done, cpu, lambda made: made.results) or done.results)
     return done.merged()
-
-
-def _is_fixed(kind: pa.DataType) -> bool:
-    return is_tensor_type(kind) and not is_ragged_type(kind)

@@ -32,7 +32,7 @@ class TableMaker(BatchMaker):
         feeder = Feeder(processor, "", facts.types, pictures=pictures, packs=facts.packs)
         with timing.stage(timing.READ):
             images = {name: self._opened(cells.tolist()) for name, cells in chunk.images.items()}
-            batch = feeder.read(chunk.table, images, chunk.among_colour)
+            batch = feeder.read(chunk.table, images, chunk.among_colour, plan)
             roles = batch.roles
             used = {*inputs, *processor.image_outputs, *roles.stale, *(roles.schema.columns if roles.schema else ())}
             others = [name for name in chunk.table.column_names if name not in used or name in self.source.kept]
