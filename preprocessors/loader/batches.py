@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from preprocessors import timing
 from preprocessors.errors import BadRowError
 from preprocessors.images import Encoded
+from preprocessors.loader.collating import Collator
 from preprocessors.ops.rng import digest
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.backends.buffers import BufferPool
@@ -48,6 +49,12 @@ class Loaded(NamedTuple):
 class BatchMaker(ABC):
     source: Any  # a Source or a ChunkStream
     processor: BatchProcessor
+    collator: Collator | None = field(default=None, kw_only=True)
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Besides that in the transform."""
+        return self.source.runs_user_code or self.collator is not None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -119,11 +126,24 @@ class BatchMaker(ABC):
             with timing.timed(watch):
                 columns, skipped, tiny_files, _ = rest()
                 columns = columns if len(columns[ROW_ID]) else self._empty(request, plan) or columns
+                columns = self._collated(columns, request)
             for stage, seconds in before.items():
                 watch.add(stage, seconds)
             return Loaded(columns, skipped, tiny_files, watch.seconds)
 
         return finish
+
+    def _collated(self, columns: dict[str, Any], request: Request) -> dict[str, Any]:
+        if self.collator is None:
+            return columns
+        if self.processor.seeds_user_code:
+            seed_generators(digest(request.user_seed, "collate") % 2**63, self._collator_generators)
+        with timing.stage(timing.USER_CODE):
+            return self.collator(columns)
+
+    @cached_property
+    def _collator_generators(self) -> list[Any]:
+        return held_by([self.collator and self.collator.collate_fn])
 
     def _begin(self, request: Request, plan: Plan) -> Callable[[], Loaded]:
         batch, read = self._read(request, plan)
@@ -164,7 +184,7 @@ class SourceMaker(BatchMaker):
     def can_join(self, plan: Plan) -> bool:
         processor, source = self.processor, self.source
         together = plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
-        user_code = self.pipeline.runs_user_code(plan)
+        user_code = self.pipeline.runs_user_code(plan) or self.collator
         return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
 
     @cached_property
@@ -192,6 +212,7 @@ class SourceMaker(BatchMaker):
             user_seed=request.user_seed,
         )
         tiny_files = len(source) >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
+        columns = columns | dict(read.cells or {}) if self.collator else columns
         return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:

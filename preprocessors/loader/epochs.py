@@ -1,5 +1,6 @@
 """The passes over a source: their order, their batches, and the position among them."""
 
+import functools
 import logging
 import signal
 import threading
@@ -13,6 +14,7 @@ import numpy as np
 from preprocessors.errors import all_rows_skipped
 from preprocessors.loader import ranks, state
 from preprocessors.loader.batches import BatchMaker, SourceMaker
+from preprocessors.loader.buckets import buckets_of
 from preprocessors.loader.pool import Budget
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
@@ -22,6 +24,8 @@ from preprocessors.loader.seeds import Seed
 from preprocessors.loader.selection import Fixed, Weighted
 from preprocessors.loader.state import Position
 from preprocessors.loader.stats import Stats
+from preprocessors.ops.buckets import Buckets
+from preprocessors.ops.rng import digest
 from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.sources import Source
@@ -35,7 +39,7 @@ logger = logging.getLogger("tvprep")
 class Sampling:
     """Which rows this rank takes, and in what order: the keywords of these names on `Loader`."""
 
-    batch_size: int
+    batch_size: int | None
     shuffle: bool | str = False
     drop_last: bool = False
     window: int | None = None
@@ -43,25 +47,36 @@ class Sampling:
     indices: Any = None
     class_weights: Any = None
     sampler: Any = None
+    batch_sampler: Any = None
+    buckets: Buckets | None = None
     distributed: bool | None = None
     rank: int | None = None
     world_size: int | None = None
+    even: bool = False  # no keyword: accelerate needs all ranks' batches to be of one size
 
     def __post_init__(self) -> None:
-        check_count("batch_size", self.batch_size or 0)
+        if self.batch_sampler is None:
+            check_count("batch_size", self.batch_size or 0)
+        elif self.batch_size is not None or self.drop_last or self.sampler is not None:
+            raise ValueError("A batch_sampler decides the batches. Leave out batch_size, drop_last and sampler.")
         check_count("window", self.window)
         check_count("shuffle_buffer", self.shuffle_buffer)
         check_count("world_size", self.world_size)
         check_choice("shuffle", self.shuffle, (False, True, "blocks"))
         check_choice("distributed", self.distributed, (None, False, True))
-        if self.sampler is not None and (self.shuffle or self.indices is not None or self.class_weights is not None):
+        chosen = self.shuffle or self.buckets or self.indices is not None or self.class_weights is not None
+        if self.any_sampler is not None and chosen:
             raise ValueError(
-                "A sampler decides the rows and their order. Leave out shuffle, indices and class_weights."
+                "A sampler decides the rows and their order. Leave out shuffle, indices, class_weights and buckets."
             )
+
+    @property
+    def any_sampler(self) -> Any:
+        return self.batch_sampler if self.sampler is None else self.sampler
 
     def ranks(self) -> ranks.Ranks:
         """As they are now."""
-        return ranks.find_ranks(self.distributed, self.rank, self.world_size, self.sampler is not None)
+        return ranks.find_ranks(self.distributed, self.rank, self.world_size, self.any_sampler is not None)
 
 
 class Passes(ABC):
@@ -74,6 +89,7 @@ class Passes(ABC):
         self.maker, self.sampling, self._budget = maker, sampling, budget
         self._spare: Prefetcher | None = None  # left by a finished pass, perhaps with the next one's first batches
         self._stats = Stats()
+        self.last_step: int | None = None  # if the latest batch ended its pass, the rows of all ranks in that step
 
     @property
     @abstractmethod
@@ -86,8 +102,12 @@ class Passes(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    def __iter__(self) -> Generator[dict[str, Any], None, None]:
+        return self.one_pass(asks=False)
+
     @abstractmethod
-    def __iter__(self) -> Generator[dict[str, Any], None, None]: ...
+    def one_pass(self, asks: bool) -> Generator[Any, Any, None]:
+        """With `asks`, it gives each batch's row numbers first, and the batch only if it is then sent True."""
 
     @abstractmethod
     def set_epoch(self, epoch: int) -> None: ...
@@ -121,8 +141,8 @@ class Epochs(Passes):
         sampling.ranks()
         self._shuffle = _choose_shuffle(sampling, source)
         self._selection: Selection
-        if sampling.sampler is not None:
-            self._selection = Sampled(len(source), sampling.sampler, sampling.batch_size)
+        if sampling.any_sampler is not None:
+            self._selection = Sampled(len(source), sampling.any_sampler, sampling.batch_size)
         elif sampling.class_weights is not None:
             self._selection = Weighted(source, sampling.indices, sampling.class_weights, processor.columns.label_column)
         else:
@@ -139,7 +159,7 @@ class Epochs(Passes):
         self._last_schedule: Schedule | None = None
         self._place = self._start = Position(0)  # of the latest batch, and of the next pass
         self._epoch_was_set = False
-        if seed is None and sampling.sampler is None:
+        if seed is None and sampling.any_sampler is None:
             self._seed.draw(self.sampling.ranks())
 
     @property
@@ -151,12 +171,16 @@ class Epochs(Passes):
         return self._place.epoch
 
     def __len__(self) -> int:
+        if self.sampling.batch_sampler is not None:
+            return len(self._selection)
+        if self.sampling.buckets:
+            return self._schedule().epoch(self.epoch).pace.steps(len(self._selection))
         return self._schedule_for(self.sampling.ranks(), seed=0).pace.steps(len(self._selection))
 
-    def __iter__(self) -> Generator[dict[str, Any], None, None]:
-        yield from self._epoch()
+    def one_pass(self, asks: bool) -> Generator[Any, Any, None]:
+        yield from self._epoch(asks)
         while isinstance(self._selection, Sampled) and self._selection.has_more:
-            yield from self._epoch()
+            yield from self._epoch(asks)
 
     def set_epoch(self, epoch: int) -> None:
         check_epoch(epoch)
@@ -181,7 +205,7 @@ class Epochs(Passes):
         for number in missed:
             self._schedule().epoch(number)
 
-    def _epoch(self) -> Generator[dict[str, Any], None, None]:
+    def _epoch(self, asks: bool) -> Generator[Any, Any, None]:
         self._stats.resumed(in_a_pass=False)
         if isinstance(self._selection, Sampled) and not self._selection.has_more:
             among = self.sampling.ranks()
@@ -199,8 +223,13 @@ class Epochs(Passes):
         try:
             source.check_unchanged()
             while step:
+                if asks and not (yield step.rows()[0]):
+                    self._place, step, none_kept = place._replace(position=step.stop), step.next(), False
+                    continue
                 batch = prefetcher.take(step)
                 self.maker.pipeline.note_skipped(batch.skipped)
+                goes_on = step.next() or (isinstance(self._selection, Sampled) and self._selection.has_more)
+                self.last_step = None if goes_on else step.stop - step.start
                 self._place, step = place._replace(position=step.stop), step.next()
                 none_kept = none_kept and not len(batch.columns[ROW_ID])
                 if none_kept and not step:
@@ -221,7 +250,7 @@ class Epochs(Passes):
 
     def _begin(self, schedule: Schedule) -> tuple[Epoch, Position]:
         place = self._start
-        epoch = schedule.epoch(place.epoch, place.blocks)
+        epoch = schedule.epoch(place.epoch, place.blocks, place.legs, place.position)
         if place.position and epoch.is_over_at(place.position) and not self._epoch_was_set:
             place = Position(place.epoch + 1)
             epoch = schedule.epoch(place.epoch)
@@ -230,30 +259,42 @@ class Epochs(Passes):
             sampled = schedule.ranks.rank, epoch.members.size, epoch.members.fingerprint
             state.check_sampled(place, sampled)
         self._place, self._start, self._epoch_was_set = place, Position(place.epoch + 1), False
-        return epoch, place._replace(blocks=place.blocks or schedule.blocks, sampled=sampled)
+        return epoch, place._replace(blocks=place.blocks or schedule.blocks, sampled=sampled, legs=epoch.legs)
 
     def _schedule(self) -> Schedule:
         """For the ranks as they are now."""
         among = self.sampling.ranks()
-        if self._last_schedule is None or self._last_schedule.ranks != among:
+        last = self._last_schedule
+        if last is None or (last.ranks, last.even) != (among, self.sampling.even):
             seed = self.maker.pipeline.seed = self._seed.value(among)
-            self._last_schedule = self._schedule_for(among, seed)
-        return self._last_schedule
+            last = self._last_schedule = self._schedule_for(among, seed)
+        return last
 
     def _schedule_for(self, among: ranks.Ranks, seed: int) -> Schedule:
         order = self._selection, bool(self._shuffle), self._blocks(among), self.maker.source.shard_starts
-        return Schedule(*order, seed, among, int(self.sampling.batch_size), bool(self.sampling.drop_last))
+        sampling = self.sampling
+        buckets = self._buckets if sampling.buckets else None
+        return Schedule(*order, seed, among, self._batch_size, bool(sampling.drop_last), sampling.even, buckets)
+
+    @property
+    def _batch_size(self) -> int:
+        return int(self.sampling.batch_size or 1)
+
+    @functools.cached_property
+    def _buckets(self) -> np.ndarray:
+        return buckets_of(self.maker.source, self.sampling.buckets or ())
 
     def _blocks(self, among: ranks.Ranks) -> Blocks | None:
         setting = self.maker.source, among.size, self.maker.source.options.cache_bytes, self.sampling.window
         if self._shuffle == "runs":
-            return Blocks.of_runs(*setting, len(self._selection), self.sampling.batch_size)
+            return Blocks.of_runs(*setting, len(self._selection), self._batch_size)
         return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
 
     def _identity(self) -> tuple[str, str]:
         """What a state must share with this Loader: the dataset, and the kind of order."""
         order = {False: "sequential", True: "random", "blocks": "blocks", "runs": "blocks"}[self._shuffle]
-        return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}"
+        buckets = f":{digest(ascii(self.sampling.buckets)) % 2**64:x}" if self.sampling.buckets else ""
+        return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}{buckets}"
 
 
 def check_epoch(epoch: int) -> None:

@@ -242,7 +242,7 @@ class Loader:
 
     @property
     def batch_size(self) -> int:
-        return int(self._passes.sampling.batch_size)
+        return int(self._passes.sampling.batch_size or 0)
 
     @property
     def sampler(self) -> Any:

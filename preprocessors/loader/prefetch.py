@@ -98,7 +98,7 @@ class Prefetcher:
         venue = Venue.of(self._maker, plan, self._budget)
         # Code that runs on the loop's own thread sees every edit by itself.
         code = [] if venue is Venue.LOOP else self._maker.pipeline.user_code(plan, batched=venue is Venue.PROCESSES)
-        self._runs_code = bool(code) or plan.registered or self._maker.source.runs_user_code
+        self._runs_code = bool(code) or plan.registered or self._maker.runs_user_code
         if code and not venue.forks:
             self._sizes = None
         return Watch(code)

@@ -5,19 +5,21 @@ An epoch is one sequence of rows for all ranks. A step covers the next stretch o
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from preprocessors.loader import orders
 from preprocessors.loader.batches import Request
+from preprocessors.loader.cuts import Cuts, Leg, by_bucket
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
 from preprocessors.ops.rng import digest
 from preprocessors.sources.base import Bundles, Source
 
+Positions = range | np.ndarray
 _HINTS = 256
 _SHARDS_AHEAD = 2  # of a remote dataset that is not read by blocks
 _WINDOW = 16  # shards
@@ -44,7 +46,7 @@ class Pace:
             return (left + 1) // 2  # a full step would leave some rank nothing for the last one
         return min(left, full)
 
-    def share(self, start: int, stop: int) -> range:
+    def share(self, start: int, stop: int) -> Positions:
         rank, size = self.ranks
         return range(start + (rank - start) % size, stop, size)
 
@@ -54,9 +56,26 @@ class Pace:
         count = max(0, size // full - 1)
         start = count * full
         while stride := self.stride(size - start):
-            count += bool(self.share(start, start + stride))
+            count += bool(len(self.share(start, start + stride)))
             start += stride
         return count
+
+
+class EvenPace(Pace):
+    """All ranks take full batches, and the epoch's first rows fill up the last ones.
+
+    Laid end to end in the order of the ranks, a step's batches have those repeats last, where accelerate cuts them off.
+    """
+
+    def stride(self, left: int) -> int:
+        full = self.batch_size * self.ranks.size
+        return 0 if self.drop_last and left < full else min(left, full)
+
+    def share(self, start: int, stop: int) -> Positions:
+        full, first = self.batch_size * self.ranks.size, start + self.batch_size * self.ranks.rank
+        if not 0 < stop - start <= full or (self.lockstep and stop - start == full):
+            return super().share(start, stop)  # A shuffled rank keeps to its own shards.
+        return np.arange(first, first + self.batch_size) % stop
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +83,17 @@ class Epoch:
     number: int
     members: Members
     order: orders.Order
-    pace: Pace
+    pace: Pace | Cuts
     blocks: "Blocks | None" = None
+    legs: tuple[Leg, ...] = ()  # of one that is cut by bucket
+
+    def at(self, positions: Positions) -> tuple[np.ndarray, np.ndarray | None]:
+        """The rows there, and which repeat each is."""
+        return self.members.at(self.order(_as_array(positions)))
 
     def step_at(self, start: int) -> "BatchSpan | None":
         stop = start + self.pace.stride(self.members.size - start)
-        return BatchSpan(self, start, stop) if self.pace.share(start, stop) else None
+        return BatchSpan(self, start, stop) if len(self.pace.share(start, stop)) else None
 
     def step_ahead(self, source: Source) -> "BatchSpan | None":
         """The first step, to make before this epoch is asked for. Where that would fetch much, only its window is."""
@@ -79,9 +103,9 @@ class Epoch:
         source.will_need_bundles(self.bundles(self.pace.share(0, step.stop)[:1]))
         return None
 
-    def bundles(self, positions: range) -> Bundles:
+    def bundles(self, positions: Positions) -> Bundles:
         assert isinstance(self.order, orders.RunShuffled) and self.blocks
-        bundles = self.order.bundles_at(np.arange(positions.start, positions.stop, positions.step))
+        bundles = self.order.bundles_at(_as_array(positions))
         last = np.array([0, 1])  # An end has no member, but the place before it has.
         return Bundles([self.members.at(places - last)[0] + last for places in bundles], self.blocks.lanes)
 
@@ -100,12 +124,12 @@ class BatchSpan(NamedTuple):
 
     def rows(self) -> tuple[np.ndarray, np.ndarray | None]:
         """This rank's rows, and which repeat each is."""
-        return self._at(self.epoch.pace.share(self.start, self.stop))
+        return self.epoch.at(self.epoch.pace.share(self.start, self.stop))
 
     def rows_soon(self, count: int) -> np.ndarray:
         """An even sample of this rank's next `count` rows."""
         share = self.epoch.pace.share(self.stop, self.epoch.members.size)
-        return self._at(share[: count : max(1, count // _HINTS)])[0]
+        return self.epoch.at(share[: count : max(1, count // _HINTS)])[0]
 
     def announce(self, source: Source) -> Bundles | None:
         """Tell a remote source what it will soon be asked for. Returns this step's bundles, if the order has any."""
@@ -122,8 +146,9 @@ class BatchSpan(NamedTuple):
         source.will_need_bundles(self.epoch.bundles(share(self.start, size)[: ahead : max(1, ahead // _HINTS)]))
         return self.epoch.bundles(now)
 
-    def _at(self, positions: range) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.epoch.members.at(self.epoch.order(np.arange(positions.start, positions.stop, positions.step)))
+
+def _as_array(positions: Positions) -> np.ndarray:
+    return np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
 
 
 class Blocks(NamedTuple):
@@ -166,25 +191,41 @@ class Schedule:
     ranks: Ranks
     batch_size: int
     drop_last: bool
-    _latest: tuple[tuple[int, Blocks | None], Epoch] | None = field(default=None, init=False)
+    even: bool = False
+    buckets: np.ndarray | None = None  # that of each row
+    _latest: tuple[tuple[Any, ...], Epoch] | None = field(default=None, init=False)
 
     @property
     def pace(self) -> Pace:
-        return Pace(self.batch_size, Ranks() if self.sampled else self.ranks, self.drop_last, self.shuffle)
+        ranks = Ranks() if self.sampled else self.ranks
+        kind = EvenPace if self.even and ranks.size > 1 else Pace
+        return kind(self.batch_size, ranks, self.drop_last, self.shuffle)
 
     @property
     def sampled(self) -> bool:
         return isinstance(self.selection, Sampled)
 
-    def epoch(self, number: int, blocks: Blocks | None = None) -> Epoch:
-        """`blocks` are those of another job, whose epoch this one finishes."""
+    def epoch(self, number: int, blocks: Blocks | None = None, legs: tuple[Leg, ...] = (), start: int = 0) -> Epoch:
+        """`blocks` and `legs` are those of other jobs, whose epoch this one finishes from `start` on."""
         blocks = blocks or self.blocks
-        if self.sampled or self._latest is None or self._latest[0] != (number, blocks):
+        leg = Leg(self.ranks.size, self.batch_size, self.drop_last, start)
+        if self.buckets is not None and (not legs or legs[-1]._replace(start=start) != leg):
+            legs = (*legs, leg)
+        if self.sampled or self._latest is None or self._latest[0] != (number, blocks, legs):
             key = digest(self.seed, number, "rows", self.ranks.rank if self.sampled else 0)
             members = self.selection.members(number, key)
             order = self._order(members, digest(self.seed, number, "order"), blocks)
-            self._latest = (number, blocks), Epoch(number, members, order, self.pace, blocks)
+            self._latest = (number, blocks, legs), self._cut(Epoch(number, members, order, self.pace, blocks, legs))
         return self._latest[1]
+
+    def _cut(self, epoch: Epoch) -> Epoch:
+        if (edges := epoch.members.edges) is not None:
+            self.batch_size = int(np.diff(edges).max(initial=1))  # for the prefetcher's buffers
+            return replace(epoch, pace=Cuts.at(edges))
+        if self.buckets is None:
+            return epoch
+        buckets = self.buckets[epoch.at(range(epoch.members.size))[0]]
+        return replace(epoch, pace=by_bucket(buckets, epoch.legs, self.ranks.rank, self.shuffle))
 
     def request(self, source: Source, step: BatchSpan) -> Request:
         number = step.epoch.number

@@ -14,13 +14,11 @@ class Members(NamedTuple):
     size: int
     rows: np.ndarray | None = None  # None stands for every row, once
     repeats: np.ndarray | None = None  # how many times each one's row came before it; None if no row comes twice
+    edges: np.ndarray | None = None  # of the batches, where a batch sampler has chosen those
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Members":
-        order = np.argsort(rows, kind="stable")
-        ordered = rows[order]
-        repeats = np.empty_like(order)
-        repeats[order] = np.arange(len(rows)) - np.searchsorted(ordered, ordered)
+        repeats = earlier_alike(rows)
         return cls(len(rows), _compact(rows), _compact(repeats) if repeats.any() else None)
 
     @property
@@ -76,11 +74,19 @@ class Weighted:
         return Members.of(self._rows[np.sort(draws)])
 
 
+def earlier_alike(values: np.ndarray) -> np.ndarray:
+    """For each value, how many times it has come before."""
+    order = np.argsort(values, kind="stable")
+    ordered, counts = values[order], np.empty_like(order)
+    counts[order] = np.arange(len(values)) - ordered.searchsorted(ordered)
+    return counts
+
+
 def checked_rows(values: Any, limit: int, what: str) -> np.ndarray:
     try:
         rows = np.asarray(values if hasattr(values, "__array__") else list(values))
     except ValueError:  # lists of several lengths, as from a BatchSampler
-        raise TypeError(f"{what} must be single row numbers, not lists. batch_size makes the batches.") from None
+        raise TypeError(f"{what} must be single row numbers, not lists. Pass lists as batch_sampler.") from None
     if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
         raise TypeError(f"{what} must be single row numbers, not {rows.dtype} of shape {rows.shape}.")
     if len(outside := rows[(rows < 0) | (rows >= limit)]):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from preprocessors.loader.cuts import Leg
 from preprocessors.loader.schedule import Blocks
 
 _VERSION = 1
@@ -16,11 +17,13 @@ class Position(NamedTuple):
     # What the order of an epoch that has begun depends on, and could be different in the job that finishes it:
     blocks: Blocks | None = None
     sampled: tuple[int, int, str] | None = None  # a rank, and the count and fingerprint of its sampler's rows
+    legs: tuple[Leg, ...] = ()
 
 
 def save(place: Position, seed: int, dataset: str, order: str) -> dict[str, Any]:
     fields = {name: list(value) if isinstance(value, tuple) else value for name, value in place._asdict().items()}
-    return {"version": _VERSION, "dataset": dataset, "order": order, "seed": seed, **fields}
+    legs = {"legs": list(map(list, place.legs))} if fields.pop("legs") else {}
+    return {"version": _VERSION, "dataset": dataset, "order": order, "seed": seed, **fields, **legs}
 
 
 def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Position, int]:
@@ -37,11 +40,11 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Positio
     if state["position"] and state.get("order") != order:
         raise ValueError(
             f"The state was saved part-way through the order {state.get('order')!r}, and this Loader's is {order!r}. "
-            "Pass the same shuffle, indices, class_weights and sampler, or use set_epoch() to start an epoch afresh."
+            "Pass the same options that choose the rows and their order, or use set_epoch() to start an epoch afresh."
         )
     blocks, sampled = state.get("blocks"), state.get("sampled")
     place = Position(state["epoch"], state["position"], blocks and Blocks(*blocks), sampled and tuple(sampled))
-    return place, state["seed"]
+    return place._replace(legs=tuple(Leg(*leg) for leg in state.get("legs", ()))), state["seed"]
 
 
 def _is_sound(state: Mapping[str, Any]) -> bool:
@@ -51,13 +54,17 @@ def _is_sound(state: Mapping[str, Any]) -> bool:
     def is_absent_or(value: Any, *kinds: type) -> bool:
         return value is None or (isinstance(value, list | tuple) and tuple(map(type, value)) == kinds)
 
-    epoch, blocks = state.get("epoch"), state.get("blocks")
+    def is_leg(leg: Any) -> bool:
+        return bool(leg) and is_absent_or(leg, int, int, bool, int) and within(leg[0], 1, _MOST_LANES) and leg[1] > 0
+
+    epoch, blocks, legs = state.get("epoch"), state.get("blocks"), state.get("legs", [])
     return (
         type(state.get("seed")) is int
         and within(state.get("position"), 0)
         and within(epoch, 0)
         and (not str(state.get("order")).endswith(":sampler") or within(epoch, 0, _MOST_SAMPLED_EPOCHS))
         and is_absent_or(state.get("sampled"), int, int, str)
+        and (isinstance(legs, list | tuple) and all(map(is_leg, legs)))
         and isinstance(state.get("generators", {}), Mapping)
         and (is_absent_or(blocks, int, int) or is_absent_or(blocks, int, int, int))
         and (blocks is None or (within(blocks[0], 1) and within(blocks[1], 1, _MOST_LANES) and within(blocks[-1], 0)))

@@ -19,6 +19,7 @@ from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.convert import NOT_FITTED
 from preprocessors.ops.registered import check_signature
 from preprocessors.ops.rng import row_keys
+from preprocessors.ops.steps import Step
 from preprocessors.pipeline import split
 from preprocessors.pipeline.arguments import (
     as_labels,
@@ -85,6 +86,7 @@ class Pipeline:
 
     _planned: tuple[Any, Plan] = (), Plan(())  # with the steps that it was made from
     _kernels = True
+    first_steps: tuple[Step, ...] = ()  # a host's own, which go before the transform
 
     def __init__(
         self,
@@ -225,9 +227,9 @@ class Pipeline:
         last = lower(self.batch_transform, batched=True)
         steps: Any
         if isinstance(self.transform, Mapping):
-            steps = {name: lower(view) + last for name, view in self.transform.items()}
+            steps = {name: self.first_steps + lower(view) + last for name, view in self.transform.items()}
         else:
-            steps = lower(self.transform) + last
+            steps = self.first_steps + lower(self.transform) + last
         lowered, plan = self._planned
         if steps != lowered:
             plan = Plan.of_views(steps) if isinstance(steps, dict) else Plan(steps)

@@ -90,7 +90,7 @@ class FusedShard(Shard[Epochs]):
                 f"The worker on {socket.gethostname()} finds other rows in {feed.origin.shown} than the driver "
                 f"did, for the dataset {feed.name!r}. Give every node the same copy, and leave it unchanged."
             )
-        order = {"shuffle": True} | feed.options_among("shuffle", "window")
+        order: dict[str, Any] = {"shuffle": True} | feed.options_among("shuffle", "window")
         order |= {"rank": self._ranks.rank, "world_size": self._ranks.size, "drop_last": batching.drop_last}
         if feed.name != TRAIN:
             order["shuffle"] = False

@@ -20,6 +20,7 @@ from preprocessors.sources.shared.checking import NotARow, RowChecker, attempt, 
 from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.collation import Rows, collate_rows
 from preprocessors.sources.shared.forking import in_forked_process
+from preprocessors.sources.shared.image_sizes import all_sizes, sizes_by_reading
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.options import PackOptions, SourceOptions
@@ -210,6 +211,15 @@ class Source(Format):
                 raise ValueError(f"{self.name(number)} has no number in a column {name!r}. It has {list(row)}.")
             values.append(value.item())
         return values
+
+    @functools.cached_property
+    def image_sizes(self) -> np.ndarray:
+        """int32 (N, 2): the height and width of each row's first image, as a transform gets it. 0 for a bad row."""
+        return self.without_trace(lambda: [all_sizes(self._sizes_in, self.shard_starts, len(self))])[0]
+
+    def _sizes_in(self, rows: range) -> np.ndarray:
+        """Of one shard. A format that can reads no image for it."""
+        return sizes_by_reading(self.read, rows, self.options)
 
     def will_need(self, rows: np.ndarray) -> None:
         """A hint that these rows will be read soon, the first ones first."""

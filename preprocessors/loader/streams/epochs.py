@@ -24,7 +24,7 @@ from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.targets.batches import rewrapped
 
 _VERSION, _ORDER = 1, "stream"
-_BY_NUMBER = ("indices", "class_weights", "sampler", "window")
+_BY_NUMBER = ("indices", "class_weights", "sampler", "batch_sampler", "buckets", "window")
 _SHARE_HINT = (
     "Give each rank its own iterator, from ray.train.get_dataset_shard() or streaming_split(equal=True), "
     "or pass distributed=False to give this one all of the rows."
@@ -140,7 +140,7 @@ class StreamEpochs(Passes):
                 return Progress(saved["epoch"], seen.from_text(saved["seen"]), [], saved["is_over"])
         raise ValueError(f"The state is damaged: {saved!r:.400}.")
 
-    def __iter__(self) -> Generator[dict[str, Any], None, None]:
+    def one_pass(self, asks: bool) -> Generator[Any, Any, None]:
         self._stats.resumed(in_a_pass=False)
         self._check_ranks()
         start = self._start
@@ -148,11 +148,11 @@ class StreamEpochs(Passes):
         self.progress = progress = Progress(start.epoch, start.restored, [], start.is_over)
         self._start, self._epoch_was_set = Progress(start.epoch + 1), False
         if not progress.is_over:
-            yield from self._pass(progress)
+            yield from self._pass(progress, asks)
         if self.progress is progress:
             self.progress = self._start
 
-    def _pass(self, progress: Progress) -> Generator[dict[str, Any], None, None]:
+    def _pass(self, progress: Progress, asks: bool) -> Generator[Any, Any, None]:
         sampling, stream = self.sampling, self._stream
         order = digest(self.seed, progress.epoch, "order") if sampling.shuffle else None
         chosen = Buffer(sampling.shuffle_buffer, np.inf) if sampling.shuffle_buffer else None
@@ -163,10 +163,15 @@ class StreamEpochs(Passes):
         try:
             step = None if (first := next(later, None)) is None else _Step(first, progress.epoch, 0, later)
             while step:
+                if asks and not (yield np.arange(len(step.rows))):
+                    progress.taken.append(step.rows.identities.copy())
+                    step, none_kept = step.next(), False
+                    continue
                 batch = prefetcher.take(step)
                 self.maker.pipeline.note_skipped(batch.skipped)
                 rows, step = step.rows.identities.copy(), step.next()
                 progress.taken.append(rows)
+                self.last_step = None if step else len(rows)
                 progress.is_over, none_kept = not step, none_kept and not len(batch.columns[ROW_ID])
                 if none_kept and not step and batch.skipped:
                     raise all_rows_skipped(batch.skipped[0])
@@ -188,7 +193,7 @@ class StreamEpochs(Passes):
 
     def use_seed(self, seed: int) -> None:
         self.maker.pipeline.seed, self._spare = seed, None
-        self._steps = _Steps(int(self.sampling.batch_size), seed, self._stream.rank)
+        self._steps = _Steps(int(self.sampling.batch_size or 0), seed, self._stream.rank)
 
     def _check_ranks(self) -> None:
         """A stream is never shared out here: each rank would have to run all of it, and trust it to repeat itself."""

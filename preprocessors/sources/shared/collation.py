@@ -30,6 +30,7 @@ class Rows:
     columns: dict[str, torch.Tensor | list[Any]]  # copies, which belong to the caller
     kept: np.ndarray  # int64: for each row in `images` and `columns`, its position among those asked for
     bad: list[BadRow]
+    cells: Mapping[str, list[Any]] | None = None  # `columns` as the source gave them, where it gave single rows
 
 
 def collate_rows(
@@ -50,7 +51,7 @@ def collate_rows(
     following = Schema(options.declared, checker.names).columns if options.declared and checker.names else ()
     ragged = {name for name, shape in options.shapes.items() if None in shape}
     columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
-    return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad)
+    return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad, cells)
 
 
 def _upright(row: Row, targets: Mapping[str, Declaration], options: SourceOptions) -> Row:
