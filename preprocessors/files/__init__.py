@@ -1,6 +1,6 @@
 """Read files by local path, by URI, or within a caller's file system."""
 
-from preprocessors.files.reading import MAX_FILE_BYTES, RangeReader, expect_folder, read_file, reading_from
+from preprocessors.files.reading import MAX_FILE_BYTES, RangeReader, expect_folder, read_file, read_start, reading_from
 from preprocessors.files.retries import retrying
 from preprocessors.files.stores import FileSystem, absolute, beside, is_object_store, locate, mount, root_of
 from preprocessors.files.uris import is_uri, is_web, join_uri, public, shown
@@ -20,6 +20,7 @@ __all__ = [
     "mount",
     "public",
     "read_file",
+    "read_start",
     "reading_from",
     "retrying",
     "root_of",

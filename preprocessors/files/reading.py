@@ -78,6 +78,14 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         ) from error
 
 
+def read_start(path: str, count: int) -> bytes:
+    """Up to `count` bytes. Raises OSError."""
+    if is_uri(path):
+        return RangeReader(path).read(0, count)
+    with open(path, "rb", buffering=0) as file:
+        return file.read(count)
+
+
 def _check_folders_above(path: str) -> None:
     for folder in list(_expected):
         if shown(path).startswith(f"{shown(folder).rstrip('/')}/") and not _is_reachable(folder, path):

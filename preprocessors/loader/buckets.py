@@ -12,7 +12,7 @@ from preprocessors.sources import Source
 _CELLS = 1 << 20  # sizes times buckets, at a time
 
 
-def checked(buckets: Any) -> Buckets | None:
+def checked_buckets(buckets: Any) -> Buckets | None:
     if buckets is None:
         return None
     sides = np.array(buckets, object)

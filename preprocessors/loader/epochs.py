@@ -74,9 +74,9 @@ class Sampling:
     def any_sampler(self) -> Any:
         return self.batch_sampler if self.sampler is None else self.sampler
 
-    def ranks(self) -> ranks.Ranks:
-        """As they are now."""
-        return ranks.find_ranks(self.distributed, self.rank, self.world_size, self.any_sampler is not None)
+    def ranks(self, undecided: bool = False) -> ranks.Ranks:
+        """As they are now. With `undecided`, `distributed` need not have been said."""
+        return ranks.find_ranks(self.distributed, self.rank, self.world_size, undecided or self.any_sampler is not None)
 
 
 class Passes(ABC):
@@ -138,7 +138,6 @@ class Epochs(Passes):
     def __init__(self, source: Source, processor: BatchProcessor, sampling: Sampling, budget: Budget) -> None:
         if sampling.shuffle_buffer is not None:
             raise ValueError("shuffle_buffer= is for a stream, and shuffle=True mixes all of these rows. Leave it out.")
-        sampling.ranks()
         self._shuffle = _choose_shuffle(sampling, source)
         self._selection: Selection
         if sampling.any_sampler is not None:
@@ -160,7 +159,7 @@ class Epochs(Passes):
         self._place = self._start = Position(0)  # of the latest batch, and of the next pass
         self._epoch_was_set = False
         if seed is None and sampling.any_sampler is None:
-            self._seed.draw(self.sampling.ranks())
+            self._seed.draw(sampling.ranks(undecided=True))
 
     @property
     def seed(self) -> int:

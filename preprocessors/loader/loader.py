@@ -2,24 +2,31 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, default_collate
 
 from preprocessors import codecs, files
+from preprocessors.loader.accelerators import Accelerated, accelerator_calling, may_be_prepared, prepared
+from preprocessors.loader.buckets import checked_buckets, fitting_steps
+from preprocessors.loader.collating import COLLATED, Collator
 from preprocessors.loader.epochs import Epochs, Passes, Sampling
+from preprocessors.loader.parts import Finished, LoaderBatchSampler, LoaderDataset
 from preprocessors.loader.pool import Budget
+from preprocessors.loader.shapes import Shape
 from preprocessors.loader.streams.base import open_stream
 from preprocessors.loader.streams.epochs import StreamEpochs
 from preprocessors.pipeline import Pipeline
-from preprocessors.pipeline.rows.collation import unwrapped
-from preprocessors.pipeline.tracking.annotations import Annotations, prefix_of
+from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.processing.padding import Padding
 from preprocessors.sources import SourceOptions, open_source
+from preprocessors.sources.datasets.item_forms import item_form
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.targets import Declaration, undeclared
 
@@ -34,15 +41,18 @@ class Loader:
     take effect from the next batch. It needs no closing.
 
     Args:
-        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, an indexable dataset, or a Ray
-            Dataset or DataIterator.
+        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, tar or Parquet files, a table, a
+            dict of folders, an indexable or iterable dataset, a `mix`, or a Ray Dataset or DataIterator.
         transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
-        batch_size: Rows in a batch, for each rank.
+        batch_size: Rows in a batch, for each rank. It is needed unless there is a `batch_sampler`.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
             packed dataset that is larger than the cache, True mixes short runs of rows from all over it.
         shuffle_buffer: How many rows of a Ray Dataset are mixed at a time. By default, as many as its source needs.
         seed: Fixes the order and every native draw. By default one is drawn from torch's generator.
         columns: The image columns to transform, each with draws of its own.
+        collate_fn: Makes the batch from a list of transformed rows, which are shaped as the source's are.
+        buckets: Sizes, as (height, width). Each image is fitted to the one nearest in aspect ratio before the
+            transform, and each batch has images of one.
         targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
             with; a list of names picks some of them. The rest of those are left out of the batches.
         params_column: A column for each row's draws, as JSON text.
@@ -55,6 +65,7 @@ class Loader:
         class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
             drawn with replacement, each with the weight of its class.
         sampler: A torch `Sampler` or other iterable of row numbers. It is never shared out among ranks.
+        batch_sampler: The same for lists of row numbers, each of which is a batch.
         distributed: Whether the ranks of `torch.distributed` share the rows. It must be said if there are several.
         rank, world_size: Share the rows among ranks of the caller's own numbering.
         classes: Class names, in the order of their numbers.
@@ -70,17 +81,22 @@ class Loader:
             `Pipeline`.
     """
 
+    num_workers, prefetch_factor = 0, None  # of a DataLoader that a trainer builds from its parts
+    _accelerator: Any = None
+
     def __init__(
         self,
         source: Any,
         transform: TransformOrViews = None,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         shuffle: bool | str = False,
         seed: int | None = None,
         drop_last: bool = False,
         columns: Sequence[str] = ("image",),
         batch_transform: Transform = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        buckets: Sequence[tuple[int, int]] | None = None,
         targets: Mapping[str, Declaration] | Collection[str] | None = None,
         hook: Hook | None = None,
         params_column: str | None = None,
@@ -91,6 +107,7 @@ class Loader:
         indices: Any = None,
         class_weights: Any = None,
         sampler: Any = None,
+        batch_sampler: Any = None,
         window: int | None = None,
         shuffle_buffer: int | None = None,
         distributed: bool | None = None,
@@ -128,9 +145,11 @@ class Loader:
             drop_last=drop_last,
             window=window,
             shuffle_buffer=shuffle_buffer,
-            indices=indices,
+            indices=list(indices) if isinstance(indices, Iterator | Set) else indices,
             class_weights=class_weights,
             sampler=sampler,
+            batch_sampler=batch_sampler,
+            buckets=checked_buckets(buckets),
             distributed=distributed,
             rank=rank,
             world_size=world_size,
@@ -151,9 +170,10 @@ class Loader:
             max_pixels=max_pixels,
             on_error=on_error,
         )
-        self._columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+        pipeline.first_steps = fitting_steps(sampling.buckets)
+        columns = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
         reading = SourceOptions(
-            columns=self._columns,
+            columns=columns,
             targets=targets,
             mode=mode,
             exif=exif,
@@ -168,27 +188,33 @@ class Loader:
             cache_bytes=cache_bytes,
             index_bytes=index_bytes,
         )
-        spec = ColumnSpec(tuple(self._columns), tuple(self._columns), None, label_column)
+        spec = ColumnSpec(tuple(columns), tuple(columns), None, label_column)
         annotations = Annotations(params_column=params_column, staying=undeclared.staying(targets))
         processor = BatchProcessor(pipeline, spec, annotations, padding=padding)
         self._passes: Passes
         if stream := open_stream(source, reading):
             self._passes = StreamEpochs(stream, stream.fitted(processor), sampling, budget)
         else:
+            sampling.ranks(undecided=may_be_prepared())
             rows = open_source(source, reading, filesystem).by_number()
             stored = rows.targets, rows.mode, rows.targets_upright
             processor = processor.for_data(undeclared.moving(rows.options.targets), *stored)
             self._passes = Epochs(rows, processor, sampling, budget)
+        self._shape = Shape(self._passes.maker.processor, as_tuple)
+        if collate_fn is not None:
+            collator = Collator(collate_fn, self._shape, None if as_tuple else item_form(self._passes.maker.source))
+            self._passes.maker = replace(self._passes.maker, collator=collator)
         self._maker = self._passes.maker
         self._maker.processor.annotations.check_needs(pipeline.plan())
-        self._as_tuple = (as_tuple,) if isinstance(as_tuple, str) else as_tuple
+        self._dataset = LoaderDataset(self._passes, self._shape, source)
 
     def __iter__(self) -> Iterator[Any]:
-        with contextlib.closing(iter(self._passes)) as batches:
-            yield from map(self._shaped, batches)
+        self._serve_caller()
+        return self._batches()
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
+        self._serve_caller()
         return len(self._passes)
 
     @property
@@ -241,8 +267,12 @@ class Loader:
         self._maker.pipeline.batch_transform = transform
 
     @property
-    def batch_size(self) -> int:
-        return int(self._passes.sampling.batch_size or 0)
+    def batch_size(self) -> int | None:
+        return self._passes.sampling.batch_size and int(self._passes.sampling.batch_size)
+
+    @property
+    def drop_last(self) -> bool:
+        return bool(self._passes.sampling.drop_last)
 
     @property
     def sampler(self) -> Any:
@@ -250,9 +280,20 @@ class Loader:
         return self if self._passes.sampling.sampler is None else self._passes.sampling.sampler
 
     @property
-    def batch_sampler(self) -> Any:
-        """Lightning announces each epoch to `batch_sampler.sampler`, also where it does not restore the state."""
-        return SimpleNamespace(sampler=self)
+    def dataset(self) -> LoaderDataset:
+        """Has the `len()`, `classes` and `image_sizes` of the rows, and gives a transformed one by its number."""
+        return self._dataset
+
+    @property
+    def batch_sampler(self) -> LoaderBatchSampler:
+        """Gives the row numbers of each batch of a pass."""
+        return LoaderBatchSampler(self, self._announced, self._passes.sampling.batch_sampler)
+
+    def collate_fn(self, rows: Any) -> Any:
+        """Makes a batch of what `dataset` gives."""
+        if isinstance(rows, Finished):
+            return rows.batch
+        return (self._maker.collator.collate_fn if self._maker.collator else default_collate)(rows)
 
     @property
     def classes(self) -> list[str] | None:
@@ -271,30 +312,49 @@ class Loader:
         """As `Pipeline.inverse`, with a batch's `params_column`. It undoes the padding too."""
         return self._maker.pipeline.inverse(predictions, params, **options)
 
-    def _shaped(self, columns: dict[str, Any]) -> Any:
-        names = self._as_tuple
-        columns = {name: unwrapped(values) for name, values in columns.items()}
-        if not names:
-            return columns
-        if names is True:
-            views = [*(self.transform if isinstance(self.transform, Mapping) else self._columns)]
-            label = self._maker.processor.columns.label_column
-            if self._maker.processor.annotations.targets and label == LABEL and label not in columns:
-                return *(columns[view] for view in views), *(self._targets_of(columns, view) for view in views)
-            names = [*views, label] if label in columns or label != LABEL else views  # only the default may be absent
-        if missing := [name for name in names if name not in columns]:
-            raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
-        return tuple(columns[name] for name in names)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """accelerate prepares only what passes for a DataLoader."""
+        return DataLoader if self._serve_caller() else type(self)
 
-    def _targets_of(self, columns: dict[str, Any], view: str) -> Any:
-        """As torchvision's models take them: a batch of class masks, or else a dict for each row."""
-        annotations = self._maker.processor.annotations
-        views = list(self.transform) if isinstance(self.transform, Mapping) else []
-        prefix = prefix_of(view, self._columns[0], not views)
-        others = (*views, *self._columns, annotations.params_column)
-        own = {name.removeprefix(prefix): rows for name, rows in columns.items() if name.startswith(prefix)}
-        (first, *rest) = annotations.targets
-        if not rest and annotations.is_dense(first, own[first]):
-            return own[first]
-        own = {name: rows for name, rows in own.items() if name not in others}
-        return [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)]
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Or else accelerate would build one of torch's in its place."""
+        return self._serve_caller()
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_accelerator": None}
+
+    def _serve_caller(self) -> bool:
+        """Whether accelerate called the method that calls this, in which case it is in charge from now on."""
+        accelerator = accelerator_calling(sys._getframe(1).f_back)
+        if accelerator is not None and accelerator is not self._accelerator:
+            self._passes.sampling, self._accelerator = prepared(self._passes, accelerator), accelerator
+            self._passes.seed  # noqa: B018  (drawn now, before a trainer that resumes restores torch's generator)
+        return accelerator is not None
+
+    def _batches(self) -> Iterator[Any]:
+        with self._pass(asks=False) as (batches, finish):
+            yield from map(finish, batches)
+
+    def _announced(self) -> Iterator[tuple[Any, Callable[[], Any]]]:
+        """Each batch's rows, and a function that gives it."""
+        with self._pass(asks=True) as (batches, finish):
+            for rows in batches:
+                yield rows, lambda: finish(batches.send(True))
+
+    @contextlib.contextmanager
+    def _pass(self, asks: bool) -> Iterator[tuple[Any, Callable[[dict[str, Any]], Any]]]:
+        with contextlib.closing(self._passes.one_pass(asks)) as batches:
+            if self._accelerator is None:
+                yield batches, self._shaped
+                return
+            with (own := Accelerated(self._accelerator, self._passes)).running():
+                yield batches, lambda columns: own.handed_over(self._shaped(columns))
+
+    def _shaped(self, columns: dict[str, Any]) -> Any:
+        return columns[COLLATED] if self._maker.collator else self._shape.batch(columns)

@@ -14,7 +14,7 @@ class Ranks(NamedTuple):
     size: int = 1
 
 
-def find_ranks(distributed: bool | None, rank: int | None, world_size: int | None, sampled: bool) -> Ranks:
+def find_ranks(distributed: bool | None, rank: int | None, world_size: int | None, undecided: bool) -> Ranks:
     """Among whom the rows are shared, as things are now: the process group may start after a Loader is made."""
     if rank is not None or world_size is not None:
         if rank is None or world_size is None or not 0 <= rank < world_size:
@@ -25,7 +25,7 @@ def find_ranks(distributed: bool | None, rank: int | None, world_size: int | Non
     if distributed is False:
         return Ranks()
     if in_group():
-        if distributed is None and not sampled:
+        if distributed is None and not undecided:
             raise ValueError(
                 f"torch.distributed has {dist.get_world_size()} ranks. Pass distributed=True to give each rank its "
                 "share of the rows, or distributed=False to give this one all of them."

@@ -55,6 +55,7 @@ class Format(ABC):
     root: str | None = None  # a folder that its image files lie below. Where that is missing, no row is to blame.
     place = ""  # follows "Row 3" in messages
     runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
+    item_form: Any = None  # for `collate_fn`; see datasets/item_forms.py
     repeatable = True  # whether it gives its rows again when it is asked again
 
     def __init__(self, location: Any, options: SourceOptions) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from preprocessors import files
+from preprocessors import codecs, files
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
 from preprocessors.sources.base import Bundles, Source, SourceOptions
@@ -147,6 +147,15 @@ class PackedSource(Source):
                 raise DatasetError(f"The column {name!r} of {self.directory} cannot be read. {damage(info)}")
             values[self._starts[number] : self._starts[number + 1]] = stored
         return self._renumbered(values) if name == LABEL else values
+
+    def _sizes_in(self, rows: range) -> np.ndarray:
+        (column, (_, step, is_raw)), (number, _) = self._images[0], self._place_of(rows.start)
+        if self._bundles:
+            stored = np.frombuffer(self._bundles.ranges(number).buffer(step), "<i8")
+        else:
+            stored = self._mapper.open(number).arrays[column.name].field("shape" if is_raw else "header").values
+        headers = np.asarray(stored)[: 3 * len(rows)].reshape(-1, 3)
+        return headers[:, :2] if is_raw else codecs.upright_sizes(headers, self._decoding)
 
     def _numbers_by_row(self, number: int, name: str) -> np.ndarray:
         """Where a shard has no good checksum for the column, those of its rows decide. That reads its images too."""

@@ -20,18 +20,28 @@ def test_the_example_learns_in_a_plain_loop(tmp_path):
     assert runpy.run_path(str(ROOT / "examples/train_with_loader.py"))["main"](tmp_path) > 0.9
 
 
-def test_torchrun(dataset, tmp_path):
+def on_two_ranks(program, dataset, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    run = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.loader.on_two_ranks", dataset, tmp_path],
+    return subprocess.run(
+        [sys.executable, *launch, "-m", f"tests.loader.{program}", dataset, tmp_path],
         cwd=ROOT,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=200,
     )
+
+
+def test_accelerate_and_the_trainer_of_transformers(dataset, tmp_path):
+    pytest.importorskip("accelerate")
+    run = on_two_ranks("with_hugging_face", dataset, tmp_path)
+    assert not run.returncode and "Both ranks are done." in run.stdout, run.stderr
+
+
+def test_torchrun(dataset, tmp_path):
+    run = on_two_ranks("on_two_ranks", dataset, tmp_path)
     assert run.returncode and "ZeroDivisionError" in run.stderr, run.stderr
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     for ours, theirs in zip(first["epochs"], second["epochs"], strict=True):

@@ -48,6 +48,7 @@ Opened = tuple[Generator[Chunk, None, None], Buffer]
 
 class ChunkStream(ABC):
     runs_user_code = False
+    item_form: Any = None
     classes: list[str] | None = None
     fingerprint = ""  # identifies the data, as far as that is known
     rank, shares = 0, 1  # where it is one of several shares of a dataset

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from preprocessors.errors import all_rows_skipped
-from preprocessors.loader import ranks
 from preprocessors.loader.batches import Request
 from preprocessors.loader.epochs import Passes, Sampling, check_epoch, stop_after
 from preprocessors.loader.pool import Budget
@@ -198,7 +197,7 @@ class StreamEpochs(Passes):
     def _check_ranks(self) -> None:
         """A stream is never shared out here: each rank would have to run all of it, and trust it to repeat itself."""
         sampling, stream = self.sampling, self._stream
-        among = ranks.find_ranks(sampling.distributed, sampling.rank, sampling.world_size, sampled=True)
+        among = sampling.ranks(undecided=True)
         if among.size > 1 and stream.shares == 1:
             raise ValueError(f"There are {among.size} ranks, and a Loader cannot share out a stream. {_SHARE_HINT}")
         if among.size > 1 and sampling.shuffle and not stream.has_equal_shares:

@@ -17,6 +17,7 @@ from preprocessors.errors import BadImage, BadRow
 from preprocessors.sources.base import Source, SourceOptions
 from preprocessors.sources.shared.classes import printable
 from preprocessors.sources.shared.collation import Rows
+from preprocessors.sources.shared.image_sizes import sizes_of_files
 from preprocessors.sources.shared.seek_indexes import IndexedFile, to_encoded
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.writing.rows import Row
@@ -110,6 +111,9 @@ class ListedFiles(Source):
     def chunks(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
         for numbers in (np.array(shard[i : i + size]) for shard in shards for i in range(0, len(shard), size)):
             yield numbers, self.read(numbers)
+
+    def _sizes_in(self, rows: range) -> np.ndarray:
+        return sizes_of_files(self.paths[rows.start : rows.stop].to_pylist(), self.read, rows, self.options)
 
     def _take(self, name: str, rows: np.ndarray) -> torch.Tensor | list[Any]:
         if name in self._numbers:

@@ -34,11 +34,7 @@ class ShardRanges:
 
     def rows(self, start: int, stop: int) -> tuple[ShardReader, list[int]]:
         """The shard with only these rows in it, and those of them that are damaged."""
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if self._buffers is None:
-                self._fetch_small_parts()
-        image = self._image(self._description)
-        shard = ShardReader(pa.py_buffer(image), self._directory, self._info, self._layout)
+        image, shard = self._opened()
         reach = {-1: (start, stop)}  # for each step of offsets, the items that they lead to
         for step, (parent, scale, bits, is_offsets) in enumerate(self._layout.steps.tolist()):
             (begin, end), (first, last) = shard.extents[step], reach.get(parent, (0, 0))
@@ -52,6 +48,18 @@ class ShardRanges:
         checksums = shard.extents[-1][0]
         self._load(image, checksums + 8 * start, checksums + 8 * stop)
         return shard, shard.damaged(start, stop).tolist()
+
+    def buffer(self, step: int) -> bytes:
+        """All of one, which is not verified."""
+        image, shard = self._opened()
+        return self._load(image, *shard.extents[step])
+
+    def _opened(self) -> tuple[mmap.mmap, ShardReader]:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._buffers is None:
+                self._fetch_small_parts()
+        image = self._image(self._description)
+        return image, ShardReader(pa.py_buffer(image), self._directory, self._info, self._layout)
 
     def _fetch_small_parts(self) -> None:
         end = self._info.bytes - TRAILER
