@@ -3,7 +3,7 @@
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -64,6 +64,10 @@ class ChunkStream(ABC):
     @abstractmethod
     def maker(self, processor: BatchProcessor) -> BatchMaker:
         """One whose requests have a `Chunk` for their rows."""
+
+    def read_ahead(self, batches: Iterator[Chunk], root: str | None) -> Iterator[Chunk]:
+        """The same, with whatever takes long to fetch. `root` is the pipeline's file system."""
+        return batches
 
     @abstractmethod
     def open(self, epoch: int, order: int | None, seen: np.ndarray, buffer: Buffer | None) -> Opened:

@@ -159,6 +159,7 @@ class StreamEpochs(Passes):
         mixed = chunks if order is None else shuffled(chunks, buffer, digest(order, stream.rank))
         prefetcher, self._spare = self._spare or Prefetcher(self.maker, self._steps, self._budget), None
         later, none_kept = batched(mixed, self._steps.batch_size, sampling.drop_last), not len(progress.restored)
+        later = stream.read_ahead(later, self.maker.pipeline.options.filesystem)
         try:
             step = None if (first := next(later, None)) is None else _Step(first, progress.epoch, 0, later)
             while step:
