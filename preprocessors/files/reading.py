@@ -14,13 +14,17 @@ from pyarrow import fs
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.files import web
 from preprocessors.files.retries import retrying
-from preprocessors.files.stores import beside, fsspec_in, is_object_store, locate, with_secrets
-from preprocessors.files.uris import WEB, is_uri, join_uri, parse, shown
+from preprocessors.files.stores import OPEN_WEB, beside, fsspec_in, is_object_store, locate, with_secrets
+from preprocessors.files.uris import WEB, is_uri, is_web, join_uri, parse, shown
 
 MAX_FILE_BYTES = 1 << 32  # 200 megapixels of uncompressed 16-bit RGBA take 1.6 GB
 _MOST_PER_READ = 0x7FFFF000  # Linux's limit
 _OWN_FAULTS = errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO
 _FORBIDDEN = errno.EACCES, errno.EPERM  # From a store, these are about the caller's credentials.
+_SCRAPED_HINT = (
+    " If it is one of many addresses from all over the web, give the preprocessor or Pipeline "
+    f"filesystem={OPEN_WEB!r}, and a host that fails makes a bad row."
+)
 
 _root: ContextVar[str | None] = ContextVar("root", default=None)
 _expected: dict[str, None] = {}
@@ -41,11 +45,25 @@ def expect_folder(folder: str) -> None:
     _expected[folder] = None
 
 
+class Unread(str):
+    """The path of a file that was tried ahead of its use. `read_file` fails for it as it did then, and at once."""
+
+    cause: str
+
+    @classmethod
+    def because(cls, path: str, error: BadImage) -> "Unread":
+        unread = cls(path)
+        unread.cause = str(error)
+        return unread
+
+
 def read_file(path: str | os.PathLike[str]) -> bytes:
     """The file's bytes. Raises BadImage if it is missing, unreadable or over `MAX_FILE_BYTES`.
 
     Raises Unreachable where its folder or its store is at fault, which must not get it skipped.
     """
+    if isinstance(path, Unread):
+        raise BadImage(path.cause)
     path, root, local = os.fspath(path), _root.get(), False
     path = beside(root, path) if root else path
     try:
@@ -53,7 +71,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             local = True
             return _read_local(path)
         if uri.scheme in WEB:
-            return retrying(web.download)(with_secrets(uri), lambda size: _check_size(size, path))
+            return retrying(web.download)(with_secrets(uri), lambda size: _check_size(size, path), root == OPEN_WEB)
         system, inner = locate(path)
         if local := isinstance(system, fs.LocalFileSystem):
             return _read_local(inner)
@@ -70,7 +88,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         if isinstance(error, OSError) and error.errno not in _OWN_FAULTS and not (local and error.errno in _FORBIDDEN):
             raise Unreachable(
                 f"The file {shown(path)} cannot be read now on {socket.gethostname()} ({cause}). "
-                "Check its store, and try again."
+                f"Check its store, and try again.{_SCRAPED_HINT * (is_web(path) and root != OPEN_WEB)}"
             ) from error
         _check_folders_above(path)
         raise BadImage(

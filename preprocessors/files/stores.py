@@ -28,6 +28,7 @@ FileSystem: TypeAlias = Any  # pyarrow's or fsspec's, or None
 # pyarrow's object stores by `type_name`, and their schemes. No path in one starts with a slash.
 _OBJECT_STORES = {"s3": ("s3",), "gcs": ("gs", "gcs"), "abfs": ("abfs", "abfss")}
 _CONNECTIONS = 128
+OPEN_WEB = "web"  # as a file system: web addresses belong to no store, so a host that fails is its row's fault
 
 _mounts: dict[str, Any] = {}  # by name: a caller's file system, or a Uri of a store with its secrets
 _pid = os.getpid()
@@ -48,7 +49,9 @@ def _received(path: str, name: str, mounted: Any) -> MountedPath:
 
 def mount(path: str | os.PathLike[str], filesystem: FileSystem = None) -> str:
     """A path that `locate` finds, and that holds no secret. Whatever takes a path from a caller begins with this."""
-    path = beside(root_of(filesystem), os.fspath(path))
+    if (root := root_of(filesystem)) == OPEN_WEB:
+        raise ValueError(f"filesystem={OPEN_WEB!r} is for the addresses that a preprocessor or a Pipeline is given.")
+    path = beside(root, os.fspath(path))
     uri = parse(path)
     if uri and uri != uri.without_secrets():
         path = str(uri.without_secrets()._replace(mount=_name_of(uri._replace(path="/"))))
@@ -59,7 +62,7 @@ def root_of(filesystem: FileSystem) -> str | None:
     """A path that stands for a caller's file system. None where there is no need for one."""
     if filesystem is None or isinstance(filesystem, fs.LocalFileSystem):
         return None
-    if isinstance(filesystem, str) and filesystem.startswith(f"{MOUNTED}://"):
+    if isinstance(filesystem, str) and (filesystem == OPEN_WEB or filesystem.startswith(f"{MOUNTED}://")):
         return filesystem
     if not isinstance(filesystem, fs.FileSystem) and not hasattr(filesystem, "cat_file"):
         raise TypeError(f"filesystem must be one of pyarrow's or fsspec's, not a {type(filesystem).__name__}.")

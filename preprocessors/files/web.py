@@ -21,13 +21,15 @@ from preprocessors.files.uris import Uri
 
 _PAUSES = 0.1, 0.5, 1, 2, 4, 8  # seconds, before each further attempt
 _TIMEOUT = 30  # seconds without a byte
+_SCRAPED_TIMEOUT = 10
 _PIECE_BYTES = 1 << 24
+_LOCAL_FAULTS = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENETDOWN
 _LEGAL = "/%:@!$&'()*+,;=?~[]"
 
 Result = TypeVar("Result")
 
 
-def download(uri: Uri, check_size: Callable[[int], None]) -> bytes:
+def download(uri: Uri, check_size: Callable[[int], None], scraped: bool = False) -> bytes:
     """`check_size` raises for a file that is too large, which a server need not announce."""
 
     def body(response: http.client.HTTPResponse) -> bytes:
@@ -40,23 +42,30 @@ def download(uri: Uri, check_size: Callable[[int], None]) -> bytes:
             raise http.client.IncompleteRead(b"", response.length)
         return b"".join(pieces)
 
-    return _get(uri, {}, body)
+    return _get(uri, {}, body, scraped)
 
 
-def _get(uri: Uri, headers: dict[str, str], use: Callable[[http.client.HTTPResponse], Result]) -> Result:
-    """Raises FileNotFoundError or ValueError where the server blames the address, and otherwise OSError."""
+def _get(
+    uri: Uri, headers: dict[str, str], use: Callable[[http.client.HTTPResponse], Result], scraped: bool = False
+) -> Result:
+    """Raises FileNotFoundError or ValueError where the server blames the address, and otherwise OSError.
+
+    A `scraped` address is also to blame for its host, which gets little patience. What is wrong here still is not.
+    """
+    pauses, timeout = (_PAUSES[:1], _SCRAPED_TIMEOUT) if scraped else (_PAUSES, _TIMEOUT)
     address = uri._replace(login="", path=quote(uri.path, _LEGAL + "#"), query=quote(uri.query, _LEGAL + "#"))
-    for pause in (*_PAUSES, None):
+    for pause in (*pauses, None):
         request = urllib.request.Request(str(address), headers={"User-Agent": "tvprep", **headers})
         if uri.login:  # A redirect may lead to another host, which must not see it.
             login = unquote(uri.login if ":" in uri.login else f"{uri.login}:")
             request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT, context=_tls()) as response:
+            with urllib.request.urlopen(request, timeout=timeout, context=_tls()) as response:
                 return use(response)
         except urllib.error.HTTPError as error:
             error.close()
             cause, passes = f"HTTP status {error.code}", _may_pass(error.code)
+            is_local = error.code == 407
             if error.code in (404, 410):
                 raise FileNotFoundError(errno.ENOENT, cause) from None
             if blames_address(error.code):
@@ -66,10 +75,11 @@ def _get(uri: Uri, headers: dict[str, str], use: Callable[[http.client.HTTPRespo
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             cause, passes = repr(reason), not isinstance(reason, ssl.SSLCertVerificationError)
+            is_local = getattr(reason, "errno", None) in _LOCAL_FAULTS
         if pause is None or not passes:
             break
         time.sleep(pause)
-    raise OSError(cause)
+    raise (ValueError if scraped and not is_local else OSError)(cause)
 
 
 def blames_address(status: int) -> bool:

@@ -228,6 +228,20 @@ def test_passing_http_failures_are_retried_and_lasting_ones_fail(site, folder):
         Pipeline(None, on_error="skip")([url])
 
 
+def test_on_the_open_web_a_host_that_fails_is_its_rows_fault(site, folder):
+    url, pipe = f"{site.url}/photos/class0/0000.jpg", Pipeline(None, filesystem="web", on_error="skip")
+    for status, attempts in (403, 1), (401, 1), (503, 2):
+        site.faults += [Response(status=status)] * attempts
+        assert len(pipe([url, url, folder / "class0/0000.jpg"])) == 2 and not site.faults
+    site.faults += [Response(status=407), Response(status=403)]
+    with pytest.raises(Unreachable, match="407"):  # This machine's proxy is no row's fault.
+        pipe([url])
+    with pytest.raises(Unreachable, match=r"403.*filesystem='web'"):
+        Pipeline(None, on_error="skip")([url])
+    with pytest.raises(ValueError, match="is for the addresses"):
+        Loader(folder, batch_size=1, filesystem="web")
+
+
 def test_fsspec_reads_over_http_too_and_its_outage_is_no_bad_row(site, folder, tmp_path):
     system = fsspec.filesystem("http")
     pack(folder, tmp_path / "packed")
