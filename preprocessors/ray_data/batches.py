@@ -86,6 +86,13 @@ def is_text(kind: Any) -> bool:
     return isinstance(kind, pa.DataType) and kind in (pa.string(), pa.large_string())
 
 
+def paths_in(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    """Of a column of paths, or of Hugging Face's `{bytes, path}`."""
+    if pa.types.is_struct(column.type):
+        return dict(zip(column.type.names, column.flatten(), strict=True)).get("path")
+    return column if is_text(column.type) else None
+
+
 def is_fixed_shape(kind: Any) -> bool:
     return is_tensor_type(kind) and not is_ragged_type(kind)
 

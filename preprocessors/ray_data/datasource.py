@@ -41,6 +41,11 @@ class SourceDatasource(Datasource):
     def __init__(self, source: Source | Stream) -> None:
         super().__init__()
         self.source = source
+        self._stored: dict[str, ray.ObjectRef] = {}  # by this node's id, which is another after Ray starts again
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled reference would pin its object for ever, and mean nothing to another cluster."""
+        return vars(self) | {"_stored": {}}
 
     def to_dataset(self, **read_options: Any) -> Dataset:
         if "parallelism" not in read_options and read_options.get("override_num_blocks") is None:
@@ -84,13 +89,14 @@ class SourceDatasource(Datasource):
     ) -> list[ReadTask]:
         source = self.source
         shards = source.shards() if isinstance(source, Stream) else ranges(len(source), parallelism)
-        metadata = BlockMetadata(None, None, None, input_files=None)
-        return [read_task(_read, (self._stored, shard), metadata, self.schema, per_task_row_limit) for shard in shards]
+        metadata, stored = BlockMetadata(None, None, None, input_files=None), self.stored(source)
+        return [read_task(_read, (stored, shard), metadata, self.schema, per_task_row_limit) for shard in shards]
 
-    @functools.cached_property
-    def _stored(self) -> ray.ObjectRef:
-        """Once for all tasks, since a dataset may hold its images."""
-        return ray.put(self.source)
+    def stored(self, value: Any) -> ray.ObjectRef:
+        """Once for all tasks and executions, since a dataset may hold its images."""
+        if (owner := ray.get_runtime_context().get_node_id()) not in self._stored:
+            self._stored = {owner: ray.put(value)}
+        return self._stored[owner]
 
 
 def own_mode(dataset: Dataset) -> str | None:

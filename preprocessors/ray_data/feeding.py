@@ -97,9 +97,9 @@ class Feeder:
         """
         processor, columns = self.processor, self._columns(rows, results)
         if self.keeps_paths and "path" not in batches.column_names(rows):
-            replaced = {name: self._typed(rows, name) for name in processor.columns.inputs if name in columns}
-            paths = {KEPT_PATHS + name: own for name, own in replaced.items() if batches.is_text(own.type)}
-            rows = batches.with_columns(rows, paths)
+            replaced = [name for name in processor.columns.inputs if name in columns]
+            paths = {KEPT_PATHS + name: batches.paths_in(self._typed(rows, name)) for name in replaced}
+            rows = batches.with_columns(rows, {name: own for name, own in paths.items() if own is not None})
         if self.error_column:
             causes = Causes.of(rows, self.error_column)
             causes.add(results, among)
@@ -149,7 +149,7 @@ class Feeder:
 
     def _typed(self, rows: pa.Table, name: str) -> pa.ChunkedArray:
         """A block whose paths are all missing may have no type for them."""
-        is_untyped = pa.types.is_null(rows[name].type) and batches.is_text(self.known.get(name))
+        is_untyped = pa.types.is_null(rows[name].type) and isinstance(self.known.get(name), pa.DataType)
         return rows[name].cast(self.known[name]) if is_untyped else rows[name]
 
     def _epoch(self) -> int:

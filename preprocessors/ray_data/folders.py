@@ -1,6 +1,5 @@
 """A folder of images as a Dataset."""
 
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -72,12 +71,8 @@ class ListingDatasource(SourceDatasource):
         for rows in ranges(count, parallelism):
             metadata = BlockMetadata(len(rows), self._nbytes * len(rows) // count, None, input_files=None)
             schema = None if tasks else self.schema  # which has the class names
-            tasks.append(read_task(_read, (self._stored, rows), metadata, schema, per_task_row_limit))
+            tasks.append(read_task(_read, (self.stored(self._table), rows), metadata, schema, per_task_row_limit))
         return tasks
-
-    @functools.cached_property
-    def _stored(self) -> ray.ObjectRef:
-        return ray.put(self._table)
 
 
 def _public(paths: pa.Array) -> pa.Array:

@@ -50,9 +50,15 @@ class Ledger:
         """As `Withheld.unseen`. A task that is run again gets the same answer for the same `block`."""
         return ray.get(self._actor.unseen.remote(execution, block, identities))
 
+    @property
     def unmet(self) -> int:
         """In the latest execution."""
-        return ray.get(self._actor.unmet.remote())
+        return ray.get(self._actor.latest.remote("unmet"))
+
+    @property
+    def unmet_ids(self) -> int | None:
+        """In the latest execution, which was a `Survey`."""
+        return ray.get(self._actor.latest.remote("unmet_ids"))
 
 
 class _Actor:
@@ -82,5 +88,5 @@ class _Actor:
             answers[block] = withheld.unseen(identities)
         return answers[block]
 
-    async def unmet(self) -> int:
-        return [*self._executions.values()][-1][0].unmet if self._executions else 0
+    async def latest(self, count: str) -> Any:
+        return getattr([*self._executions.values()][-1][0] if self._executions else self._seen, count)

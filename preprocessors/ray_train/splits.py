@@ -13,6 +13,16 @@ from preprocessors.ray_data.streams.passes import shuffled_afresh
 _LEAST_ROWS = 128
 
 
+def in_order(dataset: Dataset) -> Dataset:
+    """A copy whose blocks come in the same order in each run, however long their tasks take."""
+    _keep_order(dataset := internals.private_copy(dataset))
+    return dataset
+
+
+def _keep_order(dataset: Dataset) -> None:
+    dataset.context.execution_options.preserve_order = True
+
+
 def shuffled(dataset: Dataset, seed: int) -> Dataset:
     """For one without images, which goes to Ray's own iterator. It costs the square of the number of blocks."""
     sources = internals.datasources(dataset)
@@ -38,7 +48,10 @@ class ExactSplits(DataConfig):
     ) -> list[dict[str, DataIterator]]:
         exact = [name for name in datasets if name != self._equal and internals.is_split(self, name)]
         others = {name: dataset for name, dataset in datasets.items() if name not in exact}
+        ordered = [name for name in others if others[name].context.execution_options.preserve_order]
         shards = super().configure(others, world_size, worker_handles, worker_node_ids, **options)
+        for name in ordered:  # Ray has replaced their options.
+            internals.where_it_runs(shards[0][name], _keep_order)
         for name in exact:
             splits = internals.split_exactly(self, name, datasets[name], world_size, worker_node_ids)
             for shard, split in zip(shards, splits, strict=True):

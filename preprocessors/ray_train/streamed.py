@@ -1,6 +1,5 @@
 """The Ray Data route: Ray moves paths or files, or else crops, and a Loader in each worker does the rest."""
 
-import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +11,9 @@ from ray.data import DataIterator, Dataset
 from preprocessors.loader.batches import Loaded, Request
 from preprocessors.loader.epochs import Sampling
 from preprocessors.loader.ranks import Ranks
-from preprocessors.loader.streams.base import Buffer, Chunk, Opened
+from preprocessors.loader.streams.base import Buffer, Opened
 from preprocessors.loader.streams.epochs import Progress, StreamEpochs
-from preprocessors.loader.streams.seen import Withheld, warn_of_unmet
+from preprocessors.loader.streams.seen import NOTHING, Withheld, as_text
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.ray_data import batches, wire_format
@@ -32,8 +31,6 @@ from preprocessors.ray_train.ledger import Ledger
 from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Batching, Shard
 from preprocessors.sources import SourceOptions
-
-_log = logging.getLogger("tvprep")
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class StreamedFeed(Feed):
         feeder = stages.start(dataset)
         if self.resumes:
             ids = self.facts.trusted_ids(stages.processor.columns.id_column)
-            dataset = tasks.without_seen_rows(dataset, ids)
+            dataset = tasks.without_seen_rows(dataset, ids, self.shuffles)
         if not self.decodes_in_tasks:
             return dataset
         unused = [name for name in self.recipe.sources if name not in self.kept]
@@ -90,8 +87,13 @@ class StreamedShard(Shard[StreamEpochs]):
         loader, own = self._reached
         if others is None:
             return self._position({"epoch": own.epoch})
-        taken = [rows for other in others if other and other.epoch == own.epoch for rows in other.taken]
-        return self._position(loader.state_of(replace(own, taken=own.taken + taken)))
+        taken = [other.taken if other and other.epoch == own.epoch else [] for other in others]
+        if not self._stream.is_fixed_share:
+            return self._position(loader.state_of(replace(own, taken=sum(taken, own.taken))))
+        taken.insert(self._ranks.rank, own.taken)
+        before = self._seen_by_ranks(own.epoch, loader) or [NOTHING] * len(taken)
+        shares = [as_text(np.concatenate([old, *new])) for old, new in zip(before, taken, strict=True)]
+        return self._position(loader.state_of(Progress(own.epoch, is_over=own.is_over)) | {"shares": shares})
 
     def stats(self) -> str:
         return self._stream.stats()
@@ -112,11 +114,23 @@ class StreamedShard(Shard[StreamEpochs]):
         if not (restored := self._restored_in(epoch)):
             return Progress(epoch)
         progress = loader.progress_in(restored)
-        if len(progress.restored) and self._ranks.size > 1 and not self._stream.is_dealt:
-            # The shares may not be those of the last run. Their rests would then be unequal, and training would hang.
-            _log.warning("Epoch %d starts again, since dataset_config does not use streaming_split.", epoch)
-            return Progress(epoch)
-        return progress
+        seen = self._seen_by_ranks(epoch, loader)
+        if progress.is_over or not self._stream.is_fixed_share:
+            return replace(progress, restored=np.concatenate(seen))
+        if len(seen) != self._ranks.size:  # The rests of other shares would be unequal, and training would hang.
+            raise ValueError(
+                f"The checkpoint is from the middle of epoch {epoch}, whose rows were not in {self._ranks.size} fixed "
+                "shares as dataset_config has them now. Use as many workers as then, or have it share the rows with "
+                "streaming_split(equal=True). To go on now, set_epoch() to the next epoch."
+            )
+        return replace(progress, restored=seen[self._ranks.rank])
+
+    def _seen_by_ranks(self, epoch: int, loader: StreamEpochs) -> list[np.ndarray]:
+        """Before this run: the rows of each fixed share, or else those of all ranks as one."""
+        if not (restored := self._restored_in(epoch)):
+            return []
+        shares = restored.get("shares") or [restored["seen"]]
+        return [loader.progress_in(restored | {"seen": share}).restored for share in shares]
 
     def _settings(self, batching: Batching) -> tuple[Any, ...]:
         return *super()._settings(batching), batching.local_shuffle_buffer_size
@@ -156,19 +170,15 @@ class _Share(TableStream):
         return _CropMaker(self, processor) if self.feed.decodes_in_tasks else super().maker(processor)
 
     def open(self, epoch: int, order: int | None, seen: np.ndarray, buffer: Buffer | None) -> Opened:
-        ledger, order = self._ledger, order if self.feed.shuffles else None
-        if not (len(seen) and self.is_dealt):
-            return super().open(epoch, order, seen, buffer)
-        assert ledger
+        return super().open(epoch, order if self.feed.shuffles else None, seen, buffer)
+
+    def _without(self, withheld: Withheld, this: Pass, buffer: Buffer | None) -> tuple[Opened, Any]:
+        if not self.is_dealt:
+            return super()._without(withheld, this, buffer)
+        assert self._ledger
         if not self.rank:  # No execution starts before every rank has asked for it.
-            ledger.withhold(Withheld(seen))
-        chunks, buffer = self._open(Pass(epoch, order, ledger.name), None, buffer)
-
-        def checked() -> Generator[Chunk, None, None]:
-            yield from chunks
-            warn_of_unmet(0 if self.rank else ledger.unmet())
-
-        return checked(), buffer
+            self._ledger.withhold(withheld)
+        return self._open(this._replace(ledger=self._ledger.name), None, buffer), self._ledger
 
     def _identities(self, block: pa.Table) -> np.ndarray:
         return block[IDENTITY].to_numpy() if self.feed.resumes else np.zeros(len(block), np.int64)

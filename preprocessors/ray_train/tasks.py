@@ -13,11 +13,16 @@ from preprocessors.ray_data.streams.identities import IDENTITY, identities_of
 from preprocessors.ray_data.streams.order import current_pass
 from preprocessors.ray_train.ledger import Ledger
 
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples lie as far apart as any can.
 
-def without_seen_rows(dataset: Dataset, id_column: str | None) -> Dataset:
+
+def without_seen_rows(dataset: Dataset, id_column: str | None, shuffles: bool) -> Dataset:
     """They are left out before the split, so any number of ranks get equal shares of the rest."""
 
     def identify_rows(block: pa.Table) -> pa.Table:
+        if shuffles and len(block):  # An equal split drops the last rows, which must not be the same in each epoch.
+            cut = int(current_pass().epoch * _GOLDEN % 1 * len(block))
+            block = pa.concat_tables([block[cut:], block[:cut]])
         identities, task = identities_of(block, id_column), internals.current_task()
         block = block.append_column(IDENTITY, pa.array(identities))
         if not (ledger := current_pass().ledger):

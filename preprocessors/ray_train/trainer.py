@@ -23,7 +23,7 @@ from preprocessors.ray_train.cpus import leaving_cpus
 from preprocessors.ray_train.feeds import LOADER_OPTIONS
 from preprocessors.ray_train.fused import FusedFeed
 from preprocessors.ray_train.recipe import TRAIN, Recipe
-from preprocessors.ray_train.splits import ExactSplits, shuffled
+from preprocessors.ray_train.splits import ExactSplits, in_order, shuffled
 from preprocessors.ray_train.streamed import StreamedFeed
 from preprocessors.ray_train.worker import WorkerSetup
 
@@ -124,7 +124,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             route.announce(name)
             shuffles = name == TRAIN and self._shuffle_dataset
             if steps.images is None:
-                dataset = shuffled(dataset, draw_seed()) if shuffles else dataset
+                dataset = shuffled(in_order(dataset), draw_seed()) if shuffles else dataset
                 streamed[name] = _through(steps.before, dataset)
                 continue
             if name in getattr(self.data_config, "dataset_checkpoint_configs", ()):
@@ -138,6 +138,8 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
                 steps.images.start(dataset)
                 feeds[name] = FusedFeed(*common, route.origin)
                 continue
+            if name == TRAIN and routes.has_own_splits(self.data_config) and not internals.ordering(dataset).unites:
+                dataset = in_order(dataset)  # so that its shares are the same after a restart
             if shuffles and not self._loader_options.get("shuffle_buffer") and passes.needs_full_shuffle(dataset):
                 dataset = passes.fully_shuffled(dataset, draw_seed())
             dataset = _through(steps.before, dataset) if steps.before else steps.images.without_stale_targets(dataset)

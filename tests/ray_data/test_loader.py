@@ -1,11 +1,14 @@
 """A Loader on a Dataset or a DataIterator."""
 
 import json
+import random
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
@@ -14,6 +17,7 @@ from ray.data.expressions import col
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, Pipeline, files, pack, read_image_folder, read_packed
+from preprocessors.ray_data import fetching
 from preprocessors.ray_data.streams import passes, scattered
 from preprocessors.sources import open_source
 from tests import annotated
@@ -126,9 +130,8 @@ def test_a_materialised_dataset_of_more_than_the_buffer_is_shuffled_whole(packed
     first, second = list(loader), column(loader)
     assert all(len(set(column([batch], "label"))) > 1 for batch in first)
     assert sorted(second) == sorted(column(first)) == list(range(ROWS)) and second != column(first)
-    if hasattr(ray.data, "RandomSeedConfig"):
-        loader.set_epoch(0)
-        assert column(loader) == column(first)
+    loader.set_epoch(0)
+    assert column(loader) == column(first)
 
 
 def test_blocks_in_memory_come_in_a_new_order(folder):
@@ -148,7 +151,27 @@ def test_a_mix_keeps_its_proportions(folder, monkeypatch):
     a, b = (ray.data.from_arrow([pa.table({"image": [path] * 4, "label": [n] * 4})] * 24) for n in range(2))
     mixed = a.mix(b, weights=[0.75, 0.25], stopping_condition=ray.data.MixStoppingCondition.STOP_ON_LONGEST_DROP)
     labels = column(Loader(mixed, train(), batch_size=16, shuffle=True, seed=0), "label")
-    assert len(labels) == 192 and sum(labels[:96]) == 24
+    assert len(labels) == 192 and sum(labels[:96]) == pytest.approx(24, abs=2)  # a block of each part
+
+
+@pytest.mark.skipif(not hasattr(ray.data.Dataset, "mix"), reason="This Ray cannot mix Datasets.")
+def test_the_sorted_parts_of_a_mix_are_shuffled_or_refused(folder, packed, tmp_path, monkeypatch):
+    def first_labels(part, **options):
+        own = read_image_folder(folder, override_num_blocks=12).select_columns(["image", "label"])
+        loader = Loader(part.mix(own), train(), batch_size=48, shuffle=True, seed=0, **options)
+        return {label for label in next(iter(loader))["label"].tolist() if label >= 10}
+
+    monkeypatch.setattr(passes, "_FEW_ROWS", 16)
+    path = str(next(folder.glob("*/*")))
+    table = pa.table({"image": pa.array([path] * 256, pa.large_string()), "label": np.arange(256) // 64 + 10})
+    assert len(first_labels(ray.data.from_arrow(table))) == 4
+    pq.write_table(table, tmp_path / "sorted.parquet")
+    monkeypatch.setattr(passes, "_MANY_BYTES", 4000)
+    stored = ray.data.read_parquet(str(tmp_path)).repartition(target_num_rows_per_block=8)
+    with pytest.raises(ValueError, match=r"A mix is streamed.*random_shuffle\(\).*shuffle_buffer="):
+        first_labels(stored)
+    assert len(first_labels(stored, shuffle_buffer=16)) == 1
+    assert not passes.announce(stored.random_shuffle().mix(read_packed(packed)), passes.Pass(order=1)).refusal
 
 
 @pytest.mark.parametrize("kind", ["ids", "repeated ids", "no ids"])
@@ -168,6 +191,53 @@ def test_a_state_goes_on_with_the_rest(packed, kind):
     if kind != "repeated ids":
         assert_same_rows(by_row(rest), by_row(expected))
         assert_same_rows(by_row(resumed), by_row(unbroken))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_state_goes_on_after_a_map_unless_its_rows_cannot_be_told_apart(packed, copies, is_random):
+    def views(row):
+        return [row | {"view": view, "luck": random.random() * is_random} for view in range(copies)]
+
+    def loader():
+        return Loader(read_packed(packed, override_num_blocks=2).flat_map(views), train(), batch_size=8, shuffle=True)
+
+    taken = [next(passing := iter(unbroken := loader()))]
+    (resumed := loader()).load_state_dict(unbroken.state_dict())
+    passing.close()
+    if is_random and copies > 1:
+        with pytest.raises(ValueError, match=r"8 did not come again.*'row_id'"):
+            next(iter(resumed))
+        return
+    taken.append(next(passing := iter(resumed)))
+    (again := loader()).load_state_dict(resumed.state_dict())
+    passing.close()
+    taken += again
+    assert sorted(zip(column(taken), column(taken, "view"), strict=True)) == list(np.ndindex(ROWS, copies))
+
+
+@pytest.mark.parametrize("python_step", [False, True])
+def test_remote_files_are_fetched_ahead_of_small_batches_and_once(folder, python_step, monkeypatch):
+    def read_file(path):
+        asked.append(path)
+        if len(asked) <= together.parties:
+            together.wait()
+        return files.read_file(path)
+
+    paths, asked, together = sorted(folder.glob("*/*"))[:20], [], threading.Barrier(12, timeout=60)
+    cells = [
+        *(path.as_uri() for path in paths[:16]),
+        str(paths[16]),
+        str(paths[17]),
+        "file:///no/such.jpg",
+        paths[18].as_uri(),
+    ]
+    transform = v2.Compose([train(), lambda image: image]) if python_step else train()
+    monkeypatch.setattr(fetching, "read_file", read_file)
+    loader = Loader(ray.data.from_arrow(pa.table({"image": cells})), transform, batch_size=2, seed=0, on_error="skip")
+    found = torch.cat([batch["image"] for batch in loader])
+    assert torch.equal(found, Pipeline(train(), seed=0)(paths[:19], [*range(18), 19])) and loader.skipped == 1
+    assert sorted(filter(files.is_uri, asked)) == sorted(filter(files.is_uri, cells))
 
 
 def test_a_state_at_the_last_batch_and_states_that_do_not_fit(folder, packed):

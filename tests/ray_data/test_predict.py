@@ -134,6 +134,21 @@ def test_unlabelled_paths_give_predictions_with_their_paths(tmp_path):
         np.testing.assert_allclose(column(result, "prediction", by="image"), expected, atol=1e-5)
 
 
+def test_hugging_faces_bytes_and_path_give_predictions_with_that_path(tmp_path):
+    (on_disk := tmp_path / "1.png").write_bytes(FILES[1])
+    cells = [
+        {"bytes": FILES[0], "path": "cat.png"},
+        {"bytes": None, "path": str(on_disk)},
+        {"bytes": b"", "path": "junk"},
+    ]
+    keeping = TorchVisionPreprocessor(["image"], evaluation(), on_error="skip")
+    result = predict(
+        ray.data.from_arrow(pa.table({"image": cells})), torch.nn.Flatten(), preprocessor=keeping
+    ).take_all()
+    assert [row["image"] for row in result] == ["cat.png", str(on_disk)]
+    np.testing.assert_array_equal([row["prediction"] for row in result], IMAGES[:2].flatten(1))
+
+
 def test_a_detector_takes_a_list_and_returns_a_dict_for_each_image():
     def detect(images):
         assert type(images) is list

@@ -4,11 +4,13 @@ import os
 import socket
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import ray
 import torch
 from pyarrow import fs
 from ray.data.preprocessors import Chain
+from werkzeug.wrappers import Response
 
 from preprocessors import (
     Loader,
@@ -28,6 +30,7 @@ from tests.ray_data.support import column
 from tests.storage.conftest import s3, s3_endpoint, store, uri  # noqa: F401
 from tests.storage.drawn import contents, flip_byte_of
 from tests.storage.stores import upload
+from tests.storage.test_paths import site  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 NODE = socket.gethostname()
@@ -52,6 +55,26 @@ def test_a_secret_reaches_the_tasks_and_no_column(uri, folder, tmp_path):  # noq
     pack(listed, tmp_path / "packed", progress=False)
     assert len(predictions) == 6 and predictions[0]["path"].startswith("s3://")
     assert "hunter2" not in repr([listed.take_all(), predictions, contents(tmp_path / "packed"), listed.context])
+
+
+def test_a_scraped_list_keeps_the_rows_of_hosts_that_refuse_or_are_dead(site, folder):  # noqa: F811
+    def causes(*urls, **options):
+        preprocessor = TorchVisionPreprocessor(["image"], evaluation(), error_column="error", **options)
+        answers = predict(ray.data.from_arrow(pa.table({"image": urls})), torch.nn.Flatten(), preprocessor=preprocessor)
+        return [row["error"] for row in answers.select_columns(["error"]).take_all()]
+
+    url = f"{site.url}/photos/class0/0000.jpg"
+    site.faults += [Response(status=403)]
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))  # and never listens
+        *served, refused = causes(
+            url, url, f"http://127.0.0.1:{dead.getsockname()[1]}/a.jpg?key=hunter2", filesystem="web"
+        )
+    (forbidden,) = filter(None, served)
+    assert "403" in forbidden and "Refused" in refused and "hunter2" not in refused and len(site.requests) == 2
+    site.faults += [Response(status=403)]
+    with pytest.raises(Exception, match="filesystem='web'"):
+        causes(url)
 
 
 def test_a_remote_pack_is_read_and_transformed_in_one_task(uri, folder):  # noqa: F811

@@ -1,6 +1,8 @@
 import logging
 import os
+import random
 import shutil
+import time
 
 import numpy as np
 import pandas as pd
@@ -11,13 +13,14 @@ import torch
 from ray.data import Preprocessor
 from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, PandasBatchCollateFn
 from ray.data.preprocessors import Chain, Concatenator, LabelEncoder, OneHotEncoder
+from ray.train import DataConfig
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline, TorchTrainer, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data.streams import passes
 from preprocessors.ray_train.fused import FusedFeed, FusedShard
-from preprocessors.ray_train.splits import shuffled
+from preprocessors.ray_train.splits import ExactSplits, shuffled
 from preprocessors.ray_train.streamed import StreamedShard
 from tests import annotated
 from tests.pictures import evaluation, train
@@ -128,15 +131,25 @@ def test_a_dataset_without_images_is_shuffled_afresh_in_few_blocks():
     assert max(first[0][:16]) - min(first[0][:16]) > 128
 
 
-@pytest.mark.skipif(not hasattr(ray.data, "RandomSeedConfig"), reason="This Ray cannot reseed a shuffle.")
-def test_torchs_seed_repeats_the_order_of_a_dataset_without_images():
-    def order(seed):
+@pytest.mark.parametrize("reseeds", [True, False], ids=["as installed", "as Ray 2.53"])
+def test_torchs_seed_repeats_the_orders_of_a_dataset_without_images(reseeds, monkeypatch):
+    def orders(seed, epochs):
         torch.manual_seed(seed)
-        made = trainer({"valid": ours()}, train=ray.data.from_arrow(pa.table({"n": range(50)})), valid=images)
-        return [row["n"] for row in made._plan()[1]["train"].take_all()]
+        rows = ray.data.from_arrow([pa.table({"n": range(n, n + 128)}) for n in (0, 128, 256)]).map_batches(slowly)
+        planned = trainer({"valid": ours()}, train=rows, valid=images)._plan()[1]
+        (shares,) = ExactSplits(DataConfig([]), "train").configure({"train": planned["train"]}, 1, None, None)
+        return [[row["n"] for row in shares["train"].iter_rows()] for _ in range(epochs)]
 
+    def slowly(rows):
+        time.sleep(random.random() / 30)
+        return rows
+
+    if not reseeds:
+        monkeypatch.delattr(ray.data, "RandomSeedConfig", raising=False)
     images = ray.data.from_items([{"image": b""}])
-    assert order(0) == order(0) != order(1)
+    first, second = orders(0, 2)
+    assert orders(0, 2) == [first, second] and sorted(first) == list(range(384))
+    assert len(set(first[:32]) & set(second[:32])) < 16 and orders(1, 1) != [first]
 
 
 def test_what_decides_the_shuffle_of_more_rows_than_the_buffer(packed, monkeypatch):

@@ -1,22 +1,30 @@
 """The rows that an epoch has had so far. A stream may give the rest in another order, or to other ranks."""
 
 import base64
-import logging
 import zlib
 
 import numpy as np
 
 NOTHING = np.zeros(0, np.int64)
+_VALUE_BITS, _ID_BITS = 31, 32
+
+
+def with_ids(hashes: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Identities of an id that may repeat and a hash of values that may change. Negative where no id fits."""
+    both = ids << _VALUE_BITS | hashes & (1 << _VALUE_BITS) - 1
+    return np.where(ids >> _ID_BITS == 0, both, hashes | np.int64(-1 << 63))
 
 
 class Withheld:
     """Each identity is withheld as often as it was seen, so the other copies of a repeated row still come."""
 
-    def __init__(self, seen: np.ndarray) -> None:
-        self._identities, self._left = np.unique(seen, return_counts=True)
+    def __init__(self, seen: np.ndarray, by_id: bool = False) -> None:
+        self._shift = _VALUE_BITS if by_id else 0
+        self._identities, self._left = np.unique(seen >> self._shift, return_counts=True)
 
     def unseen(self, identities: np.ndarray) -> np.ndarray:
         """The places of those that are still due."""
+        identities = identities >> self._shift
         order = np.argsort(identities, kind="stable")
         ordered = identities[order]
         earlier = np.arange(len(ordered)) - ordered.searchsorted(ordered)
@@ -30,14 +38,24 @@ class Withheld:
         return int(self._left.sum())
 
 
-def warn_of_unmet(count: int) -> None:
-    if count:
-        logging.getLogger("tvprep").warning(
-            "%d rows that this epoch had before it was resumed were not found again, so the data is not the same in "
-            "each run. If they came with other values, they were used twice: in TorchTrainer, name the column that "
-            "identifies a row as the preprocessor's id_column.",
-            count,
-        )
+class Survey(Withheld):
+    """For a pass whose rows are not used. It shows whether those that were seen can be known again."""
+
+    def __init__(self, seen: np.ndarray) -> None:
+        super().__init__(seen)
+        self._ids = [NOTHING]
+
+    def unseen(self, identities: np.ndarray) -> np.ndarray:
+        self._ids.append(identities >> _VALUE_BITS)
+        return super().unseen(identities)
+
+    @property
+    def unmet_ids(self) -> int | None:
+        """As `unmet`, for identities `with_ids` that go by those alone. None if the ids do not tell the rows apart."""
+        ids, seen = np.sort(np.concatenate(self._ids)), self._identities >> _VALUE_BITS
+        if (ids < 0).any() or (seen < 0).any() or not np.diff(ids).all():
+            return None
+        return int(np.isin(seen, ids, invert=True).sum())
 
 
 def as_text(seen: np.ndarray) -> str:

@@ -14,6 +14,7 @@ from preprocessors.ray_data.internals.cluster import (
 from preprocessors.ray_data.internals.iterators import (
     announce,
     announcement,
+    change_inputs,
     latest_announcement,
     private_copy,
     share_of,
@@ -59,6 +60,7 @@ __all__ = [
     "agree",
     "announce",
     "announcement",
+    "change_inputs",
     "current_task",
     "datasources",
     "execution_name",

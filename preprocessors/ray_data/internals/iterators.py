@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-import ray.cloudpickle
 from ray.data import DataContext, DataIterator, Dataset
 
 from preprocessors.ray_data.internals.access import attribute, class_name, needed_for
-from preprocessors.ray_data.internals.plans import datasources
+from preprocessors.ray_data.internals.plans import datasources, unshuffled_inputs
 from preprocessors.ray_data.internals.watchers import ExecutionWatcher, watch_executions
 
 _ANNOUNCEMENT = "tvprep_announcement"
@@ -43,6 +42,21 @@ def announce(dataset: Dataset, value: Any, order: int | None) -> None:
         reader._paths_ref, reader._file_sizes_ref = (ray.put(_permuted(ray.get(each), order)) for each in listed)
 
 
+@needed_for("Loading a mix")
+def change_inputs(dataset: Dataset, change: Callable[[Dataset, int | None], Dataset]) -> None:
+    """Each that is not shuffled, with its bytes if those are known. In place, instead of the last call's changes."""
+    plan = vars(dataset).setdefault("tvprep_plan", dataset._logical_plan)
+    inputs = set(map(id, unshuffled_inputs(plan.dag)))
+
+    def changed(step: Any) -> Any:
+        if id(step) not in inputs:
+            return step
+        alone = Dataset._from_parent(dataset, type(plan)(step, dataset.context))
+        return change(alone, step.infer_metadata().size_bytes)._logical_plan.dag
+
+    dataset._logical_plan = type(plan)(plan.dag._apply_transform(changed), dataset.context)
+
+
 @needed_for("Loading a Dataset")
 def announcement() -> Any:
     """None outside a task of such an execution."""
@@ -69,7 +83,7 @@ def private_copy(rows: Dataset | DataIterator) -> Dataset:
     """With a context and file lists of its own. All Datasets that are made from one read share those."""
     dataset: Any = rows if isinstance(rows, Dataset) else vars(rows)["_base_dataset"]
     if _file_readers(dataset):
-        return ray.cloudpickle.loads(ray.cloudpickle.dumps(dataset))
+        return ray.get(ray.put(dataset))  # A plain pickle would pin every object that it refers to for ever.
     dataset = Dataset.copy(dataset)
     dataset._logical_plan = copy.copy(dataset._logical_plan)
     dataset = Dataset.copy(dataset, _deep_copy=True)

@@ -123,9 +123,10 @@ def _is_alike(one: dict[str, tuple[Read, str]], other: dict[str, tuple[Read, str
 class Ordering(NamedTuple):
     readers: list[Any]  # the datasource of each input, or None for data in memory
     may_change: bool  # whether it has the same rows in whatever order they are read
-    shuffles: bool  # whether the user has shuffled or interleaved them
+    unshuffled: list[Any]  # those of `readers` whose rows go through no shuffle of the user's
     sorts: bool
     unites: bool
+    mixes: bool
 
 
 @needed_for("Loading a Dataset")
@@ -134,16 +135,18 @@ def ordering(dataset: Dataset) -> Ordering:
     return Ordering(
         [datasource_of(step) for step in steps if not step.input_dependencies],
         not any(_goes_by_position(step) for step in steps if step.input_dependencies),
-        _is_shuffled(dataset._logical_plan.dag),
+        list(map(datasource_of, unshuffled_inputs(dataset._logical_plan.dag))),
         any(map(_sorts, steps)),
         "Union" in map(class_name, steps),
+        "Mix" in map(class_name, steps),
     )
 
 
-def _is_shuffled(step: Any) -> bool:
-    if class_name(step) in ("RandomShuffle", "Mix"):
-        return True
-    return bool(step.input_dependencies) and not _sorts(step) and all(map(_is_shuffled, step.input_dependencies))
+def unshuffled_inputs(step: Any) -> list[Any]:
+    if _sorts(step) or not step.input_dependencies:
+        return [each for each in step.post_order_iter() if not each.input_dependencies]
+    inputs = () if class_name(step) == "RandomShuffle" else step.input_dependencies
+    return [found for each in inputs for found in unshuffled_inputs(each)]
 
 
 def _sorts(step: Any) -> bool:

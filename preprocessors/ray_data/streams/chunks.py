@@ -30,7 +30,7 @@ class TableChunk(Chunk):
         if others := [name for name in images if not batches.holds_images(block[name].type)]:
             kind = block[others[0]].type
             raise TypeError(f"The column {others[0]!r} holds {kind}. Pass one of tensors, encoded bytes or paths.")
-        cells = {name: _objects(batches.cells_of(block[name])) for name in images}
+        cells = {name: objects(batches.cells_of(block[name])) for name in images}
         large = [name for name in images if name not in kept and batches.holds_arrays(block[name].type)]
         table = batches.with_columns(block, {name: pa.nulls(len(block)) for name in large}).replace_schema_metadata()
         among_colour = frozenset(name for name in images if has_colour_rows(block[name]))
@@ -54,7 +54,7 @@ class TableChunk(Chunk):
         )
 
     def copied(self) -> "TableChunk":
-        images = {name: _objects(list(map(_copied, cells))) for name, cells in self.images.items()}
+        images = {name: objects(list(map(_copied, cells))) for name, cells in self.images.items()}
         table = self.table.take(np.arange(len(self)))
         return replace(self, table=table, images=images, identities=self.identities.copy())
 
@@ -64,7 +64,7 @@ class TableChunk(Chunk):
         return TableChunk, tuple(getattr(own, field.name) for field in fields(own))
 
 
-def _objects(cells: Any) -> np.ndarray:
+def objects(cells: Any) -> np.ndarray:
     return np.fromiter(cells, object, len(cells))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from preprocessors.loader.streams.seen import with_ids
 from preprocessors.processing import ROW_ID
 from preprocessors.ray_data import batches
 from tensor_extension import is_tensor_type
@@ -16,7 +17,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def identities_of(table: pa.Table, id_column: str | None) -> np.ndarray:
-    """int64: the ids, if they can be trusted, and otherwise a hash of all values. Checkpoints hold these."""
+    """int64: the ids, if they can be trusted, or else a hash of all values with any row id. States hold these."""
     if id_column:
         batches.require([id_column], table.column_names)
         return _hashes(table[id_column], None).view(np.int64)
@@ -24,7 +25,9 @@ def identities_of(table: pa.Table, id_column: str | None) -> np.ndarray:
     for name in sorted(table.column_names):
         total = (total ^ _hashes(table[name], most)) * _ODD
         total ^= total >> np.uint64(32)
-    return total.view(np.int64)
+    has_ids = ROW_ID in table.column_names and pa.types.is_integer(table[ROW_ID].type)
+    ids = _hashes(table[ROW_ID], None).view(np.int64) if has_ids else np.full(len(table), -1)
+    return with_ids(total.view(np.int64), ids)
 
 
 def _hashes(column: pa.ChunkedArray, most: int | None) -> np.ndarray:

@@ -1,21 +1,53 @@
 """Make a Loader's batch from rows of Ray's."""
 
+import contextlib
+import itertools
 import os
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from preprocessors import files, timing
 from preprocessors.errors import BadImage
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.processing import Batch
-from preprocessors.ray_data import skips
+from preprocessors.ray_data import fetching
 from preprocessors.ray_data.feeding import Feeder
+from preprocessors.ray_data.streams.chunks import TableChunk, objects
 from preprocessors.ray_data.tensors import from_arrow
 from preprocessors.sources.shared.seek_indexes import IndexedFile, to_encoded
 
-_REQUESTS = 16  # at once, to an object store
+
+class _Fetched(NamedTuple):
+    path: str
+    file: bytes | files.Unread
+
+
+def with_remote_files(batches: Iterator[TableChunk], root: str | None) -> Iterator[TableChunk]:
+    """They are fetched across batches, so that small batches wait no longer than large ones."""
+    paired = ((chunk, _uris_in(chunk, root)) for chunk in batches)
+    for is_remote, run in itertools.groupby(paired, lambda pair: bool(pair[1])):
+        if not is_remote:
+            yield from (chunk for chunk, _ in run)
+            continue
+        now, ahead = itertools.tee(run)
+        with contextlib.closing(fetching.downloaded((uri for _, own in ahead for *_, uri in own), root)) as downloads:
+            for chunk, own in now:
+                images, nbytes = {name: objects(cells) for name, cells in chunk.images.items()}, chunk.nbytes
+                for name, row, uri in own:
+                    images[name][row] = fetched = _Fetched(uri, next(downloads))
+                    nbytes += len(fetched.file)
+                yield replace(chunk, images=images, nbytes=nbytes)
+
+
+def _uris_in(chunk: TableChunk, root: str | None) -> list[tuple[str, int, str]]:
+    return [
+        (name, row, cell)
+        for name, cells in chunk.images.items()
+        for row, cell in enumerate(fetching.located(cells.tolist(), root))
+        if isinstance(cell, str) and files.is_uri(cell)
+    ]
 
 
 @dataclass(frozen=True)
@@ -42,24 +74,19 @@ class TableMaker(BatchMaker):
 
     def _opened(self, cells: list[Any]) -> Any:
         """With each path replaced by its file, and if all are paths, with their seek indexes."""
-        if not (paths := [cell for cell in cells if isinstance(cell, str)]):
+        if not any(isinstance(cell, str | _Fetched) for cell in cells):
             return cells
-        if self.pipeline.options.filesystem or any(map(files.is_uri, paths)):
-            with ThreadPoolExecutor(_REQUESTS) as threads:
-                cells = list(threads.map(self._open, cells))
-        else:
-            cells = list(map(self._open, cells))
+        cells = list(map(self._open, cells))
         if all(isinstance(cell, IndexedFile) for cell in cells) and not self.source.facts.packs.known:
             return to_encoded(cells)
         return [cell.data if isinstance(cell, IndexedFile) else cell for cell in cells]
 
     def _open(self, cell: Any) -> Any:
-        if not isinstance(cell, str):
+        if isinstance(cell, str):  # A forked process cannot call Ray.
+            cell = _Fetched(cell, fetching.opened(cell, asks_driver=os.getpid() == self._pid))
+        if not isinstance(cell, _Fetched):
             return cell
-        path = files.beside(root, cell) if (root := self.pipeline.options.filesystem) else cell
         try:
-            return self.source.seek_indexes.open(path, path)
+            return self.source.seek_indexes.open(*cell)
         except BadImage:  # the pipeline meets it again, and names the row
-            if os.getpid() == self._pid:  # A forked process cannot call Ray.
-                skips.check_node_sees(path)
-            return path
+            return cell.file

@@ -1,0 +1,39 @@
+"""What a Dataset puts in the object store goes when the Dataset does."""
+
+import gc
+
+import pytest
+import ray
+from ray.data import Dataset
+
+from preprocessors import Loader, read_image_folder
+from preprocessors.ray_data import internals
+from preprocessors.ray_data.datasource import SourceDatasource
+from preprocessors.sources import open_source
+from tests.pictures import class_folder
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def held():
+    return set(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
+
+
+def test_a_loader_pins_no_list_of_files(tmp_path):
+    dataset = ray.data.read_binary_files(str(class_folder(tmp_path, 3)), override_num_blocks=1)
+    listing = internals.datasources(dataset)[0]._paths_ref.hex().encode()
+    loader = Loader(dataset, batch_size=3, columns=["bytes"], shuffle=True)
+    assert listing in held()
+    del dataset, loader
+    gc.collect()
+    assert listing not in held()
+
+
+@pytest.mark.parametrize("read", [read_image_folder, lambda path: SourceDatasource(open_source(path)).to_dataset()])
+def test_a_lineage_refers_to_no_object_of_this_cluster(tmp_path, read):
+    dataset = read(class_folder(tmp_path, 3))
+    assert len(dataset.take_all()) == 3
+    lineage = dataset.serialize_lineage()
+    assert b"_object_ref_deserializer" in ray.cloudpickle.dumps(ray.put(0))
+    assert b"_object_ref_deserializer" not in lineage
+    assert len(Dataset.deserialize_lineage(lineage).take_all()) == 3
