@@ -160,9 +160,9 @@ def _check_size(size: int, path: str) -> None:
 class RangeReader:
     """Reads parts of one remote file, from any thread, and fetches no byte besides."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, opened: pa.NativeFile | None = None) -> None:
         self._path = path
-        self._files: dict[int, pa.NativeFile] = {}  # by process
+        self._files: dict[int, pa.NativeFile] = {os.getpid(): opened} if opened else {}  # by process
 
     @retrying
     def read(self, start: int, stop: int) -> bytes:

@@ -211,12 +211,12 @@ class SourceMaker(BatchMaker):
             repeats=repeats,
             user_seed=request.user_seed,
         )
-        tiny_files = len(source) >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
+        tiny_files = source.about_rows >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
         columns = columns | dict(read.cells or {}) if self.collator else columns
         return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
-        for row in np.linspace(0, len(self.source) - 1, _STAND_INS).astype(np.int64)[:, None]:
+        for row in self.source.some_rows(_STAND_INS)[:, None]:
             try:
                 columns = self._begin(request._replace(rows=row, repeats=None, bundles=None), plan)().columns
             except BadRowError:

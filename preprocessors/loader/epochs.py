@@ -19,9 +19,10 @@ from preprocessors.loader.pool import Budget
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
 from preprocessors.loader.samplers import Sampled, Selection
-from preprocessors.loader.schedule import Blocks, Epoch, Schedule
+from preprocessors.loader.schedule import BatchSpan, Blocks, Epoch, Schedule
 from preprocessors.loader.seeds import Seed
 from preprocessors.loader.selection import Fixed, Weighted
+from preprocessors.loader.spans import Spans, Uncounted
 from preprocessors.loader.state import Position
 from preprocessors.loader.stats import Stats
 from preprocessors.ops.buckets import Buckets
@@ -30,6 +31,7 @@ from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.sources import Source
 from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.shards.source import ShardedSource
 from preprocessors.storage.machine import memory_bytes
 
 logger = logging.getLogger("tvprep")
@@ -139,11 +141,14 @@ class Epochs(Passes):
         if sampling.shuffle_buffer is not None:
             raise ValueError("shuffle_buffer= is for a stream, and shuffle=True mixes all of these rows. Leave it out.")
         self._shuffle = _choose_shuffle(sampling, source)
-        self._selection: Selection
+        self._selection: Selection | Uncounted
+        needs_numbers = sampling.indices is not None or sampling.buckets or budget.resident
         if sampling.any_sampler is not None:
             self._selection = Sampled(len(source), sampling.any_sampler, sampling.batch_size)
         elif sampling.class_weights is not None:
             self._selection = Weighted(source, sampling.indices, sampling.class_weights, processor.columns.label_column)
+        elif isinstance(source, ShardedSource) and not (source.is_counted or needs_numbers):
+            self._selection = Uncounted(source)
         else:
             self._selection = Fixed(source, sampling.indices, ascending=self._shuffle in ("blocks", "runs"))
         if budget.resident:
@@ -223,13 +228,13 @@ class Epochs(Passes):
             source.check_unchanged()
             while step:
                 if asks and not (yield step.rows()[0]):
-                    self._place, step, none_kept = place._replace(position=step.stop), step.next(), False
+                    self._place, step, none_kept = _after(step, place), step.next(), False
                     continue
                 batch = prefetcher.take(step)
                 self.maker.pipeline.note_skipped(batch.skipped)
                 goes_on = step.next() or (isinstance(self._selection, Sampled) and self._selection.has_more)
                 self.last_step = None if goes_on else step.stop - step.start
-                self._place, step = place._replace(position=step.stop), step.next()
+                self._place, step = _after(step, place), step.next()
                 none_kept = none_kept and not len(batch.columns[ROW_ID])
                 if none_kept and not step:
                     raise all_rows_skipped(batch.skipped[0])
@@ -250,6 +255,8 @@ class Epochs(Passes):
     def _begin(self, schedule: Schedule) -> tuple[Epoch, Position]:
         place = self._start
         epoch = schedule.epoch(place.epoch, place.blocks, place.legs, place.position)
+        if place.span and isinstance(epoch.order, Spans):
+            epoch.order.learn(*place.span)
         if place.position and epoch.is_over_at(place.position) and not self._epoch_was_set:
             place = Position(place.epoch + 1)
             epoch = schedule.epoch(place.epoch)
@@ -270,7 +277,7 @@ class Epochs(Passes):
         return last
 
     def _schedule_for(self, among: ranks.Ranks, seed: int) -> Schedule:
-        order = self._selection, bool(self._shuffle), self._blocks(among), self.maker.source.shard_starts
+        order = self._selection, bool(self._shuffle), self._blocks(among), self.maker.source
         sampling = self.sampling
         buckets = self._buckets if sampling.buckets else None
         return Schedule(*order, seed, among, self._batch_size, bool(sampling.drop_last), sampling.even, buckets)
@@ -296,6 +303,11 @@ class Epochs(Passes):
         return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}{buckets}"
 
 
+def _after(step: BatchSpan, place: Position) -> Position:
+    order = step.epoch.order
+    return place._replace(position=step.stop, span=order.landmark(step.stop) if isinstance(order, Spans) else None)
+
+
 def check_epoch(epoch: int) -> None:
     if not isinstance(epoch, int | np.integer) or epoch < 0:
         raise ValueError(f"epoch must be an integer from 0 up, not {epoch!r}.")
@@ -314,6 +326,8 @@ def stop_after(prefetcher: Prefetcher, cause: BaseException) -> None:
 def _choose_shuffle(sampling: Sampling, source: Source) -> bool | str:
     """It cannot go by this machine's memory, since all ranks must choose alike."""
     shuffle = sampling.shuffle or sampling.class_weights is not None
+    if shuffle and isinstance(source, ShardedSource) and (source.outgrows_cache or not source.is_counted):
+        return "blocks"
     if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
         return shuffle
     if source.remote:

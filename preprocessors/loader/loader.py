@@ -27,6 +27,7 @@ from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.processing.padding import Padding
 from preprocessors.sources import SourceOptions, open_source
 from preprocessors.sources.datasets.item_forms import item_form
+from preprocessors.sources.shards.listing import is_list_of_shards
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.targets import Declaration, undeclared
 
@@ -135,7 +136,11 @@ class Loader:
         image_folder: str | os.PathLike[str] | None = None,
         filesystem: files.FileSystem = None,
     ) -> None:
-        if filesystem is not None and image_folder is None and not isinstance(source, str | os.PathLike):
+        if (
+            filesystem is not None
+            and image_folder is None
+            and not (isinstance(source, str | os.PathLike) or is_list_of_shards(source))
+        ):
             raise ValueError(
                 "filesystem= holds a source that is a path. Have the dataset give its files' bytes or URIs."
             )

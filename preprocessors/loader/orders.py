@@ -80,3 +80,11 @@ class RunShuffled(BlockShuffled):
             firsts = self._firsts[blocks] + cuts[:-1] - self._laid[blocks]
             bundles += np.split(np.stack([firsts, firsts + np.diff(cuts)], axis=1), edges[1:-1] - edges[0])
         return bundles
+
+
+def in_even_windows(starts: np.ndarray, size: int, key: int, window: int, lanes: int) -> Order:
+    """For blocks that are mixed as widely as there is room for. Unequal ones may give a lane a few more than others."""
+    blocks = len(np.union1d(starts, [0, size])) - 1
+    if not blocks:
+        return sequential
+    return RunShuffled(starts, int(size), key, window if blocks > window * lanes else blocks + 1, lanes)

@@ -16,8 +16,10 @@ from preprocessors.loader.cuts import Cuts, Leg, by_bucket
 from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
+from preprocessors.loader.spans import Spans, Uncounted
 from preprocessors.ops.rng import digest
 from preprocessors.sources.base import Bundles, Source
+from preprocessors.sources.shards.source import ShardedSource
 
 Positions = range | np.ndarray
 _HINTS = 256
@@ -91,8 +93,18 @@ class Epoch:
         """The rows there, and which repeat each is."""
         return self.members.at(self.order(_as_array(positions)))
 
+    def size_within(self, limit: int, wait: bool = True) -> int:
+        """The size, or `limit` if that is less. Not all shards may have been counted."""
+        return self.order.size_within(limit, wait) if isinstance(self.order, Spans) else min(limit, self.members.size)
+
+    def left_at(self, position: int) -> int:
+        """How many positions follow, as far as that matters to the next step."""
+        if isinstance(self.pace, Cuts):
+            return self.members.size - position
+        return self.size_within(position + (self.pace.batch_size + 1) * self.pace.ranks.size) - position
+
     def step_at(self, start: int) -> "BatchSpan | None":
-        stop = start + self.pace.stride(self.members.size - start)
+        stop = start + self.pace.stride(self.left_at(start))
         return BatchSpan(self, start, stop) if len(self.pace.share(start, stop)) else None
 
     def step_ahead(self, source: Source) -> "BatchSpan | None":
@@ -111,7 +123,7 @@ class Epoch:
 
     def is_over_at(self, position: int) -> bool:
         """For every rank."""
-        return not self.pace.stride(self.members.size - position)
+        return not self.pace.stride(self.left_at(position))
 
 
 class BatchSpan(NamedTuple):
@@ -128,17 +140,22 @@ class BatchSpan(NamedTuple):
 
     def rows_soon(self, count: int) -> np.ndarray:
         """An even sample of this rank's next `count` rows."""
-        share = self.epoch.pace.share(self.stop, self.epoch.members.size)
-        return self.epoch.at(share[: count : max(1, count // _HINTS)])[0]
+        epoch, end = self.epoch, self.epoch.members.size
+        if isinstance(epoch.order, Spans) and isinstance(epoch.pace, Pace):
+            end = epoch.size_within(self.stop + count * epoch.pace.ranks.size, wait=False)
+        share = epoch.pace.share(self.stop, end)
+        return epoch.at(share[: count : max(1, count // _HINTS)])[0]
 
     def announce(self, source: Source) -> Bundles | None:
         """Tell a remote source what it will soon be asked for. Returns this step's bundles, if the order has any."""
         blocks = self.epoch.blocks
+        if isinstance(self.epoch.order, Spans):
+            self.epoch.order.count_after(self.start)
         if not source.remote:
             return None
         if blocks is None or not blocks.run:
             shards = blocks.window if blocks else _SHARDS_AHEAD
-            source.will_need(self.rows_soon(shards * len(source) // len(source.shard_starts)))
+            source.will_need(self.rows_soon(shards * source.shard_rows))
             return None
         share, size = self.epoch.pace.share, self.epoch.members.size
         now, in_a_run = share(self.start, self.stop), blocks.run * min(1, size / len(source))
@@ -160,6 +177,8 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of_shards(cls, source: Source, ranks: int, cache_bytes: int, window: int | None) -> "Blocks":
+        if isinstance(source, ShardedSource):
+            return cls(window or max(1, source.pieces_within(_share_of(cache_bytes, ranks))), ranks)
         fitting = _share_of(cache_bytes * len(source.shard_starts) // max(1, source.nbytes), ranks)
         return cls(window or (max(1, min(_WINDOW, fitting)) if source.remote else _WINDOW), ranks)
 
@@ -183,10 +202,10 @@ def _share_of(cache: int, ranks: int) -> int:
 
 @dataclass
 class Schedule:
-    selection: Selection
+    selection: Selection | Uncounted
     shuffle: bool
     blocks: Blocks | None
-    block_starts: np.ndarray
+    source: Source
     seed: int
     ranks: Ranks
     batch_size: int
@@ -213,10 +232,16 @@ class Schedule:
             legs = (*legs, leg)
         if self.sampled or self._latest is None or self._latest[0] != (number, blocks, legs):
             key = digest(self.seed, number, "rows", self.ranks.rank if self.sampled else 0)
-            members = self.selection.members(number, key)
-            order = self._order(members, digest(self.seed, number, "order"), blocks)
+            members, order = self._ordered(number, key, blocks)
             self._latest = (number, blocks, legs), self._cut(Epoch(number, members, order, self.pace, blocks, legs))
         return self._latest[1]
+
+    def _ordered(self, number: int, key: int, blocks: Blocks | None) -> tuple[Members, orders.Order]:
+        order_key = digest(self.seed, number, "order")
+        if isinstance(self.selection, Uncounted):  # `Spans` knows the size.
+            return Members(0), Spans(self.selection.source, order_key, *(blocks[:2] if blocks else (None, 1)))
+        members = self.selection.members(number, key)
+        return members, self._order(members, order_key, blocks)
 
     def _cut(self, epoch: Epoch) -> Epoch:
         if (edges := epoch.members.edges) is not None:
@@ -233,7 +258,7 @@ class Schedule:
         return Request(*step.rows(), number, user_seed, step.announce(source))
 
     def read_bytes(self, source: Source, step: BatchSpan) -> int:
-        return source.nbytes * self.batch_size // len(source)
+        return source.nbytes * self.batch_size // source.about_rows
 
     def next_epoch(self, source: Source, step: BatchSpan) -> BatchSpan | None:
         return None if self.sampled else self.epoch(step.epoch.number + 1).step_ahead(source)
@@ -241,10 +266,12 @@ class Schedule:
     def _order(self, members: Members, key: int, blocks: Blocks | None) -> orders.Order:
         if blocks is None:
             return orders.shuffled(members.size, key) if self.shuffle else orders.sequential
-        starts = self.block_starts
+        starts = self.source.shard_starts
         if blocks.run:
             end = members.size if members.rows is None else int(members.rows.max(initial=0)) + 1
             starts = np.union1d(starts, np.arange(0, end, blocks.run))
         starts = starts if members.rows is None else np.searchsorted(members.rows, starts)
+        if isinstance(self.source, ShardedSource):
+            return orders.in_even_windows(starts, members.size, key, blocks.window, blocks.lanes)
         kind = orders.RunShuffled if blocks.run else orders.BlockShuffled
         return kind(starts, members.size, key, blocks.window, blocks.lanes)

@@ -18,11 +18,13 @@ class Position(NamedTuple):
     blocks: Blocks | None = None
     sampled: tuple[int, int, str] | None = None  # a rank, and the count and fingerprint of its sampler's rows
     legs: tuple[Leg, ...] = ()
+    span: tuple[int, int] | None = None  # of shards that are counted as they come: its number, and its first position
 
 
 def save(place: Position, seed: int, dataset: str, order: str) -> dict[str, Any]:
     fields = {name: list(value) if isinstance(value, tuple) else value for name, value in place._asdict().items()}
     legs = {"legs": list(map(list, place.legs))} if fields.pop("legs") else {}
+    fields = {name: value for name, value in fields.items() if value or name != "span"}
     return {"version": _VERSION, "dataset": dataset, "order": order, "seed": seed, **fields, **legs}
 
 
@@ -44,6 +46,7 @@ def restore(state: Mapping[str, Any], dataset: str, order: str) -> tuple[Positio
         )
     blocks, sampled = state.get("blocks"), state.get("sampled")
     place = Position(state["epoch"], state["position"], blocks and Blocks(*blocks), sampled and tuple(sampled))
+    place = place._replace(span=tuple(state["span"]) if state.get("span") else None)
     return place._replace(legs=tuple(Leg(*leg) for leg in state.get("legs", ()))), state["seed"]
 
 
@@ -65,6 +68,8 @@ def _is_sound(state: Mapping[str, Any]) -> bool:
         and (not str(state.get("order")).endswith(":sampler") or within(epoch, 0, _MOST_SAMPLED_EPOCHS))
         and is_absent_or(state.get("sampled"), int, int, str)
         and (isinstance(legs, list | tuple) and all(map(is_leg, legs)))
+        and is_absent_or(span := state.get("span"), int, int)
+        and (span is None or (within(span[0], 0) and within(span[1], 0, state["position"] * bool(span[0]))))
         and isinstance(state.get("generators", {}), Mapping)
         and (is_absent_or(blocks, int, int) or is_absent_or(blocks, int, int, int))
         and (blocks is None or (within(blocks[0], 1) and within(blocks[1], 1, _MOST_LANES) and within(blocks[-1], 0)))

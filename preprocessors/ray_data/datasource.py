@@ -23,7 +23,7 @@ from preprocessors.ray_data.lineage import PACKED_SCHEMA, TARGETS_KEY
 from preprocessors.ray_data.resources import in_waves
 from preprocessors.ray_data.streams.order import rows_in_place_of
 from preprocessors.sources import Rows, Source, Stream
-from preprocessors.sources.arrow_table import CLASSES_KEY
+from preprocessors.sources.shared.table_rows import CLASSES_KEY
 from preprocessors.storage.format.columns import ROLE_OF
 from preprocessors.storage.writing.pictures import encode_png
 from tensor_extension import to_arrow

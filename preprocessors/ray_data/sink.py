@@ -70,7 +70,8 @@ class PackedDatasink(Datasink[tuple[int, list[WrittenPart]]]):
         self._written = [block for _, own in sorted(write_result.write_returns, key=lambda r: r[0]) for block in own]
 
     def _write(self, table: pa.Table, task: int, block: int) -> WrittenPart:
-        source = TableSource(table.drop_columns([n for n in self.left_out if n in table.column_names]), self.options)
+        table = table.drop_columns([name for name in self.left_out if name in table.column_names])
+        source = TableSource(table, self.options, is_block=True)
         source.place = f" of block {task}"
         # It looks at every row for the mode. The first colour image ends that.
         return source.write(self.directory, peek=len(table), threads=self.threads or 1, prefix=f"{task:06}-{block:04}-")

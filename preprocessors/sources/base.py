@@ -173,6 +173,7 @@ class Source(Format):
     """
 
     remote = False
+    is_counted = True  # whether `len` is known at once. If not, `shards` are what tasks should read.
     has_schema = False  # whether a column is a tensor or a list whichever rows are read
     # Whether `targets` need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
     targets_upright = False
@@ -193,6 +194,20 @@ class Source(Format):
     def shard_starts(self) -> np.ndarray:
         """int64: the first row of each run of rows that is best read together."""
         return np.arange(0, len(self), _BLOCK_ROWS)
+
+    @property
+    def about_rows(self) -> int:
+        """Its length, or an estimate where that takes long to find."""
+        return len(self)
+
+    @property
+    def shard_rows(self) -> int:
+        """About how many lie between two of `shard_starts`."""
+        return len(self) // len(self.shard_starts)
+
+    def some_rows(self, count: int) -> np.ndarray:
+        """Up to `count` that stand for all, and take little time to read."""
+        return np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.int64)
 
     def read(self, rows: np.ndarray) -> Rows:
         """These rows, in this order. A shard that cannot be opened raises DatasetError."""
@@ -250,8 +265,7 @@ class Source(Format):
         return ((n, attempt(functools.partial(get_row, n), n, self.place)) for n in itertools.chain(*shards))
 
     def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
-        spread = np.linspace(0, len(self) - 1, min(len(self), peek)).astype(int).tolist()
-        seen = checker.look(self._numbered([spread]))
+        seen = checker.look(self._numbered([self.some_rows(peek).tolist()]))
         rest = checker.snapshots(self._numbered([(number for number in range(len(self)) if number not in seen)]))
         return heapq.merge(seen.items(), rest, key=operator.itemgetter(0))
 

@@ -13,6 +13,9 @@ from preprocessors.sources.datasets.source import DatasetSource
 from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.iterable import IterableStream
 from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.shards.listing import TAR, list_shards
+from preprocessors.sources.shards.parquet import ParquetSource
+from preprocessors.sources.shards.tar import TarSource
 
 # Each of these accepts much, so they are asked after the registered formats, and in this order.
 _GENERAL_FORMATS: tuple[type[Source | Stream], ...] = PackedSource, FolderSource, DatasetSource, IterableStream
@@ -29,6 +32,8 @@ def open_source(
     if options.image_folder is not None:
         options = replace(options, image_folder=files.absolute(files.mount(options.image_folder, filesystem)))
     found = next((each for each in (*FORMATS, *_GENERAL_FORMATS) if each.accepts(source)), None)
+    if found in (FolderSource, DatasetSource) and (listing := list_shards(source, filesystem)):
+        source, found = listing, TarSource if listing.suffix == TAR else ParquetSource
     if found is None:
         raise TypeError(
             f"A {type(source).__name__} is no source of rows. Pass a path, a URI, or an object with __len__ and "

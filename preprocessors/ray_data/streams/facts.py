@@ -12,8 +12,8 @@ from preprocessors.ray_data.lineage import check_none_is_lost, packed_targets
 from preprocessors.ray_data.packed import packs_of
 from preprocessors.ray_data.stages import is_picture
 from preprocessors.sources import Source
-from preprocessors.sources.arrow_table import classes_in
 from preprocessors.sources.shared.pack_lookup import Packs
+from preprocessors.sources.shared.table_rows import classes_in
 from preprocessors.targets import Declaration
 
 

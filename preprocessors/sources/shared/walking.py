@@ -54,7 +54,7 @@ def _walk_local(root: str) -> Tree:
                 except OSError:  # a link to itself
                     continue
                 if is_folder:
-                    if not _is_junk_folder(entry.name):
+                    if not is_junk_folder(entry.name):
                         pending.append((os.path.join(folder, entry.name), above | {identity}))
                 elif entry.is_file() or entry.is_symlink():  # A broken link stays, and is reported when read.
                     found.append(entry.name)
@@ -72,8 +72,8 @@ def _walk_remote(system: fs.FileSystem, root: str) -> Tree:
         relative = info.path.removeprefix(root).lstrip("/")
         folder, _, name = relative.rpartition("/") if info.is_file else (relative, "", "")
         tree[folder] += [name] if name else []
-    return {folder: found for folder, found in tree.items() if not any(map(_is_junk_folder, folder.split("/")))}
+    return {folder: found for folder, found in tree.items() if not any(map(is_junk_folder, folder.split("/")))}
 
 
-def _is_junk_folder(name: str) -> bool:
+def is_junk_folder(name: str) -> bool:
     return name.startswith(".") or name in _JUNK_FOLDERS
