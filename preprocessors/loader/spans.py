@@ -84,7 +84,8 @@ class Spans:
     def _span(self, number: int) -> _Span:
         if (span := self._made.get(number)) is None:
             pieces = self._source.pieces_of(self._shards[number].tolist())
-            edges, order = np.cumsum([0, *map(sum, pieces)]), orders.sequential
+            edges = np.cumsum([0, *map(sum, pieces)])
+            order: orders.Order = orders.sequential
             if self._window:
                 starts = np.cumsum([0, *(rows for own in pieces for rows in own)])
                 order = orders.in_even_windows(starts, edges[-1], digest(self._key, number), self._window, self._lanes)

@@ -85,10 +85,11 @@ def _split(data: Any) -> tuple[pa.Table, dict[str, np.ndarray]]:
     """Arrow's columns, with nulls in place of the others. Those hold pictures, arrays or files, and are not copied."""
     if not hasattr(data, "iloc"):
         return data if isinstance(data, pa.Table) else pa.table(data), {}
-    columns, objects = [], {}
+    columns, objects = [], dict[str, Any]()
     for name, values in data.items():
         if values.dtype == object:
-            cells = np.where(values.isna(), None, values.to_numpy())
+            cells = values.to_numpy(copy=True)
+            cells[values.isna().to_numpy()] = None
             kinds = set(map(type, cells)) - {type(None)}
             if not any(kinds <= alike for alike in ({str}, {int, float}, {bool})):
                 objects[str(name)], values = cells, pa.nulls(len(cells))

@@ -179,6 +179,7 @@ def _in_folder(system: fs.FileSystem, root: str) -> list[fs.FileInfo]:
     """Nothing where there are loose images, which are then the rows."""
     if _info(system, root).type != fs.FileType.Directory or _begins_with_images(system, root):
         return []
+    found: dict[str, Any]
     if local := isinstance(system, fs.LocalFileSystem):
         found = dict.fromkeys(
             os.path.join(root, folder, name) for folder, names in walk(root).items() for name in names

@@ -114,7 +114,7 @@ class ParquetSource(ShardedSource):
         """Columns that are stored in the names of the folders below the one that was given."""
         depth = len(files.shown(self.location).rstrip("/")) if isinstance(self.location, str) else None
         below = [unquote(str(shard)[depth:]).split("/")[:-1] if depth else [] for shard in self.files]
-        found = [dict(match.groups() for match in map(_PARTITION.fullmatch, folders) if match) for folders in below]
+        found = [{m[1]: m[2] for m in map(_PARTITION.fullmatch, folders) if m} for folders in below]
         columns: dict[str, list[Any]] = {n: [each.get(n) for each in found] for n in found[0] if n not in taken}
         for name, values in columns.items():
             if all(re.fullmatch("-?(0|[1-9][0-9]{0,17})", value or "") for value in values):

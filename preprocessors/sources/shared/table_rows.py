@@ -89,7 +89,7 @@ class TableRows(Source):
 
     def _cells(self, table: pa.Table, folder: Any) -> Cells:
         """Relative paths start from `folder`."""
-        cells = {}
+        cells: Cells = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
             if name in self.image_columns or name in self._pictures or name in self.options.declared:
                 cells[name] = functools.partial(file_or_value, _by_chunk(column, _picture_cell), folder)
@@ -176,7 +176,7 @@ def _picture_cell(array: pa.Array) -> Cell:
 
 def _nested_array(array: pa.Array, depth: int, row: int) -> Any:
     """Lists of lists as an array, unless they are ragged or empty."""
-    values, shape = array[row].values, []
+    values, shape = array[row].values, list[int]()
     for _ in range(depth - 1):
         if values is None or values.null_count or len(lengths := pc.list_value_length(values).unique()) != 1:
             return array[row].as_py()
