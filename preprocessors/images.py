@@ -13,6 +13,10 @@ Bytes = bytes | memoryview | np.ndarray
 ADDRESS, HEIGHT, WIDTH, ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = range(6)
 
 
+class ChannelsLast(np.ndarray):
+    """An image or a clip that is known to have its channels last, whatever its shape suggests."""
+
+
 @dataclass(frozen=True)
 class Encoded:
     """Image files in memory."""

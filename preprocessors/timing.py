@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from time import perf_counter
+from time import perf_counter, process_time
 
 STAGES = READ, DECODE, KERNELS, USER_CODE, TARGETS, OTHER = "read", "decode", "kernels", "user code", "targets", "other"
 
@@ -42,6 +42,14 @@ def timed(watch: Stopwatch | None = None) -> Iterator[Stopwatch]:
             yield watch
     finally:
         running.reset(token)
+
+
+def busy_and_idle() -> tuple[float, float]:
+    """Two clocks: this process's time on a core, and the time in which it neither had one nor was waiting for one."""
+    queued = 0.0
+    with contextlib.suppress(OSError), open("/proc/self/schedstat", "rb", buffering=0) as file:
+        queued = int(file.read().split()[1]) / 1e9
+    return (busy := process_time()), perf_counter() - busy - queued
 
 
 class stage:  # a class, since it is entered several times for each batch and a generator takes five times as long

@@ -26,6 +26,7 @@ from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.processing.padding import Padding
 from preprocessors.sources import SourceOptions, open_source
+from preprocessors.sources.datasets.compiling import split_transform
 from preprocessors.sources.datasets.item_forms import item_form
 from preprocessors.sources.shards.listing import is_list_of_shards
 from preprocessors.storage.format.columns import LABEL
@@ -202,6 +203,7 @@ class Loader:
         else:
             sampling.ranks(undecided=may_be_prepared())
             rows = open_source(source, reading, filesystem).by_number()
+            rows, pipeline.source_steps = split_transform(rows, transform)
             stored = rows.targets, rows.mode, rows.targets_upright
             processor = processor.for_data(undeclared.moving(rows.options.targets), *stored)
             self._passes = Epochs(rows, processor, sampling, budget)

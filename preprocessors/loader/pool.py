@@ -10,12 +10,12 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
-from preprocessors import jit
+from preprocessors import jit, timing
 from preprocessors.codecs.memory import MemoryLimit
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.processes import Processes
 from preprocessors.loader.ranks import default_threads, memory_share
-from preprocessors.loader.transport import Slots, inherit
+from preprocessors.loader.transport import Slot, SlotPool, Slots, inherit
 from preprocessors.pipeline.arguments import check_count
 from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.pipeline.planning.plan import Plan
@@ -23,6 +23,7 @@ from preprocessors.pipeline.streams import ahead_of_the_loop, on_side_stream
 
 _NAME = "tvprep-loader"
 _JOINED_BYTES, _MOST_JOINED = 16 << 20, 16  # A small batch costs more in Python than in kernels.
+_MOST_PER_CORE = 4
 _HELD = 2  # the caller's batch, and the one before it until the loop variable is assigned
 
 Receive = Callable[[], Loaded]  # hands a batch over, on the thread that will use it
@@ -57,6 +58,7 @@ class Sizes(NamedTuple):
     batch_bytes: int
     read_bytes: int
     tiny_files: bool
+    workers_per_core: int = 1  # more than one where a dataset mostly waits, as for a network
 
 
 class Venue(Enum):
@@ -88,9 +90,12 @@ class WorkerPool:
     """Each lane makes whole batches. Where memory allows fewer lanes than threads, the rest help within batches.
 
     Small batches are made `span` at a time, as one. Without `sizes` it has one lane, for the first batch.
+    `slots` are those of an earlier pool, whose memory is faster than fresh.
     """
 
-    def __init__(self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None) -> None:
+    def __init__(
+        self, maker: BatchMaker, plan: Plan, budget: Budget, sizes: Sizes | None, slots: Slots | None = None
+    ) -> None:
         self._venue = venue = Venue.of(maker, plan, budget, bool(sizes and sizes.tiny_files))
         self.span, fit, cores, memory = 1, 1, budget.cores, budget.memory
         if sizes and venue is not Venue.LOOP:
@@ -99,14 +104,18 @@ class WorkerPool:
                 self.span = max(1, min(min(_JOINED_BYTES, memory // 16) // each, _MOST_JOINED))
             fit = memory // (each * self.span)
         lanes = cores if venue.forks and sizes else max(1, min(cores, fit - 1))
+        if venue.forks and sizes and budget.threads is None:
+            lanes = max(lanes, min(cores * sizes.workers_per_core, fit - 1))
         self.depth = max(lanes + 1, min(2 * lanes, fit))
         self._pid, self._workers, self._maker, self._plan = os.getpid(), None, maker, plan
         self._kernels: set[Any] = set()  # those that workers have loaded
-        limit = MemoryLimit(memory, cores, venue.forks)
+        self._working = self._waiting = 0.0  # their seconds
+        self.slots: Slots | None = None
+        limit = MemoryLimit(memory, max(cores, lanes), venue.forks)
         if venue.forks:
             inherit(maker.processor.annotations.targets.values())
-            # Pages take memory only once they are written.
-            slots = Slots(self.depth + _HELD, 2 * sizes.batch_bytes) if sizes else Slots(0, 0)
+            shape = (self.depth + _HELD, sizes.batch_bytes) if sizes else (0, 0)
+            self.slots = slots = slots if slots and slots.shape == (self._pid, *shape) else Slots(*shape)
             self._workers = Processes(lanes, partial(_start_worker, maker, plan, venue, lanes, limit), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
@@ -127,6 +136,11 @@ class WorkerPool:
     def is_inherited(self) -> bool:
         """From before a fork, so that its threads and workers are another process's."""
         return self._pid != os.getpid()
+
+    @property
+    def workers_per_core(self) -> int:
+        """As many as would keep a core busy."""
+        return min(int(1 + self._waiting / (self._working or 1)), _MOST_PER_CORE)
 
     def load_kernels(self) -> None:
         """Those that its workers used, so that later ones are forked with them."""
@@ -156,9 +170,10 @@ class WorkerPool:
         maker, plan, request = self._maker, self._plan, next_request()
         device, start = maker.pipeline.result_device, partial(maker.begin, request, plan)
         if self._workers:
-            batch, learned, kernels = self._workers(request)
+            batch, learned, kernels, working, waiting = self._workers(request)
             maker.source.seek_indexes.learn(learned)
             self._kernels.update(kernels)
+            self._working, self._waiting = self._working + working, self._waiting + waiting
             if self._venue is Venue.PROCESSES:
                 return on_side_stream(device, partial(maker.on_device, batch))
             start = partial(maker.second_half, batch, request, plan)
@@ -179,16 +194,31 @@ def _when_done(future: Future[Receive]) -> Loaded:
     return future.result()()
 
 
+class _Reply(NamedTuple):
+    batch: Loaded
+    seek_indexes: list[Any]  # and `kernels`: those that the parent does not know
+    kernels: set[Any]
+    working: float  # seconds
+    waiting: float
+
+
 def _start_worker(
     maker: BatchMaker, plan: Plan, venue: Venue, workers: int, limit: MemoryLimit
-) -> Callable[[Request], tuple[Loaded, Any, set[Any]]]:
-    maker = maker.with_options(BufferPool(4, limit), seeds_user_code=True, threads=1, device="cpu")
+) -> Callable[[Request, Slot], _Reply]:
+    pool = SlotPool(4, limit)
+    maker = maker.with_options(pool, seeds_user_code=True, threads=1, device="cpu")
+    in_place = not (maker.pipeline.runs_user_code(plan) or maker.collator)
     told = jit.loaded()
     maker.source.seek_indexes.share(workers)
 
-    def make(request: Request) -> tuple[Loaded, Any, set[Any]]:
+    def make(request: Request, slot: Slot) -> _Reply:
+        pool.slot, (busy, idle) = slot if in_place else None, timing.busy_and_idle()
         batch = maker.begin(request, plan)() if venue is Venue.PROCESSES else maker.first_half(request, plan)
         told.update(loaded := jit.loaded() - told)
-        return batch, maker.source.seek_indexes.take_news(), loaded
+        busy, idle = (now - before for now, before in zip(timing.busy_and_idle(), (busy, idle), strict=True))
+        reading = batch.seconds.get(timing.READ, 0)
+        idle = max(0, min(idle, reading))
+        # Loading kernels takes far longer than any later batch will.
+        return _Reply(batch, maker.source.seek_indexes.take_news(), loaded, reading - idle if loaded else busy, idle)
 
     return make

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.edits import Watch
 from preprocessors.loader.pool import Budget, Receive, Sizes, Venue, WorkerPool
+from preprocessors.loader.transport import Slots
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 from preprocessors.processing import ROW_ID
@@ -52,6 +53,7 @@ class Prefetcher:
         self._maker, self._budget, self.schedule = maker, budget, schedule
         self._plan: Plan | None = None
         self._sizes: Sizes | None = None
+        self._slots: Slots | None = None  # of the last worker processes, for the next ones
         self._watch: Watch | None = None  # None between passes with user code
         self._runs_code = False  # ahead of the loop
         self._edits = 0
@@ -81,6 +83,8 @@ class Prefetcher:
         self._queue.clear()
         if pool:
             pool.stop(wait)
+            if pool.forks and self._sizes:
+                self._slots, self._sizes = pool.slots, self._sizes._replace(workers_per_core=pool.workers_per_core)
 
     def settle(self) -> None:
         """Wait for the batches that are in the making."""
@@ -111,7 +115,7 @@ class Prefetcher:
         self.stop()
         pool.load_kernels()
         made = sum(tensor.nbytes for tensor in tensors_in(batch.columns)) * rows // max(1, len(batch.columns[ROW_ID]))
-        self._sizes = Sizes(made, self.schedule.read_bytes(source, step), batch.tiny_files)
+        self._sizes = Sizes(made, self.schedule.read_bytes(source, step), batch.tiny_files, pool.workers_per_core)
         if self._edits <= 1:  # after two in a row, the next batch is likely to be edited too
             self._fill(step, after=True)
         return batch
@@ -135,7 +139,7 @@ class Prefetcher:
         while not self._pool or len(self._queue) <= (self._pool.depth - 1) * self._pool.span:
             if (first := self._after(step) if after else step) is None:
                 return
-            self._pool = self._pool or WorkerPool(self._maker, self._plan, self._budget, self._sizes)
+            self._pool = self._pool or WorkerPool(self._maker, self._plan, self._budget, self._sizes, self._slots)
             steps = [first]
             while len(steps) < self._pool.span and (following := steps[-1].next()):
                 steps.append(following)

@@ -6,7 +6,6 @@ start them, because it refuses to inside a daemonic process.
 
 import contextlib
 import functools
-import gc
 import os
 import queue
 import signal
@@ -17,12 +16,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
-import torch
 from numba.core.compiler_lock import global_compiler_lock
 
 from preprocessors.loader import transport
+from preprocessors.sources.shared.forking import become_worker
 
-Handler = Callable[[Any], Any]
+Handler = Callable[[Any, transport.Slot], Any]
 _parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()  # of every Loader's workers
 
 
@@ -32,8 +31,9 @@ class Processes:
     def __init__(self, count: int, start: Callable[[], Handler], slots: transport.Slots) -> None:
         self._slots, self._pids = slots, []
         self._idle: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
+        _cached_properties(len(sys.modules))  # here, since looking for them would copy many pages in each worker
         try:
-            for _ in range(count):
+            for number in range(count):
                 _flush()
                 # Another thread could hold numba's lock for ever in the child. It also keeps other Loaders from
                 # forking while `theirs` is open here, whose workers would then hide this one's end.
@@ -43,7 +43,7 @@ class Processes:
                     if pid := os.fork():
                         theirs.close()
                 if not pid:
-                    _serve(theirs, start, slots)
+                    _serve(theirs, start, slots, number, count)
                 self._pids.append(pid)
                 self._idle.put((pid, ours))
         except BaseException:
@@ -83,24 +83,26 @@ class Processes:
             self._idle.get()[1].close()
 
 
-def _serve(connection: Connection, start: Callable[[], Handler], slots: transport.Slots) -> NoReturn:
+def _serve(
+    connection: Connection, start: Callable[[], Handler], slots: transport.Slots, number: int, count: int
+) -> NoReturn:
     """Ends when the parent does, which closes the connection."""
     try:
         for end in _parent_ends:
             end.close()
-        gc.freeze()  # the parent's garbage may hold CUDA memory, which a child must not free
+        become_worker(number, count)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         _unlock_cached_properties()
         work = None
         while True:
-            request, slot = connection.recv()
+            request, number = connection.recv()
             try:
                 work = work or start()
-                reply = transport.dumps(work(request), slots.memory(slot))
+                slot = slots.for_writing(number)
+                reply = transport.dumps(work(request, slot), slot)
             except BaseException as error:
-                reply = transport.dumps(transport.portable(error), slots.memory(None))
+                reply = transport.dumps(transport.portable(error))
             _flush()
             connection.send_bytes(reply)
     finally:
@@ -109,12 +111,18 @@ def _serve(connection: Connection, start: Callable[[], Handler], slots: transpor
 
 def _unlock_cached_properties() -> None:
     """Python 3.11 gives each one lock for all instances, which another Loader's thread may have held at the fork."""
-    if sys.version_info < (3, 12):
-        ours = [module for name, module in sys.modules.items() if name.startswith("preprocessors.")]
-        for kind in {value for module in ours for value in vars(module).values() if isinstance(value, type)}:
-            for member in vars(kind).values():
-                if isinstance(member, functools.cached_property):
-                    vars(member)["lock"] = threading.RLock()
+    for member in _cached_properties(len(sys.modules)):
+        vars(member)["lock"] = threading.RLock()
+
+
+@functools.lru_cache(maxsize=1)
+def _cached_properties(modules: int) -> list[Any]:
+    """Ours, for as long as there are this many `modules`."""
+    if sys.version_info >= (3, 12):
+        return []
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith("preprocessors.")]
+    kinds = {value for module in ours for value in vars(module).values() if isinstance(value, type)}
+    return [member for kind in kinds for member in vars(kind).values() if isinstance(member, functools.cached_property)]
 
 
 def _flush() -> None:

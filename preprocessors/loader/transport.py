@@ -1,7 +1,10 @@
 """Carry batches and exceptions from a forked worker to its parent."""
 
+import contextlib
+import functools
 import io
 import mmap
+import os
 import pickle
 import threading
 import traceback
@@ -13,19 +16,27 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from preprocessors.pipeline.backends.buffers import BufferPool
 from preprocessors.targets.batches import wrapped
 
 _ALIGNMENT = 64
+_POPULATE_READ = 22  # Linux's MADV_POPULATE_READ
 _WORTH_SHARING = 1 << 14  # smaller tensors are copied, so that keeping a label does not hold on to a slot
+_PLAIN_DTYPES = {torch.int64: "i8", torch.float32: "f4", torch.float64: "f8", torch.uint8: "u1", torch.bool: "?"}
 _inherited: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # by address
 
 
 class Slots:
-    """Memory for a batch each, shared with processes forked later. It takes no descriptors and no room in /dev/shm."""
+    """Memory for a batch each, shared with processes forked later. It takes no descriptors and no room in /dev/shm.
 
-    def __init__(self, count: int, size: int) -> None:
-        self._maps = [mmap.mmap(-1, max(size, 1)) for _ in range(count)]
+    Pages take memory only once they are written, so each has room for two batches of `batch_bytes`.
+    """
+
+    def __init__(self, count: int, batch_bytes: int) -> None:
+        self.shape = os.getpid(), count, batch_bytes  # another process's must not be used
+        self._maps = [mmap.mmap(-1, 2 * (batch_bytes + _ALIGNMENT)) for _ in range(count)]
         self._loans: dict[int, weakref.ref[np.ndarray]] = {}
+        self._mapped: set[int] = set()
         self._lock = threading.Lock()
 
     def lend(self) -> tuple[int | None, np.ndarray]:
@@ -33,12 +44,46 @@ class Slots:
         with self._lock:
             for number in range(len(self._maps)):
                 if number not in self._loans or self._loans[number]() is None:
-                    self._loans[number] = weakref.ref(memory := self.memory(number))
+                    self._loans[number] = weakref.ref(memory := np.frombuffer(self._maps[number], np.uint8))
                     return number, memory
-        return None, self.memory(None)
+        return None, np.empty(0, np.uint8)
 
-    def memory(self, number: int | None) -> np.ndarray:
-        return np.empty(0, np.uint8) if number is None else np.frombuffer(self._maps[number], np.uint8)
+    def for_writing(self, number: int | None) -> "Slot":
+        """In a worker. A fork copies no page table of shared memory, and a fault for each page is ten times slower."""
+        if number is None:
+            return Slot(np.empty(0, np.uint8))
+        if number not in self._mapped:
+            self._mapped.add(number)
+            with contextlib.suppress(OSError):  # before Linux 5.14
+                self._maps[number].madvise(_POPULATE_READ, 0, self.shape[2])
+        return Slot(np.frombuffer(self._maps[number], np.uint8))
+
+
+class Slot:
+    """One of them, as a worker fills it."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self.memory, self.used = memory, 0
+
+    def take(self, size: int) -> int | None:
+        """Where `size` bytes can go."""
+        if not _WORTH_SHARING <= size <= len(self.memory) - self.used:
+            return None
+        place, self.used = self.used, self.used + size + -size % _ALIGNMENT
+        return place
+
+
+class SlotPool(BufferPool):
+    """Has kernels write a batch straight into its slot. Not where user code could keep a view of it."""
+
+    slot: Slot | None = None
+
+    def take(self, size: int) -> np.ndarray:
+        slot = self.slot
+        is_batch = slot is not None and not slot.used and len(slot.memory) // 4 < size <= len(slot.memory) // 2
+        if slot is not None and is_batch and slot.take(size) is not None:
+            return slot.memory[:size]
+        return super().take(size)
 
 
 def inherit(values: Iterable[Any]) -> None:
@@ -46,10 +91,10 @@ def inherit(values: Iterable[Any]) -> None:
     _inherited.update({id(value): value for value in values if isinstance(value, type)})
 
 
-def dumps(value: Any, memory: np.ndarray) -> bytes:
-    """A pickle whose tensors lie in `memory`, as far as they fit."""
+def dumps(value: Any, slot: Slot | None = None) -> bytes:
+    """A pickle whose tensors lie in `slot`, as far as they fit."""
     file = io.BytesIO()
-    _Pickler(file, memory).dump(value)
+    _Pickler(file, slot or Slot(np.empty(0, np.uint8))).dump(value)
     return file.getvalue()
 
 
@@ -63,7 +108,7 @@ def portable(error: BaseException) -> Any:
     nowhere = np.empty(0, np.uint8)
     for candidate in (error, _Rebuilt(error, error.args, vars(error))):
         try:
-            if str(loads(dumps(candidate, nowhere), nowhere)) == str(error):
+            if str(loads(dumps(candidate), nowhere)) == str(error):
                 return candidate
         except Exception:
             continue
@@ -91,30 +136,30 @@ def _rebuild(lineage: list[tuple[int, str]], args: tuple[Any, ...], state: dict[
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, memory: np.ndarray) -> None:
+    def __init__(self, file: io.BytesIO, slot: Slot) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._memory, self._used = memory, 0
+        self._slot, self._start = slot, slot.memory.ctypes.data
 
     def reducer_override(self, value: Any) -> Any:
-        """torch would pickle the whole buffer that a tv_tensor is a view of."""
-        if not isinstance(value, tv_tensors.TVTensor):
-            return NotImplemented
-        return wrapped, (value.as_subclass(torch.Tensor), type(value), vars(value))
+        """Unlike `persistent_id`, this is not called for each number, string and list."""
+        if isinstance(value, type):
+            return (_inherited_class, (id(value),)) if id(value) in _inherited else NotImplemented
+        if isinstance(value, tv_tensors.TVTensor):  # torch would pickle the whole buffer that it is a view of.
+            return wrapped, (value.as_subclass(torch.Tensor), type(value), vars(value))
+        return self._reduced(value.detach()) if type(value) is torch.Tensor else NotImplemented
 
-    def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, type) and id(value) in _inherited:
-            return id(value)
-        if type(value) is not torch.Tensor:
-            return None
-        size, strides = value.nbytes, torch.empty_like(value, device="meta").stride()
-        place: int | bytearray = self._used
-        if _WORTH_SHARING <= size <= len(self._memory) - self._used:
-            self._used += size + -size % _ALIGNMENT
-        else:
-            place = bytearray(size)
-        where = place, size, value.dtype, tuple(value.shape), strides
-        _tensor(self._memory, *where).copy_(value.detach())
-        return where
+    def _reduced(self, value: torch.Tensor) -> tuple[Any, ...]:
+        size, slot, offset = value.nbytes, self._slot, value.data_ptr() - self._start
+        if 0 < size < _WORTH_SHARING and value.dtype in _PLAIN_DTYPES and value.is_contiguous():
+            return _small_tensor, (bytearray(value.numpy(force=True).data), _PLAIN_DTYPES[value.dtype], *value.shape)
+        strides = value.stride() if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
+        layout = size, value.dtype, tuple(value.shape), strides
+        if size and 0 <= offset <= slot.used - size and strides == value.stride():
+            return _tensor, (offset, *layout)
+        place = slot.take(size)
+        where = bytearray(size) if place is None else place, *layout
+        _tensor(*where, memory=slot.memory).copy_(value)
+        return _tensor, where
 
 
 class _Unpickler(pickle.Unpickler):
@@ -122,12 +167,21 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file)
         self._memory = memory
 
-    def persistent_load(self, where: Any) -> Any:
-        return _inherited[where] if isinstance(where, int) else _tensor(self._memory, *where)
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(_tensor, memory=self._memory) if found is _tensor else found
+
+
+def _inherited_class(address: int) -> type:
+    return _inherited[address]
+
+
+def _small_tensor(data: bytearray, dtype: str, *shape: int) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
 def _tensor(
-    memory: np.ndarray, place: int | bytearray, size: int, dtype: torch.dtype, shape: Any, strides: Any
+    place: int | bytearray, size: int, dtype: torch.dtype, shape: Any, strides: Any, *, memory: np.ndarray
 ) -> torch.Tensor:
     if not size:
         return torch.empty(shape, dtype=dtype)

@@ -87,6 +87,7 @@ class Pipeline:
     _planned: tuple[Any, Plan] = (), Plan(())  # with the steps that it was made from
     _kernels = True
     first_steps: tuple[Step, ...] = ()  # a host's own, which go before the transform
+    source_steps: Callable[[Any], tuple[Step, ...]] | None = None  # gives those that a dataset leaves to this pipeline
 
     def __init__(
         self,
@@ -225,11 +226,12 @@ class Pipeline:
     def plan(self) -> Plan:
         """The plan for the transform as it is now."""
         last = lower(self.batch_transform, batched=True)
+        first = self.first_steps + (self.source_steps(self.transform) if self.source_steps else ())
         steps: Any
         if isinstance(self.transform, Mapping):
-            steps = {name: self.first_steps + lower(view) + last for name, view in self.transform.items()}
+            steps = {name: first + lower(view) + last for name, view in self.transform.items()}
         else:
-            steps = self.first_steps + lower(self.transform) + last
+            steps = first + lower(self.transform) + last
         lowered, plan = self._planned
         if steps != lowered:
             plan = Plan.of_views(steps) if isinstance(steps, dict) else Plan(steps)
@@ -366,7 +368,9 @@ class Pipeline:
     ) -> tuple[dict[str, Execution], list[Group]]:
         """The execution of each view, if there are several, and the sources."""
         sources = self._sources(execution, samples, among_colour, inputs)
-        if inputs.undeclared and execution.plan.moves:
+        # A dataset's own transform leaves the other values as they are, and its target_transform sees to them.
+        has_own_steps = self.first_steps or self.transform is not None or self.batch_transform is not None
+        if inputs.undeclared and has_own_steps and execution.plan.moves:
             side_inputs.check_undeclared(inputs, sources, self.decoding)
         views = executions_of(execution)
         for view, own in (views or {"": execution}).items():

@@ -206,7 +206,8 @@ def _as_columns(done: Transformed, device: torch.device) -> pa.Table:
 
 def is_picture(read: internals.Read, name: str) -> bool:
     columns = read.datasource.manifest.columns if isinstance(read.datasource, PackedDatasource) else ()
-    return any(each.name == name and each.role == IMAGE and each.kind.encoding == ARRAY for each in columns)
+    kinds = [each.kind for each in columns if each.name == name and each.role == IMAGE]
+    return any(kind.encoding == ARRAY and kind.is_picture for kind in kinds)
 
 
 def map_blocks(dataset: Dataset, name: str, work: BlockFunction, **options: Any) -> Dataset:

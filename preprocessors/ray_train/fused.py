@@ -18,6 +18,7 @@ from preprocessors.ray_train.origins import Origin
 from preprocessors.ray_train.recipe import TRAIN
 from preprocessors.ray_train.shard import Batching, Shard
 from preprocessors.sources import open_source
+from preprocessors.sources.datasets.compiling import split_transform
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class FusedShard(Shard[Epochs]):
                 f"The worker on {socket.gethostname()} finds other rows in {feed.origin.shown} than the driver "
                 f"did, for the dataset {feed.name!r}. Give every node the same copy, and leave it unchanged."
             )
+        bare, steps = split_transform(source, processor.pipeline.transform)
+        if bare is not source and not bare.targets:  # Their declarations were settled with the dataset as it is.
+            source, processor.pipeline.source_steps = bare, steps
         order: dict[str, Any] = {"shuffle": True} | feed.options_among("shuffle", "window")
         order |= {"rank": self._ranks.rank, "world_size": self._ranks.size, "drop_last": batching.drop_last}
         if feed.name != TRAIN:

@@ -12,7 +12,7 @@ import torch
 
 from preprocessors import codecs, files
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.images import HEIGHT, WIDTH, Encoded, Pixels
+from preprocessors.images import HEIGHT, WIDTH, ChannelsLast, Encoded, Pixels
 from preprocessors.sources.base import Bundles, Source, SourceOptions
 from preprocessors.sources.shared.classes import match_classes
 from preprocessors.sources.shared.collation import Rows
@@ -69,9 +69,9 @@ class PackedSource(Source):
             raise ValueError(
                 f"{directory} has no image column {missing[0]!r}. Set columns= to some of {self.image_columns}."
             )
-        self._images = [
-            (self._columns[name], self._image_steps(self._columns[name])) for name in dict.fromkeys(columns)
-        ]
+        asked = [self._columns[name] for name in dict.fromkeys(columns)]
+        self._images = [(column, self._image_steps(column)) for column in asked if column.kind.is_picture]
+        self._arrays = [column for column in asked if not column.kind.is_picture]
         self._image_table = np.array([steps for _, steps in self._images], np.int64).reshape(-1, 3)
         others = [column for column in manifest.columns if column.name not in columns]
         copied = {column.name: steps for column in others if (steps := self._copy_steps(column))}
@@ -126,8 +126,9 @@ class PackedSource(Source):
         for name, column in self._columns.items():
             stored = shard.arrays[name]
             value = stored[inner] if column.kind.encoding == PLAIN else _value(column, stored, inner)
-            is_raw_image = column.role == IMAGE and isinstance(value, torch.Tensor)
-            row[name] = to_pillow(value.numpy(), "HWC") if is_raw_image else value
+            if column.role == IMAGE and isinstance(value, torch.Tensor):
+                value = to_pillow(value.numpy(), "HWC") if column.kind.is_picture else _channels_last(value)
+            row[name] = value
         if self._numbers is not None:
             row[LABEL] = self._renumbered_cell(_value(self._columns[LABEL], shard.arrays[LABEL], inner))
         return row
@@ -236,6 +237,8 @@ class PackedSource(Source):
                         for m, a, b in zip(memory, *spans[index].T.tolist(), strict=True)
                     ],
                 )
+        for column in self._arrays:
+            images[column.name] = list(map(_channels_last, self._one_by_one(column, rows, mapped, places)))
 
         columns: dict[str, torch.Tensor | list[Any]] = {}
         edges = bounds.tolist()
@@ -321,6 +324,10 @@ class PackedSource(Source):
             raise ValueError(f"classes= cannot renumber labels of type {labels.dtype}. Leave it out.")
         known = (labels >= 0) & (labels < len(self._numbers))
         return np.where(known, self._numbers[labels * known], labels)
+
+
+def _channels_last(image: torch.Tensor | None) -> ChannelsLast | None:
+    return None if image is None else image.numpy().view(ChannelsLast)
 
 
 def _value(column: Column, stored: pa.Array, row: int) -> Any:

@@ -110,7 +110,7 @@ EXTENSION = pa.schema([("image", pa.fixed_shape_tensor(pa.uint8(), [1]))]).seria
         (lambda m: m["columns"][0].update(role="hologram"), "role 'hologram'.*Upgrade"),
         (lambda m: m["shards"][0].update(file="../" + m["shards"][0]["file"]), "not the name of a shard"),
         (lambda m: m["shards"][0].update(rows=10**12), "cannot have"),
-        (lambda m: m["columns"][0].update(shape=[5, None, 300]), "invalid image"),
+        (lambda m: m["columns"][0].update(shape=[5, None]), "invalid image"),
         (lambda m: m.update(schema=base64.b64encode(EXTENSION).decode()), "extension type"),
         (lambda m: m.update(rows=3), "number of rows"),
         (lambda m: m.pop("shards"), "damaged"),

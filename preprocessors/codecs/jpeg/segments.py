@@ -16,6 +16,7 @@ _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FILL = re.compile(rb"\xff\xff+")  # any marker may be preceded by more 0xFF
 _ARITHMETIC = 0xC9  # frames from this marker on have no Huffman codes, and their data may end early by design
 _NOT_FRAMES = DHT, 0xC8, 0xCC
+_APP1 = 0xE1
 _ALL = (1 << 64) - 1
 _NOISE = hashlib.sha256().digest()  # 32 bytes, none of them 0xFF
 
@@ -64,6 +65,18 @@ def with_noise(data: memoryview) -> bytes | None:
             done = body - 4
         scan = end if marker == SOS else 0
     return b"".join([*parts, data[done:]])
+
+
+def without_orientation(data: bytes) -> bytes:
+    """The file without its EXIF and XMP blocks."""
+    parts, done = [], 0
+    for marker, body, end in _segments(memoryview(data)):
+        if marker == SOS:
+            break
+        if marker == _APP1:
+            parts.append(data[done : body - 4])
+            done = end
+    return b"".join([*parts, memoryview(data)[done:]])
 
 
 def _is_frame(marker: int) -> bool:

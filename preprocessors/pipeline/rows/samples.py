@@ -13,13 +13,14 @@ from torchvision import tv_tensors
 from preprocessors import codecs
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.files import read_file
-from preprocessors.images import ADDRESS, Encoded, Pixels
+from preprocessors.images import ADDRESS, ChannelsLast, Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline.rows.groups import Group, by_form
 
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 _NUMBER_MODES = ("I", "I;16", "I;16L", "I;16B", "F")
 _TENSOR_KINDS = {kind.value: kind for kind in (Kind.TENSOR, Kind.IMAGE, Kind.VIDEO)}
+_SMALL = 96 * 96  # pixels
 NO_IMAGE = "It holds no image. Fill it in or filter it out."
 FILES = (bytes, bytearray, memoryview, str, os.PathLike)
 
@@ -31,8 +32,12 @@ def gather(
 
     `among_colour` says that the column has colour images, even if these rows do not.
     """
+    kind = None
+    if isinstance(samples, list) and not among_colour and (joined := _joined(samples)) is not None:
+        samples, kind = joined, _kind(samples[0])
     if isinstance(samples, torch.Tensor | np.ndarray) and samples.dtype != object and samples.ndim > 2:
-        kind = _kind(samples)
+        kind = kind or _kind(samples)
+        layout = "HWC" if kind is Kind.PIL else layout
         batch = _tensor(samples)
         if batch.ndim == 3:
             batch = batch[:, None]
@@ -60,6 +65,24 @@ def gather(
         rows, datas, headers = zip(*files, strict=True)
         groups.append(Group.of(Encoded(datas, np.array(headers), [None] * len(rows)), np.array(rows), decoding))
     return groups, bad
+
+
+def _joined(samples: list[Any]) -> np.ndarray | torch.Tensor | None:
+    """Small images that are alike, as one array. Copying them takes less time than describing each to a kernel."""
+    first = samples[0] if len(samples) > 1 else None
+    if any(type(sample) is not type(first) for sample in samples):
+        return None
+    if type(first) is PIL.Image.Image and first.mode in ("L", "RGB") and 0 < first.height * first.width <= _SMALL:
+        if all(sample.size == first.size and sample.mode == first.mode for sample in samples):
+            pixels = np.frombuffer(bytearray().join(sample.tobytes() for sample in samples), np.uint8)
+            return pixels.reshape(len(samples), first.height, first.width, -1)
+    elif type(first) in (np.ndarray, torch.Tensor) and first.ndim in (2, 3) and 0 < first.nbytes <= 4 * _SMALL:
+        if any(sample.shape != first.shape or sample.dtype != first.dtype for sample in samples):
+            return None
+        if isinstance(first, np.ndarray):
+            return np.array(samples) if first.dtype.kind in "biuf" else None
+        return torch.stack(samples) if all(sample.is_cpu for sample in samples) else None
+    return None
 
 
 def regroup(results: Group) -> list[Group]:
@@ -111,6 +134,8 @@ def as_chw(array: np.ndarray | torch.Tensor, layout: str | None = None, converts
     image = _tensor(array)
     if image.ndim == 2:
         return image[None]
+    if isinstance(array, ChannelsLast):
+        return image.movedim(-1, -3)
     return image.movedim(-1, -3) if is_channels_last(image.shape[-3:], layout, converts) else image
 
 
@@ -150,7 +175,8 @@ def _image(sample: Any, row: int, mode: str, layout: str | None, converts: bool)
                 sample = sample.convert("L" if sample.mode == "1" else mode)
             image = _from_pil(sample)
         except OSError as error:  # Pillow reads a file only now
-            raise BadImage(f"Pillow cannot read it ({error}). Replace the file.") from error
+            file = getattr(sample, "filename", None) or "it"
+            raise BadImage(f"Pillow cannot read {file} ({error}). Replace the file.") from error
     elif not isinstance(sample, np.ndarray | torch.Tensor):
         raise TypeError(
             f"Sample {row} is of type {type(sample).__name__}. "

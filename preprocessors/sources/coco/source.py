@@ -20,8 +20,10 @@ from preprocessors.sources.coco.image_folder import find_folder
 from preprocessors.sources.coco.index import CATEGORY_LISTS, CocoIndex, Entry, listed_in, load, to_id
 from preprocessors.sources.coco.masks import OVERLAP, InstanceMasks, SemanticMask, require_pycocotools
 from preprocessors.sources.coco.targets import EXTRAS, IGNORE, declare, extras_of, is_semantic, linked_columns
+from preprocessors.sources.datasets.parts import parts_of
 from preprocessors.sources.shared.listed_files import image_column
 from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.writing.rows import Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE
 from preprocessors.targets import Boxes, KeyPoints, Mask
@@ -72,13 +74,22 @@ class CocoSource(Source):
             self._linked = []
         shapes = {**dict.fromkeys(ragged, (None,)), **options.shapes}
         super().__init__(location, replace(options, targets=self.targets, shapes=shapes))
-        self._image = image_column(self.image_columns)
+        self._image, self._had_transforms = image_column(self.image_columns), _transforms_of(location) is not None
 
     @classmethod
     def accepts(cls, location: Any) -> bool:
         if isinstance(location, str | os.PathLike):
             return super().accepts(location)
-        return _unwrapped(location)[0] is not None
+        return cls.reads(location) and _transforms_of(location) is None
+
+    @staticmethod
+    def reads(dataset: Any) -> bool:
+        """Whether it gives the rows that this dataset would without its transforms."""
+        return _unwrapped(dataset)[0] is not None
+
+    def check_unchanged(self) -> None:
+        if not self._had_transforms and _transforms_of(self.location) is not None:
+            raise DatasetError("The CocoDetection was given transforms after it was opened. Make a new Loader.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -108,6 +119,10 @@ class CocoSource(Source):
         return {self._image: self._paths[number], **identity, **cells, STATED_SIZE: size}
 
 
+def _transforms_of(dataset: Any) -> Any:
+    return getattr(parts_of(dataset)[0], "transforms", None)
+
+
 def _unwrapped(dataset: Any) -> tuple[Any, Sequence[Any], list[str] | None]:
     """The CocoDetection within, if it only opens its files, or else None; the ids in use; its wrapper's targets.
 
@@ -119,7 +134,7 @@ def _unwrapped(dataset: Any) -> tuple[Any, Sequence[Any], list[str] | None]:
     if type(dataset) is Subset:
         inner, ids, targets = _unwrapped(dataset.dataset)
         return inner, [] if inner is None else [ids[int(i)] for i in dataset.indices], targets
-    if not isinstance(dataset, CocoDetection) or dataset.transforms is not None:
+    if not isinstance(dataset, CocoDetection):
         return None, [], None
     targets = None
     if isinstance(dataset, VisionDatasetTVTensorWrapper):

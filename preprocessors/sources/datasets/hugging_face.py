@@ -1,12 +1,19 @@
-"""A Hugging Face Dataset's rows and class names. Its library is never imported."""
+"""A Hugging Face Dataset's rows and class names. Its library is never imported, and decodes no image."""
 
-import dataclasses
 import io
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from PIL import ExifTags, Image
+import numpy as np
+import pyarrow as pa
+from PIL import ExifTags, Image, ImageOps
+
+from preprocessors import files
+from preprocessors.codecs import jpeg, png
+from preprocessors.sources.base import SourceOptions
+
+_TABLES = ("arrow", "pandas", "polars")  # formats whose items are no rows
+_RGB_PNG = b"\x08\x02"  # the bits and the colour type, at byte 24
 
 
 def is_dataset(dataset: Any) -> bool:
@@ -19,27 +26,67 @@ def class_names(dataset: Any) -> list[str] | None:
     return list(names) if names else None
 
 
-def items(dataset: Any, columns: Sequence[str]) -> Callable[[int], Any]:
-    """As the Dataset's own, but with JPEGs opened and not yet decoded, which takes most of the time."""
-    if dataset.format["type"] in ("arrow", "pandas", "polars"):  # whose items are tables, not rows
-        dataset = dataset.with_format(None, dataset.format["columns"])
-    encoded, names = dataset, []
-    for name in columns if dataset.format["type"] is None else ():
-        feature = dataset.features.get(name)
-        if getattr(feature, "decode", False) and getattr(feature, "mode", None) is None:
-            encoded = encoded.cast_column(name, dataclasses.replace(feature, decode=False))
-            names.append(name)
+class HuggingFaceItems:
+    """As the Dataset's `__getitems__`, in the format that it has now, but with its images still encoded."""
 
-    def item(i: int) -> Any:
-        row = encoded[i]
-        images = {name: _upright_jpeg(row[name]) for name in names}
-        return row | images if all(images.values()) else dataset[i]
+    def __init__(self, dataset: Any, options: SourceOptions, with_images: bool) -> None:
+        self._dataset, self._options, self._with_images = dataset, options, with_images
+        self._images = {
+            name: feature
+            for name, feature in dataset.features.items()
+            if getattr(feature, "_type", None) == "Image" and feature.decode
+        }
+        self._stored = dataset.with_format("arrow", list(self._images))
+        self._formatted: tuple[Any, Any] = None, None  # the other columns, with the format that they were given
 
-    return item
+    def __call__(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        format = self._dataset.format
+        chosen, transform = format["columns"], format["format_kwargs"].get("transform")
+        names = self._dataset.column_names if format["output_all_columns"] else chosen
+        batch = self._others(format)[numbers] if any(name not in self._images for name in names) else {}
+        images = [name for name in self._images if name in names]
+        stored = self._stored[numbers] if images else {}
+        for name in images:
+            # A function expects PIL images, and a mask is known by its having the size of the image.
+            opens = bool(transform) or images != [name] or name not in self._options.columns
+            wanted = self._with_images or transform
+            batch[name] = [self._image(name, cell, opens) if wanted else None for cell in stored[name]]
+        batch = {name: batch[name] for name in self._dataset.column_names if name in names}
+        if transform:
+            passed = {name: values for name, values in batch.items() if name not in chosen}
+            batch = {**transform({name: values for name, values in batch.items() if name in chosen}), **passed}
+        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+    def _others(self, format: Mapping[str, Any]) -> Any:
+        if self._formatted[0] != format:
+            others = self._dataset.with_format(None).remove_columns(list(self._images))
+            if format["type"] not in (None, "custom", *_TABLES):
+                chosen = [name for name in format["columns"] if name not in self._images]
+                others.set_format(format["type"], chosen, format["output_all_columns"], **format["format_kwargs"])
+            self._formatted = format, others
+        return self._formatted[1]
+
+    def _image(self, name: str, cell: pa.StructScalar, opens: bool) -> Any:
+        """Bytes where they are plainly RGB. Other files have a mode of their own, which only a PIL image can say."""
+        if not cell.is_valid:
+            return None
+        feature, data = self._images[name], cell["bytes"].as_py()
+        if data is None:
+            if (path := cell["path"].as_py()) is None:
+                return None
+            if "::" in path or path.startswith("hf://"):  # in an archive or on the hub, which only its library opens
+                return feature.decode_example(cell.as_py())
+            data = files.read_file(path)
+        if not opens and feature.mode in (None, "RGB") and _is_rgb(data):
+            return data
+        image: Image.Image = Image.open(io.BytesIO(data))
+        # Of a PNG, `getexif` would load the pixels in search of a late chunk.
+        if self._options.decoding.exif and Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+        return image if feature.mode in (None, image.mode) else image.convert(feature.mode)
 
 
-def _upright_jpeg(cell: Mapping[str, Any] | None) -> Image.Image | None:
-    if cell is None or not (cell["bytes"] or os.path.isfile(cell["path"] or "")):
-        return None
-    image = Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"])
-    return image if image.format == "JPEG" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1 else None
+def _is_rgb(data: bytes) -> bool:
+    if data.startswith(png.SIGNATURE):
+        return data.startswith(_RGB_PNG, 24)
+    return jpeg.parse_header(np.frombuffer(data, np.uint8))[3] == 3

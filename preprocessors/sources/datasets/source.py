@@ -1,38 +1,55 @@
 """An indexable dataset as a source."""
 
-import bisect
+import copy
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from PIL import Image
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision.tv_tensors import Mask
 
+from preprocessors import files
+from preprocessors.errors import BadImage
 from preprocessors.sources.base import Source, SourceOptions
 from preprocessors.sources.datasets import hugging_face, torchvision_datasets
-from preprocessors.sources.shared.checking import NotARow, is_mask
+from preprocessors.sources.datasets.own_transform import OwnTransform
+from preprocessors.sources.datasets.parts import locate, parts_of
+from preprocessors.sources.datasets.random_rows import refuse_random_rows
+from preprocessors.sources.shared.checking import NotARow, attempt, is_mask
 from preprocessors.sources.shared.classes import Relabeller
+from preprocessors.sources.shared.forking import as_torch_worker, worker_info
+from preprocessors.sources.shared.unread_images import as_pillow_reads, deferring_conversions
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.manifest import DatasetError
-from preprocessors.storage.writing.rows import Row
+from preprocessors.storage.options import PackOptions
+from preprocessors.storage.writing.rows import NumberedRows, Row
+from preprocessors.storage.writing.writer import WrittenPart
 from preprocessors.targets.nesting import image_size
 
-_Getter = tuple[Callable[[int], Row], list[str] | None]  # with the class names
+_ROWS_AT_ONCE = 64  # where they are not those of a batch
 
 
 class DatasetSource(Source):
     description = "an indexable dataset"
     runs_user_code = numbers_labels = True
 
-    def __init__(self, location: Any, options: SourceOptions) -> None:
+    def __init__(self, location: Any, options: SourceOptions, own_transform: OwnTransform | None = None) -> None:
         super().__init__(location, options)
-        self._count = len(location)
-        self._row, self.classes = _getter(location, options.classes, self.image_columns)
+        self.own_transform, self._count = own_transform, len(location)
+        self._parts = {id(part): part for part in parts_of(location)}
+        names = {key: _class_names(part) for key, part in self._parts.items()}
+        self.classes = _shared(list(names.values())) if options.classes is None else list(options.classes)
+        self._relabellers = {key: Relabeller(own, options.classes) for key, own in names.items()}
+        self._with_images = True
+        self._batch_getters = self._find_batch_getters()
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one held
 
     @classmethod
@@ -42,14 +59,31 @@ class DatasetSource(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         known = {name: value for name, value in vars(self).items() if name == "_checker"}
-        return DatasetSource, (self.location, self.options), known
+        return DatasetSource, (self.location, self.options, self.own_transform), known
 
     def __len__(self) -> int:
         return self._count
 
     def row(self, number: int) -> Row:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):  # `__getitem__` need not be thread-safe.
-            return self._row(number)
+        ((_, row),) = self._numbered([[number]])
+        if isinstance(row, BadImage):
+            raise row
+        return row
+
+    def name(self, row: int) -> str:
+        path = torchvision_datasets.path_of(*locate(self.location, int(row)))
+        return f"Row {row} ({files.shown(path)})" if isinstance(path, str | os.PathLike) else super().name(row)
+
+    def column(self, name: str) -> np.ndarray:
+        bare = copy.copy(self)
+        bare._with_images = False
+        bare._batch_getters = bare._find_batch_getters()
+        return Source.column(bare, name)
+
+    def write(self, *arguments: Any, **options: Any) -> WrittenPart:
+        if not all(type(part) in (list, tuple) for part in self._parts.values()):
+            refuse_random_rows(self)
+        return super().write(*arguments, **options)
 
     def check_unchanged(self) -> None:
         if len(self.location) != self._count:
@@ -57,6 +91,8 @@ class DatasetSource(Source):
                 f"The dataset had {self._count:,} rows when it was opened, and now has {len(self.location):,}. "
                 "Make a new Loader whenever its length changes."
             )
+        if {id(part) for part in parts_of(self.location)} != self._parts.keys():
+            raise DatasetError("The dataset has other parts than when it was opened. Make a new Loader.")
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -65,49 +101,110 @@ class DatasetSource(Source):
         chosen = np.asarray(dataset.indices).tobytes() if type(dataset) is Subset else b""
         return xxhash.xxh3_64_hexdigest(ascii((type(dataset).__name__, len(self), self.classes)).encode() + chosen)
 
+    def _numbered(self, shards: Sequence[Iterable[int]]) -> NumberedRows:
+        """A list is asked for at once, as a DataLoader asks for a batch."""
+        for shard in shards:
+            numbers = iter(shard)
+            while some := list(itertools.islice(numbers, len(shard) if isinstance(shard, list) else _ROWS_AT_ONCE)):
+                yield from zip(some, self._rows(some), strict=True)
 
-def _getter(dataset: Any, classes: Sequence[str] | None, columns: Sequence[str]) -> _Getter:
-    """The dataset's own values by name, with labels that follow `classes`."""
-    if type(dataset) is Subset:
-        whole, names = _getter(dataset.dataset, classes, columns)
-        return lambda i: whole(int(dataset.indices[i])), names
-    if type(dataset) is ConcatDataset:
-        return _joined([_getter(part, classes, columns) for part in dataset.datasets], [0, *dataset.cumulative_sizes])
-    if hugging_face.is_dataset(dataset):
-        item, names = hugging_face.items(dataset, columns), hugging_face.class_names(dataset)
-    else:
-        item, names = torchvision_datasets.items(dataset), torchvision_datasets.class_names(dataset)
-    relabel = Relabeller(names, classes)
-    return lambda i: relabel(to_row(item(i), columns)), names if classes is None else list(classes)
+    def _rows(self, numbers: list[int]) -> Iterator[Row | BadImage]:
+        """Each only when it is due, so that the caller can read its file or copy its buffer before the next."""
+        places = [locate(self.location, number) for number in numbers]
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())  # `__getitem__` need not be thread-safe.
+        as_worker = as_torch_worker(worker_info(self.location))
+        getters: dict[int, Callable[[int], Any]] = {}
+
+        def get_row(position: int) -> Row:
+            part, inner = places[position]
+            if position in fetched:
+                item = fetched.pop(position)
+            else:
+                if id(part) not in getters:
+                    getters[id(part)] = self._getter(part)
+                with lock, as_worker, deferring_conversions():
+                    item = getters[id(part)](inner)
+            return self._relabellers[id(part)](to_row(item, self.image_columns))
+
+        with lock, as_worker, deferring_conversions():
+            fetched = self._in_batches(places) if self._batch_getters else {}
+        for position, number in enumerate(numbers):
+            yield attempt(functools.partial(get_row, position), number, self.place)
+
+    def _in_batches(self, places: list[tuple[Any, int]]) -> dict[int, Any]:
+        """The items of the parts that can give many at once, by position."""
+        positions, items = defaultdict(list), dict[int, Any]()
+        for position, (part, _) in enumerate(places):
+            positions[id(part)].append(position)
+        for key in positions.keys() & self._batch_getters.keys():
+            try:
+                some = self._batch_getters[key]([places[position][1] for position in positions[key]])
+            except Exception:  # Asked for one by one, they show which is at fault.
+                continue
+            if isinstance(some, list) and len(some) == len(positions[key]):  # and not a batch that is collated already
+                items.update(zip(positions[key], some, strict=True))
+        return items
+
+    def _find_batch_getters(self) -> dict[int, Callable[[list[int]], Any]]:
+        getters: dict[int, Callable[[list[int]], Any]] = {}
+        for key, part in self._parts.items():
+            if hugging_face.is_dataset(part):
+                getters[key] = hugging_face.HuggingFaceItems(part, self.options, self._with_images)
+            elif getattr(type(part), "__getitems__", None):  # A wrapper's `__getattr__` would give another's items.
+                getters[key] = part.__getitems__
+        return getters
+
+    def _getter(self, part: Any) -> Callable[[int], Any]:
+        if hugging_face.is_dataset(part) or (id(part) in self._batch_getters and not _has_getitem(part)):
+            return lambda number: self._batch_getters[id(part)]([number])[0]
+        is_compiled = self.own_transform is not None and self.own_transform.is_compiled
+        return torchvision_datasets.items(part, self._load, is_compiled)
+
+    def _load(self, path: str) -> Any:
+        """In place of torchvision's loader, which ignores an EXIF orientation. A pack leaves that to its readers."""
+        from torchvision.datasets.folder import pil_loader
+
+        options = self.options
+        if not self._with_images:
+            return None
+        if isinstance(options, PackOptions) or options.exif is not None or options.mode not in (None, "RGB"):
+            return path
+        return as_pillow_reads(files.read_file(path), options.decoding) or pil_loader(path)
 
 
-def _joined(parts: list[_Getter], starts: list[int]) -> _Getter:
-    named = [classes for _, classes in parts if classes]
-    if any(classes != named[0] for classes in named):
+def _has_getitem(part: Any) -> bool:
+    return type(part).__getitem__ is not Dataset.__getitem__
+
+
+def _class_names(part: Any) -> list[str] | None:
+    return (hugging_face if hugging_face.is_dataset(part) else torchvision_datasets).class_names(part)
+
+
+def _shared(classes: list[list[str] | None]) -> list[str] | None:
+    named = [names for names in classes if names]
+    if any(names != named[0] for names in named):
         raise ValueError(
             "The parts of the ConcatDataset have different classes, so one label would mean two things. "
             "List all their names in classes=, to number them alike."
         )
-
-    def row(i: int) -> Row:
-        part = bisect.bisect_right(starts, i) - 1
-        return parts[part][0](i - starts[part])
-
-    return row, named[0] if len(named) == len(parts) else None
+    return named[0] if len(named) == len(classes) else None
 
 
 def to_row(item: Any, columns: Sequence[str]) -> Row:
     """Name the values of a tuple, or of a lone image."""
+    if type(item) is tuple and len(item) > len(columns) and type(item[len(columns)]) in (int, float, torch.Tensor):
+        return dict(zip(_names(tuple(columns), len(item)), item, strict=True))  # the usual case, in a fifth of the time
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
     elif isinstance(item, tuple | list):
-        if len(item) not in (len(columns), len(columns) + 1):
+        if len(item) < len(columns):
             raise NotARow(f"its {len(item)} values are not {[*columns, LABEL]}; return a dict to name them")
-        item = dict(zip([*columns, LABEL], item, strict=False))
+        item = dict(zip(_names(tuple(columns), len(item)), item, strict=True))
         if isinstance(target := item.get(LABEL), Mapping):  # as detection datasets give
-            if clash := [name for name in columns if name in target]:
+            del item[LABEL]
+            if clash := [name for name in item if name in target]:
                 raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
-            item = {name: item[name] for name in columns} | dict(target)
+            item |= dict(target)
         elif isinstance(target, Image.Image):
             values = np.array(target)
             item[LABEL] = (
@@ -118,3 +215,9 @@ def to_row(item: Any, columns: Sequence[str]) -> Row:
     if not all(isinstance(name, str) for name in item):
         raise NotARow(f"its keys {list(item)} are not all strings")
     return dict(item)
+
+
+@functools.lru_cache(maxsize=16)
+def _names(columns: tuple[str, ...], count: int) -> list[str]:
+    """Values after the label go by their place, from 0."""
+    return [*columns, LABEL, *(f"value_{place}" for place in range(len(columns) + 1, count))][:count]

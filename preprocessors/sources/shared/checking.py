@@ -12,8 +12,11 @@ from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask
 
 from preprocessors import targets
 from preprocessors.errors import BadImage, Unreachable
+from preprocessors.images import ChannelsLast
 from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.sources.shared.own_files import Opened, own_file, with_opened_files
+from preprocessors.sources.shared.unread_images import file_of
+from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.format.shards import CHECKSUM
 from preprocessors.storage.options import PackOptions, SourceOptions
@@ -56,6 +59,7 @@ class RowChecker:
         self.names: list[str] = []  # of the columns
         self.implied: dict[str, Any] = {}  # the targets that the first row declared, as opposed to the caller
         self._must_be_grey = False
+        self._passed: set[tuple[Any, ...]] = set()
 
     def look(self, rows: NumberedRows) -> dict[int, Row | BadImage]:
         """Give `options` the first row's targets, and the mode that all have, unless those are given.
@@ -102,6 +106,18 @@ class RowChecker:
         return row
 
     def _check(self, number: int, row: Row) -> Row:
+        """Only names and types count, so few rows need the whole check, which takes longer than a tiny image."""
+        if (form := (*row, *map(type, row.values()))) in self._passed:
+            return dict(row)
+        checked = self._check_in_full(number, row)
+        if list(checked) == list(row) and not any(isinstance(row[name], Mapping) for name in self.options.columns):
+            self._passed.add(form)
+        return checked
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_passed": set()}  # Local classes have no name to go by.
+
+    def _check_in_full(self, number: int, row: Row) -> Row:
         options = self.options
         declared = targets.Schema(options.declared, None).columns if options.declared else ()
         if missing := [name for name in (*options.columns, *options.shapes, *declared) if name not in row]:
@@ -141,8 +157,10 @@ class RowChecker:
         options, copy = self.options, {}
         try:
             for name, value in row.items():
-                if name in options.columns and isinstance(options, PackOptions):
-                    value = own_file(_pixels(value), opened, options) or value
+                if name in options.columns and (file := file_of(value, options.decoding)):
+                    value = file
+                elif name in options.columns and isinstance(options, PackOptions):
+                    value = own_file(_pixels(value), opened, options) or _with_layout(value, options.layout)
                 if isinstance(value, _TARGETS) and name in options.declared:  # Its class says what its numbers mean.
                     copy[name] = value.detach().to("cpu", copy=True)
                 else:
@@ -175,7 +193,10 @@ def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str
     cells = {name: value for name, value in row.items() if name not in columns and not is_custom(type(value))}
     cells = {name: cell for name, cell in cells.items() if not isinstance(cell, PICTURES) or image_size(cell) == size}
     # As a second picture, a mask's ids would be blended and made into colours.
-    return implied(cells) | {name: targets.Mask() for name, value in cells.items() if is_mask(value)}
+    found = implied(cells) | {name: targets.Mask() for name, value in cells.items() if is_mask(value)}
+    if isinstance(label := cells.get(LABEL), Mask) and label.shape[:-2] == (1,):  # as torchvision wraps a class mask
+        found[LABEL] = targets.Mask(instances=False)
+    return found
 
 
 def is_mask(value: Any) -> bool:
@@ -185,6 +206,14 @@ def is_mask(value: Any) -> bool:
 
 def _pixels(image: Any) -> Any:
     return _detach(image) if isinstance(image, torch.Tensor) else image
+
+
+def _with_layout(image: Any, layout: str | None) -> Any:
+    """A tensor is CHW, which its array would not show where both or neither of its ends could be the channels."""
+    if layout or not isinstance(image, torch.Tensor) or image.ndim < 3 or image.dtype == torch.bfloat16:
+        return image
+    is_clear = (image.shape[-3] <= 4) != (image.shape[-1] <= 4)
+    return image if is_clear else image.movedim(-3, -1).numpy(force=True).view(ChannelsLast)
 
 
 def _detach(value: Any) -> Any:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from PIL import Image
 
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.sources.shared.checking import RowChecker
 from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCache, to_encoded
+from preprocessors.sources.shared.unread_images import file_of
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.rows import NumberedRows, Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
@@ -42,7 +44,9 @@ def collate_rows(
         try:
             if isinstance(row, BadImage):
                 raise row
-            row |= {n: seek_indexes.open((n, number), row[n]) for n in options.columns if isinstance(row[n], FILES)}
+            for name in options.columns:
+                if (file := _file_in(row[name], options)) is not None:
+                    row[name] = seek_indexes.open((name, number), file)
             good[position] = _upright(row, own_targets, options) if own_targets else row
         except BadImage as error:
             bad.append(BadRow(position, str(error)))
@@ -52,6 +56,15 @@ def collate_rows(
     ragged = {name for name, shape in options.shapes.items() if None in shape}
     columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
     return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad, cells)
+
+
+def _file_in(cell: Any, options: SourceOptions) -> Any:
+    """A PIL image that is not loaded yet counts as its file, unless the reader's mode would change its bands."""
+    if not isinstance(cell, Image.Image):
+        return cell if isinstance(cell, FILES) else None
+    mode = options.decoding.mode
+    is_alike = cell.mode == mode or (mode == "RGB" and cell.mode in ("L", "P", "CMYK"))
+    return file_of(cell, options.decoding) if is_alike else None
 
 
 def _upright(row: Row, targets: Mapping[str, Declaration], options: SourceOptions) -> Row:

@@ -44,14 +44,6 @@ def with_opened_files(rows: NumberedRows) -> Iterator[tuple[tuple[int, Row | Bad
 
 def own_file(image: Any, opened: list[Opened], options: PackOptions) -> bytes | None:
     """The bytes of a file that readers will decode to exactly `image`, if one of `opened` or its own is that."""
-    if _is_unread(image):
-        image.fp.seek(0)
-        with contextlib.suppress(BadImage):
-            data = image.fp.read()
-            if codecs.read_header(data, options.decoding).orientation == 1 and not codecs.is_wide(
-                data, options.decoding
-            ):
-                return data
     if isinstance(image, Image.Image) and (path := getattr(image, "filename", "")):
         opened = [Opened(image, path)]
     if opened and isinstance(image, np.ndarray):
@@ -65,16 +57,6 @@ def own_file(image: Any, opened: list[Opened], options: PackOptions) -> bytes | 
                 if _decodes_to(data := file if isinstance(file, bytes) else read_file(file), image, options):
                     return data
     return None
-
-
-def _is_unread(image: Any) -> bool:
-    """Whether nothing has touched its pixels since `Image.open`, so that they need not be compared."""
-    return (
-        isinstance(image, ImageFile.ImageFile)
-        and image.format in ("JPEG", "PNG")
-        and bool(image.tile and image.fp)
-        and not (image.decoderconfig or image.tell() or ImageFile.LOAD_TRUNCATED_IMAGES)  # as `draft` and `seek` set
-    )
 
 
 def _decodes_to(data: bytes, image: Image.Image, options: PackOptions) -> bool:

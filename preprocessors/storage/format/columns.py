@@ -48,6 +48,11 @@ class CellType(NamedTuple):
         return pa.types.is_integer(self.type) or pa.types.is_floating(self.type) or pa.types.is_boolean(self.type)
 
     @property
+    def is_picture(self) -> bool:
+        """Of an image column: whether it has files, or the pixels that they decode to. If not, it has any arrays."""
+        return self.encoding == ENCODED or (self.type == pa.uint8() and self.shape[2:] in ((1,), (3,), (4,)))
+
+    @property
     def is_ragged(self) -> bool:
         return None in self.shape
 

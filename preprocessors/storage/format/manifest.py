@@ -205,7 +205,7 @@ def _parse_column(entry: dict[str, Any], field: pa.Field, where: str) -> Column:
         kind = IMAGE_FILE if encoding == ENCODED else CellType(encoding, field.type)
     _expect(entry["name"] == field.name and kind.stored_type == field.type, field.name)
     if role == IMAGE and encoding != ENCODED:
-        _expect(kind.type == pa.uint8() and kind.shape[2:] in ((1,), (3,), (4,)), field.name)
+        _expect(encoding == ARRAY and len(kind.shape) in (3, 4), field.name)
     declaration = DECLARATIONS[role](**entry["declaration"]) if role in DECLARATIONS else None
     return Column(field.name, role, kind, bool(entry["nullable"]), declaration)
 

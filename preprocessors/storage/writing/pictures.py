@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
+from torchvision.transforms.v2 import functional as F
 
 from preprocessors import codecs
 from preprocessors.errors import BadImage
@@ -19,6 +21,7 @@ from preprocessors.storage.format.columns import ARRAY, IMAGE_FILE, CellType
 from preprocessors.storage.options import PackOptions
 
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"}
+_PICTURE_BANDS = {torch.uint8: (1, 3, 4), torch.uint16: (1,)}
 
 
 def image_kind(options: PackOptions) -> CellType:
@@ -44,14 +47,17 @@ def to_image_cell(image: Any, options: PackOptions) -> tuple[Cell, codecs.Header
         image = read_file(image)
     if isinstance(image, bytes | bytearray | memoryview):
         return _from_file(bytes(image), options)
+    if isinstance(image, Image.Image) and image.mode in ("F", "I"):  # which have no fixed range
+        image = np.asarray(image)
     if isinstance(image, np.ndarray):
+        planes = _channels_first(image, options.layout)
+        if planes.ndim > 3 or len(planes) not in _PICTURE_BANDS.get(planes.dtype, ()):
+            return _from_array(planes, options)
         image = to_pillow(image, options.layout)
     if not isinstance(image, Image.Image):
         raise TypeError(f"a {type(image).__name__} is not a path, bytes, a PIL image, an array or a tensor")
     if not image.height or not image.width:
         raise BadImage("The image has no pixels. Remove the row.")
-    if image.mode in ("F", "I"):
-        raise TypeError(f"PIL's mode {image.mode!r} has no fixed range; convert the image to 8 or 16 bits")
     if image.mode in ("I;16L", "I;16N"):  # `convert` would clip them at 255
         image = Image.fromarray(np.asarray(image))
     if image.mode not in _PNG_MODES:
@@ -112,6 +118,25 @@ def _from_pixels(image: np.ndarray | Image.Image, options: PackOptions) -> Cell:
     return _file_cell(data, codecs.build_index(data), codecs.Header(height, width, 1))
 
 
+def _channels_first(array: np.ndarray, layout: str | None) -> torch.Tensor:
+    if array.ndim not in (2, 3, 4) or array.dtype.kind not in "biuf":
+        raise TypeError(f"an image or a clip is 2 to 4 axes of numbers, not {array.dtype} {array.shape}")
+    return as_chw(array, layout)
+
+
+def _from_array(planes: torch.Tensor, options: PackOptions) -> tuple[Cell, codecs.Header]:
+    """What no picture file holds: other numbers of bands, other dtypes, and clips. It is stored with channels last."""
+    if options.quality is not None:
+        raise TypeError(f"quality= makes JPEGs, which cannot hold {planes.dtype} {tuple(planes.shape)}; leave it out")
+    if not planes.numel():
+        raise BadImage("The image has no pixels. Remove the row.")
+    size = planes.shape[-2], planes.shape[-1]
+    if (new_size := shrunk_size(size, options)) != size:
+        smooth = F.resize(planes.double(), list(new_size))
+        planes = (smooth if planes.is_floating_point() else smooth.round()).to(planes.dtype)
+    return to_cell(planes.movedim(-3, -1).numpy()), codecs.Header(*size, 1)
+
+
 def _from_16_bits(pixels: np.ndarray, options: PackOptions) -> Cell:
     """uint16 pixels, which Pillow resizes only as planes of floats. Colours are weighed by alpha, as for 8 bits."""
     height, width = shrunk_size((pixels.shape[0], pixels.shape[1]), options)
@@ -138,10 +163,7 @@ def to_pillow(array: np.ndarray, layout: str | None) -> Image.Image:
         raise TypeError(f"an image array has 2 or 3 axes, not the shape {array.shape}")
     hwc = as_chw(array, layout).permute(1, 2, 0).numpy()
     if hwc.dtype != np.uint8 and (hwc.dtype != np.uint16 or hwc.shape[2] != 1):
-        raise TypeError(
-            f"an image array must be uint8, or grey uint16, not {array.dtype} {array.shape}; "
-            "pack the dataset without its transform, or leave this field out of columns="
-        )
+        raise TypeError(f"a picture is uint8, or grey uint16, not {array.dtype} {array.shape}")
     return Image.fromarray(np.ascontiguousarray(hwc[..., 0] if hwc.shape[2] == 1 else hwc))
 
 

@@ -86,7 +86,8 @@ def pack_row(number: int, row: Row | BadImage, place: str, options: PackOptions)
         if field not in following:
             cells[field] = _with_shape(cells[field], tuple(shape), f"{name}: field {field!r}")
     is_kept = header is None or (isinstance(row[image], FILES) and not changes_pixels(options, *header[:2]))
-    return PackedRow(number, name, stamp, cells, made_png=not (is_kept or options.raw or options.quality))
+    is_png = cells[image].kind.encoding != ARRAY and not options.quality
+    return PackedRow(number, name, stamp, cells, made_png=is_png and not is_kept)
 
 
 def _file_of(image: Any) -> str:
