@@ -10,7 +10,7 @@ import torch
 from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.tracking.annotations import prefix_of
 from preprocessors.processing import ROW_ID, BatchProcessor
-from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.format.columns import FURTHER, LABEL
 from preprocessors.targets.batches import rewrapped
 
 
@@ -59,6 +59,7 @@ class Shape:
             if self.processor.annotations.targets and label == LABEL and label not in columns:
                 return *(columns[view] for view in views), *(self._targets_of(columns, view) for view in views)
             names = [*views, label] if label in columns or label != LABEL else views  # only the default may be absent
+            names = [*names, *(name for name in columns if name.startswith(FURTHER.partition("{")[0]))]
         if missing := [name for name in names if name not in columns]:
             raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
         return tuple(columns[name] for name in names)

@@ -150,6 +150,8 @@ class PackedSource(Source):
         return self._renumbered(values) if name == LABEL else values
 
     def _sizes_in(self, rows: range) -> np.ndarray:
+        if self._arrays:
+            return super()._sizes_in(rows)
         (column, (_, step, is_raw)), (number, _) = self._images[0], self._place_of(rows.start)
         if self._bundles:
             stored = np.frombuffer(self._bundles.ranges(number).buffer(step), "<i8")

@@ -133,8 +133,8 @@ def test_a_dataset_knows_its_worker():
     dataset = Made(12, item)
     batches = list(Loader(dataset, batch_size=2, threads=2))[1:]
     assert {batch["label"][0].item() for batch in batches} == {0, 1}
-    assert all(batch["value_2"][0] == 2 and batch["value_3"].all() for batch in batches)
-    assert len({batch["value_4"][0] for batch in batches}) == 5 and get_worker_info() is None
+    assert all(batch["item[2]"][0] == 2 and batch["item[3]"].all() for batch in batches)
+    assert len({batch["item[4]"][0] for batch in batches}) == 5 and get_worker_info() is None
 
 
 def test_a_dataset_that_waits_gets_more_workers_than_cores(monkeypatch):
@@ -167,8 +167,10 @@ def test_getitems_is_asked_for_whole_batches():
 def test_other_cells_keep_their_rows():
     rows = [(picture(i), {"meta": {"at": (i, 0.5)}, "id": i}, f"row {i}", np.float32(i)) for i in range(3)]
     (batch,) = Loader(rows, batch_size=3)
-    assert batch["meta"][2] == {"at": (2, 0.5)} and batch["value_2"] == ["row 0", "row 1", "row 2"]
-    assert batch["id"].tolist() == batch["value_3"].tolist() == [0, 1, 2]
+    assert batch["meta"][2] == {"at": (2, 0.5)} and batch["item[2]"] == ["row 0", "row 1", "row 2"]
+    assert batch["id"].tolist() == batch["item[3]"].tolist() == [0, 1, 2]
+    ((_, labels, names),) = Loader([(picture(i), i, f"row {i}") for i in range(2)], batch_size=2, as_tuple=True)
+    assert (labels.tolist(), names) == ([0, 1], ["row 0", "row 1"])
 
 
 @settings(max_examples=25)
@@ -190,7 +192,7 @@ def test_any_array_is_transformed_as_it_is_and_can_be_packed(tmp_path_factory, b
         (batch,) = Loader(source, transform, batch_size=3, processes=False, **options)
         assert batch["image"].numpy().dtype == dtype
         np.testing.assert_array_equal(batch["image"], values[..., 1:-1, -2:0:-1])
-    assert storage.verify(packed, progress=False) == []
+    assert storage.verify(packed, progress=False) == [] and open_source(packed).image_sizes.tolist() == [[9, 11]] * 3
 
 
 def test_arrays_shrink_with_their_masks(tmp_path):
@@ -335,6 +337,8 @@ def test_the_joint_transforms_of_a_wrapped_coco_detection_are_compiled(tmp_path)
         assert torch.equal(batch["image"][i], image)
         for name in target.keys() - {"image_id"}:
             torch.testing.assert_close(batch[name][i], target[name], check_dtype=False)
+    ((images, targets),) = Loader(dataset, batch_size=3, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    assert torch.equal(images[2], batch["image"][2]) and torch.equal(targets[2]["boxes"], batch["boxes"][2])
     steps.transforms.append(lambda image, target: (image, target))
     with pytest.raises(ValueError, match="new Loader"):
         list(loader)

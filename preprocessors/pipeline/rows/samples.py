@@ -69,7 +69,7 @@ def gather(
 
 def _joined(samples: list[Any]) -> np.ndarray | torch.Tensor | None:
     """Small images that are alike, as one array. Copying them takes less time than describing each to a kernel."""
-    first = samples[0] if len(samples) > 1 else None
+    first: Any = samples[0] if len(samples) > 1 else None
     if any(type(sample) is not type(first) for sample in samples):
         return None
     if type(first) is PIL.Image.Image and first.mode in ("L", "RGB") and 0 < first.height * first.width <= _SMALL:

@@ -75,6 +75,8 @@ class CocoSource(Source):
         shapes = {**dict.fromkeys(ragged, (None,)), **options.shapes}
         super().__init__(location, replace(options, targets=self.targets, shapes=shapes))
         self._image, self._had_transforms = image_column(self.image_columns), _transforms_of(location) is not None
+        if not isinstance(location, str | os.PathLike):
+            self.item_form = self._image, {name: name for name in ("image_id", *self.targets, *self._linked)}
 
     @classmethod
     def accepts(cls, location: Any) -> bool:

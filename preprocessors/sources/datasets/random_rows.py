@@ -8,8 +8,8 @@ from preprocessors.pipeline.rows import generators
 from preprocessors.sources.base import Source
 from preprocessors.storage.writing.rows import stamp_of
 
-_ROWS = 8
-_TRIES = 16  # for each, where it drew from a generator. It may have seeded that itself, or seldom act on the draw.
+_ROWS = 16
+_TRIES = 8  # for each, where it drew from a generator. It may have seeded that itself, or seldom act on the draw.
 
 
 def refuse_random_rows(source: Source) -> None:

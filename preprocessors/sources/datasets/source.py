@@ -27,7 +27,7 @@ from preprocessors.sources.shared.checking import NotARow, attempt, is_mask
 from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.forking import as_torch_worker, worker_info
 from preprocessors.sources.shared.unread_images import as_pillow_reads, deferring_conversions
-from preprocessors.storage.format.columns import LABEL
+from preprocessors.storage.format.columns import FURTHER, LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.rows import NumberedRows, Row
@@ -204,7 +204,7 @@ def to_row(item: Any, columns: Sequence[str]) -> Row:
             del item[LABEL]
             if clash := [name for name in item if name in target]:
                 raise NotARow(f"its target has the key {clash[0]!r}, which names the image; set columns= to another")
-            item |= dict(target)
+            item = {name: item[name] for name in columns} | dict(target) | item
         elif isinstance(target, Image.Image):
             values = np.array(target)
             item[LABEL] = (
@@ -219,5 +219,4 @@ def to_row(item: Any, columns: Sequence[str]) -> Row:
 
 @functools.lru_cache(maxsize=16)
 def _names(columns: tuple[str, ...], count: int) -> list[str]:
-    """Values after the label go by their place, from 0."""
-    return [*columns, LABEL, *(f"value_{place}" for place in range(len(columns) + 1, count))][:count]
+    return [*columns, LABEL, *map(FURTHER.format, range(len(columns) + 1, count))][:count]

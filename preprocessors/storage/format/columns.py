@@ -18,6 +18,7 @@ ROLE_OF = {kind: role for role, kind in DECLARATIONS.items()}
 ROLES = VALUE, IMAGE, LINKED, *DECLARATIONS
 
 LABEL = "label"  # the column that class names refer to
+FURTHER = "item[{}]"  # the values after the label in a dataset's tuples, by their place
 
 _ENCODED_TYPE = pa.struct(
     [("data", pa.large_binary()), ("index", pa.large_binary()), ("header", pa.list_(pa.int64(), 3))]
