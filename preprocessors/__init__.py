@@ -9,7 +9,7 @@ from preprocessors.errors import UnsupportedRay
 if TYPE_CHECKING:
     from preprocessors.errors import BadRowError
     from preprocessors.frontends.tvprep import Encode, FitNormalize
-    from preprocessors.loader import Loader
+    from preprocessors.loader.loader import Loader
     from preprocessors.ops.policies import Augment
     from preprocessors.ops.registered import operation
     from preprocessors.packing import pack
@@ -31,7 +31,7 @@ _HOMES = {
     "ExtraImage": "targets",
     "FitNormalize": "frontends.tvprep",
     "KeyPoints": "targets",
-    "Loader": "loader",
+    "Loader": "loader.loader",
     "Mask": "targets",
     "Operation": "ops.registered",  # not public, but named by stored preprocessors
     "Pipeline": "pipeline",

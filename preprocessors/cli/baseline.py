@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.images import Encoded
-from preprocessors.loader import Loader
+from preprocessors.loader.loader import Loader
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline import Pipeline
 from preprocessors.sources import SourceOptions, open_source

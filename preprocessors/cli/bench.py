@@ -9,7 +9,8 @@ import torch
 
 from preprocessors.cli import output, sheets
 from preprocessors.cli.baseline import Baseline
-from preprocessors.loader import Loader, ranks
+from preprocessors.loader import ranks
+from preprocessors.loader.loader import Loader
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.rows.generators import seed_generators
 

@@ -25,7 +25,7 @@ from preprocessors import jit
 from preprocessors.cache_folders import cache_folders, cache_root
 from preprocessors.codecs import Decoding
 from preprocessors.cpu_families import FAMILIES, Family
-from preprocessors.loader import Loader
+from preprocessors.loader.loader import Loader
 from preprocessors.packing import pack
 from preprocessors.pipeline import Pipeline
 from preprocessors.sources import open_source

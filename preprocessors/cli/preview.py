@@ -10,7 +10,7 @@ from torchvision import tv_tensors
 
 from preprocessors import codecs
 from preprocessors.cli import sheets
-from preprocessors.loader import Loader
+from preprocessors.loader.loader import Loader
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking.inverse import as_results
 from preprocessors.sources import SourceOptions, open_source

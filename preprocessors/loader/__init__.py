@@ -1,5 +1,1 @@
-"""The data loader: row order, prefetching and state."""
-
-from preprocessors.loader.loader import Loader
-
-__all__ = ["Loader"]
+"""The data loader: row order, prefetching and state. It imports nothing, since Ray's tasks need parts without torch."""
