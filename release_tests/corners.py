@@ -27,11 +27,14 @@ import torch
 from contenders import CORES
 from format_speed import FORMATS, JPEG, tiled
 from PIL import Image
+from ray.data.expressions import col
 from recipes import MEAN, RECIPES, STD
 from torchvision.transforms import v2
 
-from preprocessors import Loader, Pipeline, TorchVisionPreprocessor, pack, predict, read_image_folder
+from preprocessors import Loader, Pipeline, TorchTrainer, TorchVisionPreprocessor, pack, predict, read_image_folder
+from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data.demo_jobs import local_ray, rays_preprocessor
+from preprocessors.ray_train.streamed import StreamedShard
 
 ray.cloudpickle.register_pickle_by_value(predict_speed)  # workers cannot import it
 
@@ -144,6 +147,25 @@ def inference(case: Case) -> dict[str, Callable]:
     return _passes(case, ours, theirs.map_batches(predict_speed.model_stage, batch_size=case.batch))
 
 
+def loader_on_ray(case: Case) -> dict[str, Callable]:
+    ours = Loader(_read(case, True), case.transform, batch_size=case.batch, shuffle=True)
+    return {OURS: functools.partial(_each, len, ours), PLAIN: ray_data(case)[PLAIN]}
+
+
+def trainer(case: Case, in_tasks: bool = False) -> dict[str, Callable]:
+    """The Ray Data route to one rank, which is this process. The fused route is the Loader."""
+    preprocessor, rows = (
+        TorchVisionPreprocessor(["image"], case.transform),
+        _read(case, True).filter(expr=col("row_id") >= 0),
+    )
+    feeds, datasets = TorchTrainer(
+        print, preprocessor=preprocessor, datasets={"train": rows}, decode_in_tasks=in_tasks
+    )._plan()
+    shard = StreamedShard(feeds["train"], datasets["train"].iterator(), Ranks(), {})
+    batches = shard.iter_torch_batches(batch_size=case.batch, device="cpu")
+    return {OURS: functools.partial(_each, len, batches), PLAIN: ray_data(case)[PLAIN]}
+
+
 def packing(case: Case) -> dict[str, Callable]:
     """Both write JPEGs of quality 90, at most 500 pixels long."""
     if not importlib.util.find_spec("ffcv") or case.batch in (1, 1024) or case.python_step or case.extras:
@@ -167,6 +189,7 @@ def packing(case: Case) -> dict[str, Callable]:
 
 INTERFACES = {"Pipeline": pipeline, "transform_batch": transform_batch, "Loader": loader, "pack": packing}
 ON_RAY = {"Ray Data": ray_data, "Chain": functools.partial(ray_data, chained=True), "predict": inference}
+ON_RAY |= {"Loader on Ray": loader_on_ray, "trainer": trainer, "in tasks": functools.partial(trainer, in_tasks=True)}
 
 
 class _Rows(torch.utils.data.Dataset):

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import ray
 from ray.data import Dataset, ReadTask
 from ray.data.block import BlockMetadata
 
 from preprocessors import files
 from preprocessors.ray_data.datasource import SourceDatasource, metadata_of, ranges, read_task
 from preprocessors.ray_data.resources import in_waves
-from preprocessors.ray_data.streams.order import rows_in_place_of
+from preprocessors.ray_data.streams.order import take_rows
 from preprocessors.sources import SourceOptions
 from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.shared.listed_files import ListedFiles
@@ -71,7 +70,7 @@ class ListingDatasource(SourceDatasource):
         for rows in ranges(count, parallelism):
             metadata = BlockMetadata(len(rows), self._nbytes * len(rows) // count, None, input_files=None)
             schema = None if tasks else self.schema  # which has the class names
-            tasks.append(read_task(_read, (self.stored(self._table), rows), metadata, schema, per_task_row_limit))
+            tasks.append(read_task(take_rows, (self.stored(self._table), rows), metadata, schema, per_task_row_limit))
         return tasks
 
 
@@ -79,8 +78,3 @@ def _public(paths: pa.Array) -> pa.Array:
     if not pc.any(pc.match_substring_regex(paths, "^mounted://|://.*[@?]")).as_py():  # It takes seconds for a million.
         return paths
     return pa.array(map(files.public, paths.to_pylist()), paths.type)
-
-
-def _read(stored: ray.ObjectRef, rows: range) -> list[pa.Table]:
-    table: pa.Table = ray.get(stored)
-    return [table.take(rows_in_place_of(rows, len(table)))]

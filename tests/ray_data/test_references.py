@@ -1,6 +1,8 @@
-"""What a Dataset puts in the object store goes when the Dataset does."""
+"""What a Dataset costs in memory: the objects that it refers to, and the modules that its tasks load."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import ray
@@ -37,3 +39,10 @@ def test_a_lineage_refers_to_no_object_of_this_cluster(tmp_path, read):
     assert b"_object_ref_deserializer" in ray.cloudpickle.dumps(ray.put(0))
     assert b"_object_ref_deserializer" not in lineage
     assert len(Dataset.deserialize_lineage(lineage).take_all()) == 3
+
+
+def test_tasks_that_only_move_paths_load_no_torch():
+    modules = "ray_data.streams.order", "ray_data.streams.identities", "ray_data.mounts", "ray_train.ledger"
+    code = "; ".join(["import sys", *(f"import preprocessors.{name}" for name in modules), "print(*sys.modules)"])
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "preprocessors.loader.streams.seen" in loaded and "torch" not in loaded

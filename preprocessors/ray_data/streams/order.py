@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import ray
 
 from preprocessors.loader.permutation import permuted
 from preprocessors.ray_data import internals
@@ -33,3 +35,9 @@ def rows_in_place_of(rows: Any, count: int, run: int = 1) -> np.ndarray:
     whole = runs < count // run
     runs[whole] = permuted(runs[whole], count // run, order)
     return runs * run + within
+
+
+def take_rows(stored: ray.ObjectRef, rows: range) -> list[pa.Table]:
+    """A read task of a table in the object store. It is here, so that its worker need not load torch."""
+    table: pa.Table = ray.get(stored)
+    return [table.take(rows_in_place_of(rows, len(table)))]
