@@ -1,11 +1,16 @@
 """The cluster's shared values, and its autoscaler."""
 
 import json
+import os
 
 import ray
 import ray.cloudpickle
 
 from preprocessors.ray_data.internals.access import needed_for
+
+# For a Ray that this program is yet to start. A node frees dead objects once a second, which for float images is
+# gigabytes later, so each block would land on fresh pages. Their faults take a quarter of the time.
+os.environ.setdefault("RAY_free_objects_period_milliseconds", "50")
 
 
 @needed_for("Sharing a value within the cluster")
