@@ -1,7 +1,7 @@
 """Make one batch: read its rows, and feed them to the processor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -68,11 +68,22 @@ class BatchMaker(ABC):
         """Whether a row's result is the same in any batch, and needs no hand-over."""
         return False
 
+    def _rows_stand_alone(self, plan: Plan) -> bool:
+        """As `can_join`, whatever the source."""
+        together = plan.mixes or plan.encodes or self.processor.padding or self.processor.annotations.targets
+        return not (together or self.pipeline.runs_user_code(plan) or self.collator or self.pipeline.options.on_gpu)
+
+    def _joined_rows(self, rows: Sequence[Any]) -> Any:
+        """None if they would give other columns together than apart."""
+        return np.concatenate(rows)
+
     def joined(self, requests: list[Request], plan: Plan) -> list[Loaded] | None:
         """Several batches, made as one. None if a row was skipped, or the images did not come out alike."""
         rows, repeats, *_ = zip(*requests, strict=True)
+        if (together := self._joined_rows(rows)) is None:
+            return None
         repeated = None if repeats[0] is None else np.concatenate(repeats)
-        whole = self.begin(requests[0]._replace(rows=np.concatenate(rows), repeats=repeated), plan)()
+        whole = self.begin(requests[0]._replace(rows=together, repeats=repeated), plan)()
         if whole.skipped or not all(
             torch.is_tensor(whole.columns[name]) for name in plan.views or self.processor.columns.outputs
         ):
@@ -182,10 +193,7 @@ class SourceMaker(BatchMaker):
     source: Source
 
     def can_join(self, plan: Plan) -> bool:
-        processor, source = self.processor, self.source
-        together = plan.mixes or plan.encodes or processor.padding or processor.annotations.targets
-        user_code = self.pipeline.runs_user_code(plan) or self.collator
-        return source.has_schema and not (together or user_code or source.remote or self.pipeline.options.on_gpu)
+        return self.source.has_schema and not self.source.remote and self._rows_stand_alone(plan)
 
     @cached_property
     def _source_generators(self) -> list[Any]:

@@ -68,7 +68,7 @@ def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return pytree.tree_map_only(torch.Tensor, change, value)
+    return change(value) if isinstance(value, torch.Tensor) else pytree.tree_map_only(torch.Tensor, change, value)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
