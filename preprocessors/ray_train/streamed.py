@@ -107,7 +107,7 @@ class StreamedShard(Shard[StreamEpochs]):
                 self._reached, self._rows_remain = (loader, loader.progress), not loader.progress.is_over
                 columns = self._stream.columns
                 batch = batch if ROW_ID in columns else batches.without(batch, ROW_ID)
-                yield through_members(batch, recipe.after, recipe.results(columns), epoch)
+                yield through_members(batch, recipe.after, recipe.results(columns), epoch) if recipe.after else batch
             self._restored, self._rows_remain = None, False
 
     def _start_of(self, epoch: int, loader: StreamEpochs) -> Progress:

@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 from preprocessors import BadRowError, Loader, Pipeline, files, pack, read_image_folder, read_packed
 from preprocessors.ray_data import fetching
 from preprocessors.ray_data.streams import passes, scattered
+from preprocessors.ray_data.streams.making import TableMaker
 from preprocessors.sources import open_source
 from tests import annotated
 from tests.pictures import class_folder, noise, train
@@ -60,6 +61,22 @@ def test_it_gives_the_batches_of_the_source_itself(folder, packed, python_step):
             assert column(found) == list(range(ROWS)) and len(found) == 10
             assert_same_rows(by_row(found), by_row(direct))
         assert streamed.classes == direct.classes and streamed.stats()["rows"] == 2 * ROWS
+
+
+@pytest.mark.parametrize("extra", [range(12), [*range(11), None], [[0] * (n // 6) for n in range(12)]])
+def test_small_batches_are_made_together_only_where_they_come_out_the_same(folder, extra, monkeypatch):
+    def load():
+        rows = ray.data.from_arrow(pa.table({"image": sorted(map(str, folder.glob("*/*")))[:12], "extra": extra}))
+        return list(Loader(rows, train(), batch_size=2, seed=0, threads=2))
+
+    joined, made = TableMaker.joined, []
+    monkeypatch.setattr(TableMaker, "joined", lambda *given: made.append(own := joined(*given)) or own)
+    found = load()
+    assert any(made) == isinstance(extra, range)
+    monkeypatch.setattr(TableMaker, "can_join", lambda *_: False)
+    for ours, alone in zip(found, load(), strict=True):
+        assert type(ours["extra"]) is type(alone["extra"])
+        assert_same_rows(by_row([ours]), by_row([alone]))
 
 
 def test_files_come_with_their_seek_indexes(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What a Dataset costs in memory: the objects that it refers to, and the modules that its tasks load."""
 
 import gc
+import os
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from preprocessors.sources import open_source
 from tests.pictures import class_folder
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
+PERIOD = "RAY_free_objects_period_milliseconds"
 
 
 def held():
@@ -41,8 +43,10 @@ def test_a_lineage_refers_to_no_object_of_this_cluster(tmp_path, read):
     assert len(Dataset.deserialize_lineage(lineage).take_all()) == 3
 
 
-def test_tasks_that_only_move_paths_load_no_torch():
+def test_tasks_that_only_move_paths_load_no_torch_and_ray_is_told_to_free_blocks_soon():
     modules = "ray_data.streams.order", "ray_data.streams.identities", "ray_data.mounts", "ray_train.ledger"
-    code = "; ".join(["import sys", *(f"import preprocessors.{name}" for name in modules), "print(*sys.modules)"])
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "preprocessors.loader.streams.seen" in loaded and "torch" not in loaded
+    shown = f"print(os.environ[{PERIOD!r}], *sys.modules)"
+    code = "; ".join([*(f"import preprocessors.{name}" for name in modules), "import os, sys", shown])
+    others = {name: value for name, value in os.environ.items() if name != PERIOD}
+    period, *loaded = subprocess.check_output([sys.executable, "-c", code], env=others, text=True).split()
+    assert period == "50" and "preprocessors.loader.streams.seen" in loaded and "torch" not in loaded

@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from preprocessors import files, timing
 from preprocessors.errors import BadImage
 from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.processing import Batch
-from preprocessors.ray_data import fetching
+from preprocessors.ray_data import batches, fetching
 from preprocessors.ray_data.feeding import Feeder
 from preprocessors.ray_data.streams.chunks import TableChunk, objects
 from preprocessors.ray_data.tensors import from_arrow
@@ -24,9 +26,9 @@ class _Fetched(NamedTuple):
     file: bytes | files.Unread
 
 
-def with_remote_files(batches: Iterator[TableChunk], root: str | None) -> Iterator[TableChunk]:
+def with_remote_files(chunks: Iterator[TableChunk], root: str | None) -> Iterator[TableChunk]:
     """They are fetched across batches, so that small batches wait no longer than large ones."""
-    paired = ((chunk, _uris_in(chunk, root)) for chunk in batches)
+    paired = ((chunk, _uris_in(chunk, root)) for chunk in chunks)
     for is_remote, run in itertools.groupby(paired, lambda pair: bool(pair[1])):
         if not is_remote:
             yield from (chunk for chunk, _ in run)
@@ -57,6 +59,21 @@ class TableMaker(BatchMaker):
     draws_by_id: bool = True  # or else by each row's place in the stream
     _pid: int = field(default_factory=os.getpid)
 
+    def can_join(self, plan: Plan) -> bool:
+        return self._rows_stand_alone(plan)
+
+    def _joined_rows(self, rows: Sequence[TableChunk]) -> TableChunk | None:
+        """Whether lists, arrays or numbers with gaps become a tensor depends on the other rows of their batch."""
+        first, columns = rows[0], self.processor.columns
+        if any(each.table.schema != first.table.schema or each.among_colour != first.among_colour for each in rows):
+            return None
+        whole, used = first.joined(rows[1:]), {*columns.inputs, *columns.outputs}.difference(self.source.kept)
+        others = [whole.table[name] for name in whole.table.column_names if name not in used]
+        are_plain = (
+            batches.is_text(own.type) or (pa.types.is_primitive(own.type) and not own.null_count) for own in others
+        )
+        return whole if all(are_plain) else None
+
     def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
         chunk, processor, facts = request.rows, self.processor, self.source.facts
         inputs = processor.columns.inputs
@@ -66,7 +83,8 @@ class TableMaker(BatchMaker):
             images = {name: self._opened(cells.tolist()) for name, cells in chunk.images.items()}
             batch = feeder.read(chunk.table, images, chunk.among_colour, plan)
             roles = batch.roles
-            used = {*inputs, *processor.image_outputs, *roles.stale, *(roles.schema.columns if roles.schema else ())}
+            outputs = plan.views or processor.columns.outputs
+            used = {*inputs, *outputs, *roles.stale, *(roles.schema.columns if roles.schema else ())}
             others = [name for name in chunk.table.column_names if name not in used or name in self.source.kept]
             columns = {name: from_arrow(chunk.table[name]) for name in others}
         ids = batch.ids if self.draws_by_id else chunk.numbers
