@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from preprocessors.ray_data.packed import read_packed
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
     from preprocessors.ray_train.trainer import TorchTrainer
+    from preprocessors.sources.mix import mix
     from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, rule
 
 # Each name is imported on first use, so that only those who need Ray load it.
@@ -37,6 +38,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "TorchTrainer": "ray_train.trainer",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
+    "mix": "sources.mix",
     "operation": "ops.registered",
     "pack": "packing",
     "predict": "ray_data.inference",
@@ -58,6 +60,7 @@ __all__ = [
     "Pipeline",
     "TorchTrainer",
     "TorchVisionPreprocessor",
+    "mix",
     "operation",
     "pack",
     "predict",

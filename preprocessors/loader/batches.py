@@ -21,7 +21,7 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import map_tensors, take
 from preprocessors.pipeline.rows.generators import held_by, seed_generators
 from preprocessors.processing import ROW_ID, Batch, BatchProcessor, Results, Roles
-from preprocessors.sources import Bundles, Source
+from preprocessors.sources import Bundles, Rows, Source
 from preprocessors.targets.batches import rewrapped
 from preprocessors.targets.undeclared import RASTERS
 
@@ -165,6 +165,27 @@ class BatchMaker(ABC):
     def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
         """What the processor needs, and the other columns as they are."""
 
+    def _from_rows(
+        self, read: Rows, name_of: Callable[[int], str], request: Request, plan: Plan
+    ) -> tuple[Batch, Loaded]:
+        rows, repeats = request.rows, request.repeats
+        unread = self.pipeline.check(read.bad, lambda position: name_of(rows[position]))
+        kept, repeats = rows[read.kept], None if repeats is None else repeats[read.kept]
+        roles, columns = self.processor.roles(read.columns, plan), read.columns
+        batch = Batch(
+            roles,
+            read.images,
+            cells=columns,
+            rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
+            ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
+            name=lambda _, position: name_of(kept[position]),
+            epoch=request.epoch,
+            repeats=repeats,
+            user_seed=request.user_seed,
+        )
+        columns = columns | dict(read.cells or {}) if self.collator else columns
+        return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, False)
+
     def _loaded(self, roles: Roles, read: Loaded, results: Results) -> Loaded:
         used = roles.stale.union(roles.schema.columns) if roles.schema else roles.stale
         others = {name: values for name, values in read.columns.items() if name not in used}
@@ -200,28 +221,14 @@ class SourceMaker(BatchMaker):
         return held_by([self.source.location])
 
     def _read(self, request: Request, plan: Plan) -> tuple[Batch, Loaded]:
-        source, rows, repeats = self.source, request.rows, request.repeats
+        source, rows = self.source, request.rows
         if self.processor.seeds_user_code and source.runs_user_code:
             seed_generators(digest(request.user_seed, "source") % 2**63, self._source_generators)
         with timing.stage(timing.READ):
             read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
-        unread = self.pipeline.check(read.bad, lambda position: source.name(rows[position]))
-        kept, repeats = rows[read.kept], None if repeats is None else repeats[read.kept]
-        roles, columns = self.processor.roles(read.columns, plan), read.columns
-        batch = Batch(
-            roles,
-            read.images,
-            cells=columns,
-            rasters={name: columns[name] for name in roles.undeclared if _may_hold_rasters(columns[name])},
-            ids=kept if roles.ids in (None, ROW_ID) else columns[roles.ids],
-            name=lambda _, position: source.name(kept[position]),
-            epoch=request.epoch,
-            repeats=repeats,
-            user_seed=request.user_seed,
-        )
+        batch, others = self._from_rows(read, source.name, request, plan)
         tiny_files = source.about_rows >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
-        columns = columns | dict(read.cells or {}) if self.collator else columns
-        return batch, Loaded(columns | {ROW_ID: torch.from_numpy(kept)}, unread, tiny_files)
+        return batch, others._replace(tiny_files=tiny_files)
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
         for row in self.source.some_rows(_STAND_INS)[:, None]:

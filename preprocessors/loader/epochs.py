@@ -15,6 +15,7 @@ from preprocessors.errors import all_rows_skipped
 from preprocessors.loader import ranks, state
 from preprocessors.loader.batches import BatchMaker, SourceMaker
 from preprocessors.loader.buckets import buckets_of
+from preprocessors.loader.mixing import MixedSchedule, cache_share, shuffles_of
 from preprocessors.loader.pool import Budget
 from preprocessors.loader.prefetch import Prefetcher
 from preprocessors.loader.resident import ResidentSource
@@ -30,6 +31,7 @@ from preprocessors.ops.rng import digest
 from preprocessors.pipeline.arguments import check_choice, check_count
 from preprocessors.processing import ROW_ID, BatchProcessor
 from preprocessors.sources import Source
+from preprocessors.sources.mix.source import MixedSource
 from preprocessors.sources.packed import PackedSource
 from preprocessors.sources.shards.source import ShardedSource
 from preprocessors.storage.machine import memory_bytes
@@ -141,6 +143,13 @@ class Epochs(Passes):
         if sampling.shuffle_buffer is not None:
             raise ValueError("shuffle_buffer= is for a stream, and shuffle=True mixes all of these rows. Leave it out.")
         self._shuffle = _choose_shuffle(sampling, source)
+        self._mixed: tuple[bool | str, ...] = ()  # how each part is shuffled, where they take turns
+        if self._shuffle and isinstance(source, MixedSource):
+            shuffles = shuffles_of(source, functools.partial(_choose_shuffle, sampling))
+            self._shuffle = all(each is True for each in shuffles) or "blocks"
+            self._mixed = shuffles if sampling.indices is None and sampling.class_weights is None else ()
+            if self._mixed and sampling.window:
+                raise ValueError("window= is for one source. Those of a mix get theirs from cache_bytes=.")
         self._selection: Selection | Uncounted
         needs_numbers = sampling.indices is not None or sampling.buckets or budget.resident
         if sampling.any_sampler is not None:
@@ -280,7 +289,8 @@ class Epochs(Passes):
         order = self._selection, bool(self._shuffle), self._blocks(among), self.maker.source
         sampling = self.sampling
         buckets = self._buckets if sampling.buckets else None
-        return Schedule(*order, seed, among, self._batch_size, bool(sampling.drop_last), sampling.even, buckets)
+        setting = *order, seed, among, self._batch_size, bool(sampling.drop_last), sampling.even, buckets
+        return MixedSchedule(*setting, shuffles=self._mixed) if self._mixed else Schedule(*setting)
 
     @property
     def _batch_size(self) -> int:
@@ -291,16 +301,20 @@ class Epochs(Passes):
         return buckets_of(self.maker.source, self.sampling.buckets or ())
 
     def _blocks(self, among: ranks.Ranks) -> Blocks | None:
-        setting = self.maker.source, among.size, self.maker.source.options.cache_bytes, self.sampling.window
-        if self._shuffle == "runs":
-            return Blocks.of_runs(*setting, len(self._selection), self._batch_size)
-        return Blocks.of_shards(*setting) if self._shuffle == "blocks" else None
+        source = self.maker.source
+        if self._shuffle in (False, True):
+            return None
+        if self._mixed:
+            return Blocks(cache_share(source), among.size)
+        members = len(self._selection) if self._shuffle == "runs" else 0
+        setting = among.size, source.options.cache_bytes, self.sampling.window, members, self._batch_size
+        return Blocks.of(self._shuffle, source, *setting)
 
     def _identity(self) -> tuple[str, str]:
         """What a state must share with this Loader: the dataset, and the kind of order."""
         order = {False: "sequential", True: "random", "blocks": "blocks", "runs": "blocks"}[self._shuffle]
         buckets = f":{digest(ascii(self.sampling.buckets)) % 2**64:x}" if self.sampling.buckets else ""
-        return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}{buckets}"
+        return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}{buckets}{self._mixed or ''}"
 
 
 def _after(step: BatchSpan, place: Position) -> Position:

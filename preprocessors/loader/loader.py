@@ -20,12 +20,13 @@ from preprocessors.loader.pool import Budget
 from preprocessors.loader.shapes import Shape
 from preprocessors.loader.streams.base import open_stream
 from preprocessors.loader.streams.epochs import StreamEpochs
+from preprocessors.loader.streams.iterables import RowStream
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
 from preprocessors.processing.padding import Padding
-from preprocessors.sources import SourceOptions, open_source
+from preprocessors.sources import Source, SourceOptions, Stream, open_source
 from preprocessors.sources.datasets.compiling import split_transform
 from preprocessors.sources.datasets.item_forms import item_form
 from preprocessors.sources.shards.listing import is_list_of_shards
@@ -198,12 +199,13 @@ class Loader:
         annotations = Annotations(params_column=params_column, staying=undeclared.staying(targets))
         processor = BatchProcessor(pipeline, spec, annotations, padding=padding)
         self._passes: Passes
-        if stream := open_stream(source, reading):
+        opened = open_stream(source, reading) or open_source(source, reading, filesystem)
+        if not isinstance(opened, Source):
+            stream = RowStream(opened, processes) if isinstance(opened, Stream) else opened
             self._passes = StreamEpochs(stream, stream.fitted(processor), sampling, budget)
         else:
             sampling.ranks(undecided=may_be_prepared())
-            rows = open_source(source, reading, filesystem).by_number()
-            rows, pipeline.source_steps = split_transform(rows, transform)
+            rows, pipeline.source_steps = split_transform(opened, transform)
             stored = rows.targets, rows.mode, rows.targets_upright
             processor = processor.for_data(undeclared.moving(rows.options.targets), *stored)
             self._passes = Epochs(rows, processor, sampling, budget)

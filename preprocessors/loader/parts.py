@@ -20,6 +20,7 @@ from preprocessors.loader.collating import COLLATED, Collator
 from preprocessors.loader.epochs import Passes
 from preprocessors.loader.selection import checked_rows
 from preprocessors.loader.shapes import Shape
+from preprocessors.loader.streams.base import ChunkStream
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.sources import Source
 from preprocessors.sources.datasets.item_forms import item_form
@@ -73,8 +74,10 @@ class LoaderDataset:
         vars(self).update(_passes=passes, _shape=shape, _given=None if isinstance(given, str) else given)
 
     def __len__(self) -> int:
-        indices = self._passes.sampling.indices
-        return len(self._passes.maker.source if indices is None else indices)
+        source, indices = self._passes.maker.source, self._passes.sampling.indices
+        if isinstance(source, ChunkStream) and source.count is not None:
+            return source.count
+        return len(self._source if indices is None else indices)
 
     def __getitem__(self, place: int) -> Any:
         return self.__getitems__([place])[0]

@@ -176,6 +176,14 @@ class Blocks(NamedTuple):
     run: int = 0  # the rows in a block, or 0 for whole shards
 
     @classmethod
+    def of(
+        cls, shuffle: Any, source: Source, ranks: int, cache: int, window: int | None, members: int, batch_size: int
+    ) -> "Blocks":
+        if shuffle == "runs":
+            return cls.of_runs(source, ranks, cache, window, members, batch_size)
+        return cls.of_shards(source, ranks, cache, window)
+
+    @classmethod
     def of_shards(cls, source: Source, ranks: int, cache_bytes: int, window: int | None) -> "Blocks":
         if isinstance(source, ShardedSource):
             return cls(window or max(1, source.pieces_within(_share_of(cache_bytes, ranks))), ranks)
@@ -253,9 +261,12 @@ class Schedule:
         return replace(epoch, pace=by_bucket(buckets, epoch.legs, self.ranks.rank, self.shuffle))
 
     def request(self, source: Source, step: BatchSpan) -> Request:
+        return self._request(step, step.announce(source))
+
+    def _request(self, step: BatchSpan, bundles: Any) -> Request:
         number = step.epoch.number
         user_seed = hash((self.seed, number, step.start, self.ranks.rank))
-        return Request(*step.rows(), number, user_seed, step.announce(source))
+        return Request(*step.rows(), number, user_seed, bundles)
 
     def read_bytes(self, source: Source, step: BatchSpan) -> int:
         return source.nbytes * self.batch_size // source.about_rows

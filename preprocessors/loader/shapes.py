@@ -4,14 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-import torch
-
 from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.tracking.annotations import prefix_of
 from preprocessors.processing import ROW_ID, BatchProcessor
+from preprocessors.sources.shared.collation import cells_of
 from preprocessors.storage.format.columns import FURTHER, LABEL
-from preprocessors.targets.batches import rewrapped
 
 
 @dataclass(frozen=True)
@@ -82,8 +79,4 @@ def _cells(column: Any) -> Sequence[Any]:
     if isinstance(column, Nested):
         rows = zip(*map(_cells, column.leaves), strict=True)
         return [unwrapped(Nested(column.structure, list(leaves))) for leaves in rows]
-    if not isinstance(column, torch.Tensor):
-        return [cell.as_py() if isinstance(cell, pa.Scalar) else cell for cell in column]
-    if column.ndim == 1:
-        return column.tolist()
-    return [rewrapped(row, column) for row in column.as_subclass(torch.Tensor).unbind()]
+    return cells_of(column)

@@ -18,7 +18,7 @@ from preprocessors import files
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.sources.shared.checking import NotARow, RowChecker, attempt, unusable
 from preprocessors.sources.shared.classes import Relabeller
-from preprocessors.sources.shared.collation import Rows, collate_rows
+from preprocessors.sources.shared.collation import Rows, collate_rows, detached
 from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.image_sizes import all_sizes, sizes_by_reading
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
@@ -95,6 +95,10 @@ class Format(ABC):
         """Those that it declares itself. Their cells come in lists, and in the frame of the decoded image."""
         return self._checker.implied
 
+    @property
+    def column_names(self) -> list[str]:
+        return self._checker.names
+
     def name(self, row: int) -> str:
         """The row's number and file, to open a message with."""
         return f"Row {row}{self.place}"
@@ -111,7 +115,7 @@ class Format(ABC):
         """The rows of these shards, `size` at a time, with their numbers."""
         rows = self._checker.snapshots(self._numbered(shards))
         while some := list(itertools.islice(rows, size)):
-            yield np.array([number for number, _ in some]), self._collated(iter(some))
+            yield np.array([number for number, _ in some]), self.collated(iter(some))
 
     def write(self, directory: Directory, peek: int = _ROWS_PEEKED, **how: Any) -> WrittenPart:
         """Its rows as shards, if it was opened with PackOptions. `how` goes to the ShardWriter."""
@@ -156,12 +160,16 @@ class Format(ABC):
         checker = RowChecker(replace(self.options, columns=self.options.columns or self.image_columns), self.place)
 
         def look() -> RowChecker | None:
-            self._look(checker, _ROWS_PEEKED)
+            self._peek(checker)
             return checker if checker.names else None
 
         return self.without_trace(look) or checker
 
-    def _collated(self, rows: NumberedRows) -> Rows:
+    def _peek(self, checker: RowChecker) -> None:
+        self._look(checker, _ROWS_PEEKED)
+
+    def collated(self, rows: NumberedRows) -> Rows:
+        """`rows` have been checked."""
         return collate_rows(rows, self._checker, self.targets, self.seek_indexes)
 
 
@@ -211,7 +219,10 @@ class Source(Format):
 
     def read(self, rows: np.ndarray) -> Rows:
         """These rows, in this order. A shard that cannot be opened raises DatasetError."""
-        return self._collated(self._checker.checked(self._numbered([np.asarray(rows).tolist()])))
+        return self.collated(self.checked_rows(np.asarray(rows).tolist()))
+
+    def checked_rows(self, numbers: Iterable[int]) -> NumberedRows:
+        return self._checker.checked(self._numbered([numbers]))
 
     def column(self, name: str) -> np.ndarray:
         """A whole column of numbers. A format that can reads no image for it."""
@@ -279,11 +290,50 @@ class Stream(Format):
     A format needs only `rows`, and `shards` if it has several.
     """
 
+    _begun: tuple[list[Any], NumberedRows] | None = None  # a pass whose first rows were looked at
+    _was_left = False  # the latest pass, before its end
+
     def shards(self) -> Sequence[Any]:
         return [None]
 
     @abstractmethod
-    def rows(self, shard: Any) -> Iterator[Row]: ...
+    def rows(self, shard: Any) -> Iterator[Row | BadImage]: ...
+
+    def announce(self, epoch: int, order: int | None) -> None:
+        """Before a Loader's pass. `order` is a key to shuffle by."""
+
+    def one_pass(self) -> NumberedRows:
+        """Checked rows, which stay as they are while it goes on."""
+        checker = self._checker
+        if not self.repeatable and (self._was_left or not self._first_rows()):
+            raise ValueError(
+                "The source gives its rows only once, and an earlier pass has read from it. Keep one iter(loader) to "
+                "go on with, or pass an iterable whose __iter__ starts again."
+            )
+        (first, rest), self._begun, self._was_left = self._begun or ([], self._numbered(self.shards())), None, True
+        yield from checker.checked(iter(first))
+        yield from self._detached(checker.checked(rest), checker.options)
+        self._was_left = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_begun": None}
+
+    def _first_rows(self) -> list[Any]:
+        """The next pass goes on from them, since not every iterable would give them again."""
+        if self._begun is None:
+            rows = self._numbered(self.shards())
+            self._begun = list(self._detached(itertools.islice(rows, _ROWS_PEEKED), None)), rows
+        return self._begun[0]
+
+    def _peek(self, checker: RowChecker) -> None:
+        checker.look(iter(self._first_rows()))
+
+    def _detached(self, rows: NumberedRows, options: SourceOptions | None) -> NumberedRows:
+        for number, row in rows:
+            yield number, self._attempt(functools.partial(detached, options=options), number, row)
+
+    def _attempt(self, change: Callable[[Row], Row], number: int, row: Row | BadImage) -> Row | BadImage:
+        return row if isinstance(row, BadImage) else attempt(functools.partial(change, row), number, self.place)
 
     def by_number(self) -> Source:
         raise TypeError(
@@ -304,7 +354,7 @@ class Stream(Format):
                 raise
             except Exception as error:  # which is no row's fault
                 raise RuntimeError(f"The source raised {error!r} before row {number}, and cannot go on.") from error
-            yield number, attempt(functools.partial(relabel, row), number, self.place)
+            yield number, self._attempt(relabel, number, row)
 
     def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
         rows = self._numbered(self.shards())

@@ -26,24 +26,30 @@ def open_source(
     source: Any, options: SourceOptions = _DEFAULTS, filesystem: files.FileSystem = None
 ) -> Source | Stream:
     """`source` is a path, a URI or a dataset. `filesystem` holds that path, and the `image_folder`."""
-    _import_formats()
     if isinstance(source, str | os.PathLike):
         source = files.mount(source, filesystem)
     if options.image_folder is not None:
         options = replace(options, image_folder=files.absolute(files.mount(options.image_folder, filesystem)))
-    found = next((each for each in (*FORMATS, *_GENERAL_FORMATS) if each.accepts(source)), None)
+    found = format_of(source)
     if found in (FolderSource, DatasetSource) and (listing := list_shards(source, filesystem)):
         source, found = listing, TarSource if listing.suffix == TAR else ParquetSource
-    if found is None:
-        raise TypeError(
-            f"A {type(source).__name__} is no source of rows. Pass a path, a URI, or an object with __len__ and "
-            "__getitem__ that gives dicts or (image, label) pairs."
-        )
     refuse_unused(options, found.own_options)
     opened = found(source, options)
     if opened.root:
         files.expect_folder(opened.root)
     return opened
+
+
+def format_of(source: Any) -> type[Source | Stream]:
+    """Shards count as a folder or a list here, since it takes a listing to tell."""
+    _import_formats()
+    found = next((each for each in (*FORMATS, *_GENERAL_FORMATS) if each.accepts(source)), None)
+    if found is None:
+        raise TypeError(
+            f"A {type(source).__name__} is no source of rows. Pass a path, a URI, or an object with __len__ and "
+            "__getitem__ that gives dicts or (image, label) pairs."
+        )
+    return found
 
 
 def refuse_unused(options: SourceOptions, used: tuple[str, ...] = ()) -> None:

@@ -43,6 +43,7 @@ class Buffer(NamedTuple):
     refusal: str | None = None  # the error for a stream that turns out to be longer, where it has to hold all
 
 
+WHOLE = Buffer(1 << 18, 512 << 20)  # the most that is held for a full shuffle
 Opened = tuple[Generator[Chunk, None, None], Buffer]
 
 
@@ -51,6 +52,7 @@ class ChunkStream(ABC):
     item_form: Any = None
     classes: list[str] | None = None
     fingerprint = ""  # identifies the data, as far as that is known
+    count: int | None = None  # of its rows, if it tells
     rank, shares = 0, 1  # where it is one of several shares of a dataset
     has_equal_shares = True
 

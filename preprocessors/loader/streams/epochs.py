@@ -13,6 +13,8 @@ from preprocessors.loader.batches import Request
 from preprocessors.loader.epochs import Passes, Sampling, check_epoch, stop_after
 from preprocessors.loader.pool import Budget
 from preprocessors.loader.prefetch import Prefetcher
+from preprocessors.loader.ranks import Ranks
+from preprocessors.loader.schedule import Pace
 from preprocessors.loader.streams import seen
 from preprocessors.loader.streams.base import Buffer, Chunk, ChunkStream
 from preprocessors.loader.streams.batching import batched, shuffled
@@ -26,7 +28,7 @@ _VERSION, _ORDER = 1, "stream"
 _BY_NUMBER = ("indices", "class_weights", "sampler", "batch_sampler", "buckets", "window")
 _SHARE_HINT = (
     "Give each rank its own iterator, from ray.train.get_dataset_shard() or streaming_split(equal=True), "
-    "or pass distributed=False to give this one all of the rows."
+    "or pass distributed=False to give this one all the rows that its source gives."
 )
 
 
@@ -93,7 +95,9 @@ class StreamEpochs(Passes):
         return self.progress.epoch
 
     def __len__(self) -> int:
-        raise TypeError("The rows of a stream are not counted beforehand, so the Loader has no length.")
+        if (count := self._stream.count) is None:
+            raise TypeError("The rows of a stream are not counted beforehand, so the Loader has no length.")
+        return Pace(self._steps.batch_size, Ranks(), self.sampling.drop_last, lockstep=False).steps(count)
 
     def set_epoch(self, epoch: int) -> None:
         check_epoch(epoch)

@@ -9,15 +9,15 @@ import ray.data
 from ray.data import Dataset
 from ray.data.dataset import MaterializedDataset
 
-from preprocessors.loader.streams.base import Buffer
+from preprocessors.loader.streams.base import WHOLE, Buffer
 from preprocessors.ray_data import internals
 from preprocessors.ray_data.datasource import source_of
 from preprocessors.ray_data.executions import Executions
 from preprocessors.ray_data.streams.order import Pass
 from preprocessors.sources import Source
 
-_FEW_ROWS, _MANY_ROWS = 1 << 12, 1 << 18
-_FEW_BYTES, _MANY_BYTES = 32 << 20, 512 << 20
+_FEW_ROWS, _MANY_ROWS = 1 << 12, WHOLE.rows
+_FEW_BYTES, _MANY_BYTES = 32 << 20, int(WHOLE.nbytes)
 _BLOCKS_TO_MIX, _BLOCKS_OF_A_PART = 8, 64
 _BLOCK_BYTES = 64 << 20
 _REFUSAL = (

@@ -24,7 +24,7 @@ from preprocessors.sources.datasets.own_transform import OwnTransform
 from preprocessors.sources.datasets.parts import locate, parts_of
 from preprocessors.sources.datasets.random_rows import refuse_random_rows
 from preprocessors.sources.shared.checking import NotARow, attempt, is_mask
-from preprocessors.sources.shared.classes import Relabeller
+from preprocessors.sources.shared.classes import Relabeller, shared_classes
 from preprocessors.sources.shared.forking import as_torch_worker, worker_info
 from preprocessors.sources.shared.unread_images import as_pillow_reads, deferring_conversions
 from preprocessors.storage.format.columns import FURTHER, LABEL
@@ -46,7 +46,11 @@ class DatasetSource(Source):
         self.own_transform, self._count = own_transform, len(location)
         self._parts = {id(part): part for part in parts_of(location)}
         names = {key: _class_names(part) for key, part in self._parts.items()}
-        self.classes = _shared(list(names.values())) if options.classes is None else list(options.classes)
+        self.classes = (
+            shared_classes(list(names.values()), "The parts of the ConcatDataset")
+            if options.classes is None
+            else list(options.classes)
+        )
         self._relabellers = {key: Relabeller(own, options.classes) for key, own in names.items()}
         self._with_images = True
         self._batch_getters = self._find_batch_getters()
@@ -178,16 +182,6 @@ def _has_getitem(part: Any) -> bool:
 
 def _class_names(part: Any) -> list[str] | None:
     return (hugging_face if hugging_face.is_dataset(part) else torchvision_datasets).class_names(part)
-
-
-def _shared(classes: list[list[str] | None]) -> list[str] | None:
-    named = [names for names in classes if names]
-    if any(names != named[0] for names in named):
-        raise ValueError(
-            "The parts of the ConcatDataset have different classes, so one label would mean two things. "
-            "List all their names in classes=, to number them alike."
-        )
-    return named[0] if len(named) == len(classes) else None
 
 
 def to_row(item: Any, columns: Sequence[str]) -> Row:

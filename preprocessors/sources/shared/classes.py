@@ -75,6 +75,17 @@ class Relabeller:
         return row | {LABEL: label}
 
 
+def shared_classes(lists: Sequence[list[str] | None], whose: str) -> list[str] | None:
+    """None unless each part of a dataset has them."""
+    named = [names for names in lists if names]
+    if any(names != named[0] for names in named):
+        raise ValueError(
+            f"{whose} have different classes, so one label would mean two things. "
+            "List all their names in classes=, to number them alike."
+        )
+    return named[0] if len(named) == len(lists) else None
+
+
 def by_number(names: Mapping[int, str]) -> list[str]:
     """A name for every number up to the largest, with placeholders in the gaps."""
     return [names.get(number, f"__unused_{number}__") for number in range(max(names, default=-1) + 1)]

@@ -1,7 +1,7 @@
 """Turn single rows into the columns of one read."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_map_only
 
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
@@ -20,6 +21,7 @@ from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.rows import NumberedRows, Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
 from preprocessors.targets import Declaration, Schema
+from preprocessors.targets.batches import rewrapped
 
 
 @dataclass(slots=True)
@@ -56,6 +58,28 @@ def collate_rows(
     ragged = {name for name, shape in options.shapes.items() if None in shape}
     columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
     return Rows(images, columns, np.fromiter(good, np.int64, len(good)), bad, cells)
+
+
+def detached(row: Row, options: SourceOptions | None) -> Row:
+    """One that stays as it is when the source reuses its buffer or closes its file. With `options`, it decodes less."""
+    files = {name: _file_in(row[name], options) for name in options.columns} if options else {}
+    row = row | {name: file for name, file in files.items() if file is not None}
+    return tree_map_only((torch.Tensor, np.ndarray, Image.Image, bytearray, memoryview), _copied, row)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return bytes(value) if isinstance(value, memoryview) else value.copy()
+
+
+def cells_of(column: Any) -> Sequence[Any]:
+    """A column of `Rows` or of a batch, row by row."""
+    if not isinstance(column, torch.Tensor):
+        return [cell.as_py() if isinstance(cell, pa.Scalar) else cell for cell in column]
+    if column.ndim == 1:
+        return column.tolist()
+    return [rewrapped(row, column) for row in column.as_subclass(torch.Tensor).unbind()]
 
 
 def _file_in(cell: Any, options: SourceOptions) -> Any:

@@ -42,12 +42,12 @@ class TableRows(Source):
     _pictures: Collection[str] = ()  # the columns that say that they hold image files
 
     def read(self, rows: np.ndarray) -> Rows:
-        numbered: Any = self._checker.checked(self._numbered([np.asarray(rows).tolist()]))
+        numbered: Any = self.checked_rows(np.asarray(rows).tolist())
         numbered = list(numbered)
         if any(self._remote_images(row) for _, row in numbered[:1] + numbered[-1:]):
             with ThreadPoolExecutor(_REQUESTS) as pool:
                 numbered = list(pool.map(self._fetched, *zip(*numbered, strict=True)))
-        read = self._collated(iter(numbered))
+        read = self.collated(iter(numbered))
         for name in self._lists:
             if isinstance(values := read.columns.get(name), torch.Tensor):
                 read.columns[name] = values.tolist() if values.ndim == 1 else list(values)
