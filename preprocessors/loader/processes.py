@@ -5,6 +5,7 @@ start them, because it refuses to inside a daemonic process.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import queue
@@ -16,11 +17,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
+import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from preprocessors.loader import transport
 from preprocessors.sources.shared.forking import become_worker
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 Handler = Callable[[Any, transport.Slot], Any]
 _parent_ends: weakref.WeakSet[Connection] = weakref.WeakSet()  # of every Loader's workers
 
@@ -54,7 +57,7 @@ class Processes:
         pid, connection = worker = self._idle.get()
         slot, memory = self._slots.lend()
         try:
-            connection.send((request, slot))
+            connection.send_bytes(transport.dumps((request, slot)))
             reply = connection.recv_bytes()
         except (EOFError, OSError):
             raise RuntimeError(
@@ -94,9 +97,10 @@ def _serve(
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _unlock_cached_properties()
+        _keep_freed_memory()
         work = None
         while True:
-            request, number = connection.recv()
+            request, number = transport.loads(connection.recv_bytes(), np.empty(0, np.uint8))
             try:
                 work = work or start()
                 slot = slots.for_writing(number)
@@ -107,6 +111,13 @@ def _serve(
             connection.send_bytes(reply)
     finally:
         os._exit(0)
+
+
+def _keep_freed_memory() -> None:
+    """Or else each batch that user code stacks has fresh pages, which take longer than filling them."""
+    with contextlib.suppress(AttributeError):  # musl
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _unlock_cached_properties() -> None:

@@ -86,6 +86,20 @@ class SlotPool(BufferPool):
         return super().take(size)
 
 
+class InSlot:
+    """Arrives as bytes. A pipe takes several times as long for a photo."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bytes_in, (torch.from_dlpack(np.frombuffer(self._data, np.uint8)),)
+
+
+def _bytes_in(tensor: torch.Tensor) -> bytes:
+    return tensor.numpy().tobytes()
+
+
 def inherit(values: Iterable[Any]) -> None:
     """Before a fork. The classes among `values` then travel by address, so they need no importable name."""
     _inherited.update({id(value): value for value in values if isinstance(value, type)})

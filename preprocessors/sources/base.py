@@ -267,6 +267,11 @@ class Source(Format):
     def by_number(self) -> "Source":
         return self
 
+    def _chunks_by_reading(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
+        """`chunks`, for a format with a `read` of its own."""
+        for numbers in (np.array(shard[i : i + size]) for shard in shards for i in range(0, len(shard), size)):
+            yield numbers, self.read(numbers)
+
     def _numbered(self, shards: Sequence[Iterable[int]]) -> NumberedRows:
         relabel = self._relabel  # A mistake in classes= is no row's fault, so it is raised here.
 

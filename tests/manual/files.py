@@ -34,7 +34,7 @@ def draw(folder):
     jpeg = (folder / photos[0]).read_bytes()
     (folder / "shards").mkdir()
     with tarfile.open(folder / "shards/0.tar", "w") as tar:
-        for name, data in {"0.jpg": jpeg, "0.cls": b"1"}.items():
+        for name, data in {"0.jpg": jpeg, "0.cls": b"1", "0.txt": b"a dog"}.items():
             member = tarfile.TarInfo(name)
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))

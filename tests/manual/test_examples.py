@@ -17,6 +17,7 @@ RUNS = {  # the arguments, and what the script must print
     "classify_folder.py": ("photos/valid answers", r"Wrote 2 rows to answers, and skipped 0"),
     "detect_with_augmentation.py": (f"{COCO} coco/val2017 --size 32", r"fused: mAP \d\.\d+ on 3 photos"),
     "draw_targets.py": (f"{COCO} drawn.jpg", r"Wrote drawn.jpg"),
+    "image_text_pairs.py": ("shards shards/*.tar --side 32 --batch-size 2", r"step 0: 32×32, loss \d"),
     "ray_chain.py": ("photos/train", r"image \(6, 3, 224, 224\) label \(6,"),
     "train_detector.py": (f"{COCO} --steps 2 --batch-size 2", r"step 1: \d+ boxes, loss \d"),
     "train_with_loader.py": ("", r"epoch 3: accuracy (0\.9|1)"),

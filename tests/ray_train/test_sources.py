@@ -3,9 +3,11 @@
 import pytest
 from torchvision.transforms import v2
 
-from preprocessors import TorchVisionPreprocessor
+from preprocessors import TorchVisionPreprocessor, mix
 from preprocessors.ray_train.fused import FusedShard
 from preprocessors.ray_train.streamed import StreamedShard
+from tests.loader.support import packed
+from tests.pictures import encoded, noise
 from tests.ray_train.support import assert_same_rows, batches, by_row, shard, trainer
 from tests.sources.examples import BY_NUMBER
 from tests.sources.test_formats import Counting
@@ -29,6 +31,25 @@ def test_rows_by_number_take_the_fused_route_and_match_rays(name, tmp_path):
         row.pop("thumb", None)  # the beton's second image
     assert len(ours) > 2
     assert_same_rows(ours, theirs)
+
+
+def test_a_mix_takes_either_route(tmp_path):
+    rows = [{"image": encoded(noise(9, 9, seed=i)), "label": i} for i in range(8)]
+    both = mix([packed(rows[:6], tmp_path), rows[6:]], [1, 1])
+    fused, streamed = (
+        shard(flipping(), data) for data in (both, trainer(flipping(), train=both).datasets["train"].limit(99))
+    )
+    assert (type(fused), type(streamed)) == (FusedShard, StreamedShard)
+    for each in fused, streamed:
+        assert sorted(label for batch in batches(each) for label in batch["label"].tolist()) == [
+            *range(6),
+            6,
+            6,
+            6,
+            7,
+            7,
+            7,
+        ]
 
 
 def test_a_stream_takes_rays_route():

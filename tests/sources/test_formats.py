@@ -141,9 +141,8 @@ def test_a_stream_that_only_seems_to_start_again_loses_no_rows(tmp_path):
     assert storage.describe(pack(Counting(80), tmp_path, shard_bytes=9000, on_error="skip"))["rows"] == 80
 
 
-def test_a_loader_refuses_a_stream_and_what_is_no_source():
-    with pytest.raises(TypeError, match=r"an iterable.* pack\(\)"):
-        Loader(Counting(3), batch_size=1)
+def test_a_loader_takes_a_stream_and_refuses_what_is_no_source():
+    assert [batch["label"].item() for batch in Loader(Counting(3), batch_size=1)] == [0, 1, 2]
     with pytest.raises(TypeError, match="A int is no source"):
         Loader(3, batch_size=1)
 

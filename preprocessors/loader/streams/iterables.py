@@ -18,7 +18,7 @@ from preprocessors.loader.batches import BatchMaker, Loaded, Request
 from preprocessors.loader.processes import Processes
 from preprocessors.loader.ranks import in_group
 from preprocessors.loader.streams.base import WHOLE, Buffer, Chunk, ChunkStream, Opened
-from preprocessors.loader.transport import Slots
+from preprocessors.loader.transport import InSlot, Slots
 from preprocessors.ops.rng import digest
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.generators import seed_generators
@@ -29,6 +29,7 @@ from preprocessors.targets import undeclared
 
 _ROWS, _AHEAD = 32, 8  # in a chunk; and the chunks that a reading process makes before they are asked for
 _STAMP_BYTES = 3  # of an identity. The others are the row's number.
+_CHUNK_BYTES = 8 << 20
 _ROW_BYTES = 512  # besides its images
 _REFUSAL = (
     f"The iterable is longer than the shuffle's buffer of {WHOLE.nbytes / 2**20:.0f} MiB or {WHOLE.rows:,} rows. If it "
@@ -104,10 +105,10 @@ class RowStream(ChunkStream):
     def _in_a_process(self, seed: int) -> Generator[RowChunk, None, None]:
         def start() -> Any:
             seed_generators(seed % 2**63)  # not those that it holds, which ranks may have seeded alike on purpose
-            chunks = self._chunks()
+            chunks = map(self._for_the_slots, self._chunks())
             return lambda *_: next(chunks, None)
 
-        reader, thread = Processes(1, start, Slots(0, 0)), ThreadPoolExecutor(1, "tvprep-read")
+        reader, thread = Processes(1, start, Slots(2, _CHUNK_BYTES)), ThreadPoolExecutor(1, "tvprep-read")
         try:
             ahead = deque(thread.submit(reader, None) for _ in range(_AHEAD))
             while (chunk := ahead.popleft().result()) is not None:
@@ -119,6 +120,11 @@ class RowStream(ChunkStream):
             with contextlib.suppress(RuntimeError):  # The collector can run on that very thread.
                 thread.shutdown()
             reader.close()
+
+    def _for_the_slots(self, chunk: RowChunk) -> RowChunk:
+        for row in (row for row in chunk.rows if not isinstance(row, BadImage)):
+            row |= {name: InSlot(row[name]) for name in self.options.columns if isinstance(row[name], bytes)}
+        return chunk
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,9 @@ class MixedSource(Mixed[Source], Source):
         columns = {name: self._column(name, reads, order) for name in names}
         return Rows(images, columns, np.concatenate(kept)[order], sorted(bad, key=lambda row: row.position))
 
+    def chunks(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
+        return self._chunks_by_reading(shards, size)
+
     def _column(self, name: str, reads: list[Rows], order: np.ndarray) -> torch.Tensor | list[Any]:
         """A list in every batch, unless all parts have it."""
         values = [read.columns.get(name, [None] * len(read.kept)) for read in reads]

@@ -109,8 +109,7 @@ class ListedFiles(Source):
         return Rows({self._image: to_encoded(list(good.values()))}, columns, kept, bad)
 
     def chunks(self, shards: Sequence[range], size: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        for numbers in (np.array(shard[i : i + size]) for shard in shards for i in range(0, len(shard), size)):
-            yield numbers, self.read(numbers)
+        return self._chunks_by_reading(shards, size)
 
     def _sizes_in(self, rows: range) -> np.ndarray:
         return sizes_of_files(self.paths[rows.start : rows.stop].to_pylist(), self.read, rows, self.options)
