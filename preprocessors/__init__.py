@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from preprocessors.ray_data.preprocessor import TorchVisionPreprocessor
     from preprocessors.ray_train.trainer import TorchTrainer
     from preprocessors.sources.mix import mix
+    from preprocessors.sources.paired.pairing import Folder
     from preprocessors.targets import AppliedStep, Boxes, ExtraImage, KeyPoints, Mask, rule
 
 # Each name is imported on first use, so that only those who need Ray load it.
@@ -31,6 +32,7 @@ _HOMES = {
     "Encode": "frontends.tvprep",
     "ExtraImage": "targets",
     "FitNormalize": "frontends.tvprep",
+    "Folder": "sources.paired.pairing",
     "KeyPoints": "targets",
     "Loader": "loader.loader",
     "Mask": "targets",
@@ -54,6 +56,7 @@ __all__ = [
     "Encode",
     "ExtraImage",
     "FitNormalize",
+    "Folder",
     "KeyPoints",
     "Loader",
     "Mask",

@@ -24,7 +24,7 @@ _MOST_BYTES = 2 << 30  # of decoded images and masks, which keeps a pass over la
 class Baseline(torch.utils.data.Dataset):
     """A random sample of a source, held in memory: files as their bytes, and targets ready as tv_tensors."""
 
-    def __init__(self, source: str, reading: dict[str, Any], transform: Any, rows: int) -> None:
+    def __init__(self, source: Any, reading: dict[str, Any], transform: Any, rows: int) -> None:
         self.transform, opened = transform, open_source(source, SourceOptions(**reading)).by_number()
         chosen = np.random.default_rng(0).choice(len(opened), min(rows, len(opened)), replace=False)
         loader = Loader(source, batch_size=1, indices=chosen, on_error="skip", threads=1, **reading)

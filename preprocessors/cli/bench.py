@@ -25,7 +25,7 @@ _ADVICE = {
 
 def run(
     transform: Any,
-    source: str,
+    source: Any,
     reading: dict[str, Any],
     batch_size: int,
     rows: int | None,

@@ -24,6 +24,10 @@ Classes = Annotated[list[str] | None, Option("--class", help="Repeat it to numbe
 PathHeader = Annotated[str | None, Option(help="A manifest's column of files, if not 'path'.")]
 LabelHeader = Annotated[str | None, Option(help="A manifest's column of labels, if not 'label'.")]
 ImageFolder = Annotated[str | None, Option(help="Where a manifest's or COCO file's paths start from.")]
+Pairs = Annotated[
+    list[str] | None, Option("--pair", help="NAME=FOLDER: masks, captions or YOLO labels, named as the images are.")
+]
+MayLack = Annotated[list[str] | None, Option(help="A NAME of --pair, whose files may be missing.")]
 Transform = Annotated[str, Argument(help="As module:attribute or file.py:attribute, such as recipes:train.")]
 Dataset = Annotated[str, Argument(help="A packed dataset, a folder of images, or a CSV, COCO or .beton file.")]
 Device = Annotated[str, Option(help="'cpu', or a CUDA device.")]
@@ -72,6 +76,8 @@ def preview(
     path_header: PathHeader = None,
     label_header: LabelHeader = None,
     image_folder: ImageFolder = None,
+    pairs: Pairs = None,
+    optional: MayLack = None,
     as_json: AsJson = False,
 ) -> None:
     """Save a contact sheet: each image beside several results of the transform, with its targets drawn."""
@@ -79,7 +85,7 @@ def preview(
 
     reading = _reading(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
-        facts = run(load_transform(transform), source, reading, sheet, rows, draws, seed)
+        facts = run(load_transform(transform), _paired(source, pairs, optional), reading, sheet, rows, draws, seed)
     line = f"Contact sheet: {sheet}. It shows the rows {', '.join(map(str, facts['rows']))}, each at the left."
     output.report(facts, as_json, lambda _: output.say(line))
 
@@ -96,6 +102,8 @@ def bench(
     path_header: PathHeader = None,
     label_header: LabelHeader = None,
     image_folder: ImageFolder = None,
+    pairs: Pairs = None,
+    optional: MayLack = None,
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
@@ -105,7 +113,14 @@ def bench(
     reading = _reading(classes, path_header, label_header, image_folder)
     with output.blaming_the_transform():
         facts = bench.run(
-            load_transform(transform), source, reading, batch_size, rows, threads, seconds, _usable(device)
+            load_transform(transform),
+            _paired(source, pairs, optional),
+            reading,
+            batch_size,
+            rows,
+            threads,
+            seconds,
+            _usable(device),
         )
     output.report(facts, as_json, bench.show)
 
@@ -140,6 +155,8 @@ def pack(
     path_header: PathHeader = None,
     label_header: LabelHeader = None,
     image_folder: ImageFolder = None,
+    pairs: Pairs = None,
+    optional: MayLack = None,
     targets: Annotated[
         list[str] | None,
         Option("--target", help="From COCO: boxes, masks, keypoints or a semantic mask. Repeat it. By default, all."),
@@ -159,7 +176,7 @@ def pack(
     if targets and no_targets:
         raise ValueError("--target and --no-targets contradict each other. Pass only one.")
     facts = packing.pack(
-        source,
+        _paired(source, pairs, optional),
         path,
         targets={} if no_targets else targets,
         exif=exif,
@@ -195,6 +212,19 @@ def verify(path: Packed, as_json: AsJson = False) -> None:
     lines = problems or [f"All {rows:,} rows are intact."]
     output.report({"rows": rows, "problems": problems}, as_json, lambda _: output.say(*lines))
     raise typer.Exit(int(bool(problems)))
+
+
+def _paired(source: str, pairs: list[str] | None, optional: list[str] | None) -> Any:
+    """The source, or a dict of folders."""
+    from preprocessors import Folder
+
+    folders = {name: path for name, _, path in (pair.partition("=") for pair in pairs or ())}
+    if not all(folders.values()) or len(folders) < len(pairs or ()) or "image" in folders:
+        raise ValueError("--pair takes NAME=FOLDER, such as mask=masks, with a name of its own for each.")
+    if unknown := [name for name in optional or () if name not in folders]:
+        raise ValueError(f"--optional {unknown[0]} names no --pair. Add --pair {unknown[0]}=FOLDER.")
+    named = {name: Folder(path, optional=name in (optional or ())) for name, path in folders.items()}
+    return {"image": source, **named} if named else source
 
 
 def _reading(*values: Any) -> dict[str, Any]:

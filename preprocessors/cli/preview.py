@@ -21,7 +21,7 @@ from preprocessors.targets.specs import CANVAS
 
 
 def run(
-    transform: Any, source: str, reading: dict[str, Any], sheet: Path, rows: int, draws: int, seed: int
+    transform: Any, source: Any, reading: dict[str, Any], sheet: Path, rows: int, draws: int, seed: int
 ) -> dict[str, Any]:
     sheets.check_path(sheet)
     count = len(open_source(source, SourceOptions(**reading)).by_number())

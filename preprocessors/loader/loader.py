@@ -141,7 +141,7 @@ class Loader:
         if (
             filesystem is not None
             and image_folder is None
-            and not (isinstance(source, str | os.PathLike) or is_list_of_shards(source))
+            and not (isinstance(source, str | os.PathLike | Mapping) or is_list_of_shards(source))
         ):
             raise ValueError(
                 "filesystem= holds a source that is a path. Have the dataset give its files' bytes or URIs."

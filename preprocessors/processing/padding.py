@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
 
+from preprocessors.ops.scaling import scaled_size
 from preprocessors.pipeline.arguments import check_count
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.pipeline.tracking.annotations import Annotations, View
+from preprocessors.targets import ExtraImage
 from preprocessors.targets.base import Size
 from preprocessors.targets.batches import stack_padded
 
@@ -39,7 +42,8 @@ class Padding:
         size = self._common(sizes, name)
         targets = dict(view.targets)
         for column, spec in annotations.specs.items():
-            targets |= spec.padded(column, view.targets, annotations.specs, size)
+            own = _scaled(size, sizes, column, view.targets[column]) if isinstance(spec, ExtraImage) else size
+            targets |= spec.padded(column, view.targets, annotations.specs, own)
         images = view.images
         if not isinstance(images, torch.Tensor) or images.shape[-2:] != size:
             images = stack_padded(images, size, 0, channels_last)
@@ -54,6 +58,18 @@ class Padding:
                 + "Resize it in the transform, or pass a larger size or 'largest'."
             )
         return int(size[0]), int(size[1])
+
+
+def _scaled(size: Size, sizes: np.ndarray, column: str, rasters: Any) -> Size:
+    """`size`, for rasters that may differ from their images of these `sizes` by a whole factor."""
+    scale, *others = {
+        Fraction(each.shape[-2], height) for each, height in zip(rasters, sizes[:, 0].tolist(), strict=True)
+    }
+    if others:
+        raise ValueError(f"The rows of {column!r} differ from their images by several factors. Leave out the padding.")
+    if size[0] % scale.denominator or size[1] % scale.denominator:
+        raise ValueError(f"{column!r} is coarser than the image. Pass pad_multiple={scale.denominator}.")
+    return scaled_size(size, scale)
 
 
 def _sizes(images: Any) -> np.ndarray:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import pkgutil
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from preprocessors.sources.datasets.source import DatasetSource
 from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.iterable import IterableStream
 from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.paired.source import mounted
 from preprocessors.sources.shards.listing import TAR, list_shards
 from preprocessors.sources.shards.parquet import ParquetSource
 from preprocessors.sources.shards.tar import TarSource
@@ -28,6 +30,8 @@ def open_source(
     """`source` is a path, a URI or a dataset. `filesystem` holds that path, and the `image_folder`."""
     if isinstance(source, str | os.PathLike):
         source = files.mount(source, filesystem)
+    elif isinstance(source, Mapping):
+        source = mounted(source, filesystem)
     if options.image_folder is not None:
         options = replace(options, image_folder=files.absolute(files.mount(options.image_folder, filesystem)))
     found = format_of(source)

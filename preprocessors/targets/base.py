@@ -15,6 +15,7 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.base import Motion, Op
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Crop
+from preprocessors.ops.scaling import ONE
 from preprocessors.ops.undo import RESIZE
 
 Size = tuple[int, int]  # height and width
@@ -52,6 +53,7 @@ class Target:
     kind: type = object  # the class that users see
     may_be_converted = True  # whether a step of the transform may give it another format
     stated_size: Size | None = None  # of the image, where the value says so
+    scale = ONE  # of a raster, its size over the image's
     flip_pairs: Pairs = ()  # entries that swap places in a mirror
     flags: "Plain | None" = None  # says which of its entries are visible
     instances: bool | None = False  # whether it has an entry for each box; None if their numbers decide
@@ -73,6 +75,9 @@ class Target:
 
     def fit(self, size: Size) -> None:
         """Learn the size of the image, once, before any step."""
+
+    def find_scale(self, size: Size) -> None:
+        """Before any step, where it may be larger or smaller than its image by a whole factor."""
 
     def assign(self, value: Any) -> None:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from preprocessors import codecs
 from preprocessors.codecs.masks import encode_mask
 from preprocessors.errors import BadImage
 from preprocessors.ops.cleanup import box_format
+from preprocessors.ops.scaling import scale_between
 from preprocessors.targets.base import Pairs, Plain, Size, Target
 from preprocessors.targets.boxes import BoxSet
 from preprocessors.targets.cells import as_coordinates
@@ -174,7 +175,9 @@ class KeyPoints(CoordinateSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraImage(RasterSpec):
-    """A further image of the same size, such as depth or a heat map. It gets only the steps that move pixels.
+    """A further image, such as depth or a heat map. It gets only the steps that move pixels.
+
+    It has the image's size, or one that is larger or smaller by a whole factor, which it then keeps.
 
     Args:
         colour: Give it every step, with the image's own draws, as for the second picture of a stereo pair.
@@ -202,17 +205,12 @@ class ExtraImage(RasterSpec):
         return FullImage if self.colour else tv_tensors.Image
 
     def read(self, name: str, cell: Any, context: Context) -> Target:
-        if self.colour:
-            return PairedImage(cell)
         sides = sorted(context.size or ())
-        if sides and isinstance(cell, np.ndarray) and cell.ndim == 3 and sorted(cell.shape[1:]) != sides:
-            if sorted(cell.shape[:2]) != sides:
-                raise BadImage(
-                    f"its shape is {cell.shape}, and the image's size is {context.size}. Make them agree. "
-                    "A prediction of another size could be C×H×W or H×W×C, so pass that as a C×H×W tensor."
-                )
-            cell = np.moveaxis(cell, 2, 0)
-        return Planes(cell, self, context.decoding)
+        if not self.colour and sides and isinstance(cell, np.ndarray) and cell.ndim == 3:
+            cell = _channels_first(cell, sides)
+        target = PairedImage(cell, context.decoding) if self.colour else Planes(cell, self, context.decoding)
+        target.may_scale = bool(sides)  # only where it is declared: torchvision would give both pictures one size
+        return target
 
     def blank(self, cell: Any, size: Size, decoding: codecs.Decoding) -> Any:
         if self.colour and not isinstance(cell, np.ndarray):
@@ -265,6 +263,19 @@ def implied(cells: Mapping[str, Any]) -> dict[str, TargetSpec]:
                 f"{name!r} has the target {next(iter(inner))!r} inside it. Give each target a key of its own."
             )
     return {name: spec for name, cell in cells.items() if (spec := implied_by(cell))}
+
+
+def _channels_first(cell: np.ndarray, sides: list[int]) -> np.ndarray:
+    """`sides` are the image's, sorted."""
+    first, last = (scale_between(sorted(own), sides) for own in (cell.shape[1:], cell.shape[:2]))
+    if first == 1 or (first and not last):
+        return cell
+    if last == 1 or (last and not first):
+        return np.moveaxis(cell, 2, 0)
+    raise BadImage(
+        f"its shape is {cell.shape}, and the image's sides are {sides[0]} and {sides[1]}. Make them agree. "
+        "A prediction of another size could be C×H×W or H×W×C, so pass that as a C×H×W tensor."
+    )
 
 
 def _planes_or(cell: Any, spec: RasterSpec, decoding: codecs.Decoding, default: torch.Tensor) -> torch.Tensor:

@@ -17,19 +17,37 @@ from preprocessors.files import read_file
 from preprocessors.ops.base import Motion
 from preprocessors.ops.convert import CastByType
 from preprocessors.ops.geometry import Border, Flip
+from preprocessors.ops.scaling import ONE, scale_between, scaled_params, scaled_size
 from preprocessors.ops.undo import undo_for_pixels
 from preprocessors.targets.base import Move, Size, Target, colour_of, dtype_for, mirrored_order
 from preprocessors.targets.rules import FullImage
 from preprocessors.targets.specs import RasterSpec
 
 _BYTES = (bytes, bytearray, memoryview)
+NOT_TO_SHRINK = "max_side would spoil the whole factor between its size and the image's. Leave max_side out."
 
 
 class Raster(Target):
     pending: list[Move]  # that the image has made, and this has not yet
+    may_scale = False
 
     def follow(self, move: Move) -> None:
+        if self.scale is not ONE:
+            params = scaled_params(move.op, move.params, self.scale)
+            move = Move.of(move.op, scaled_size(move.size, self.scale), params)
         self.pending.append(move)
+
+    def find_scale(self, size: Size) -> None:
+        if self.may_scale and size not in (sizes := self._sizes()):
+            self.scale = next(filter(None, (scale_between(own, size) for own in sizes)), ONE)
+
+    def _sizes(self) -> list[Any]:
+        """Those that it may have."""
+        return [self.stated_size] if self.stated_size else []
+
+    def resize(self, size: Size, new_size: Size) -> None:
+        if self.scale is not ONE:
+            raise BadImage(NOT_TO_SHRINK)
 
 
 class PendingRaster(NamedTuple):
@@ -38,11 +56,11 @@ class PendingRaster(NamedTuple):
     row: int
     name: str
     target: Any
-    size: Size  # that it will have
+    size: Size  # that the image will have
 
     @property
     def first_size(self) -> Size:
-        return self.target.pending[0].size if self.target.pending else self.size
+        return self.target.pending[0].size if self.target.pending else scaled_size(self.size, self.target.scale)
 
 
 class Planes(Raster):
@@ -148,6 +166,7 @@ class Planes(Raster):
             self.keep(mirrored_order(self.flip_pairs, self.count() or 1))
 
     def resize(self, size: Size, new_size: Size) -> None:
+        super().resize(size, new_size)
         planes = self.planes(size).numpy(force=True)
         if self.spec.is_exact:
             # The pixel under each new pixel's centre. Picking by index keeps ids of any type and size exact.
@@ -179,8 +198,20 @@ class PairedImage(Raster):
 
     kind = FullImage
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, decoding: codecs.Decoding) -> None:
+        self.decoding = decoding
         self.assign(value)
+
+    def _sizes(self) -> list[Any]:
+        if isinstance(self.content, str | os.PathLike):
+            self.content = read_file(self.content)
+        if isinstance(self.content, _BYTES):
+            header = codecs.read_header(self.content, self.decoding)
+            return [tuple(codecs.upright_sizes(np.array([header]), self.decoding)[0].tolist())]
+        if isinstance(self.content, PIL.Image.Image):
+            return [self.content.size[::-1]]
+        shape = tuple(getattr(self.content, "shape", ()))
+        return [shape[-2:], shape[:2]] if len(shape) > 1 else []
 
     def assign(self, value: Any) -> None:
         self.pending, self.content = [], value

@@ -1,6 +1,7 @@
 """One row's targets, and the structure that they came in."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from preprocessors.errors import BadImage
 from preprocessors.ops.base import Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.convert import Purify
+from preprocessors.ops.scaling import ONE, scaled_size
 from preprocessors.targets import nesting
 from preprocessors.targets.base import Move, Plain, Size, Target
 from preprocessors.targets.declarations import implied_by
@@ -32,6 +34,7 @@ class Sample:
         self.structure, self.image, self.targets = structure, image, targets
         self.followers = {name: target for name, target in targets.items() if target.kind is not object}
         self.size: Size = 0, 0  # of the image, as it is now
+        self.grid = 1  # how many of its pixels make one of the coarsest target's
         self.kind = Kind.IMAGE  # of the image
         self.pure = False  # whether results are to be plain tensors
         self.staying: dict[str, None] = {}  # declared not to follow, which still holds after user code
@@ -58,13 +61,16 @@ class Sample:
         for name, target in self.followers.items():
             with in_column(name):
                 target.fit(size)
+                target.find_scale(size)
         self.check_sizes(size, self.followers)
+        self.grid = math.lcm(*(target.scale.denominator for target in self.followers.values()))
         self.size = size
 
     def check_sizes(self, size: Size, names: Iterable[str]) -> None:
         """Only for targets that have not moved since they were assigned."""
         for name in names:
-            if (stated := self.targets[name].stated_size) and tuple(stated) != size:
+            target = self.targets[name]
+            if (stated := target.stated_size) and tuple(stated) != scaled_size(size, target.scale):
                 sizes = "is for an image of {}×{}, and the image is {}×{}".format(*stated, *size)
                 raise BadImage(f"The column {name!r} {sizes}. Make them agree.")
 
@@ -121,8 +127,9 @@ class Sample:
         if isinstance(move.op, Sanitize):
             return self._sanitize(move.op)
         self.pure |= isinstance(move.op, Purify)
-        for target in self.followers.values():
-            target.follow(move)
+        for name, target in self.followers.items():
+            with contextlib.nullcontext() if target.scale is ONE else in_column(name):
+                target.follow(move)
 
     def _sanitize(self, op: Sanitize) -> None:
         """Drop the instances that a leading target finds invalid, from all that is linked to it."""

@@ -20,7 +20,7 @@ def flipping():
     return TorchVisionPreprocessor(["image"], v2.Compose(steps), seed=3)
 
 
-@pytest.mark.parametrize("name", ["COCO", "beton", "a new format", "grey pictures", "detections"])
+@pytest.mark.parametrize("name", ["COCO", "paired folders", "beton", "a new format", "grey pictures", "detections"])
 def test_rows_by_number_take_the_fused_route_and_match_rays(name, tmp_path):
     source = BY_NUMBER[name](tmp_path)
     changed = trainer(flipping(), train=source).datasets["train"].limit(9)
@@ -50,6 +50,15 @@ def test_a_mix_takes_either_route(tmp_path):
             7,
             7,
         ]
+
+
+def test_a_datasets_own_transform_is_compiled_in_the_workers(tmp_path):
+    dataset = BY_NUMBER["ImageFolder"](tmp_path)
+    dataset.transform = v2.Compose([v2.ToImage(), v2.CenterCrop(9)])
+    fused = shard(flipping(), dataset, "valid")
+    as_written = shard(flipping(), [dataset[i] for i in range(len(dataset))], "valid")
+    assert_same_rows(by_row(batches(fused)), by_row(batches(as_written)))
+    assert "CenterCrop" in fused._loader[1].maker.pipeline.explain()
 
 
 def test_a_stream_takes_rays_route():

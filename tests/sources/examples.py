@@ -11,7 +11,7 @@ from torchvision.datasets import CocoDetection, ImageFolder
 
 from tests.sources import json_lines  # noqa: F401  (which registers itself)
 from tests.storage.annotated import coco_document, coco_file, coco_images, tagged
-from tests.storage.drawn import class_folder, pack, picture
+from tests.storage.drawn import class_folder, encoded, pack, picture
 
 
 def coco(folder):
@@ -53,7 +53,23 @@ def detections(folder=None):
     return [(Image.fromarray(picture(i)), target(i)) for i in range(5)]
 
 
+def paired(folder):
+    """Photos in two subfolders, with masks, captions and YOLO's labels. Photo i has i % 3 boxes."""
+    for i in range(5):
+        name = f"{'ab'[i // 3]}/{i}"
+        for path, data in {
+            f"images/{name}.jpg": encoded(picture(i)),
+            f"masks/{name}.png": encoded(picture(i)[..., 0] // 64, "PNG"),
+            f"captions/{name}.txt": f"Photo {i}, from 2 m\n".encode(),
+            f"labels/{name}.txt": f"{i} 0.25 0.5 0.25 0.5\n".encode() * (i % 3),
+        }.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(data)
+    return {name: folder / f"{name.removesuffix('s')}s" for name in ("image", "mask", "caption", "labels")}
+
+
 BY_NUMBER = {
+    "paired folders": paired,
     "COCO": coco,
     "turned COCO": turned_coco,
     "CocoDetection": lambda folder: CocoDetection(coco(folder).parent, coco(folder)),

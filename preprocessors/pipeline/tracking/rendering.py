@@ -12,6 +12,7 @@ import torch
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.scaling import scaled_size
 from preprocessors.ops.steps import Native
 from preprocessors.pipeline.execution import Execution, without
 from preprocessors.pipeline.planning.draws import Check, Draws
@@ -92,7 +93,7 @@ def _render_planes(execution: Execution, items: list[PendingRaster], final: bool
         item = items[number]
         target, dtype = item.target, item.target.dtype or planes.dtype
         if not planes.numel():
-            target.assign(planes.new_zeros(*planes.shape[:-2], *item.size, dtype=dtype))
+            target.assign(planes.new_zeros(*planes.shape[:-2], *scaled_size(item.size, target.scale), dtype=dtype))
         elif not target.pending:
             target.assign(planes.to(dtype, copy=target.is_borrowed))
         else:
@@ -124,7 +125,7 @@ def _render_paired(execution: Execution, items: list[PendingRaster], final: bool
     sources = [execution.opened(replace(each, rows=rows[each.rows]), True) for each in without(groups, list(causes))]
 
     def check(op: Op, sizes: np.ndarray, params: np.ndarray) -> None:
-        like = op.draw(sizes, RowRng(np.arange(len(sizes)), 0))
+        like = params if op.moves else op.draw(sizes, RowRng(np.arange(len(sizes)), 0))
         if params.shape != like.shape or not op.allows(sizes, params).all():
             raise ValueError(f"The image {name!r} cannot take the first one's draws. Give both the same channels.")
 

@@ -17,6 +17,7 @@ from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.pixels import Choose
+from preprocessors.ops.scaling import draw_on_grids
 from preprocessors.ops.steps import Call
 from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.fuse import Node, Run, specialise
@@ -176,7 +177,8 @@ class TargetTracker:
             if isinstance(op, CropByOverlap) and leaders:
                 boxes: list[Any] = [state.sample.targets[name] for state, name in zip(states, leaders, strict=True)]
                 return op.draw(sizes, rng, [each.corners() for each in boxes])
-            params = op.draw(sizes, rng)
+            grids = [[state.sample.grid] for state in states]
+            params = op.draw(sizes, rng) if max(grids) == [1] else draw_on_grids(op, sizes, rng, np.array(grids))
         except RowsRefused as refused:
             raise RowsRefused(
                 [BadRow(row.position, f"The image is refused: {row.cause}") for row in refused.rows]

@@ -14,12 +14,14 @@ from preprocessors.codecs.masks import encode_mask
 from preprocessors.codecs.orientation import upright_sizes
 from preprocessors.errors import BadImage
 from preprocessors.files import read_file
+from preprocessors.ops.scaling import scale_between
 from preprocessors.storage.format.cells import Cell, to_cell
 from preprocessors.storage.options import PackOptions
 from preprocessors.storage.writing.pictures import shrunk_size, to_image_cell, to_png, unwrap
 from preprocessors.targets import Sample, Schema
 from preprocessors.targets.base import Size
 from preprocessors.targets.cells import from_lists
+from preprocessors.targets.rasters import NOT_TO_SHRINK
 from preprocessors.targets.sample import in_column
 from preprocessors.targets.specs import LABELS, TargetSpec
 from preprocessors.targets.upright import stand_upright
@@ -100,7 +102,10 @@ def _file(planes: np.ndarray) -> bytes:
 def _image_cell(image: Any, size: Size, options: PackOptions) -> Cell:
     cell, header = to_image_cell(image.numpy(force=True) if isinstance(image, torch.Tensor) else image, options)
     own = None if header is None else tuple(upright_sizes(np.array([header]), options.decoding)[0].tolist())
-    if own != size:
+    if own and own != size and scale_between(own, size):
+        if shrunk_size(own, options) != own:
+            raise BadImage(NOT_TO_SHRINK)
+    elif own != size:
         raise BadImage(f"its size is {own}, and the image's is {size}. Make them agree.")
     return cell
 
