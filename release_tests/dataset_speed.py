@@ -4,7 +4,6 @@ python release_tests/dataset_speed.py PHOTOS [CASE...] [--coco JSON IMAGES] [--r
 """
 
 import argparse
-import functools
 import io
 import itertools
 import json
@@ -213,7 +212,7 @@ def main():
     parser.add_argument("--coco", nargs=2)
     parser.add_argument("--rows", type=int, default=1024, help="ten times as many of 32×32")
     parser.add_argument("--seconds", type=float, default=1)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     every = [name for name in vars(Cases) if name[0] != "_" and (arguments.coco or "coco" not in name)]
     with tempfile.TemporaryDirectory() as work:
         cases = Cases(arguments.photos, Path(work), arguments.rows, arguments.coco)
@@ -221,9 +220,9 @@ def main():
             (source, *given), dataset, *collate = getattr(cases, name)()
             options = dict(zip(("transform", "targets"), given, strict=False))
             ours = Loader(source, batch_size=64, shuffle=True, **options)
-            make = functools.partial(DataLoader, dataset, 64, shuffle=True, num_workers=usable_cores())
+            theirs = DataLoader(dataset, 64, True, num_workers=usable_cores(), collate_fn=next(iter(collate), None))
             rate(ours, 1e-3)  # which loads kernels, and indexes the files
-            rates = [rate(each, arguments.seconds) for each in (ours, make(collate_fn=next(iter(collate), None)))]
+            rates = [rate(each, arguments.seconds) for each in (ours, theirs)]
             print(f"{name:18} {rates[0]:8,.0f} against {rates[1]:7,.0f} rows/s: {rates[0] / rates[1]:.2f}×", flush=True)
 
 

@@ -207,7 +207,7 @@ class ExtraImage(RasterSpec):
     def read(self, name: str, cell: Any, context: Context) -> Target:
         sides = sorted(context.size or ())
         if not self.colour and sides and isinstance(cell, np.ndarray) and cell.ndim == 3:
-            cell = _channels_first(cell, sides)
+            cell = _channels_first(cell, sides, not context.predicted)
         target = PairedImage(cell, context.decoding) if self.colour else Planes(cell, self, context.decoding)
         target.may_scale = bool(sides)  # only where it is declared: torchvision would give both pictures one size
         return target
@@ -265,12 +265,12 @@ def implied(cells: Mapping[str, Any]) -> dict[str, TargetSpec]:
     return {name: spec for name, cell in cells.items() if (spec := implied_by(cell))}
 
 
-def _channels_first(cell: np.ndarray, sides: list[int]) -> np.ndarray:
+def _channels_first(cell: np.ndarray, sides: list[int], may_scale: bool) -> np.ndarray:
     """`sides` are the image's, sorted."""
     first, last = (scale_between(sorted(own), sides) for own in (cell.shape[1:], cell.shape[:2]))
-    if first == 1 or (first and not last):
+    if first == 1 or (may_scale and first and not last):
         return cell
-    if last == 1 or (last and not first):
+    if last == 1 or (may_scale and last and not first):
         return np.moveaxis(cell, 2, 0)
     raise BadImage(
         f"its shape is {cell.shape}, and the image's sides are {sides[0]} and {sides[1]}. Make them agree. "

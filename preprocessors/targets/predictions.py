@@ -55,7 +55,7 @@ def read_declared(row: Mapping[str, Any], targets: Targets, size: Size, decoding
     """A row of predictions may lack some of `targets`, and hold other tv_tensors."""
     specs = implied(row) | {name: spec for name, spec in specs_of(targets).items() if name in row}
     schema = Schema({name: _as_predicted(spec, name, row) for name, spec in specs.items()}, list(row))
-    return schema.read(row, None, size, decoding)
+    return schema.read(row, None, size, decoding, predicted=True)
 
 
 def _as_predicted(spec: TargetSpec, name: str, row: Mapping[str, Any]) -> TargetSpec:

@@ -197,6 +197,7 @@ class PairedImage(Raster):
     """A further image that takes every step, with the first one's draws."""
 
     kind = FullImage
+    content: Any
 
     def __init__(self, value: Any, decoding: codecs.Decoding) -> None:
         self.decoding = decoding

@@ -50,12 +50,19 @@ class Schema:
         """All that a row's targets are read from, and that change with them."""
         return [*self.targets, *self.labels, *self.notes]
 
-    def read(self, cells: Mapping[str, Any], image: str | None, size: Size, decoding: codecs.Decoding) -> Sample:
+    def read(
+        self,
+        cells: Mapping[str, Any],
+        image: str | None,
+        size: Size,
+        decoding: codecs.Decoding,
+        predicted: bool = False,
+    ) -> Sample:
         """`cells` has `columns`, and may have others. `size` is the image's, upright or as stored."""
         targets: dict[str, Target] = {name: Plain(cell) for name, cell in cells.items()}
         if image:
             targets[image] = Plain(None)
-        context = Context(decoding, size, targets)
+        context = Context(decoding, size, targets, predicted)
         for name in self.labels:
             targets[name] = LABELS.read(name, cells[name], context)
         for name, spec in self.specs.items():

@@ -31,6 +31,7 @@ class Context(NamedTuple):
     decoding: codecs.Decoding
     size: Size | None  # of the image, upright or as stored
     row: dict[str, Any]  # the other columns, as targets
+    predicted: bool = False  # whether a raster may have any size, which then cannot show its layout
 
 
 class TargetSpec:

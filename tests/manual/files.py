@@ -31,6 +31,14 @@ def draw(folder):
         coco_images(folder / "coco" / split)
         coco_file(folder / f"coco/annotations/instances_{split}.json")
 
+    for name, data in {
+        "images/0.jpg": encoded(noise(56, 64), "JPEG"),
+        "masks/0.png": encoded(noise(56, 64)[..., 0] // 64),
+        "labels/0.txt": b"1 0.5 0.5 0.2 0.1\n",
+    }.items():
+        (folder / "scenes" / name).parent.mkdir(parents=True)
+        (folder / "scenes" / name).write_bytes(data)
+
     jpeg = (folder / photos[0]).read_bytes()
     (folder / "shards").mkdir()
     with tarfile.open(folder / "shards/0.tar", "w") as tar:

@@ -1,4 +1,4 @@
-"""Pairs whose sizes differ by a whole factor. The fine picture repeats each pixel of the coarse one, so any slip shows."""
+"""Pairs whose sizes differ by a whole factor. The fine one repeats each coarse pixel, so any slip shows."""
 
 from collections import Counter
 

@@ -36,6 +36,7 @@ _REQUESTS = 32  # at once, to an object store
 class PairedFolders(Source):
     description = "a dict of folders"
     numbers_labels = True
+    location: dict[str, Folder]
 
     def __init__(self, location: Mapping[str, Any], options: SourceOptions) -> None:
         super().__init__(mounted(location, None), options)
