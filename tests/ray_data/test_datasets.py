@@ -1,7 +1,9 @@
 """The preprocessor in Ray's tasks."""
 
+import io
 import json
 import random
+import tarfile
 import threading
 
 import numpy as np
@@ -10,11 +12,16 @@ import pyarrow as pa
 import pytest
 import ray
 import torch
+from PIL import Image
 from ray.data.preprocessors import Chain, LabelEncoder, StandardScaler
 from torchvision.transforms import v2
 
-from preprocessors import Pipeline, TorchVisionPreprocessor, read_image_folder
+from preprocessors import Encode, Pipeline, TorchVisionPreprocessor, read_image_folder
 from preprocessors.ray_data import chunking, internals
+from preprocessors.ray_data.folders import ListingDatasource
+from preprocessors.ray_data.streams.order import Pass
+from preprocessors.sources import SourceOptions
+from preprocessors.sources.shared.listed_files import ListedFiles
 from tensor_extension import to_arrow, to_numpy
 from tests.pictures import chw, class_folder, distinct, encoded, evaluation, finish, noise, train
 from tests.ray_data.support import RAY, column, copies
@@ -31,6 +38,43 @@ def test_a_folder_gives_the_pixels_of_a_pipeline(tmp_path):
     assert np.array_equal(column(transformed), expected)
     assert column(transformed, "label") == [0] * 4 + [1] * 4 + [2] * 4
     assert json.loads(transformed.schema().base_schema.metadata[b"tvprep.classes"]) == ["class0", "class1", "class2"]
+
+
+def test_many_long_class_names_go_with_one_task_only(tmp_path):
+    classes = ["class0", "class1", "class2", *(f"{'é' * 100}{number}" for number in range(10_000))]
+    dataset = read_image_folder(class_folder(tmp_path), classes)
+    tasks = internals.unchanged_datasource(dataset).get_read_tasks(4)
+    assert [task.schema is not None for task in tasks] == [True, False, False, False]
+    assert json.loads(dataset.schema().base_schema.metadata[b"tvprep.classes"]) == classes
+    assert len(TorchVisionPreprocessor(["image"], evaluation()).transform(dataset).take_all()) == 12
+
+
+@pytest.mark.parametrize(("rows", "most_tasks"), [(256_000, 128), (1_281_167, 160)])
+def test_a_long_listing_is_read_in_few_tasks_that_each_take_rows_of_every_class(rows, most_tasks, monkeypatch):
+    labels = pa.array(np.arange(rows) * 1000 // rows)
+    source = ListedFiles(
+        "/", SourceOptions(), "/", pa.repeat("/a.jpg", rows).cast(pa.large_string()), {"label": labels}
+    )
+    tasks = (reader := ListingDatasource(source)).get_read_tasks(reader.default_blocks())
+    assert len(tasks) <= most_tasks and sum(task.metadata.num_rows for task in tasks) == rows
+    monkeypatch.setattr(internals, "announcement", lambda: Pass(order=1))
+    (block,) = tasks[0]()
+    assert len(block["label"].unique()) > 800
+
+
+def test_rays_writers_take_grey_images_of_several_sizes(tmp_path):
+    files = [encoded(noise(20 + 10 * row, 30, seed=row)) for row in range(3)]
+    rows = ray.data.from_arrow(pa.table({"image": files, "name": ["a", "b", "c"]}))
+    expected = [np.asarray(Image.open(io.BytesIO(file)).convert("L")).tolist() for file in files]
+    arrays, pngs = (
+        TorchVisionPreprocessor(["image"], last, mode="L").transform(rows) for last in (np.asarray, Encode("PNG"))
+    )
+    arrays.write_images(str(tmp_path / "images"), "image", "png")
+    pngs.write_webdataset(str(tmp_path / "shards"), encoder=lambda row: {"png": row["image"]})
+    with tarfile.open(*(tmp_path / "shards").iterdir()) as shard:
+        members = [io.BytesIO(shard.extractfile(member).read()) for member in shard]
+    for written in (tmp_path / "images").iterdir(), members:
+        assert sorted((np.asarray(Image.open(file)).tolist() for file in written), key=len) == expected
 
 
 def test_flat_folders_and_fixed_classes(tmp_path):

@@ -77,8 +77,9 @@ def test_a_scraped_list_keeps_the_rows_of_hosts_that_refuse_or_are_dead(site, fo
         causes(url)
 
 
-def test_a_remote_pack_is_read_and_transformed_in_one_task(uri, folder):  # noqa: F811
-    pack(folder, uri, progress=False)
+@pytest.mark.parametrize("shard_bytes", [1 << 27, 2000])
+def test_a_remote_pack_is_read_and_transformed_in_one_task(uri, folder, shard_bytes):  # noqa: F811
+    pack(folder, uri, shard_bytes=shard_bytes, progress=False)
     done = TorchVisionPreprocessor(["image"], evaluation()).transform(read_packed(uri)).materialize()
     assert "ReadPacked->MapBatches(TorchVisionPreprocessor)" in done.stats()
     assert_same_images(done, folder)

@@ -86,7 +86,8 @@ def test_rays_first_train_is_refused(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_validates_on_a_shard(packed):
+@pytest.mark.parametrize("in_tasks", [False, True])
+def test_lightning_validates_on_a_shard(packed, in_tasks):
     lightning, rows = pytest.importorskip("lightning.pytorch"), []
 
     class Model(lightning.LightningModule):
@@ -94,5 +95,7 @@ def test_lightning_validates_on_a_shard(packed):
             rows.extend(batch["row_id"].tolist())
 
     quiet = {"logger": False, "enable_progress_bar": False}
-    lightning.Trainer(accelerator="cpu", **quiet).validate(Model(), batches(shard(PLAIN, packed, "valid")))
+    lightning.Trainer(accelerator="cpu", **quiet).validate(
+        Model(), batches(shard(PLAIN, packed, "valid", in_tasks=in_tasks))
+    )
     assert rows == list(range(41))
