@@ -177,40 +177,41 @@ def _matching(system: fs.FileSystem, pattern: str) -> Iterator[fs.FileInfo]:
 
 def _in_folder(system: fs.FileSystem, root: str) -> list[fs.FileInfo]:
     """Nothing where there are loose images, which are then the rows."""
-    if _info(system, root).type != fs.FileType.Directory or _begins_with_images(system, root):
-        return []
-    found: dict[str, Any]
-    if local := isinstance(system, fs.LocalFileSystem):
-        found = dict.fromkeys(
-            os.path.join(root, folder, name) for folder, names in walk(root).items() for name in names
-        )
-    else:
+    found: dict[str, Any] = {}
+    folder, local = root, isinstance(system, fs.LocalFileSystem)
+    for _ in range(_LEVELS_PEEKED):  # A look down the first subfolders spares a folder of images a second listing.
+        found, below = {}, []
+        for path, is_folder, info in _children(system, folder):
+            if is_folder:
+                below.append(path)
+            elif is_image_name(path):
+                return []
+            else:
+                found[path] = info
+        if not below:
+            break
+        folder = min(below)
+    if folder != root and local:
+        found = dict.fromkeys(os.path.join(root, inner, name) for inner, names in walk(root).items() for name in names)
+    elif folder != root:
         found = {info.path: info for info in _entries(system, root, recursive=True) if info.is_file}
     paths = sorted(path for path in found if not any(map(is_junk_folder, path[len(root) :].split("/"))))
     if any(map(is_image_name, paths)):
         return []
-    infos = [_info(system, path) if local else found[path] for path in paths if path.lower().endswith(_SUFFIXES)]
+    infos = [found[path] or _info(system, path) for path in paths if path.lower().endswith(_SUFFIXES)]
     if gone := [info.path for info in infos if not info.is_file]:
         raise FileNotFoundError(f"{gone[0]} is a link to a file that does not exist. Restore that, or remove the link.")
     return infos
 
 
-def _begins_with_images(system: fs.FileSystem, folder: str) -> bool:
-    """A look down the first subfolders, which spares a folder of images a second listing."""
-    for _ in range(_LEVELS_PEEKED):
-        entries: Any = os.scandir(folder) if isinstance(system, fs.LocalFileSystem) else _entries(system, folder)
-        below = []
-        for entry in entries:
-            if not is_junk_folder(posixpath.basename(entry.path)):
-                if entry.type == fs.FileType.Directory if isinstance(entry, fs.FileInfo) else os.path.isdir(entry):
-                    below.append(entry.path)
-                elif is_image_name(entry.path):
-                    getattr(entries, "close", list)()
-                    return True
-        if not below:
-            break
-        folder = min(below)
-    return False
+def _children(system: fs.FileSystem, folder: str) -> Iterator[tuple[str, bool, fs.FileInfo | None]]:
+    """The path of each that is not hidden, and whether it is a folder. Local ones come without a look at each."""
+    if not isinstance(system, fs.LocalFileSystem):
+        with contextlib.suppress(NotADirectoryError):
+            yield from ((i.path, not i.is_file, i) for i in _entries(system, folder) if not is_junk_folder(i.base_name))
+    elif os.path.isdir(folder):
+        with os.scandir(folder) as entries:
+            yield from ((each.path, os.path.isdir(each), None) for each in entries if not is_junk_folder(each.name))
 
 
 def _one_dataset(found: list[fs.FileInfo], root: str, folder: str) -> list[fs.FileInfo]:

@@ -27,6 +27,7 @@ from tensor_extension import is_ragged_type
 _FEW_REMOTE, _FEW_LOCAL = 512, 4096  # files, whose footers take about a second
 _PIECE_BYTES = 4 << 20  # Smaller row groups are joined, since each copy is a file.
 _BATCH_BYTES = 32 << 20
+_FOOTERS_KEPT = 512
 _MOST_WINDOW = 1024  # pieces. A batch of 256 from these has nine tenths of the classes of a full shuffle.
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)")  # a folder's name, as Hive, Spark and pandas write it
 
@@ -36,6 +37,13 @@ class ParquetSource(ShardedSource):
     description = "a set of Parquet files"
     own_options = ("image_folder",)
     always_copies = True
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._footers: dict[int, pq.FileMetaData] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_footers": None}
 
     def _counts_at_once(self) -> bool:
         return len(self.files) <= (_FEW_REMOTE if self.in_a_store else _FEW_LOCAL)
@@ -56,7 +64,11 @@ class ParquetSource(ShardedSource):
             file = self._remote(shard) if files.is_uri(path) else pa.OSFile(path)
         try:
             with file:
-                yield pq.ParquetFile(file, **how)
+                parquet = pq.ParquetFile(file, metadata=self._footers.get(shard), **how)
+                self._footers[shard] = parquet.metadata
+                for old in list(self._footers)[:-_FOOTERS_KEPT]:
+                    self._footers.pop(old, None)
+                yield parquet
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno:  # pyarrow reports damage as an OSError without a number.
                 raise

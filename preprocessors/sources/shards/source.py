@@ -32,7 +32,7 @@ from preprocessors.storage.writing.rows import NumberedRows, Row
 
 SHARD_BITS = 32  # Of a source that is not counted, row i of shard s has the id s << SHARD_BITS | i.
 _ROWS_AT_ONCE = 256
-_COPIES_AT_ONCE = 8
+_COPIES_AT_ONCE = 16
 _STAMP_BYTES = 4096
 _WORTH_TELLING = 8 << 30  # bytes to index
 _log = logging.getLogger("tvprep")
