@@ -7,7 +7,6 @@ import io
 import itertools
 import os
 import shutil
-import statistics
 import sys
 import tarfile
 import tempfile
@@ -43,11 +42,11 @@ def write(folder, kind, images, labels, shards):
     return folder
 
 
-def two_passes(source, work):
+def two_passes(source, work, **options):
     """The first counts from before the Loader is made, with nothing cached."""
     with tempfile.TemporaryDirectory(dir=work) as cache:
         start, rates = time.perf_counter(), []
-        loader = Loader(source, RECIPES["train"], batch_size=64, shuffle=True, cache_dir=cache)
+        loader = Loader(source, RECIPES["train"], batch_size=64, shuffle=True, cache_dir=cache, **options)
         for passes in (1, 2):
             rows = sum(len(batch["image"]) for _ in range(passes) for batch in loader)
             rates.append(rows / (time.perf_counter() - start))
@@ -61,8 +60,10 @@ def speed(photos, work, rows=4000):
         for kind in ("tar", "parquet"):
             folder = write(work / kind, kind, images, range(rows), 16)
             two_passes(folder, work)  # loads the kernels
-            for name, source in ("local", folder), ("S3", s3.uri(kind)):
-                first, later = map(statistics.median, zip(*(two_passes(source, work) for _ in range(3)), strict=True))
+            small = {"cache_bytes": sum(map(len, images)) // 2}
+            cases = [("local", folder, {}), ("S3", s3.uri(kind), {}), ("S3, twice the cache", s3.uri(kind), small)]
+            for name, source, options in cases + [("local, twice the cache", folder, small)] * (kind == "parquet"):
+                first, later = np.median([two_passes(source, work, **options) for _ in range(3)], axis=0)
                 print(f"{kind}, {name}: {first:,.0f} images/s in the first pass, and {later:,.0f} after it")
             start = time.perf_counter()
             with ThreadPoolExecutor(8) as pool:
@@ -81,18 +82,21 @@ def mixing(_, work):
         table = pa.table({"image": [image.getvalue()] * len(part), "label": part})
         pq.write_table(table, folder / f"{number:03}.parquet", 10, use_dictionary=False, compression=None)
     parquet._PIECE_BYTES, size = 1, sum(path.stat().st_size for path in folder.iterdir())
-    for name, cache, ranks in ("a full shuffle", 2 * size, 1), ("1 rank", size // 9, 1), ("8 ranks", size // 9, 8):
-        options = {"cache_dir": work / name, "cache_bytes": cache, "rank": 0, "world_size": ranks}
-        batches = itertools.islice(Loader(folder, batch_size=256, shuffle=True, **options), 8 // ranks + 2)
+    cases = [("a full shuffle", 1, 1), ("1 rank", 1, 1), ("8 ranks on 1 machine", 8, 8), ("16 ranks on 2", 16, 8)]
+    for name, ranks, local in cases:
+        os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(local))
+        options = {"cache_dir": work / name, "cache_bytes": 2 * size if "full" in name else size // 9, "rank": 0}
+        batches = itertools.islice(Loader(folder, batch_size=256, shuffle=True, world_size=ranks, **options), 3)
         print(f"{name}: {np.mean([len(batch['label'].unique()) for batch in batches]):.0f} classes in a batch")
+    del os.environ["WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]
 
 
 def scale(_, work, shards=1000, rows=10_000):
     """The shards are links to one file, so its table of contents is copied in place of indexing each."""
     Image.new("RGB", (8, 8)).save(image := io.BytesIO(), "JPEG")
-    folder, start = write(work / "many", "tar", [image.getvalue()] * rows, range(rows), 1), time.perf_counter()
+    folder = write(work / "many", "tar", [image.getvalue()] * rows, range(rows), 1)
     options = {"batch_size": 256, "shuffle": True, "cache_dir": work / "cache", "index_bytes": 0}
-    next(iter(Loader(folder, **options)))
+    next(iter(Loader(folder, **options)))  # loads the kernels
     shutil.rmtree(work / "cache")
     start = time.perf_counter()
     Loader(folder, **options)

@@ -29,7 +29,7 @@ Pairs = Annotated[
 ]
 MayLack = Annotated[list[str] | None, Option(help="A NAME of --pair, whose files may be missing.")]
 Transform = Annotated[str, Argument(help="As module:attribute or file.py:attribute, such as recipes:train.")]
-Dataset = Annotated[str, Argument(help="A packed dataset, a folder of images, or a CSV, COCO or .beton file.")]
+Dataset = Annotated[str, Argument(help="A pack, a folder, tar or Parquet files, or a CSV, COCO or .beton file.")]
 Device = Annotated[str, Option(help="'cpu', or a CUDA device.")]
 _CLASSES_SHOWN = 10
 
@@ -146,7 +146,7 @@ def compile_kernels(
 
 @app.command()
 def pack(
-    source: Annotated[str, Argument(help="A folder of images, a CSV manifest, a COCO JSON file or a .beton file.")],
+    source: Annotated[str, Argument(help="A folder of images, tar or Parquet files, or a CSV, COCO or .beton file.")],
     path: Annotated[str, Argument(help="A new or empty folder, or the URI of one.")],
     max_side: Annotated[int | None, Option(min=1, help="Shrink images whose longer side is above this.")] = None,
     quality: Annotated[int | None, Option(min=1, max=100, help="Re-encode as JPEG of this quality.")] = None,

@@ -172,6 +172,7 @@ class Epochs(Passes):
         self._last_schedule: Schedule | None = None
         self._place = self._start = Position(0)  # of the latest batch, and of the next pass
         self._epoch_was_set = False
+        self._begun: Epoch | None = None
         if seed is None and sampling.any_sampler is None:
             self._seed.draw(sampling.ranks(undecided=True))
 
@@ -199,6 +200,11 @@ class Epochs(Passes):
         check_epoch(epoch)
         self._place = self._start = self._start if self._start.epoch == epoch else Position(int(epoch))
         self._epoch_was_set = True
+
+    def rows_left(self) -> int:
+        """Of the epoch, for all ranks, as far as that matters to the next step."""
+        epoch = self._begun if self._begun and self._place is not self._start else None
+        return (epoch or _epoch_at(self._start, self._schedule())).left_at(self._place.position)
 
     def state_dict(self) -> dict[str, Any]:
         saved = state.save(self._place, self.seed, *self._identity())
@@ -263,13 +269,11 @@ class Epochs(Passes):
 
     def _begin(self, schedule: Schedule) -> tuple[Epoch, Position]:
         place = self._start
-        epoch = schedule.epoch(place.epoch, place.blocks, place.legs, place.position)
-        if place.span and isinstance(epoch.order, Spans):
-            epoch.order.learn(*place.span)
+        epoch = _epoch_at(place, schedule)
         if place.position and epoch.is_over_at(place.position) and not self._epoch_was_set:
             place = Position(place.epoch + 1)
             epoch = schedule.epoch(place.epoch)
-        sampled = None
+        self._begun, sampled = epoch, None
         if schedule.sampled:
             sampled = schedule.ranks.rank, epoch.members.size, epoch.members.fingerprint
             state.check_sampled(place, sampled)
@@ -317,6 +321,13 @@ class Epochs(Passes):
         return self.maker.source.fingerprint, f"{order}:{self._selection.fingerprint}{buckets}{self._mixed or ''}"
 
 
+def _epoch_at(place: Position, schedule: Schedule) -> Epoch:
+    epoch = schedule.epoch(place.epoch, place.blocks, place.legs, place.position)
+    if place.span and isinstance(epoch.order, Spans):
+        epoch.order.learn(*place.span)
+    return epoch
+
+
 def _after(step: BatchSpan, place: Position) -> Position:
     order = step.epoch.order
     return place._replace(position=step.stop, span=order.landmark(step.stop) if isinstance(order, Spans) else None)
@@ -340,7 +351,7 @@ def stop_after(prefetcher: Prefetcher, cause: BaseException) -> None:
 def _choose_shuffle(sampling: Sampling, source: Source) -> bool | str:
     """It cannot go by this machine's memory, since all ranks must choose alike."""
     shuffle = sampling.shuffle or sampling.class_weights is not None
-    if shuffle and isinstance(source, ShardedSource) and (source.outgrows_cache or not source.is_counted):
+    if shuffle and isinstance(source, ShardedSource) and not source.reads_anywhere:
         return "blocks"
     if shuffle in (False, "blocks") or not isinstance(source, PackedSource):
         return shuffle

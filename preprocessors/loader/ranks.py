@@ -55,3 +55,8 @@ def _neighbours() -> int:
     if not count and in_group():
         count = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
     return max(1, count)
+
+
+def are_on_one_machine(count: int) -> bool:
+    """By what torchrun and Ray Train say, so that all of these ranks find the same."""
+    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE") == str(count)

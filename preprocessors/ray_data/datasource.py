@@ -62,7 +62,7 @@ class SourceDatasource(Datasource):
 
     def default_blocks(self) -> int:
         source = self.source
-        if isinstance(source, Stream):
+        if isinstance(source, Stream) or not source.reads_anywhere:
             return len(source.shards())
         return max(1, min(in_waves(len(source) / ROWS_PER_TASK), len(source)))
 
@@ -88,7 +88,8 @@ class SourceDatasource(Datasource):
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
         source = self.source
-        shards = source.shards() if isinstance(source, Stream) else ranges(len(source), parallelism)
+        by_shard = isinstance(source, Stream) or not source.reads_anywhere
+        shards = source.shards() if by_shard else ranges(len(cast(Source, source)), parallelism)
         metadata, stored = BlockMetadata(None, None, None, input_files=None), self.stored(source)
         return [read_task(_read, (stored, shard), metadata, self.schema, per_task_row_limit) for shard in shards]
 
@@ -147,7 +148,8 @@ def report_bad_rows(messages: Sequence[str], good: int, on_error: str, stage: st
 
 def _read(stored: ray.ObjectRef, shard: Any) -> Iterator[pa.Table]:
     source = ray.get(stored)
-    shard = rows_in_place_of(shard, len(source)).tolist() if isinstance(source, Source) else shard
+    if isinstance(source, Source) and source.reads_anywhere:
+        shard = rows_in_place_of(shard, len(source)).tolist()
     for numbers, rows in source.chunks([shard], _ROWS_PER_TABLE):
         messages = [f"{source.name(numbers[row.position])}: {row.cause}" for row in rows.bad]
         report_bad_rows(messages, len(rows.kept), source.options.on_error, source.description)

@@ -48,11 +48,11 @@ class FusedShard(Shard[Epochs]):
         return Stats().summary() if self._loader is None else self._loader[1].stats()
 
     def steps(self, batching: Batching) -> int:
-        loader, rows, ranks = self._loader_for(batching), self._feed.origin.rows, self._ranks
+        loader, ranks = self._loader_for(batching), self._ranks
         if self._feed.name != TRAIN or self._feed.options.get("shuffle", True):
             return len(loader)
         last = Ranks(ranks.size - 1, ranks.size)  # which has the fewest
-        return Pace(batching.rows, last, batching.drop_last, lockstep=False).steps(rows)
+        return Pace(batching.rows, last, batching.drop_last, lockstep=False).steps(len(loader.maker.source))
 
     def one_pass(self, batching: Batching) -> Generator[Columns, None, None]:
         loader, recipe, origin = self._loader_for(batching), self._feed.recipe, self._feed.origin
@@ -63,13 +63,13 @@ class FusedShard(Shard[Epochs]):
                 loader.load_state_dict(restored)
             loader.set_epoch(epoch)
             self._reached = loader.state_dict()
-            self._rows_remain = common = bool(pace.stride(origin.rows - self._reached["position"]))
+            self._rows_remain = common = bool(pace.stride(loader.rows_left()))
             for batch in loader:
                 # An unshuffled Loader may end on a step that only some ranks take, where training would hang.
                 if not common and self._feed.name == TRAIN:
                     continue
                 self._reached = loader.state_dict()
-                self._rows_remain = common = bool(pace.stride(origin.rows - self._reached["position"]))
+                self._rows_remain = common = bool(pace.stride(loader.rows_left()))
                 for name, kind in origin.lists.items():
                     if isinstance(batch.get(name), list) and name not in results:
                         batch[name] = from_arrow(pa.chunked_array([batch[name]], kind))

@@ -1,7 +1,7 @@
 """The trainer's datasets as Ray Datasets, and what a worker needs to open their sources itself."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from preprocessors.ray_data.tensors import is_list_of_numbers
 from preprocessors.ray_train.recipe import Recipe
 from preprocessors.sources import Source, SourceOptions, Stream, open_source
 from preprocessors.sources.packed import PackedSource
+from preprocessors.sources.shards.listing import is_list_of_shards
 from preprocessors.sources.shared.listed_files import ListedFiles
 
 
@@ -27,7 +28,6 @@ class Origin:
     options: SourceOptions
     shown: str
     fingerprint: str
-    rows: int
     classes: list[str] | None
     columns: list[str]
     lists: dict[str, pa.DataType]  # of numbers, which a Loader may give as Python's
@@ -36,25 +36,25 @@ class Origin:
     def of(cls, source: Source, schema: pa.Schema) -> "Origin":
         shown = files.shown(source.location) if isinstance(source.location, str) else source.description
         lists = {field.name: field.type for field in schema if is_list_of_numbers(field.type)}
-        return cls(
-            source.location, source.options, shown, source.fingerprint, len(source), source.classes, schema.names, lists
-        )
+        return cls(source.location, source.options, shown, source.fingerprint, source.classes, schema.names, lists)
 
     def is_visible(self) -> bool:
         """A mount point with nothing mounted is an empty folder."""
         path = self.location
         if not isinstance(path, str) or files.is_uri(path):
             return True
+        if is_list_of_shards([path]):  # It may be a pattern. Opening it says which files are missing.
+            return True
         return os.path.isfile(path) or (os.path.isdir(path) and bool(os.listdir(path)))
 
 
-def as_dataset(name: str, value: Any, recipe: Recipe) -> Dataset:
+def as_dataset(name: str, value: Any, recipe: Recipe, **cache: Any) -> Dataset:
     """A value of `datasets=`. Nothing is read yet but a manifest, a listing or the first rows."""
     value = value() if callable(value) else value
     if isinstance(value, Dataset):
         return value
     try:
-        return _datasource(open_source(value, _options_for(value, recipe))).to_dataset()
+        return _datasource(open_source(value, replace(_options_for(value, recipe), **cache))).to_dataset()
     except TypeError as error:
         raise TypeError(f"datasets[{name!r}]: {error}") from error
 

@@ -74,7 +74,10 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         self._by_name = {} if preprocessor is None else _by_name(preprocessor, list(datasets))
         if preprocessor is not None:
             recipes = {name: Recipe.of(self._by_name.get(name)) for name in datasets}
-            datasets = {name: origins.as_dataset(name, value, recipes[name]) for name, value in datasets.items()}
+            cache = {name: value for name, value in self._loader_options.items() if name.startswith("cache_")}
+            datasets = {
+                name: origins.as_dataset(name, value, recipes[name], **cache) for name, value in datasets.items()
+            }
             origins.check_classes(datasets)
         super().__init__(train_loop_per_worker, datasets=datasets, **options)
 

@@ -181,7 +181,7 @@ class Source(Format):
     """
 
     remote = False
-    is_counted = True  # whether `len` is known at once. If not, `shards` are what tasks should read.
+    reads_anywhere = True  # whether rows from all over it come quickly. If not, tasks should take whole `shards`.
     has_schema = False  # whether a column is a tensor or a list whichever rows are read
     # Whether `targets` need the images turned by their EXIF tags. Images packed with exif=False have no tags left.
     targets_upright = False

@@ -88,7 +88,7 @@ def test_foreign_states_are_refused(dataset, raw):
     with pytest.raises(ValueError, match="another dataset"):
         restored(state, raw, batch_size=4, shuffle=True)
     for options in ({}, {"shuffle": True, "indices": range(9)}):
-        with pytest.raises(ValueError, match="same shuffle, indices"):
+        with pytest.raises(ValueError, match="same options that choose"):
             restored(state, dataset, batch_size=4, **options)
     for damaged in ({}, None, state | {"position": -1}, state | {"epoch": "1"}):
         with pytest.raises(ValueError, match="state"):

@@ -2,19 +2,27 @@
 
 import collections
 import errno
+import functools
+import http.server
 import os
 import pickle
 import shutil
+import threading
+from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import fs
 from torchvision.transforms import v2
 
-from preprocessors import Loader, storage
+from preprocessors import Loader, files, storage
+from preprocessors.errors import Unreachable
+from preprocessors.files import retries
 from preprocessors.sources.shards import parquet
 from preprocessors.sources.shards.parquet import ParquetSource
 from preprocessors.sources.shards.source import ShardedSource
@@ -23,6 +31,8 @@ from preprocessors.storage.reading.cache import FileCache
 from tests.loader.support import ids, packed, pixels, saved, take
 from tests.pictures import train
 from tests.shards.support import checked_labels, column, photo, shards
+from tests.storage.conftest import s3, s3_endpoint, store  # noqa: F401  (fixtures)
+from tests.storage.stores import busy, denied, upload
 
 KINDS = pytest.mark.parametrize("kind", ["tar", "parquet"])
 
@@ -126,17 +136,20 @@ def test_a_rank_downloads_about_its_share_once_indexed(tmp_path, uri, cache, mon
     assert len(column(take(loader, 18))) == 36 and 5 <= len(copied) <= 7
 
 
-def test_sorted_parquet_beyond_the_cache_comes_well_mixed(tmp_path, cache, monkeypatch):
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_sorted_parquet_beyond_the_cache_comes_well_mixed(ranks, tmp_path, cache, monkeypatch):
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, str(ranks))
     monkeypatch.setattr(parquet, "_PIECE_BYTES", 1)
     for number, labels in enumerate(np.split(np.arange(4800) // 48, 6)):
         rows = pa.table({"image": [photo(0)] * len(labels), "label": labels})
         pq.write_table(rows, tmp_path / f"{number}.parquet", row_group_size=16, use_dictionary=False, compression=None)
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
     copied = watch(monkeypatch, FileCache, "_download")
-    loader = Loader(tmp_path, batch_size=32, shuffle=True, seed=0, cache_bytes=size * 3 // 4)
-    batches = take(loader, 140)
+    loader = Loader(tmp_path, batch_size=32, shuffle=True, seed=0, cache_bytes=size * 3 // 4, rank=0, world_size=ranks)
+    batches = take(loader, 140 // ranks)
     assert sum(path.stat().st_size for path in cache.glob("*.shard")) <= size * 3 // 4
-    assert len(set(ids(batches))) == 140 * 32 and len(copied) <= 1.2 * 300
+    assert len(set(ids(batches))) == len(batches) * 32 and len(copied) <= 1.2 * 300
     classes = np.mean([len(set(batch["label"].tolist())) for batch in batches])
     assert classes >= 0.8 * 100 * (1 - 0.99**32)
 
@@ -200,3 +213,60 @@ def test_worker_processes_read_them(kind, tmp_path, uri):
     loader = Loader(source, steps, batch_size=4, shuffle=True, threads=2)
     assert isinstance(loader._maker.source, ShardedSource)
     assert sorted(checked_labels(loader)) == sorted(checked_labels(loader)) == list(range(18))
+
+
+@KINDS
+def test_collate_fn_and_buckets(kind, tmp_path):
+    (rows,) = Loader(shards(kind, tmp_path, [2, 1]), batch_size=3, collate_fn=list)
+    assert [row["label"] for row in rows] == [0, 1, 2]
+    batches = list(Loader(tmp_path, batch_size=2, shuffle=True, buckets=[(6, 8), (8, 6)]))
+    assert sorted(column(batches)) == [0, 1, 2] and batches[0]["image"].shape[-2:] == (6, 8)
+
+
+@KINDS
+def test_a_file_system_of_fsspecs(kind, tmp_path):
+    system = fsspec.filesystem("memory")
+    system.put(str(shards(kind, tmp_path, [2, 3])), root := f"/{tmp_path.name}", recursive=True)
+    for source in (root, f"{root}/*.{kind}"):
+        assert checked_labels(Loader(source, batch_size=2, filesystem=system)) == list(range(5))
+
+
+class Ranges(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        with open(self.translate_path(self.path), "rb") as file:
+            data = file.read()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}")
+        self.send_header("Content-Length", str(len(data[first : last + 1])))
+        self.end_headers()
+        self.wfile.write(data[first : last + 1])
+
+    def log_message(self, *_):
+        pass
+
+
+@KINDS
+def test_shards_on_the_web_have_no_date_and_are_still_told_apart(kind, tmp_path):
+    handler = functools.partial(Ranges, directory=shards(kind, tmp_path, [2, 3]))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        source = f"http://127.0.0.1:{server.server_port}/{{000..001}}.{kind}?token=made-up"
+        assert checked_labels(Loader(source, batch_size=2)) == list(range(5))
+        shutil.copyfile(tmp_path / f"000.{kind}", tmp_path / f"001.{kind}")
+        assert column(Loader(source, batch_size=2)) == [0, 1, 0, 1]
+        server.shutdown()
+
+
+@KINDS
+def test_a_busy_store_is_waited_for_and_a_closed_one_is_no_bad_row(kind, tmp_path, s3, store, monkeypatch):  # noqa: F811
+    folder = files.locate(upload(shards(kind, tmp_path, [2, 3]), s3("in")))[1]
+    keys = {"access_key": "dummy", "secret_key": "secret", "region": "us-east-1", "scheme": "http"}
+    system = fs.S3FileSystem(**keys, endpoint_override=store.endpoint, retry_strategy=fs.AwsStandardS3RetryStrategy(1))
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
+    store.spoil(("GET",), "/001.", busy, times=4)
+    assert checked_labels(Loader(folder, batch_size=2, filesystem=system)) == list(range(5))
+    store.spoil(("GET",), "/001.", denied)
+    with pytest.raises(Unreachable, match=f"001.{kind} cannot be read now"):
+        column(Loader(folder, batch_size=2, filesystem=system, cache_dir=tmp_path / "other", on_error="skip"))

@@ -106,6 +106,8 @@ def test_categories_are_classes_and_gaps_make_lists(holder, tmp_path):
     assert (loader.classes, column(batches)) == (["dog", "bee", "cat", "ant"], [0, 2, 2, 3])
     assert [batch["size"] for batch in batches] == [[1, 2], [None, 4]]
     assert [boxes.tolist() for boxes in batches[0]["boxes"]] == [[[11, 2, 15, 6]], []]
+    (rows,) = Loader(source, batch_size=4, collate_fn=list)
+    assert [row["size"] for row in rows] == [1, 2, None, 4]
     assert column(Loader(source, batch_size=4, class_weights={"dog": 0, "cat": 0, "ant": 1})) == [3] * 4
     assert column(Loader(source, batch_size=4, classes=["ant", "bee", "cat", "dog"])) == [3, 2, 2, 0]
     assert column(Loader(source, batch_size=4, classes=["ant", "cat", "dog"])) == [2, 1, 1, 0]

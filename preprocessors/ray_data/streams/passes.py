@@ -58,7 +58,8 @@ def announce(dataset: Dataset, this: Pass) -> Buffer:
 
 
 def _permutes_rows(reader: Any) -> bool:
-    return isinstance(source_of(reader), Source) or internals.reads_a_row_a_file(reader)
+    source = source_of(reader)
+    return (isinstance(source, Source) and source.reads_anywhere) or internals.reads_a_row_a_file(reader)
 
 
 def _shuffled_if_small(part: Dataset, nbytes: int | None, order: int | None) -> Dataset:

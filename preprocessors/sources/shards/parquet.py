@@ -3,8 +3,8 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
@@ -28,7 +28,9 @@ _FEW_REMOTE, _FEW_LOCAL = 512, 4096  # files, whose footers take about a second
 _PIECE_BYTES = 4 << 20  # Smaller row groups are joined, since each copy is a file.
 _BATCH_BYTES = 32 << 20
 _FOOTERS_KEPT = 512
+_PROBE_BYTES = 4096  # A refusal that is longer than the range comes as a failure of the network.
 _MOST_WINDOW = 1024  # pieces. A batch of 256 from these has nine tenths of the classes of a full shuffle.
+_Result = TypeVar("_Result")
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)")  # a folder's name, as Hive, Spark and pandas write it
 
 
@@ -76,14 +78,21 @@ class ParquetSource(ShardedSource):
                 self._check_local(shard)
                 if files.is_uri(path):
                     with self._remote(shard) as again:
-                        files.retrying(again.read_at)(1, 0)
+                        files.retrying(again.read_at)(min(again.size(), _PROBE_BYTES), 0)
             raise DatasetError(
                 f"{self.files[shard]} is cut off, damaged or no Parquet file ({str(error).strip()}). "
                 "Download or write it again."
             ) from error
 
+    def _patiently(self, read: Callable[[], _Result]) -> _Result:
+        """What looks like damage may have been a store's passing failure, which `_parquet` has waited out."""
+        if self.in_a_store:
+            with contextlib.suppress(DatasetError):
+                return read()
+        return read()
+
     def _index(self, shard: int) -> Contents:
-        return files.retrying(self._footer)(shard)
+        return self._patiently(lambda: self._footer(shard))
 
     def _footer(self, shard: int) -> Contents:
         with self._parquet(shard) as file:
@@ -171,7 +180,7 @@ class ParquetSource(ShardedSource):
         if self._tag(shard) != summary["tag"]:
             raise self._changed(shard)
         copy = Copy(f"{identity(self.files[shard])}{summary['tag']}-{piece}", size)
-        table = pa.ipc.open_stream(self._pieces.mapped(copy, write)).read_all()
+        table = pa.ipc.open_stream(self._patiently(lambda: self._pieces.mapped(copy, write))).read_all()
         if len(table) != rows:
             raise DatasetError(f"{self.files[shard]} has other rows than its footer says. Download or write it again.")
         for name, values in self._partitions.items():

@@ -62,8 +62,11 @@ class _Work:
             own.set_result(job())
         except BaseException as error:
             own.set_exception(error)
-        del self._jobs[key]
+        self._jobs.pop(key, None)
         return own.result()
+
+    def cancel(self) -> None:
+        self._wanted = {}
 
     def start(self, jobs: dict[Any, Callable[[], Any]]) -> None:
         self._begin()
@@ -100,8 +103,6 @@ class ShardedSource(TableRows):
         self.nbytes = sum(shard.size for shard in self.files)
         self.in_a_store = any(files.is_uri(shard.path) for shard in self.files)
         self.is_copied = self.in_a_store or self.always_copies
-        self.outgrows_cache = self.is_copied and self.nbytes > options.cache_bytes * 7 // 8
-        self.remote = self.in_a_store or self.outgrows_cache
         self.is_counted = self._counts_at_once()
         # Not counts, which may be unknown, nor time stamps, which differ among copies.
         names = [(posixpath.basename(str(shard)), shard.size) for shard in self.files]
@@ -111,6 +112,9 @@ class ShardedSource(TableRows):
         self._unsaved: dict[int, Contents] = {}  # which the cache could not take
         self._begin()
         known = self._summaries_of(range(len(self.files))) if self.is_counted else {}
+        copies = max(self.nbytes, sum(size for summary in known.values() for size in summary.get("bytes", ())))
+        outgrows_cache = self.is_copied and copies > options.cache_bytes * 7 // 8
+        self.remote, self.reads_anywhere = self.in_a_store or outgrows_cache, self.is_counted and not outgrows_cache
         first = next((n for n in range(len(self.files)) if sum(self.summary(n)["pieces"])), None)
         if first is None:
             raise ValueError(f"There are no rows in {self.files[0]}{' or the others' * (len(names) > 1)}. Check them.")
@@ -209,22 +213,32 @@ class ShardedSource(TableRows):
 
     def _summaries_of(self, shards: Sequence[int]) -> dict[int, Summary]:
         for shard in shards:
-            if shard not in self._summaries and (found := self._contents.summary(self.files[shard])):
+            if (
+                shard not in self._summaries
+                and self.files[shard].mtime
+                and (found := self._contents.summary(self.files[shard]))
+            ):
                 self._summaries[shard] = found
         missing = [shard for shard in shards if shard not in self._summaries]
         if not self.always_copies and sum(self.files[shard].size for shard in missing) > _WORTH_TELLING:
             _log.warning("Indexing %s shards. That is done once on this machine.", f"{len(missing):,}")
-        # Each rank of a machine begins elsewhere, so that they share the work.
-        turn = xxhash.xxh32_intdigest(str(os.getpid()).encode()) % max(1, len(missing))
-        missing = missing[turn:] + missing[:turn]
-        if self.in_a_store:
-            self.will_count(missing[1:])
-        for shard in missing:
-            self.summary(shard)
+        # Each rank of a machine has an order of its own, so that they share the work.
+        missing = np.random.default_rng(os.getpid()).permutation(missing).tolist() if missing else []
+        try:
+            if self.in_a_store:
+                self.will_count(missing[1:])
+            for shard in missing:
+                self.summary(shard)
+        except BaseException:
+            self._counting.cancel()
+            raise
         return {shard: self._summaries[shard] for shard in shards}
 
     def _count(self, shard: int) -> Summary:
         found = self._summaries.get(shard) or self._contents.summary(self.files[shard])
+        if found and self.files[shard].mtime is None and found["tag"] != self._tag(shard):  # as over HTTP
+            self._contents.discard(self.files[shard])
+            found = None
         return self._summaries.setdefault(shard, found or self._contents_of(shard).summary)
 
     def _contents_of(self, shard: int) -> Contents:
@@ -345,7 +359,10 @@ class ShardedSource(TableRows):
             yield from part
 
     def _numbered(self, shards: Sequence[Any]) -> NumberedRows:
-        relabel, numbers = self._relabel, self._ids(shards)
+        return itertools.chain.from_iterable(self._rows_of(self._ids([part])) for part in shards)
+
+    def _rows_of(self, numbers: Iterator[int]) -> NumberedRows:
+        relabel = self._relabel
 
         def get_row(piece: Any, inner: int) -> Row:
             return relabel(self._row_in(piece, inner))
@@ -363,7 +380,9 @@ class ShardedSource(TableRows):
                 yield number, attempt(functools.partial(get_row, opened[place], inner), number, self.place)
 
     def shards(self) -> Sequence[Any]:
-        return super().shards() if self.is_counted else list(map(_WholeShard, range(len(self.files))))
+        if self.is_counted:
+            return [range(*ends) for ends in itertools.pairwise(self._starts.tolist())]
+        return list(map(_WholeShard, range(len(self.files))))
 
     def _look(self, checker: RowChecker, peek: int) -> NumberedRows:
         checker.look(self._numbered([self.some_rows(peek).tolist()]))

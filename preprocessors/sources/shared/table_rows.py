@@ -48,6 +48,10 @@ class TableRows(Source):
             with ThreadPoolExecutor(_REQUESTS) as pool:
                 numbered = list(pool.map(self._fetched, *zip(*numbered, strict=True)))
         read = self.collated(iter(numbered))
+        read.cells = read.cells and {  # for collate_fn
+            name: [cell.as_py() if isinstance(cell, pa.Scalar) else cell for cell in own]
+            for name, own in read.cells.items()
+        }
         for name in self._lists:
             if isinstance(values := read.columns.get(name), torch.Tensor):
                 read.columns[name] = values.tolist() if values.ndim == 1 else list(values)
