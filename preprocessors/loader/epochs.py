@@ -311,7 +311,15 @@ class Epochs(Passes):
         if self._mixed:
             return Blocks(cache_share(source), among.size)
         members = len(self._selection) if self._shuffle == "runs" else 0
-        setting = among.size, source.options.cache_bytes, self.sampling.window, members, self._batch_size
+        # Ranks that share one cache can share one wide window of row groups too, at no cost.
+        is_shared = isinstance(source, ShardedSource) and source.always_copies and ranks.are_on_one_machine(among.size)
+        setting = (
+            1 if is_shared else among.size,
+            source.options.cache_bytes,
+            self.sampling.window,
+            members,
+            self._batch_size,
+        )
         return Blocks.of(self._shuffle, source, *setting)
 
     def _identity(self) -> tuple[str, str]:

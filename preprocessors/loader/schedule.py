@@ -13,7 +13,7 @@ import numpy as np
 from preprocessors.loader import orders
 from preprocessors.loader.batches import Request
 from preprocessors.loader.cuts import Cuts, Leg, by_bucket
-from preprocessors.loader.ranks import Ranks, are_on_one_machine
+from preprocessors.loader.ranks import Ranks
 from preprocessors.loader.samplers import Sampled, Selection
 from preprocessors.loader.selection import Members
 from preprocessors.loader.spans import Spans, Uncounted
@@ -186,9 +186,7 @@ class Blocks(NamedTuple):
     @classmethod
     def of_shards(cls, source: Source, ranks: int, cache_bytes: int, window: int | None) -> "Blocks":
         if isinstance(source, ShardedSource):
-            # Ranks that share one cache can share one wide window of row groups too, at no cost.
-            lanes = 1 if source.always_copies and are_on_one_machine(ranks) else ranks
-            return cls(window or max(1, source.pieces_within(_share_of(cache_bytes, lanes))), lanes)
+            return cls(window or max(1, source.pieces_within(_share_of(cache_bytes, ranks))), ranks)
         fitting = _share_of(cache_bytes * len(source.shard_starts) // max(1, source.nbytes), ranks)
         return cls(window or (max(1, min(_WINDOW, fitting)) if source.remote else _WINDOW), ranks)
 

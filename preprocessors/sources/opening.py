@@ -15,7 +15,7 @@ from preprocessors.sources.folder.source import FolderSource
 from preprocessors.sources.iterable import IterableStream
 from preprocessors.sources.packed import PackedSource
 from preprocessors.sources.paired.source import mounted
-from preprocessors.sources.shards.listing import TAR, list_shards
+from preprocessors.sources.shards.listing import TAR, is_list_of_shards, list_shards
 from preprocessors.sources.shards.parquet import ParquetSource
 from preprocessors.sources.shards.tar import TarSource
 
@@ -47,7 +47,10 @@ def open_source(
 def format_of(source: Any) -> type[Source | Stream]:
     """Shards count as a folder or a list here, since it takes a listing to tell."""
     _import_formats()
-    found = next((each for each in (*FORMATS, *_GENERAL_FORMATS) if each.accepts(source)), None)
+    # A server may refuse the request for a pack's manifest below a file's address.
+    is_download = isinstance(source, str) and files.is_web(source) and is_list_of_shards([source])
+    general = (FolderSource,) if is_download else _GENERAL_FORMATS
+    found = next((each for each in (*FORMATS, *general) if each.accepts(source)), None)
     if found is None:
         raise TypeError(
             f"A {type(source).__name__} is no source of rows. Pass a path, a URI, or an object with __len__ and "
