@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_map_only
 
+from preprocessors.codecs.masks import encode_mask
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.pipeline.rows.samples import FILES
@@ -19,9 +20,10 @@ from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCach
 from preprocessors.sources.shared.unread_images import file_of
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.rows import NumberedRows, Row
-from preprocessors.storage.writing.target_cells import STATED_SIZE, to_target_cells
+from preprocessors.storage.writing.target_cells import STATED_SIZE, Drawing, to_target_cells
 from preprocessors.targets import Declaration, Schema
 from preprocessors.targets.batches import rewrapped
+from preprocessors.targets.sample import in_column
 
 
 @dataclass(slots=True)
@@ -96,6 +98,8 @@ def _upright(row: Row, targets: Mapping[str, Declaration], options: SourceOption
     image = row[options.columns[0]]
     if not isinstance(image, IndexedFile) or (image.header.orientation == 1 and STATED_SIZE not in row):
         return row
+    if image.header.orientation == 1 and row[STATED_SIZE] == image.header[:2]:  # It is not in question.
+        return row | {name: _drawn(name, row, options) for name in targets if isinstance(row[name], Drawing)}
     as_packed = PackOptions(mode=options.mode, exif=options.exif, max_pixels=options.max_pixels, layout=options.layout)
     for name, cell in to_target_cells(row, Schema(targets, row), image.header, as_packed).items():
         if isinstance(cell.value, tuple):  # an image file, with its index and header
@@ -103,6 +107,12 @@ def _upright(row: Row, targets: Mapping[str, Declaration], options: SourceOption
         elif cell.value is not None:
             row[name] = cell.value.as_py() if isinstance(cell.value, pa.Scalar) else cell.value
     return row
+
+
+def _drawn(name: str, row: Row, options: SourceOptions) -> bytes:
+    """As run lengths, since a batch of instance masks would take hundreds of megabytes."""
+    with in_column(name):
+        return encode_mask(row[name].draw(row[STATED_SIZE], options.decoding))
 
 
 def _images(cells: list[Any]) -> Encoded | Pixels | list[Any]:
