@@ -121,6 +121,9 @@ class BatchMaker(ABC):
         processor.pipeline.use_pool(pool)
         return replace(self, processor=processor)
 
+    def find_generators(self) -> None:  # noqa: B027
+        """Those that the source holds, ahead of the first batch."""
+
     def on_device(self, batch: Loaded) -> Loaded:
         device = self.pipeline.result_device
         if device.type == "cpu":
@@ -215,6 +218,10 @@ class SourceMaker(BatchMaker):
 
     def can_join(self, plan: Plan) -> bool:
         return self.source.has_schema and not self.source.remote and self._rows_stand_alone(plan)
+
+    def find_generators(self) -> None:
+        if self.source.runs_user_code:
+            self._source_generators  # noqa: B018
 
     @cached_property
     def _source_generators(self) -> list[Any]:

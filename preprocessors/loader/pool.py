@@ -116,7 +116,7 @@ class WorkerPool:
             inherit(maker.processor.annotations.targets.values())
             shape = (self.depth + _HELD, sizes.batch_bytes) if sizes else (0, 0)
             self.slots = slots = slots if slots and slots.shape == (self._pid, *shape) else Slots(*shape)
-            self._workers = Processes(lanes, partial(_start_worker, maker, plan, venue, lanes, limit), slots)
+            self._workers = Processes(lanes, _worker(maker, plan, venue, lanes, limit), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
             self._maker = maker.with_options(pool, threads=cores - lanes + 1)
@@ -202,14 +202,19 @@ class _Reply(NamedTuple):
     waiting: float
 
 
-def _start_worker(
+def _worker(
     maker: BatchMaker, plan: Plan, venue: Venue, workers: int, limit: MemoryLimit
-) -> Callable[[Request, Slot], _Reply]:
+) -> Callable[[], Callable[[Request, Slot], _Reply]]:
+    """What starts one. Most is prepared before the fork, since a worker copies every page that it touches."""
     pool = SlotPool(4, limit)
     maker = maker.with_options(pool, seeds_user_code=True, threads=1, device="cpu")
     in_place = not (maker.pipeline.runs_user_code(plan) or maker.collator)
     told = jit.loaded()
-    maker.source.seek_indexes.share(workers)
+    maker.find_generators()
+
+    def start() -> Callable[[Request, Slot], _Reply]:
+        maker.source.seek_indexes.share(workers)
+        return make
 
     def make(request: Request, slot: Slot) -> _Reply:
         pool.slot, (busy, idle) = slot if in_place else None, timing.busy_and_idle()
@@ -221,4 +226,4 @@ def _start_worker(
         # Loading kernels takes far longer than any later batch will.
         return _Reply(batch, maker.source.seek_indexes.take_news(), loaded, reading - idle if loaded else busy, idle)
 
-    return make
+    return start

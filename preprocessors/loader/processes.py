@@ -32,8 +32,8 @@ class Processes:
     """Call it from up to `count` threads at once. Each worker runs `start()` once, to get its function."""
 
     def __init__(self, count: int, start: Callable[[], Handler], slots: transport.Slots) -> None:
-        self._slots, self._pids = slots, []
-        self._idle: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
+        self._count, self._slots, self._pids = count, slots, []
+        self._idle: queue.SimpleQueue[tuple[int, int, Connection]] = queue.SimpleQueue()
         _cached_properties(len(sys.modules))  # here, since looking for them would copy many pages in each worker
         try:
             for number in range(count):
@@ -48,14 +48,14 @@ class Processes:
                 if not pid:
                     _serve(theirs, start, slots, number, count)
                 self._pids.append(pid)
-                self._idle.put((pid, ours))
+                self._idle.put((number, pid, ours))
         except BaseException:
             self.stop()
             raise
 
     def __call__(self, request: Any) -> Any:
-        pid, connection = worker = self._idle.get()
-        slot, memory = self._slots.lend()
+        number, pid, connection = worker = self._idle.get()
+        slot, memory = self._slots.lend(number, self._count)
         try:
             connection.send_bytes(transport.dumps((request, slot)))
             reply = connection.recv_bytes()
@@ -83,7 +83,7 @@ class Processes:
     def close(self) -> None:
         """After `stop`, once no thread is calling."""
         while not self._idle.empty():
-            self._idle.get()[1].close()
+            self._idle.get()[2].close()
 
 
 def _serve(

@@ -39,10 +39,13 @@ class Slots:
         self._mapped: set[int] = set()
         self._lock = threading.Lock()
 
-    def lend(self) -> tuple[int | None, np.ndarray]:
-        """A slot, which is free again when the last view of it is gone. It is empty if the caller holds them all."""
+    def lend(self, worker: int, workers: int) -> tuple[int | None, np.ndarray]:
+        """A slot, which is free again when the last view of it is gone. It is empty if the caller holds them all.
+
+        A worker keeps to its own share where it can, since mapping and unmapping one takes milliseconds.
+        """
         with self._lock:
-            for number in range(len(self._maps)):
+            for number in sorted(range(len(self._maps)), key=lambda number: number % workers != worker):
                 if number not in self._loans or self._loans[number]() is None:
                     self._loans[number] = weakref.ref(memory := np.frombuffer(self._maps[number], np.uint8))
                     return number, memory

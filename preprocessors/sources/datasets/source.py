@@ -53,6 +53,7 @@ class DatasetSource(Source):
         )
         self._relabellers = {key: Relabeller(own, options.classes) for key, own in names.items()}
         self._with_images = True
+        Image.init()  # Or the workers of each pass would import Pillow's plugins anew.
         self._batch_getters = self._find_batch_getters()
         self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may find one held
 

@@ -65,9 +65,9 @@ def _unread_bytes(image: Any) -> bytes | None:
     file = image.fp
     if image._exclusive_fp:  # Loading would have closed it. The dataset may keep the image, so not before that goes.
         weakref.finalize(image, file.close)
-    file.seek(0)
     if type(file) is io.BufferedReader and type(file.raw) is io.FileIO:
         return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)  # which saves joining two buffers
+    file.seek(0)
     return file.read()
 
 
