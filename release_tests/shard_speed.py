@@ -10,6 +10,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,14 +48,17 @@ def two_passes(source, work, **options):
     with tempfile.TemporaryDirectory(dir=work) as cache:
         start, rates = time.perf_counter(), []
         loader = Loader(source, RECIPES["train"], batch_size=64, shuffle=True, cache_dir=cache, **options)
-        for passes in (1, 2):
-            rows = sum(len(batch["image"]) for _ in range(passes) for batch in loader)
+        for _ in range(2):
+            rows = sum(len(batch["image"]) for batch in loader)
             rates.append(rows / (time.perf_counter() - start))
             start = time.perf_counter()
+        del loader
+        while any(thread.name == "tvprep-fetch" for thread in threading.enumerate()):  # for the next epoch
+            time.sleep(0.01)
         return rates
 
 
-def speed(photos, work, rows=4000):
+def speed(photos, work, rows=4000, rounds=3):
     images = list(itertools.islice(itertools.cycle(photos), rows))
     with s3_server(work, latency=0.02) as s3:
         for kind in ("tar", "parquet"):
@@ -63,7 +67,7 @@ def speed(photos, work, rows=4000):
             small = {"cache_bytes": sum(map(len, images)) // 2}
             cases = [("local", folder, {}), ("S3", s3.uri(kind), {}), ("S3, twice the cache", s3.uri(kind), small)]
             for name, source, options in cases + [("local, twice the cache", folder, small)] * (kind == "parquet"):
-                first, later = np.median([two_passes(source, work, **options) for _ in range(3)], axis=0)
+                first, later = np.median([two_passes(source, work, **options) for _ in range(rounds)], axis=0)
                 print(f"{kind}, {name}: {first:,.0f} images/s in the first pass, and {later:,.0f} after it")
             start = time.perf_counter()
             with ThreadPoolExecutor(8) as pool:

@@ -21,7 +21,7 @@ import preprocessors
 from preprocessors import Pipeline, TorchVisionPreprocessor, pack, read_image_folder
 from preprocessors.ray_data import checkpoints
 from tests import annotated, pictures
-from tests.manual import files, models, pages
+from tests.manual import models, pages
 
 NOT_RUN = re.compile(r"\s*# Needs .+, so the tests do not run it\.\n")
 MOST_NOT_RUN = 3
@@ -106,7 +106,7 @@ FURTHER_NAMES = {
     "loader.md": for_loader,
     "packing.md": lambda: {"rows": rows_with_targets()},
     "ray-data.md": for_ray_data,
-    "sources.md": lambda: {"CocoDetection": CocoDetection, "names": files.CLASSES},
+    "sources.md": lambda: {"CocoDetection": CocoDetection},
     "training.md": for_training,
     "transforms.md": lambda: {"my_function": torch.clone, "labels": [0, 1]},
 }
