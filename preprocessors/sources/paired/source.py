@@ -47,10 +47,10 @@ class PairedFolders(Source):
             )
         self._columns = pair(self.location, self.image_columns, options.on_error)
         self._images = self._columns[self.image_columns[0]]
-        self.root = self._images.folder.path  # type: ignore[assignment]
-        self.remote = any(files.is_uri(folder.path) for folder in self.location.values())
-        for folder in self.location.values():
-            files.expect_folder(folder.path)
+        roots = [os.fspath(folder.path) for folder in self.location.values()]
+        self.root, self.remote = os.fspath(self._images.folder.path), any(map(files.is_uri, roots))
+        for root in roots:
+            files.expect_folder(root)
 
         self._yolo: tuple[str, str] | None = None  # the key of its folder, and the column of its boxes
         self._numbers: np.ndarray | None = None  # for each class of the files, its label
