@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from preprocessors.cpu.enhance import enhance
+from preprocessors.cpu.hues import channels_at, sector
 from preprocessors.cpu.levels import fit, to_bytes
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import kernel
+from preprocessors.ops.alpha import BLEND_BIAS
 from preprocessors.ops.blends import GREY_WEIGHTS, TO_BYTE, Adjustment
 from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import TAGS, copy_bytes, itemsize
@@ -24,8 +27,10 @@ _, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE, _GREY = map(int, Adjustment)
 
 def bind(work: Work) -> Kernel:
     channels = work.form.channels, work.op.on(work.form)[1].channels
-    turns = work.op.turns(work.params)
-    return functools.partial(_blend, work.sources, work.targets, turns, *channels, TAGS[work.form.dtype])
+    arguments = work.sources, work.targets, work.op.turns(work.params), *channels, TAGS[work.form.dtype]
+    return (
+        functools.partial(enhance, *arguments, BLEND_BIAS) if work.op.as_pil else functools.partial(_blend, *arguments)
+    )
 
 
 @kernel
@@ -112,10 +117,9 @@ def _turn_hue(r: Lanes, g: Lanes, b: Lanes, shift: Lanes) -> list[Lanes]:
 def _to_hsv(r: Lanes, g: Lanes, b: Lanes, shift: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     value = maximum(maximum(r, g), b)
     spread = value - minimum(minimum(r, g), b)
-    neutral, red, green, one = spread.equals(0), value.equals(r), value.equals(g), r.like(1)
+    neutral, one, (start, behind, ahead) = spread.equals(0), r.like(1), sector(r, g, b, value)
     divisor = where(neutral, one, spread)
-    behind, ahead = where(red, b, where(green, r, g)), where(red, g, where(green, b, r))
-    sixths = (value - behind) / divisor + where(red, r.like(0), where(green, r.like(2), 4)) - (value - ahead) / divisor
+    sixths = (value - behind) / divisor + start - (value - ahead) / divisor
     return _fraction(_fraction(sixths * (1 / 6) + 1) + shift), spread / where(neutral, one, value), value
 
 
@@ -123,11 +127,7 @@ def _from_hsv(hue: Lanes, saturation: Lanes, value: Lanes, limit: Callable[[Lane
     sixths = where(hue < 1, hue * 6, 0)
     swing, paleness = saturation * _fraction(sixths), 1 - saturation
     low, falling, rising = limit(paleness * value), limit((1 - swing) * value), limit((swing + paleness) * value)
-    return [
-        where(sixths < 1, value, where(sixths < 2, falling, where(sixths < 4, low, where(sixths < 5, rising, value)))),
-        where(sixths < 1, rising, where(sixths < 3, value, where(sixths < 4, falling, low))),
-        where(sixths < 2, low, where(sixths < 3, rising, where(sixths < 5, value, falling))),
-    ]
+    return channels_at(sixths, value, low, falling, rising)
 
 
 def _fraction(x: Lanes) -> Lanes:

@@ -1,4 +1,4 @@
-"""Count the levels of a plane of bytes, and make the table that equalizes them."""
+"""Count the levels of a plane of bytes, and make the tables that equalize or stretch them."""
 
 from typing import Annotated
 
@@ -56,3 +56,11 @@ def fill_equalizer(room: int, plane: int, count: int) -> None:
     for level in range(256):
         table[level] = min(np.int64(below * inverse), 255) if step else level
         below += counts[level]
+
+
+@helper
+def fill_stretcher(room: int, least: float, most: float, bias: float) -> None:
+    """The same for Pillow's autocontrast."""
+    table, scale = _bytes(room), 255 / (most - least)
+    for level in range(256):
+        table[level] = min(max(np.int64(level * scale - least * scale + bias), 0), 255) if least < most else level

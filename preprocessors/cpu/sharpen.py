@@ -9,6 +9,7 @@ from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
 from preprocessors.jit import helper, kernel
+from preprocessors.ops.alpha import BLEND_BIAS
 from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.simd import LANES, TAGS
 
@@ -17,7 +18,14 @@ _BAND = 16  # lines: going down a column reuses each line's sum twice, and a ban
 
 def bind(work: Work) -> Kernel:
     return functools.partial(
-        sharpen, work.sources, work.targets, work.params, work.form.channels, TAGS[work.form.dtype]
+        sharpen,
+        work.sources,
+        work.targets,
+        work.params,
+        work.form.channels,
+        work.op.as_pil,
+        BLEND_BIAS,
+        TAGS[work.form.dtype],
     )
 
 
@@ -27,6 +35,8 @@ def sharpen(
     targets: np.ndarray,
     factors: np.ndarray,
     channels: int,
+    as_pil: bool,
+    bias: float,
     tag: Any,
     scratch: int,
     start: int,
@@ -38,7 +48,7 @@ def sharpen(
         source = resolve(sources[row, ADDRESS], scratch)
         shift = resolve(targets[row, ADDRESS], scratch) - source
         height, width = sources[row, HEIGHT], sources[row, WIDTH]
-        stride, share = width * size, simd.splat(np.float32(1 - factors[row, 0]))
+        stride, share = width * size, simd.splat(np.float32(factors[row, 0] if as_pil else 1 - factors[row, 0]))
         if height <= 2 or width <= 2:
             simd.copy_bytes(source + shift, source, channels * height * stride)
             continue
@@ -49,9 +59,7 @@ def sharpen(
                 _border(plane + x * size + (height - 1) * stride, shift, width - x, black, white, tag)
             for top in range(1, height - 1, _BAND):
                 lines = min(_BAND, height - 1 - top)
-                ahead = (
-                    plane + (top + lines + 1) * stride
-                )  # the processor cannot note_format_changes a walk down the columns
+                ahead = plane + (top + lines + 1) * stride  # the processor cannot foresee a walk down the columns
                 for at in range(plane + top * stride, plane + (top + lines) * stride, stride):
                     _border(at, shift, 1, black, white, tag)
                     _border(at + stride - size, shift, 1, black, white, tag)
@@ -68,7 +76,11 @@ def sharpen(
                         smooth = total * simd.splat(np.float32(1 / 13))
                         if simd.is_uint8(tag):
                             smooth = simd.rint(smooth)
-                        value = simd.fma(smooth - centre, share, centre)
+                        value = (
+                            smooth + share * (centre - smooth) + simd.splat(np.float32(bias))
+                            if as_pil
+                            else simd.fma(smooth - centre, share, centre)
+                        )
                         simd.store_some(at + shift, simd.clamp(value, black, white), count, tag)
                         above, level, centre, at = level, below, next_centre, at + stride
 

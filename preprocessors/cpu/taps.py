@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from preprocessors.jit import brief_kernel, helper, subroutine
-from preprocessors.ops.geometry import Border, Filter
+from preprocessors.ops.geometry import COSINE, SUPPORTS, Border, Filter
 from preprocessors.ops.window import HIGH, LENGTH, LOW, MIRROR, OFFSET, RESIZED, SIZE, START, STEP, TIES, Ties
 
 PADDING = -1
@@ -14,7 +14,7 @@ _WEIGHED_WHOLE = 1 << 16
 
 
 @brief_kernel
-def fill_reach(windows: np.ndarray, border: int, boxes: np.ndarray) -> None:
+def fill_reach(windows: np.ndarray, filter: int, border: int, boxes: np.ndarray) -> None:
     """Fill `boxes` (N, 4) with a top, left, height and width that cover every source pixel that is read."""
     for row in range(len(boxes)):
         for axis in range(2):
@@ -27,7 +27,7 @@ def fill_reach(windows: np.ndarray, border: int, boxes: np.ndarray) -> None:
             first, end = min(max(first, low), high - 1), min(max(last, low), high - 1) + 1
             if length != resized:
                 scale = length / resized
-                margin = 2 * max(scale, 1.0) + 1  # the widest filter
+                margin = max(SUPPORTS[filter], 2.0) * max(scale, 1.0) + 1
                 first, end = max(int(first * scale - margin), 0), min(int(end * scale + margin) + 1, length)
             boxes[row, axis] = window[START] + (length - end if window[MIRROR] else first)
             boxes[row, axis + 2] = end - first
@@ -48,7 +48,7 @@ def axis_taps(window: np.ndarray, shrink: int, filter: int, antialias: bool, bor
     shift = origin + count - (start + length) / shrink if window[MIRROR] else start / shrink - origin
     picks = filter <= Filter.NEAREST_EXACT or (length == resized and shrink == 1)
     stretch = max(scale, 1.0) if antialias else 1.0
-    support = stretch * (2 if filter == Filter.BICUBIC else 1)
+    support = stretch * SUPPORTS[filter]
     most = 1 if picks else min(math.ceil(2 * support) + 1, count)
 
     firsts, weights = np.empty(size, np.int64), np.empty((size, most), np.float32)
@@ -148,7 +148,13 @@ def _weigh(
         centre = shift + scale * (i + 0.5)
         spans[0, i] = min(max(math.floor(centre - support + 0.5), 0), count - 1)
         spans[1, i], totals[i] = min(math.floor(centre + support + 0.5), count), 0.0
-    for k in range(most):
+    for k in range(most if filter >= Filter.LANCZOS else 0):
+        for i in range(resized):
+            j = spans[0, i] + k
+            weight = _windowed((j - (shift + scale * (i + 0.5)) + 0.5) * per_pixel, filter)
+            weights[k, i] = weight if j < spans[1, i] else 0.0
+            totals[i] += weights[k, i]
+    for k in range(0 if filter >= Filter.LANCZOS else most):
         for i in range(resized):
             j = spans[0, i] + k
             weight = _filtered((j - (shift + scale * (i + 0.5)) + 0.5) * per_pixel, cubic, a)
@@ -176,3 +182,25 @@ def _filtered(distance: float, cubic: bool, a: float) -> float:
     x = abs(distance)
     near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
     return (near if x < 1 else far if x < 2 else 0.0) if cubic else max(1 - x, 0.0)
+
+
+@helper
+def _windowed(distance: float, filter: int) -> float:
+    """Lanczos, box and Hamming, which only Pillow's way of filtering has."""
+    if filter == Filter.BOX:
+        return 1.0 if -0.5 < distance <= 0.5 else 0.0
+    x = max(abs(distance), 1e-4)
+    if filter == Filter.HAMMING:
+        half = _cosine(x / 2)
+        return _cosine(x - 0.5) / (math.pi * x) * (0.08 + 0.92 * half * half) if x < 1 else 0.0
+    third = _cosine(x / 3 - 0.5)  # the sine of a third of the angle
+    return third * third * (9 - 12 * third * third) / (math.pi * x) ** 2 if x < 3 else 0.0
+
+
+@helper
+def _cosine(turns: float) -> float:
+    """Of that many half turns."""
+    total = 0.0
+    for coefficient in COSINE:
+        total = total * (turns * turns) + coefficient
+    return total

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from preprocessors.cpu.histogram import fill_equalizer, table_room
+from preprocessors.cpu.histogram import fill_equalizer, fill_stretcher, table_room
 from preprocessors.cpu.levels import fit, to_bytes, white_of
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
@@ -19,7 +19,7 @@ from preprocessors.simd.memory import gather, read
 from preprocessors.simd.processor import PERMUTES_BYTES
 from preprocessors.simd.sweeps import fold, sweep
 
-_SOLARIZE, _POSTERIZE, _AUTOCONTRAST, _EQUALIZE, _PERMUTE = map(int, Curve)
+_SOLARIZE, _POSTERIZE, _AUTOCONTRAST, _EQUALIZE, _PERMUTE, _PIL_AUTOCONTRAST, _BRIGHTEN_DARKS = map(int, Curve)
 
 
 def bind(work: Work) -> Kernel:
@@ -45,7 +45,9 @@ def _tone(
         plane = count * itemsize(tag)
         for channel in range(settings.shape[1]):
             source, target, setting = first + channel * plane, made + channel * plane, settings[row, channel]
-            if curve == _SOLARIZE:
+            if curve == _SOLARIZE and setting > 255:
+                copy_bytes(target, source, plane)
+            elif curve == _SOLARIZE:
                 _solarize((source,), (target,), count, (setting,), tag)
             elif curve == _POSTERIZE:
                 _posterize((source,), (target,), count, (setting,), tag)
@@ -61,6 +63,11 @@ def _tone(
                 _look_up((source,), (levels,), count, (table,), np.uint8(0))
                 if not is_uint8(tag):
                     _to_floats((levels,), (target,), count, (), np.uint8(0))
+            elif curve == _PIL_AUTOCONTRAST:
+                fill_stretcher(table, _least((source,), count, tag), _most((source,), count, tag), setting)
+                _look_up((source,), (target,), count, (table,), np.uint8(0))
+            elif curve == _BRIGHTEN_DARKS:
+                _brighten_darks((source,), (target,), count, (setting,), np.uint8(0))
             elif curve == _PERMUTE:
                 copy_bytes(target, first + np.int64(setting) * plane, plane)
 
@@ -81,6 +88,11 @@ def _posterize(x: Lanes, levels: Lanes) -> Lanes:
     if x.are_bytes:
         return x & fit(256 - levels.like(256) / levels, x)
     return clamp(floor(x * levels), 0, levels - 1) * (levels.like(1) / levels)
+
+
+@sweep(vectors=4)
+def _brighten_darks(x: Lanes, amount: Lanes) -> Lanes:
+    return where(x < 128, x + to_bytes(amount), x)
 
 
 @sweep(vectors=2)

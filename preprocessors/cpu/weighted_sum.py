@@ -8,7 +8,8 @@ import numpy as np
 from preprocessors import simd
 from preprocessors.cpu.memory import resolve
 from preprocessors.images import ADDRESS, HEIGHT, WIDTH
-from preprocessors.jit import kernel
+from preprocessors.jit import helper, kernel
+from preprocessors.ops.alpha import BLEND_BIAS
 from preprocessors.ops.pixels import Kernel, Work
 from preprocessors.ops.weighted_sum import check_sizes
 from preprocessors.simd import LANES, TAGS
@@ -18,7 +19,14 @@ def bind(work: Work) -> Kernel:
     check_sizes(work.sources)
     weights = work.params.astype(np.float32)
     return functools.partial(
-        weighted_sum, work.sources, work.targets, weights, work.form.channels, TAGS[work.form.dtype]
+        weighted_sum,
+        work.sources,
+        work.targets,
+        weights,
+        work.form.channels,
+        work.op.in_turn,
+        BLEND_BIAS,
+        TAGS[work.form.dtype],
     )
 
 
@@ -28,6 +36,8 @@ def weighted_sum(
     targets: np.ndarray,
     weights: np.ndarray,
     channels: int,
+    in_turn: bool,
+    bias: float,
     tag: Any,
     scratch: int,
     start: int,
@@ -41,7 +51,18 @@ def weighted_sum(
             first = second = simd.splat(np.float32(0))
             for k in range(weights.shape[1]):
                 at, weight = resolve(sources[row, k, ADDRESS], scratch) + i * size, simd.splat(weights[row, k])
-                first = first + weight * simd.load_some(at, count - i, tag)
-                second = second + weight * simd.load_some(at + LANES * size, count - i - LANES, tag)
+                first = _added(first, weight, simd.load_some(at, count - i, tag), in_turn, bias)
+                second = _added(
+                    second, weight, simd.load_some(at + LANES * size, count - i - LANES, tag), in_turn, bias
+                )
             simd.store_some(target + i * size, first, count - i, tag)
             simd.store_some(target + (i + LANES) * size, second, count - i - LANES, tag)
+
+
+@helper
+def _added(total: Any, weight: Any, pixels: Any, in_turn: bool, bias: float) -> Any:
+    return (
+        simd.floor(total + weight * (pixels - total) + simd.splat(np.float32(bias)))
+        if in_turn
+        else total + weight * pixels
+    )

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu import planes
+from preprocessors.gpu.enhance import pil_blend, pil_grey, pil_hue
+from preprocessors.gpu.hues import channels_at, sector
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
 from preprocessors.gpu.tiles import TYPES, limit
 from preprocessors.ops.blends import GREY_WEIGHTS, Adjustment
@@ -23,12 +25,13 @@ def launch(work: Work, upload: Upload) -> None:
     rows, count, _ = turns.shape
     values, blocks = build_table(work)
     table = upload(np.concatenate([values.ravel(), np.zeros(rows, np.int64)]))
+    if work.op.as_pil:  # float32 could round a shift up to the next whole one
+        turns = np.where((turns[..., :1] == Adjustment.HUE) & [False, True], np.trunc(turns * 255), turns)
     recipes = upload(np.concatenate([turns, 1 - turns[..., 1:]], axis=2, dtype=np.float32))
     channels = work.form.channels, work.op.on(work.form)[1].channels
+    variant = TYPES[work.form.dtype], work.op.as_pil
     for sums in (True, False) if (turns[..., 0] == Adjustment.CONTRAST).any() else (False,):
-        blend[(rows * blocks,)](
-            table, recipes, rows, blocks, count, *channels, TYPES[work.form.dtype], sums, planes.BLOCK, **OPTIONS
-        )
+        blend[(rows * blocks,)](table, recipes, rows, blocks, count, *channels, *variant, sums, planes.BLOCK, **OPTIONS)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks", "turns", "channels", "channels_after"])
@@ -41,6 +44,7 @@ def blend(
     channels: tl.tensor,
     channels_after: tl.tensor,
     TYPE: tl.constexpr,
+    AS_PIL: tl.constexpr,
     SUMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -58,22 +62,27 @@ def blend(
         while turn < turns:
             recipe = recipes + 3 * (row * turns + turn)
             adjustment, share, rest = tl.load(recipe), tl.load(recipe + 1), tl.load(recipe + 2)
-            if adjustment == BRIGHTNESS:
+            if AS_PIL and adjustment == BRIGHTNESS:
+                r, g, b = _mix(r, g, b, tl.zeros((), tl.float32), share, rest, TYPE, AS_PIL)
+            elif adjustment == BRIGHTNESS:
                 r, g, b = in_range(r * share, TYPE), in_range(g * share, TYPE), in_range(b * share, TYPE)
             elif adjustment == CONTRAST:
                 if SUMS:
-                    greys = tl.where(inside, tl.where(coloured, _grey(r, g, b, TYPE), r), 0.0)
+                    greys = tl.where(inside, tl.where(coloured, _grey(r, g, b, TYPE, AS_PIL), r), 0.0)
                     tl.atomic_add(total, tl.sum(greys).to(tl.float64), sem="relaxed")
                     turn = turns
                 else:
-                    mean = tl.div_rn(tl.load(total).to(tl.float32), count.to(tl.float32))
-                    r, g, b = _mix(r, g, b, mean, share, rest, TYPE)
+                    if AS_PIL:
+                        mean = tl.floor(tl.load(total) / count.to(tl.float64) + 0.5).to(tl.float32)
+                    else:
+                        mean = tl.div_rn(tl.load(total).to(tl.float32), count.to(tl.float32))
+                    r, g, b = _mix(r, g, b, mean, share, rest, TYPE, AS_PIL)
             elif (adjustment == SATURATION) & coloured:
-                r, g, b = _mix(r, g, b, _grey(r, g, b, TYPE), share, rest, TYPE)
+                r, g, b = _mix(r, g, b, _grey(r, g, b, TYPE, AS_PIL), share, rest, TYPE, AS_PIL)
             elif (adjustment == HUE) & coloured:
-                r, g, b = _turn_hue(r, g, b, share, TYPE)
+                r, g, b = pil_hue(r, g, b, share) if AS_PIL else _turn_hue(r, g, b, share, TYPE)
             elif adjustment == GREY:
-                r = _grey(r, g, b, TYPE)
+                r = _grey(r, g, b, TYPE, AS_PIL)
                 g, b = r, r
             turn += 1
         if not SUMS:
@@ -83,17 +92,27 @@ def blend(
 
 
 @triton.jit
-def _grey(r: tl.tensor, g: tl.tensor, b: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def _grey(r: tl.tensor, g: tl.tensor, b: tl.tensor, TYPE: tl.constexpr, AS_PIL: tl.constexpr) -> tl.tensor:
     luma = tl.fma(b, tl.full(b.shape, BLUE, tl.float32), tl.fma(g, tl.full(g.shape, GREEN, tl.float32), r * RED))
-    return tl.floor(luma) if TYPE.is_int() else luma
+    return pil_grey(r, g, b) if AS_PIL else tl.floor(luma) if TYPE.is_int() else luma
 
 
 @triton.jit
 def _mix(
-    r: tl.tensor, g: tl.tensor, b: tl.tensor, other: tl.tensor, share: tl.tensor, rest: tl.tensor, TYPE: tl.constexpr
+    r: tl.tensor,
+    g: tl.tensor,
+    b: tl.tensor,
+    other: tl.tensor,
+    share: tl.tensor,
+    rest: tl.tensor,
+    TYPE: tl.constexpr,
+    AS_PIL: tl.constexpr,
 ) -> tl.tuple:
     other, rest = tl.broadcast_to(other, r.shape), tl.broadcast_to(rest, r.shape)
-    r, g, b = tl.fma(other, rest, r * share), tl.fma(other, rest, g * share), tl.fma(other, rest, b * share)
+    if AS_PIL:
+        r, g, b = pil_blend(r, other, share), pil_blend(g, other, share), pil_blend(b, other, share)
+    else:
+        r, g, b = tl.fma(other, rest, r * share), tl.fma(other, rest, g * share), tl.fma(other, rest, b * share)
     return in_range(r, TYPE), in_range(g, TYPE), in_range(b, TYPE)
 
 
@@ -103,9 +122,9 @@ def _turn_hue(r: tl.tensor, g: tl.tensor, b: tl.tensor, shift: tl.tensor, TYPE: 
         r, g, b = r * (1 / 255), g * (1 / 255), b * (1 / 255)
     value = tl.maximum(tl.maximum(r, g), b)
     spread = value - tl.minimum(tl.minimum(r, g), b)
-    red, green, divisor = value == r, value == g, tl.where(spread == 0, 1.0, spread)
-    behind, ahead = tl.where(red, b, tl.where(green, r, g)), tl.where(red, g, tl.where(green, b, r))
-    sixths = tl.div_rn(value - behind, divisor) + tl.where(red, 0.0, tl.where(green, 2.0, 4.0))
+    start, behind, ahead = sector(r, g, b, value)
+    divisor = tl.where(spread == 0, 1.0, spread)
+    sixths = tl.div_rn(value - behind, divisor) + start
     hue = _fraction(_fraction((sixths - tl.div_rn(value - ahead, divisor)) * (1 / 6) + 1) + shift)
     saturation = tl.div_rn(spread, tl.where(spread == 0, 1.0, value))
 
@@ -113,10 +132,7 @@ def _turn_hue(r: tl.tensor, g: tl.tensor, b: tl.tensor, shift: tl.tensor, TYPE: 
     swing, paleness = saturation * _fraction(sixths), 1 - saturation
     low, falling = limit(paleness * value, 0.0, 1.0), limit((1 - swing) * value, 0.0, 1.0)
     rising = limit((swing + paleness) * value, 0.0, 1.0)
-    r = tl.where(sixths < 2, tl.where(sixths < 1, value, falling), tl.where(sixths < 4, low, rising))
-    r = tl.where(sixths < 5, r, value)
-    g = tl.where(sixths < 1, rising, tl.where(sixths < 3, value, tl.where(sixths < 4, falling, low)))
-    b = tl.where(sixths < 2, low, tl.where(sixths < 3, rising, tl.where(sixths < 5, value, falling)))
+    r, g, b = channels_at(sixths, value, low, falling, rising)
     if TYPE.is_int():
         r, g, b = tl.floor(r * TO_BYTE), tl.floor(g * TO_BYTE), tl.floor(b * TO_BYTE)
     return r, g, b

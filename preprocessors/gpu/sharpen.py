@@ -4,19 +4,23 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.enhance import pil_blend
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import INTERPRETED, TYPES, cover, limit, offset, plane, sizes_of, tile, write
 from preprocessors.ops.pixels import Upload, Work
 
 
 def launch(work: Work, upload: Upload) -> None:
-    _, form, sources, targets, factors = work
-    table, shares = upload(np.concatenate([sources, targets], axis=1)), upload((1 - factors).astype(np.float32))
-    cover(sharpen, table, sizes_of(targets), form.channels, shares, TYPES[form.dtype])
+    op, form, sources, targets, factors = work
+    shares = factors if op.as_pil else 1 - factors
+    table, uploaded = upload(np.concatenate([sources, targets], axis=1)), upload(shares.astype(np.float32))
+    cover(sharpen, table, sizes_of(targets), form.channels, uploaded, int(op.as_pil), TYPES[form.dtype])
 
 
-@triton.jit(do_not_specialize=["across"])
-def sharpen(table: tl.tensor, across: tl.tensor, shares: tl.tensor, TYPE: tl.constexpr, TILE: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["across", "as_pil"])
+def sharpen(
+    table: tl.tensor, across: tl.tensor, shares: tl.tensor, as_pil: tl.tensor, TYPE: tl.constexpr, TILE: tl.constexpr
+) -> None:
     row, channel, y, x = tile(across, TILE)
     views = table + 2 * row * TARGET
     source, height, width = plane(views + SOURCE, channel, TYPE)
@@ -28,7 +32,9 @@ def sharpen(table: tl.tensor, across: tl.tensor, shares: tl.tensor, TYPE: tl.con
     smooth = (total + 4 * centre) * (1 / 13)
     if TYPE.is_int():
         smooth = tl.floor(smooth + 0.5)
-    value = tl.where(inner, _fma(smooth - centre, tl.load(shares + row), centre), centre)
+    share = tl.load(shares + row)
+    value = tl.where(as_pil != 0, pil_blend(centre, smooth, share), _fma(smooth - centre, share, centre))
+    value = tl.where(inner, value, centre)
     value = tl.where((height > 2) & (width > 2), limit(value, 0.0, 255.0 if TYPE.is_int() else 1.0), centre)
     write(target + offset(y, x, width), value, inside)
 

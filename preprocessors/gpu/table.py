@@ -25,7 +25,7 @@ def build_table(
 ) -> tuple[np.ndarray, int]:
     """The table for the arguments of `cpu.resample`, and how many int32 its taps need."""
     count = len(sources)
-    most_taps = 4 * (windows[window.LENGTH] // windows[window.RESIZED]) + 5  # of the widest filter
+    most_taps = 6 * (windows[window.LENGTH] // windows[window.RESIZED]) + 7  # of the widest filter
     room = (FIRSTS.value + windows[window.SIZE] * (1 + most_taps)).ravel()
     ends = room.cumsum()
     starts, picks = _picks(windows)

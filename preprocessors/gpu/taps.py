@@ -4,6 +4,8 @@ torchvision's fixed-point weights depend on the largest one along the whole axis
 result two levels away. So they are worked out once for each image, in float64, and not in every tile.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -15,10 +17,11 @@ from preprocessors.ops.geometry import Border, Filter
 START, LENGTH, MIRROR, RESIZED = map(tl.constexpr, (planes.START, planes.LENGTH, planes.MIRROR, planes.RESIZED))
 OFFSET, STEP, LOW, HIGH, SIZE = map(tl.constexpr, (planes.OFFSET, planes.STEP, planes.LOW, planes.HIGH, planes.SIZE))
 NEAREST_EXACT, BICUBIC = tl.constexpr(Filter.NEAREST_EXACT.value), tl.constexpr(Filter.BICUBIC.value)
+LANCZOS, BOX, HAMMING = (tl.constexpr(each.value) for each in (Filter.LANCZOS, Filter.BOX, Filter.HAMMING))
 CONSTANT, REFLECT, SYMMETRIC = (tl.constexpr(b.value) for b in (Border.CONSTANT, Border.REFLECT, Border.SYMMETRIC))
 TIES, SHIFTED, SUMMED = map(tl.constexpr, (planes.TIES, planes.Ties.SHIFTED.value, planes.Ties.SUMMED.value))
 _PLANES = tl.constexpr(planes.PLANES)
-_BLOCK = tl.constexpr(256)
+_BLOCK, _PI = tl.constexpr(256), tl.constexpr(math.pi)
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # a fused multiply-add would move weights that are on a tie
 
@@ -115,7 +118,9 @@ def _span(index: tl.tensor, grid: tl.tuple) -> tl.tuple:
         first = tl.where(count == resized, index, tl.minimum(picked, count - 1))
         centre, end = _double(first) + 0.5, first + 1
     else:
-        support = stretch * tl.where(filter == BICUBIC, 2.0, 1.0)
+        support = stretch * tl.where(
+            filter == BICUBIC, 2.0, tl.where(filter == LANCZOS, 3.0, tl.where(filter == BOX, 0.5, 1.0))
+        )
         centre = shift + scale * (_double(index) + 0.5)
         first = tl.minimum(tl.maximum((centre - support + 0.5).to(tl.int32), 0), count - 1)
         end = tl.minimum((centre + support + 0.5).to(tl.int32), count)
@@ -135,8 +140,15 @@ def _weight(pixel: tl.tensor, centre: tl.tensor, first: tl.tensor, end: tl.tenso
 @triton.jit
 def _curve(pixel: tl.tensor, centre: tl.tensor, shape: tl.tuple) -> tl.tensor:
     _, per_pixel, filter, antialias = shape
-    x = tl.abs((_double(pixel) - centre + 0.5) * per_pixel)
-    if filter == BICUBIC:
+    distance = (_double(pixel) - centre + 0.5) * per_pixel
+    x = tl.abs(distance)
+    if filter == BOX:
+        weight = _double((distance > -0.5) & (distance <= 0.5))
+    elif filter >= LANCZOS:
+        angle = tl.maximum(x, 1e-4) * tl.full((), _PI, tl.float64)
+        window = tl.where(filter == HAMMING, 0.54 + 0.46 * tl.cos(angle), 3 * tl.sin(angle / 3) / angle)
+        weight = tl.where(x < tl.where(filter == HAMMING, 1.0, 3.0), tl.sin(angle) / angle * window, 0.0)
+    elif filter == BICUBIC:
         a = _double(tl.where(antialias != 0, -0.5, -0.75))
         outer = tl.where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0.0)
         weight = tl.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, outer)

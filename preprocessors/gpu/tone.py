@@ -7,10 +7,14 @@ import triton.language as tl
 from preprocessors.gpu import planes
 from preprocessors.gpu.planes import OPTIONS, TO_BYTE, build_table, in_range, locate
 from preprocessors.gpu.tiles import TYPES, limit
+from preprocessors.ops.alpha import STRETCH_BIAS
 from preprocessors.ops.pixels import Upload, Work
 from preprocessors.ops.tones import Curve
 
-SOLARIZE, POSTERIZE, AUTOCONTRAST, EQUALIZE, PERMUTE = (tl.constexpr(int(curve)) for curve in Curve)
+SOLARIZE, POSTERIZE, AUTOCONTRAST, EQUALIZE, PERMUTE, PIL_AUTOCONTRAST, BRIGHTEN_DARKS = map(
+    tl.constexpr, map(int, Curve)
+)
+_BIAS = tl.constexpr(STRETCH_BIAS)
 
 
 def launch(work: Work, upload: Upload) -> None:
@@ -21,7 +25,7 @@ def launch(work: Work, upload: Upload) -> None:
         settings = torch.zeros(count * 256, dtype=torch.int64, device=table.device)
         measure[grid](table, settings, *args, **OPTIONS)
         fill_equalizer[(count,)](settings, **OPTIONS)
-    elif curve is Curve.AUTOCONTRAST:
+    elif curve in (Curve.AUTOCONTRAST, Curve.PIL_AUTOCONTRAST):
         settings = torch.full((count * 2,), torch.inf, dtype=torch.float32, device=table.device)
         measure[grid](table, settings, *args, **OPTIONS)
     else:
@@ -96,6 +100,18 @@ def tone(
             spread = tl.where(least < most, (most - least) * (1 / WHITE), 1.0)
             x = x.to(tl.float32) - tl.where(least < most, least, 0.0)
             x = in_range(tl.div_rn(x, tl.broadcast_to(spread, x.shape)), TYPE)
+        elif CURVE == PIL_AUTOCONTRAST:
+            least, most = (
+                tl.load(settings + 2 * plane).to(tl.float64),
+                -tl.load(settings + 2 * plane + 1).to(tl.float64),
+            )
+            scale = 255 / tl.maximum(most - least, 1.0)
+            x = tl.where(least < most, limit(x.to(tl.float64) * scale - least * scale + _BIAS, 0.0, 255.0), x).to(
+                tl.int32
+            )
+        elif CURVE == BRIGHTEN_DARKS:
+            x = x.to(tl.int32)
+            x = tl.where(x < 128, x + tl.load(settings + plane).to(tl.int32), x)
         elif CURVE == EQUALIZE:
             x = tl.load(settings + 256 * plane + _level(x)).to(tl.int32)
             if not TYPE.is_int():

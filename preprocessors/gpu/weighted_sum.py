@@ -4,6 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.enhance import pil_blend
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
 from preprocessors.ops.pixels import Upload, Work
 from preprocessors.ops.weighted_sum import check_sizes
@@ -12,16 +13,22 @@ _VIEW = tl.constexpr(6)
 
 
 def launch(work: Work, upload: Upload) -> None:
-    _, form, sources, targets, weights = work
+    op, form, sources, targets, weights = work
     check_sizes(sources)
     table = upload(np.concatenate([targets[:, None], sources], axis=1))
-    settings = upload(weights.astype(np.float32)), weights.shape[1], TYPES[form.dtype]
+    settings = upload(weights.astype(np.float32)), weights.shape[1], int(op.in_turn), TYPES[form.dtype]
     cover(weighted_sum, table, sizes_of(targets), form.channels, *settings)
 
 
-@triton.jit(do_not_specialize=["across", "count"])
+@triton.jit(do_not_specialize=["across", "count", "in_turn"])
 def weighted_sum(
-    table: tl.tensor, across: tl.tensor, weights: tl.tensor, count: tl.tensor, TYPE: tl.constexpr, TILE: tl.constexpr
+    table: tl.tensor,
+    across: tl.tensor,
+    weights: tl.tensor,
+    count: tl.tensor,
+    in_turn: tl.tensor,
+    TYPE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """A row of `table` is the target's view, then those of `count` sources."""
     row, channel, y, x = tile(across, TILE)
@@ -31,6 +38,7 @@ def weighted_sum(
     total, k = tl.zeros(at.shape, tl.float32), tl.zeros((), tl.int32)
     while k < count:
         source, _, _ = plane(views + (k + 1) * _VIEW, channel, TYPE)
-        total += tl.load(weights + row * count + k) * tl.load(source + at, inside, 0).to(tl.float32)
+        weight, pixels = tl.load(weights + row * count + k), tl.load(source + at, inside, 0).to(tl.float32)
+        total = tl.where(in_turn != 0, tl.floor(pil_blend(pixels, total, weight)), total + weight * pixels)
         k += 1
     write(target + at, total, inside)

@@ -9,7 +9,7 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors.errors import BadImage
-from preprocessors.ops.alpha import has_alpha, in_pillow
+from preprocessors.ops.alpha import has_alpha, in_pillow, is_pillows
 from preprocessors.ops.base import LARGEST_FACTOR, Form, Op
 from preprocessors.ops.convert import Broadcast
 from preprocessors.ops.pixels import PixelOp
@@ -17,6 +17,7 @@ from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import OneValue
 
 GREY_WEIGHTS = 0.2989, 0.587, 0.114
+PIL_GREY_WEIGHTS = 19595, 38470, 7471  # of 2**16
 TO_BYTE = 255.999  # torchvision truncates this multiple of a float to get a uint8
 
 
@@ -38,18 +39,21 @@ class Enhancement(PixelOp):
     """An op on a grey or RGB image. Pillow does it for a PIL image with alpha, which the tensor functions refuse."""
 
     by_pillow: bool = field(default=False, kw_only=True)
+    as_pil: bool = field(default=False, kw_only=True)  # whether the kernel follows Pillow
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
         if has_alpha(form):
             return replace(self, by_pillow=True), form
         need_grey_or_rgb(form)
-        return self, form
+        return replace(self, as_pil=is_pillows(form)), form
 
     def runs_on(self, form: Form) -> bool:
         return not self.by_pillow and super().runs_on(form)
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        return in_pillow(self._call, image, params) if self.by_pillow else self._call(image, params).contiguous()
+        if self.by_pillow or self.as_pil:
+            return in_pillow(self._call, image, params)
+        return self._call(image, params).contiguous()
 
     def _call(self, image: Any, params: list[Any]) -> Any:
         """torchvision's function, on a tensor or a PIL image."""
@@ -147,13 +151,13 @@ class Grey(Blend):
         channels = self.channels or form.channels
         if form.channels == 1:
             return (None, form) if channels == 1 else Broadcast(channels).on(form)
-        return replace(self, channels=channels), replace(form, channels=channels)
+        return replace(self, channels=channels, as_pil=is_pillows(form)), replace(form, channels=channels)
 
     def turns(self, params: np.ndarray) -> np.ndarray:
         return np.full((len(params), 1, 2), float(Adjustment.GREY))
 
     def _call(self, image: Any, params: list[Any]) -> Any:
-        return F.rgb_to_grayscale(image, self.channels or image.shape[-3])
+        return F.rgb_to_grayscale(image, self.channels or F.get_num_channels(image))
 
 
 def need_grey_or_rgb(form: Form) -> None:

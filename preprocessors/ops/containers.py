@@ -25,6 +25,20 @@ class OneOf(Choose):
         return np.searchsorted(edges / edges[-1], rng.uniform(1), side="right")
 
 
+class Several(Choose):
+    """`count` different branches, drawn by weight. Each of those then acts with its own chance."""
+
+    weights: tuple[float, ...]
+    chances: tuple[float, ...]
+    count: int
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        rolls = rng.uniform(self.count + len(self.branches))
+        with np.errstate(divide="ignore", invalid="ignore"):  # The first to finish of exponential waits.
+            chosen = (-np.log1p(-rolls[:, self.count :]) / self.weights).argsort(axis=1)[:, : self.count]
+        return np.where(rolls[:, : self.count] < np.array(self.chances)[chosen], chosen, -1)
+
+
 class Shuffled(Choose):
     """Every branch, in any order."""
 

@@ -29,6 +29,40 @@ class Purify(Become):
     """Makes plain tensors of the targets too."""
 
 
+class ToPIL(Op):
+    """Floats from 0 to 1 are truncated to bytes."""
+
+    def on(self, form: Form) -> tuple[Op | None, Form]:
+        if form.channels > 4:
+            raise BadImage(f"it has {form.channels} channels, and a PIL image at most 4. Select some first.")
+        if form.dtype.is_floating_point:
+            return self, replace(form, kind=Kind.PIL, dtype=torch.uint8)
+        if form.dtype != torch.uint8 and (form.channels > 1 or form.dtype not in (torch.int16, torch.int32)):
+            raise TypeError(f"a PIL image cannot hold {form.dtype}. Put ToDtype(torch.uint8, scale=True) first.")
+        return None, replace(form, kind=Kind.PIL)
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return self.references(image[None], None)[0]
+
+    def references(self, images: Any, params: Any) -> Any:
+        return (
+            (images * 255).to(torch.uint8)
+            if isinstance(images, torch.Tensor)
+            else [self.reference(x, []) for x in images]
+        )
+
+
+class ExpectPIL(Op):
+    """Opens a step that only takes 8-bit PIL images, in grey or RGB."""
+
+    def on(self, form: Form) -> tuple[None, Form]:
+        if form.kind is not Kind.PIL or form.dtype != torch.uint8:
+            raise TypeError("it takes an 8-bit PIL image. Move it before the conversion, or put ToPILImage first.")
+        if form.channels not in (1, 3):
+            raise BadImage("it has an alpha channel. Convert the image, or set mode='RGB'.")
+        return None, form
+
+
 class Cast(Op):
     dtype: torch.dtype
     scale: bool

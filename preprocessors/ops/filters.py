@@ -1,12 +1,14 @@
-"""GaussianBlur and RandomAdjustSharpness."""
+"""Blurring and sharpening."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import ImageFilter
 from torchvision.transforms.v2 import functional as F
 
+from preprocessors.ops.alpha import in_pillow
 from preprocessors.ops.base import LARGEST_FACTOR, refuse
 from preprocessors.ops.blends import Enhancement
 from preprocessors.ops.pixels import PixelOp
@@ -49,6 +51,29 @@ def gaussian_taps(sigmas: np.ndarray, radii: tuple[int, int], dtype: torch.dtype
     tails = (weights * sides)[:, :, ::-1].cumsum(axis=2)[:, :, ::-1]
     weights *= tails > tails[:, :, :1] * _NEGLIGIBLE[dtype]
     return (weights / (weights @ sides)[:, :, None]).astype(np.float32)
+
+
+class BoxBlur(OneValue, PixelOp):
+    """Pillow's GaussianBlur of a uint8 image."""
+
+    param_names = ("radius",)
+    param_limits = 0, 100
+    kernel = "box_blur"
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return in_pillow(lambda own, _: own.filter(ImageFilter.GaussianBlur(params[0])), image, params)
+
+
+def box_weights(radii: np.ndarray) -> np.ndarray:
+    """int64 (N, 3): how far each of three equal boxes reaches, and in 24 bits the weight within it and at its ends.
+
+    They are Gwosdek's extended boxes, whose variances add up to the Gaussian's, in Pillow's float32.
+    """
+    variance = radii[:, 0].astype(np.float32) ** 2 / 3
+    whole = np.floor((np.sqrt(12 * variance.astype(np.float64) + 1).astype(np.float32) - 1) / 2)
+    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) ** 2))
+    reach, inner = (whole + part).astype(np.int64), (2**24 / ((whole + part) * 2 + 1)).astype(np.int64)
+    return np.stack([reach + 1, inner, (2**24 - (2 * reach + 1) * inner) // 2], axis=1)
 
 
 class Sharpness(OneValue, Enhancement):

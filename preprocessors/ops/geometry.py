@@ -1,5 +1,6 @@
 """The four families of ops that a `Window` can hold. Their members differ only in how they draw."""
 
+import math
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any
@@ -30,13 +31,23 @@ class Filter(IntEnum):
     NEAREST_EXACT = 1
     BILINEAR = 2
     BICUBIC = 3
+    LANCZOS = 4  # and the next two: as in Pillow, whatever the image's type
+    BOX = 5
+    HAMMING = 6
+
+    @property
+    def overshoots(self) -> bool:
+        return self in (Filter.BICUBIC, Filter.LANCZOS)
+
+
+SUPPORTS = 0.5, 0.5, 1.0, 2.0, 3.0, 0.5, 1.0  # how far each reaches, in pixels
+# Taylor's series of cos(πx) in x², highest power first. Up to a half it is exact to 1e-12, and it vectorises.
+COSINE = tuple((-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
 
 
 FILTERS_BY_MODE: dict[Any, Filter] = {  # by torchvision's name and by Pillow's number
     **{member.name.lower().replace("_", "-"): member for member in Filter},
-    0: Filter.NEAREST,
-    2: Filter.BILINEAR,
-    3: Filter.BICUBIC,
+    **{int(PIL.Image.Resampling[member.name]): member for member in Filter if member is not Filter.NEAREST_EXACT},
 }
 
 
@@ -155,7 +166,7 @@ class Resample(Geometry, kw_only=True):
     as_pil: bool = False  # whether Pillow would do it, once the form is known
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        if form.kind is not Kind.PIL:
+        if form.kind is not Kind.PIL and self.filter < Filter.LANCZOS:
             return self, form
         # PIL always filters, and its nearest samples pixel centres.
         op = replace(self, filter=max(self.filter, Filter.NEAREST_EXACT), antialias=True, in_floats=False, as_pil=True)
@@ -173,7 +184,7 @@ class Resample(Geometry, kw_only=True):
             window.table[TIES] = np.where(params <= _MOST_SUMMED, Ties.SUMMED, Ties.PRODUCT)
         elif self.filter is Filter.NEAREST_EXACT:
             window.table[TIES] = np.where(params.sum(axis=1, keepdims=True) > _SMALL_SIDES, Ties.SHIFTED, Ties.PRODUCT)
-        elif self.filter is Filter.BICUBIC and self.as_pil:  # its first pass clamps, so the order shows
+        elif self.filter.overshoots and self.as_pil:  # its first pass clamps, so the order shows
             window.table[FIRST, :, 0] = _pillow_starts_vertically(sizes, params)
 
     def forward(self, sizes: np.ndarray, params: np.ndarray) -> np.ndarray:
@@ -227,7 +238,7 @@ def _pillow_starts_vertically(sizes: np.ndarray, new_sizes: np.ndarray) -> np.nd
 
 
 def _resized_by_pillow(image: torch.Tensor, size: list[int], filter: Filter) -> torch.Tensor:
-    method = PIL.Image.Resampling.BICUBIC if filter is Filter.BICUBIC else PIL.Image.Resampling.NEAREST
-    planes = image.flatten(end_dim=-3).numpy(force=True)
+    method = PIL.Image.Resampling[filter.name.removesuffix("_EXACT")]
+    planes = (image.float() if image.is_floating_point() else image).flatten(end_dim=-3).numpy(force=True)
     resized = np.stack([np.asarray(PIL.Image.fromarray(plane).resize((size[1], size[0]), method)) for plane in planes])
-    return torch.from_numpy(resized).view(*image.shape[:-2], *size).to(image.device)
+    return torch.from_numpy(resized).view(*image.shape[:-2], *size).to(image.device, image.dtype)

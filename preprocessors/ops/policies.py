@@ -67,18 +67,18 @@ class Augment:
     def _warping(self) -> warp.Warping:
         mode = getattr(self.interpolation, "value", self.interpolation)
         if FILTERS_BY_MODE.get(mode) not in warp.WARP_FILTERS:
-            raise ValueError(f"Augment takes the interpolation 'nearest' or 'bilinear', not {mode!r}.")
+            raise ValueError(f"Augment takes the interpolation 'nearest', 'bilinear' or 'bicubic', not {mode!r}.")
         return warp.Warping(FILTERS_BY_MODE[mode], ByType.of(self.fill))
 
     def __call__(self, image: Any) -> Any:
         """Outside a pipeline, on one tensor or PIL image."""
-        if isinstance(image, PIL.Image.Image):
-            return F.to_pil_image(self(F.pil_to_tensor(image)))
+        kind = Kind.PIL if isinstance(image, PIL.Image.Image) else Kind.TENSOR
+        image = F.pil_to_tensor(image) if kind is Kind.PIL else image
         for general in self.ops():
-            op, _ = general.on(Form(Kind.TENSOR, image.dtype, image.shape[-3]))
+            op, _ = general.on(Form(kind, image.dtype, image.shape[-3]))
             if op is not None:
                 image = apply_once(op, image)
-        return image
+        return F.to_pil_image(image) if kind is Kind.PIL else image
 
     def __repr__(self) -> str:
         return f"Augment({self.name!r}, {self.magnitudes}, signed={self.signed})"

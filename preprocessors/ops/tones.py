@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as F
 
+from preprocessors.ops.alpha import STRETCH_BIAS, in_pillow, is_pillows
 from preprocessors.ops.base import LARGEST_FACTOR, Form, Kind, Op, within
 from preprocessors.ops.blends import need_grey_or_rgb
 from preprocessors.ops.pixels import PixelOp
@@ -23,6 +24,8 @@ class Curve(IntEnum):
     AUTOCONTRAST = 2
     EQUALIZE = 3
     PERMUTE = 4
+    PIL_AUTOCONTRAST = 5
+    BRIGHTEN_DARKS = 6
 
 
 class Tone(PixelOp):
@@ -75,6 +78,34 @@ class SolarizeFrom(Tone):
         return F.solarize(image, self.threshold)
 
 
+class SolarizeLevel(OneValue, Tone):
+    """For uint8. The threshold is a level, or 256 for none."""
+
+    param_names = ("threshold",)
+    param_limits = -LARGEST_FACTOR, 256
+    curve = Curve.SOLARIZE
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return params
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return image.where(image.float() < params[0], 255 - image)
+
+
+class SolarizeAdd(OneValue, Tone):
+    """For uint8. Add to the levels below 128."""
+
+    param_names = ("amount",)
+    param_limits = 0, 128
+    curve = Curve.BRIGHTEN_DARKS
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return params
+
+    def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
+        return image.where(image >= 128, image + int(params[0]))
+
+
 class Invert(Tone):
     curve = Curve.SOLARIZE
 
@@ -103,14 +134,21 @@ class Posterize(OneValue, Tone):
 
 
 class Autocontrast(Tone):
-    curve = Curve.AUTOCONTRAST
+    as_pil: bool = False
+
+    @property
+    def curve(self) -> Curve:  # type: ignore[override]
+        return Curve.PIL_AUTOCONTRAST if self.as_pil else Curve.AUTOCONTRAST
+
+    def _setting(self, params: Any, dtype: torch.dtype) -> Any:
+        return STRETCH_BIAS
 
     def on(self, form: Form) -> tuple[Op, Form]:
         need_grey_or_rgb(form)
-        return self, form
+        return replace(self, as_pil=is_pillows(form)), form
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        return F.autocontrast(image)
+        return in_pillow(lambda own, _: F.autocontrast(own), image, params) if self.as_pil else F.autocontrast(image)
 
 
 class Equalize(Tone):

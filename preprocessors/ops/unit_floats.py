@@ -7,7 +7,7 @@ import torch
 
 from preprocessors.ops.base import ByType, Form, Kind, Op
 from preprocessors.ops.blends import Enhancement
-from preprocessors.ops.convert import Become, Broadcast, Cast, Normalize, ToRGB
+from preprocessors.ops.convert import Become, Broadcast, Cast, ExpectPIL, Normalize, ToRGB
 from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.filters import Blur
 from preprocessors.ops.geometry import Filter, Geometry, Pad, Resample
@@ -41,6 +41,10 @@ class ToUint16(Op):
 def on_unit_floats(general: Op, form: Form) -> tuple[Op, ...] | None:
     """Ops that do to floats what `general` does to the uint8 `form`, with the same draw. None if there are none."""
     op, after = general.on(form)
+    if isinstance(general, ExpectPIL):
+        return None
+    if isinstance(op, Warp) and op.filter is Filter.BICUBIC:  # No kernel does that for floats.
+        return None
     if op is None:
         return (Become(after.kind, (form.kind,)),)
     if isinstance(op, Cast):
@@ -55,7 +59,7 @@ def on_unit_floats(general: Op, form: Form) -> tuple[Op, ...] | None:
         return None
     if isinstance(op, SolarizeFrom):
         return (SolarizeFrom(op.threshold / 255),)
-    if isinstance(op, Resample) and op.filter is Filter.BICUBIC:
+    if isinstance(op, Resample) and op.filter.overshoots:
         return general, Clamp()
     is_alike = isinstance(op, _ALIKE_ON_FLOATS) or (isinstance(op, Crops) and form.kind is not Kind.PIL)
     return (general,) if is_alike else None

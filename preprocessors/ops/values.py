@@ -1,5 +1,6 @@
 """The distributions of an op's settings. Each turns uniform rolls in [0, 1) into values."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +9,17 @@ from preprocessors.ops.base import Op
 from preprocessors.ops.rng import RowRng
 
 
+class Value(ABC):
+    @property
+    @abstractmethod
+    def extremes(self) -> tuple[float, ...]: ...
+
+    @abstractmethod
+    def at(self, rolls: np.ndarray) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
-class Between:
+class Between(Value):
     low: float
     high: float
 
@@ -22,7 +32,7 @@ class Between:
 
 
 @dataclass(frozen=True)
-class AnyOf:
+class AnyOf(Value):
     """Equally likely values. One value is a constant."""
 
     values: tuple[float, ...]
@@ -33,9 +43,6 @@ class AnyOf:
 
     def at(self, rolls: np.ndarray) -> np.ndarray:
         return np.array(self.values, np.float64)[(rolls * len(self.values)).astype(np.int64)]
-
-
-Value = Between | AnyOf
 
 
 class OutOfRange(ValueError):

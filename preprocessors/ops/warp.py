@@ -9,14 +9,16 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
-from preprocessors.ops.base import LONGEST_SIDE, ByType, Form, Kind, Motion, Op, refuse, within
+from preprocessors.ops.alpha import has_alpha, is_pillows
+from preprocessors.ops.base import LONGEST_SIDE, ByType, Form, Motion, Op, refuse, within
 from preprocessors.ops.geometry import Filter, fill_for
 from preprocessors.ops.matrices import corners, identities, mapped, pinned, shearing, spans, turning, unprojecting
 from preprocessors.ops.pixels import PixelOp
 from preprocessors.ops.rng import RowRng
 from preprocessors.ops.values import Between, Value
 
-WARP_FILTERS = (Filter.NEAREST, Filter.BILINEAR)
+WARP_FILTERS = (Filter.NEAREST, Filter.BILINEAR, Filter.BICUBIC)
+PIL_NUDGE = 2.0**-12  # Pillow truncates its float64 sums, and float32 may fall just short of a whole level.
 _LARGEST_SQUARE = 45_000  # kernels number pixels in int32
 
 Point = tuple[float, float]  # x and y, from the top-left corner
@@ -26,7 +28,6 @@ class Warp(PixelOp, Motion, kw_only=True):
     """Sample the source where `matrices` say, and fill what lies outside it."""
 
     random = True
-    kernel = "warp"
     projective: ClassVar[bool] = False
     in_pil: ClassVar[bool] = True  # whether torchvision leaves PIL images to PIL
 
@@ -34,11 +35,15 @@ class Warp(PixelOp, Motion, kw_only=True):
     fills: ByType
     # For each channel, once the form is known. None is black too, but a fill blends a bilinear edge a second time.
     fill: tuple[float, ...] | None = None
-    as_pil: bool = False  # whether to pick the source pixels that PIL picks
+    as_pil: bool = False  # whether to sample as PIL does
+
+    @property
+    def kernel(self) -> str:  # type: ignore[override]
+        return "smooth_warp" if self.as_pil and self.filter is not Filter.NEAREST else "warp"
 
     def on(self, form: Form) -> tuple[Op, Form]:
-        is_pil = self.in_pil and form.kind is Kind.PIL and form.dtype == torch.uint8
-        op = replace(self, as_pil=is_pil and self.filter is Filter.NEAREST)
+        is_pil = self.in_pil and is_pillows(form)
+        op = replace(self, as_pil=is_pil)
         if (setting := self.fills.get(form.kind)) is None:
             return op, form
         fill = fill_for(form, setting)
@@ -46,6 +51,8 @@ class Warp(PixelOp, Motion, kw_only=True):
         return replace(op, fill=tuple(fill.tolist())), form
 
     def runs_on(self, form: Form) -> bool:
+        if self.filter is Filter.BICUBIC or self.kernel == "smooth_warp":  # Pillow weighs colours by their alpha.
+            return self.as_pil and not has_alpha(form)
         fits = form.dtype != torch.uint8 or all(0 <= level <= 255 for level in self.fill or ())
         return fits and super().runs_on(form)
 
@@ -173,6 +180,13 @@ class Translate(Warp):
 
     def _call(self, image: Any, params: list[Any], **options: Any) -> Any:
         return F.affine(image, 0.0, _along(self.axis, params[0]), 1.0, [0.0, 0.0], **options)
+
+
+class Slide(Translate):
+    """By any part of a pixel."""
+
+    def _roll(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        return self.amount.at(rng.uniform(1)) * (sizes[:, self.axis, None] if self.relative else 1)
 
 
 class Affine(Warp):

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from preprocessors.images import HEIGHT, WIDTH
+from preprocessors.ops.alpha import BLEND_BIAS
 from preprocessors.ops.base import Form, Op
+from preprocessors.ops.containers import Maybe, branch
 from preprocessors.ops.pixels import Fan, PixelOp
 from preprocessors.ops.rng import RowRng
+from preprocessors.ops.steps import Step
 
 _TRIES = 6  # each succeeds 95 times in 100 or more
 GAMMA_ROLLS = 1 + 3 * _TRIES
@@ -26,6 +29,7 @@ class WeightedSum(Fan, PixelOp):
     random = True
     param_names = "weights"
     param_limits = 0, 1
+    in_turn: ClassVar[bool] = False
     alpha: float
 
     def on(self, form: Form) -> tuple[Op | None, Form]:
@@ -48,6 +52,32 @@ class WeightedSum(Fan, PixelOp):
         for weight, result in zip(weights[1:], results, strict=True):
             total = total + weight * result.to(image.device)
         return total.to(image.dtype)
+
+
+class BlendChain(WeightedSum):
+    """The same mix of a uint8 image, by blending each branch into it in turn, which rounds each time.
+
+    Parameters: 1, and then the share of each branch in its blend.
+    """
+
+    in_turn = True
+
+    def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
+        weights = super().draw(sizes, rng)
+        totals = weights.cumsum(axis=1)
+        return np.divide(weights, totals, out=np.ones_like(weights), where=totals > 0)
+
+    def combine(self, image: torch.Tensor, results: list[Any], params: list[Any]) -> Any:
+        for share, result in zip(params[1:], results, strict=True):
+            image = (image + np.float32(share) * (result.to(image.device).float() - image) + BLEND_BIAS).to(image.dtype)
+        return image
+
+
+def chain_of(one: Op, depth: int) -> tuple[Step, ...]:
+    """A branch of that many draws of `one`. Without a depth: one, two or three, equally often."""
+    if depth > 0:
+        return branch("", *[one] * depth)
+    return branch("", one, Maybe((branch("", one, Maybe((branch("", one),), 1 / 2)),), 2 / 3))
 
 
 def check_sizes(sources: np.ndarray) -> None:

@@ -202,3 +202,8 @@ def trunc(value: Vector) -> Vector:
 def rint(value: Vector) -> Vector:
     """Round, with halves to even."""
     return lanes.call("rint", value)
+
+
+@intrinsic
+def floor(value: Vector) -> Vector:
+    return lanes.floor(value)

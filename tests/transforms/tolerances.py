@@ -17,6 +17,14 @@ TOLERANCES = {
     "bicubic resize": Tolerance(
         2, "A weight that lies on a rounding tie may go either way, and the negative lobes enlarge that."
     ),
+    "lanczos resize": Tolerance(2, "Weights have 16 bits, not Pillow's 22, and the negative lobes enlarge that."),
+    "box resize": Tolerance(1, "Weights have 16 bits, where Pillow's have 22."),
+    "hamming resize": Tolerance(1, "As for box."),
+    "smooth warp of a PIL image": Tolerance(
+        1, "Sums are float32, and truncated. A centre exactly on the picture's edge may fall on either side."
+    ),
+    "hue of a PIL image": Tolerance(1, "The way back from 8-bit HSV is in float32."),
+    "timm's AugMix": Tolerance(1, "The mix is truncated once, and twice in timm."),
     "bilinear warp": Tolerance(
         1, "Positions and sums are float32, and only some processors fuse a multiply and an add."
     ),

@@ -32,6 +32,7 @@ _BY_NAME: dict[str, Lowering] = {
     "RGB": lambda _: ToRGB(),
     "ToDtype": convert.to_dtype,
     "ToImage": lambda _: Become(Kind.IMAGE, (Kind.PIL, Kind.ARRAY, Kind.TENSOR)),
+    "ToPILImage": convert.to_pil,
     "ToPureTensor": lambda _: Purify(Kind.TENSOR, (Kind.IMAGE, Kind.VIDEO)),
     "ToTensor": convert.to_tensor,
     # Flips, crops and padding

@@ -14,9 +14,8 @@ from preprocessors.frontends.torchvision.warps import warping
 from preprocessors.ops.base import Op
 from preprocessors.ops.containers import Maybe, OneOf, branch
 from preprocessors.ops.policies import POLICY_OPERATIONS, PolicyEntry, SubPolicy
-from preprocessors.ops.steps import Native
 from preprocessors.ops.warp import Warping
-from preprocessors.ops.weighted_sum import WeightedSum
+from preprocessors.ops.weighted_sum import WeightedSum, chain_of
 
 Table = tuple[PolicyEntry, ...]
 
@@ -51,10 +50,7 @@ def auto_augment(policy: Any) -> Op:
 
 def aug_mix(policy: Any) -> Op:
     one = _any_of(_table(policy, policy._PARAMETER_MAX), warping(policy), None, policy.severity)
-    ops: tuple[Op, ...] = (one,) * policy.chain_depth
-    if policy.chain_depth <= 0:  # one, two or three operations, equally often
-        ops = one, Maybe((branch("", one, Maybe((branch("", one),), 1 / 2)),), 2 / 3)
-    chain: tuple[Native, ...] = branch("", *ops)
+    chain = chain_of(one, policy.chain_depth)
     return WeightedSum((chain,) * policy.mixture_width, float(policy.alpha))
 
 

@@ -8,12 +8,18 @@ from torchvision import transforms as v1
 
 from preprocessors.frontends.registry import NotNative
 from preprocessors.ops.base import ByType, Kind, Op
-from preprocessors.ops.convert import Cast, CastByType, Normalize, ToUnitTensor
+from preprocessors.ops.convert import Cast, CastByType, Normalize, ToPIL, ToUnitTensor
 
 
 def to_tensor(transform: Any) -> Op:
     sources = tuple(Kind) if type(transform) is v1.ToTensor else (Kind.PIL, Kind.ARRAY)  # v2 passes tensors on
     return ToUnitTensor(torch.get_default_dtype(), sources)
+
+
+def to_pil(transform: Any) -> Op:
+    if transform.mode is not None:
+        raise NotNative("it is given a mode")
+    return ToPIL()
 
 
 def to_dtype(transform: Any) -> Op:

@@ -212,7 +212,7 @@ def reach(launch: Launch) -> np.ndarray:
     """The box (N, 4) of each source that a Pass reads."""
     assert isinstance(launch.stage, Pass)
     boxes = np.empty((len(launch.makes), 4), np.int64)
-    fill_reach(launch.params, launch.stage.settings[2], boxes)
+    fill_reach(launch.params, *launch.stage.settings[::2], boxes)
     return boxes
 
 

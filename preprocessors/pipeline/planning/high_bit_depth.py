@@ -15,7 +15,7 @@ from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Form, Op
-from preprocessors.ops.convert import Cast, ToUnitTensor
+from preprocessors.ops.convert import Cast, ExpectPIL, ToUnitTensor
 from preprocessors.ops.encode import ToFile
 from preprocessors.ops.library import Recompress
 from preprocessors.ops.unit_floats import on_unit_floats
@@ -55,7 +55,9 @@ class Opening(Run):
         """Whether a 16-bit grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
         if form not in self._keeps_numbers:
             step = _first_to_set_the_range(self.nodes, replace(form, dtype=torch.uint16))
-            narrows = isinstance(step, Recompress | ToFile) or (isinstance(step, Cast) and step.dtype == torch.uint8)
+            narrows = isinstance(step, Recompress | ToFile | ExpectPIL) or (
+                isinstance(step, Cast) and step.dtype == torch.uint8
+            )
             scales = self._rewritten(form) is not None and not (isinstance(step, Cast) and not step.scale)
             self._keeps_numbers[form] = not (narrows or scales)
         return self._keeps_numbers[form]
@@ -131,7 +133,7 @@ def _first_to_set_the_range(nodes: tuple[Node, ...], form: Form) -> Op | None:
     """The first op that converts an image of this form, or that only takes 8 bits."""
     for node in nodes:
         for nested in nodes_in([node]):
-            if isinstance(nested.op, Recompress | ToUnitTensor):
+            if isinstance(nested.op, Recompress | ExpectPIL | ToUnitTensor):
                 return nested.op
         if isinstance(node.op, ToFile) and not node.op.holds_16_bits:
             return node.op

@@ -14,7 +14,7 @@ from preprocessors.frontends.torchvision.presets import PRESETS
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
 from preprocessors.ops.containers import OneOf
-from preprocessors.ops.convert import Become, Cast, CastByType, Normalize, ToUnitTensor, Unfitted
+from preprocessors.ops.convert import Become, Cast, CastByType, ExpectPIL, Normalize, ToPIL, ToUnitTensor, Unfitted
 from preprocessors.ops.encode import ToFile
 from preprocessors.ops.geometry import Crop, Pad, Resample
 from preprocessors.ops.registered import Registered
@@ -28,7 +28,7 @@ _FROM_PIL_V1 = (v1.ToTensor, v1.PILToTensor)
 _FROM_PIL = (*_FROM_PIL_V1, v2.ToTensor, v2.PILToTensor)
 _FROM_ANY = (v2.ToImage, *PRESETS)
 TO_PIL = (v1.ToPILImage, v2.ToPILImage)
-_CONVERTING = (Become, Cast, CastByType, Normalize, ToUnitTensor)
+_CONVERTING = (Become, Cast, CastByType, Normalize, ToPIL, ToUnitTensor)
 
 
 class Plan:
@@ -36,7 +36,7 @@ class Plan:
 
     `front` ends with the last user code on single rows, and runs on the CPU. `middle` is the native run that
     follows, if any. `back` starts with the first user code on a whole batch.
-    `shows_source` says that user code gets the image before any step has converted it.
+    `shows_source` says that user code, or a step that needs a PIL image, gets the image before any conversion.
     """
 
     def __init__(self, steps: tuple[Step, ...]) -> None:
@@ -50,6 +50,7 @@ class Plan:
         self.encodes = _ends_in_a_file(steps, self.nodes)
         first = next(_converters_and_user_code(chain), None)
         self.shows_source = isinstance(first, Call) and not first.batched and not isinstance(first.transform, TO_PIL)
+        self.shows_source |= isinstance(first, Node) and isinstance(first.op, ExpectPIL)
         self.mixes = next((part.mixes for part in chain if isinstance(part, Node) and part.mixes), None)
         opening, chain = (chain[0].nodes, chain[1:]) if chain and isinstance(chain[0], Run) else ((), chain)
         self.opening = Opening(opening)
@@ -206,6 +207,7 @@ def _converters_and_user_code(chain: Chain) -> Iterator[Node | Call]:
             if isinstance(step, Call) or isinstance(step.op, _CONVERTING):
                 yield step
             else:  # a branch may not be taken, so its conversions do not count
+                yield from (node for node in nodes_in([step]) if isinstance(node.op, ExpectPIL))
                 yield from _calls([step])
 
 

@@ -1,4 +1,4 @@
-"""timm's transforms, where they mean the same as ops of ours. They are known by name, so timm is not imported."""
+"""timm's crops, resizes, conversions and erasing."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from preprocessors.frontends.registry import LOWERINGS, NotNative
+from preprocessors.frontends.registry import NotNative
 from preprocessors.frontends.torchvision.geometry import center_crop, crop_area
 from preprocessors.frontends.torchvision.resize import pair, sampling_by
 from preprocessors.ops.base import ByType, Kind, Op
@@ -16,7 +16,6 @@ from preprocessors.ops.erase import Erase, Paint
 from preprocessors.ops.geometry import Resample
 from preprocessors.ops.resize import ResizeKeepRatio, ResizeTo
 
-_MODULE = "timm.data.transforms"
 _NOT_TENSORS = Kind.PIL, Kind.ARRAY
 
 
@@ -27,24 +26,24 @@ def _resample(transform: Any, kind: type[Resample], *settings: Any) -> Op:
     return ops[0] if len(ops) == 1 else OneOf(tuple(branch("", op) for op in ops), (1.0,) * len(ops))
 
 
-def _random_resized_crop(transform: Any) -> tuple[Op, ...]:
+def random_resized_crop(transform: Any) -> tuple[Op, ...]:
     return crop_area(transform), _resample(transform, ResizeTo, pair(transform.size))
 
 
-def _resize_keep_ratio(transform: Any) -> Op:
+def resize_keep_ratio(transform: Any) -> Op:
     if transform.random_scale_prob or transform.random_aspect_prob:
         raise NotNative("no op has its random scale and aspect")
     return _resample(transform, ResizeKeepRatio, pair(transform.size), transform.longest)
 
 
-def _center_crop_or_pad(transform: Any) -> tuple[Op, ...]:
+def center_crop_or_pad(transform: Any) -> tuple[Op, ...]:
     if transform.padding_mode != "constant":
         raise NotNative("it pads with another mode than constant")
     pad, crop = center_crop(transform.size)
     return replace(pad, fills=ByType.of(transform.fill)), crop
 
 
-def _random_erasing(transform: Any) -> tuple[Op, ...]:
+def random_erasing(transform: Any) -> tuple[Op, ...]:
     if transform.num_splits > 1:
         raise NotNative("it spares a part of each batch")
     paint = Paint.PIXEL_NOISE if transform.per_pixel else Paint.CHANNEL_NOISE if transform.rand_color else Paint.VALUE
@@ -60,13 +59,9 @@ def _random_erasing(transform: Any) -> tuple[Op, ...]:
     return maybe(transform.probability, OneOf(tuple(branch("", *ops) for ops in erasures), (1.0,) * len(counts)))
 
 
-LOWERINGS.update(
-    {
-        f"{_MODULE}.RandomResizedCropAndInterpolation": _random_resized_crop,
-        f"{_MODULE}.ResizeKeepRatio": _resize_keep_ratio,
-        f"{_MODULE}.CenterCropOrPad": _center_crop_or_pad,
-        f"{_MODULE}.MaybeToTensor": lambda _: ToUnitTensor(torch.get_default_dtype(), _NOT_TENSORS),
-        f"{_MODULE}.MaybePILToTensor": lambda _: Become(Kind.TENSOR, _NOT_TENSORS),
-        "timm.data.random_erasing.RandomErasing": _random_erasing,
-    }
-)
+def maybe_to_tensor(_: Any) -> Op:
+    return ToUnitTensor(torch.get_default_dtype(), _NOT_TENSORS)
+
+
+def maybe_pil_to_tensor(_: Any) -> Op:
+    return Become(Kind.TENSOR, _NOT_TENSORS)
