@@ -73,7 +73,8 @@ CASES = {
     **untimed("library call", "MixUp", "CutMix", "UniformTemporalSubsample"),
     **untimed("no work", "ToImage", "PILToTensor", "ToPureTensor", "Identity"),
     **untimed("container", "Compose", "RandomApply", "RandomChoice", "RandomOrder"),
-    **untimed("as written", "Lambda", "ToPILImage"),
+    **untimed("as written", "Lambda"),
+    **untimed("no work, or a cast", "ToPILImage"),
     **untimed("on targets", "ConvertBoundingBoxFormat", "SetClampingMode"),
     **untimed("on targets", "SanitizeBoundingBoxes", "SanitizeKeyPoints", "ClampBoundingBoxes", "ClampKeyPoints"),
 }

@@ -12,7 +12,7 @@ import triton.language as tl
 from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
 from preprocessors.gpu.tiles import HEIGHT
 from preprocessors.ops import window as planes
-from preprocessors.ops.geometry import Border, Filter
+from preprocessors.ops.geometry import COSINE, Border, Filter
 
 START, LENGTH, MIRROR, RESIZED = map(tl.constexpr, (planes.START, planes.LENGTH, planes.MIRROR, planes.RESIZED))
 OFFSET, STEP, LOW, HIGH, SIZE = map(tl.constexpr, (planes.OFFSET, planes.STEP, planes.LOW, planes.HIGH, planes.SIZE))
@@ -21,7 +21,7 @@ LANCZOS, BOX, HAMMING = (tl.constexpr(each.value) for each in (Filter.LANCZOS, F
 CONSTANT, REFLECT, SYMMETRIC = (tl.constexpr(b.value) for b in (Border.CONSTANT, Border.REFLECT, Border.SYMMETRIC))
 TIES, SHIFTED, SUMMED = map(tl.constexpr, (planes.TIES, planes.Ties.SHIFTED.value, planes.Ties.SUMMED.value))
 _PLANES = tl.constexpr(planes.PLANES)
-_BLOCK, _PI = tl.constexpr(256), tl.constexpr(math.pi)
+_BLOCK, _PI, _COSINE, _TERMS = map(tl.constexpr, (256, math.pi, COSINE, len(COSINE)))
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # a fused multiply-add would move weights that are on a tie
 
@@ -145,9 +145,12 @@ def _curve(pixel: tl.tensor, centre: tl.tensor, shape: tl.tuple) -> tl.tensor:
     if filter == BOX:
         weight = _double((distance > -0.5) & (distance <= 0.5))
     elif filter >= LANCZOS:
-        angle = tl.maximum(x, 1e-4) * tl.full((), _PI, tl.float64)
-        window = tl.where(filter == HAMMING, 0.54 + 0.46 * tl.cos(angle), 3 * tl.sin(angle / 3) / angle)
-        weight = tl.where(x < tl.where(filter == HAMMING, 1.0, 3.0), tl.sin(angle) / angle * window, 0.0)
+        x = tl.maximum(x, 1e-4)
+        sine = _cosine(tl.where(filter == HAMMING, x, x / 3) - 0.5)
+        angle, half = x * tl.full((), _PI, tl.float64), _cosine(x / 2)
+        hamming = tl.where(x < 1, sine / angle * (0.08 + 0.92 * half * half), 0.0)
+        lanczos = tl.where(x < 3, sine * sine * (9 - 12 * sine * sine) / (angle * angle), 0.0)
+        weight = tl.where(filter == HAMMING, hamming, lanczos)
     elif filter == BICUBIC:
         a = _double(tl.where(antialias != 0, -0.5, -0.75))
         outer = tl.where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0.0)
@@ -155,6 +158,15 @@ def _curve(pixel: tl.tensor, centre: tl.tensor, shape: tl.tuple) -> tl.tensor:
     else:
         weight = tl.where(x < 1, 1 - x, 0.0)
     return weight
+
+
+@triton.jit
+def _cosine(turns: tl.tensor) -> tl.tensor:
+    """Of that many half turns. libdevice's would need a stack."""
+    total = tl.zeros(turns.shape, tl.float64)
+    for k in tl.static_range(_TERMS):
+        total = total * (turns * turns) + tl.full((), _COSINE[k], tl.float64)
+    return total
 
 
 @triton.jit

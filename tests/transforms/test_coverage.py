@@ -12,7 +12,7 @@ from preprocessors.ops.geometry import Flip
 from tests.pictures import chw, noise
 from tests.transforms.tolerances import MANUAL, manual_with_table
 
-AS_WRITTEN = {"Lambda", "ToPILImage"}  # the user's own code, and the hand-over to it
+AS_WRITTEN = {"Lambda"}
 NO_TRANSFORMS = {"AutoAugmentPolicy", "Compose", "InterpolationMode", "Transform"}  # Compose is flattened
 
 

@@ -1,6 +1,7 @@
 """Where torchvision would have had a PIL image, the kernels give Pillow's pixels."""
 
 import io
+import json
 
 import numpy as np
 import PIL.Image
@@ -13,6 +14,7 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors import Augment, Pipeline
+from tests.gpu.test_compilation import python
 from tests.pictures import chw, encoded, noise
 from tests.transforms.parity import devices
 from tests.transforms.tolerances import allowed
@@ -142,3 +144,11 @@ def test_to_pil_in_the_middle_is_compiled(to_pil, sample):
     seen = []
     Pipeline(v1.Compose([to_pil, lambda image: seen.append(image) or image]))([sample])
     assert seen == [to_pil(sample)]
+
+
+def test_the_kernels_compile_for_an_h100():
+    done = python("-m", "tests.transforms.compile_pillow")
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    assert {"smooth_warp", "box_blur", "blend", "tone", "sharpen", "weighted_sum"} <= {each["name"] for each in kernels}
+    assert [each for each in kernels if each["stack"]] == []

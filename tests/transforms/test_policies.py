@@ -85,10 +85,10 @@ def test_an_edited_table_is_followed():
     assert torch.equal(Pipeline(policy)([IMAGE])[0], 255 - IMAGE)
 
 
-def test_what_torchvision_refuses_or_only_pil_can_do():
+def test_what_torchvision_refuses():
     with pytest.raises(ValueError, match="below the number of bins"):
         Pipeline(v2.RandAugment(magnitude=31))
-    assert "as written: RandAugment" in Pipeline(v2.RandAugment(interpolation="bicubic")).explain()
+    assert "as written: RandAugment" in Pipeline(v2.RandAugment(interpolation="lanczos")).explain()
 
 
 def test_a_policy_of_ones_own():

@@ -137,7 +137,7 @@ def test_an_edit_takes_effect_and_a_stranger_runs_as_written():
     policy.ops[0].level_fn = lambda level, _: (256,)
     assert "does not do what ours does" in pipe.explain() and (pipe([NOISE])[0] == chw(np.array(NOISE))).all()
     policy.ops = [lambda image: image]
-    assert "not timm's own" in pipe.explain()
+    assert "not timm's own" in Pipeline(policy).explain()
 
 
 def test_a_policy_takes_16_bit_files_and_refuses_tensors():

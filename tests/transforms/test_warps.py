@@ -27,7 +27,6 @@ from preprocessors.ops.geometry import Filter
 from preprocessors.ops.pixels import Work
 from preprocessors.ops.policies import Augment
 from preprocessors.ops.rng import RowRng
-from preprocessors.ops.steps import Call
 from preprocessors.ops.values import AnyOf
 from preprocessors.ops.warp import Rotate, Translate, Warp
 from preprocessors.pipeline.backends.buffers import dense_views
@@ -196,10 +195,11 @@ def test_nearest_picks_the_pixels_that_pil_picks(device, count, family, version)
 
 
 @families
-def test_bilinear_treats_a_pil_image_as_a_tensor(family):
+def test_bilinear_treats_a_pil_image_as_torchvision_does(family):
     results, op, rows = traced(on_pil(typical(family)), list(map(F.to_pil_image, IMAGES)))
     for result, image, params in zip(results, IMAGES, rows, strict=True):
-        assert_close(result, by_class(typical(family), image, op, params), op, image, params)
+        wanted = F.pil_to_tensor(by_class(typical(family), F.to_pil_image(image), op, params))
+        assert (result.int() - wanted).abs().max() <= allowed("smooth warp of a PIL image")
 
 
 @pytest.mark.parametrize(("mode", "as_pil"), [(NEAREST, False), (NEAREST, True), (BILINEAR, False)])
@@ -342,8 +342,9 @@ def test_an_image_that_kernels_cannot_address_is_refused():
         Pipeline(v2.RandomRotation(9), layout="CHW")([torch.zeros(1, 1, 2**23 + 1, dtype=torch.uint8)])
 
 
-def test_bicubic_runs_as_written():
-    assert isinstance(lower(v2.RandomRotation(9, InterpolationMode.BICUBIC))[0], Call)
+def test_bicubic_has_a_kernel_only_for_pil_images():
+    pipe = Pipeline(v2.RandomRotation(9, InterpolationMode.BICUBIC))
+    assert "library call" in pipe.explain(IMAGES[0]) and "smooth_warp" in pipe.explain(F.to_pil_image(IMAGES[0]))
 
 
 @families
