@@ -1,19 +1,19 @@
-"""PNG's chunks, and a quicker decoder than Pillow's for plain 8-bit files: zlib inflates, and a kernel unfilters."""
+"""PNG's chunks, and a quicker decoder than Pillow's for plain 8-bit files: ISA-L inflates, and a kernel unfilters."""
 
 import struct
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
+from isal import isal_zlib
 
-from preprocessors.jit import kernel
+from preprocessors.codecs.png_filters import PAETH, unfilter
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 _COLOUR_TYPES = 0, 4, 2, 6  # for 1 to 4 channels
 _CHUNK_BYTES = 1 << 24
 _INERT = set(b"IDAT pHYs iCCP gAMA sRGB cHRM tIME sBIT bKGD".split())  # chunks that turn and change no pixel
-_NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
 def chunks(png: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -67,39 +67,26 @@ def decode_corner(png: memoryview, height: int, width: int, bottom: int, right: 
     shape = _plain_shape(png, kinds)
     if not shape or shape[:2] != (height, width) or b"tRNS" in kinds or b"acTL" in kinds:
         return None
-    channels, inflater = shape[2], zlib.decompressobj()
-    length = height * (1 + width * channels)
+    channels, pitch = shape[2], 1 + width * shape[2]
     packed = b"".join(body for kind, body in parts if kind == b"IDAT")
+    # Right checksums show that the lines below are as they were written, in a hundredth of the time to inflate them.
+    stops_early = bottom < height and _checksums_match(png, parts)
+    inflater, length = isal_zlib.decompressobj(), (bottom if stops_early else height) * pitch
     try:
-        lines = np.frombuffer(inflater.decompress(packed, length + 1), np.uint8)
-    except zlib.error:
+        lines = np.frombuffer(inflater.decompress(packed, length + (not stops_early)), np.uint8)
+    except isal_zlib.error:
         return None
-    if not inflater.eof or len(lines) != length or lines[:: length // height].max() > _PAETH:
+    if not (stops_early or inflater.eof) or len(lines) != length or lines[::pitch].max() > PAETH:
         return None
-    out = np.zeros((1 + bottom, right * channels), np.uint8)  # the filters take the line above the first for black
-    _unfilter(lines.reshape(height, -1)[:bottom], channels, out)
-    return out[1:].reshape(bottom, right, channels)
+    out = np.empty((bottom, right, channels), np.uint8)
+    unfilter(lines.reshape(-1, pitch), out)
+    return out
 
 
-@kernel
-def _unfilter(lines: np.ndarray, channels: int, out: np.ndarray) -> None:
-    """Each of `lines` is a filter's number and at least a row of `out`, whose first row is the one above them."""
-    step, length = np.uint64(channels), np.uint64(out.shape[1])  # unsigned indexes need no wrapping
-    for y in range(len(lines)):
-        method, line, above, row = lines[y, 0], lines[y, 1:], out[y], out[y + 1]
-        shift = 8 if method <= _SUB else 1 if method == _AVERAGE else 0  # none, half or all of the value above
-        for i in range(length if method in (_NONE, _UP) else step):
-            row[i] = np.int64(line[i]) + (np.int64(above[i]) >> shift)
-        if method == _SUB:
-            for i in range(step, length):
-                row[i] = line[i] + row[i - step]
-        elif method == _AVERAGE:
-            for i in range(step, length):
-                row[i] = np.int64(line[i]) + (np.int64(row[i - step]) + np.int64(above[i]) >> 1)
-        elif method == _PAETH:
-            for i in range(step, length):
-                left, up, corner = np.int64(row[i - step]), np.int64(above[i]), np.int64(above[i - step])
-                from_left, from_up, from_corner = abs(up - corner), abs(left - corner), abs(left + up - 2 * corner)
-                # The nearest, and the first of equals, has the least key. Branches here could not be predicted.
-                keys = from_left << 10 | left, from_up << 10 | 256 | up, from_corner << 10 | 512 | corner
-                row[i] = np.int64(line[i]) + min(keys[0], keys[1], keys[2])
+def _checksums_match(png: memoryview, parts: list[tuple[bytes, memoryview]]) -> bool:
+    end = len(SIGNATURE)
+    for _, body in parts:
+        start, end = end + 4, end + 12 + len(body)
+        if isal_zlib.crc32(png[start : end - 4]) != int.from_bytes(png[end - 4 : end]):
+            return False
+    return True

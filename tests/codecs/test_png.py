@@ -1,0 +1,51 @@
+"""The decoder for plain PNGs, which stops below the region."""
+
+import zlib
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from preprocessors.codecs import Decoding, decode, decode_region, png
+from preprocessors.errors import BadImage
+from tests.codecs.pictures import draw, reference, save
+
+RGB, TOP = Decoding(), (0, 0, 9, 30)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_any_mix_of_filters_gives_pillows_pixels(channels):
+    rng = np.random.default_rng(channels)
+    for _ in range(60):
+        height, width = rng.integers(1, 40), rng.integers(1, rng.choice([4, 70]))
+        lines = rng.integers(
+            0, rng.choice([4, 256]), (height, 1 + width * channels), np.uint8
+        )  # small values make ties
+        lines[:, 0] = rng.integers(0, 5, height)
+        data, bottom, right = png.assemble(lines, width, 8, channels), rng.integers(height) + 1, rng.integers(width) + 1
+        expected = reference(data, "RGBA")[..., {1: [0], 2: [0, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}[channels]]
+        assert_array_equal(png.decode_corner(memoryview(data), height, width, bottom, right), expected[:bottom, :right])
+
+
+def test_lines_below_the_region_are_not_inflated():
+    lines = np.zeros((50, 91), np.uint8)
+    lines[9:, 0] = 200  # no such filter
+    data = png.assemble(lines, 30, 8, 3)
+    assert decode_region(data, RGB, TOP)[0].shape == (9, 30, 3)
+    with pytest.raises(BadImage):
+        decode(data, RGB)
+
+
+def test_a_cut_or_damage_below_the_region_is_an_error():
+    data = save(draw(200, 300), "PNG")
+    late = len(data) * 3 // 4
+    holed = data[:late] + bytes(500) + data[late + 500 :]
+    for spoiled in (data[:late], data[:late] + data[-12:], holed):
+        with pytest.raises(BadImage):
+            decode_region(spoiled, RGB, TOP)
+
+
+def test_a_wrong_checksum_alone_spoils_nothing():
+    data = save(draw(40, 30), "PNG")
+    assert zlib.crc32(data[data.index(b"IDAT") : -16]).to_bytes(4) == data[-16:-12]
+    assert_array_equal(decode_region(data[:-16] + bytes(4) + data[-12:], RGB, TOP)[0], reference(data)[:9])
