@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
+from preprocessors.forking import become_worker
 from preprocessors.loader import transport
-from preprocessors.sources.shared.forking import become_worker
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 Handler = Callable[[Any, transport.Slot], Any]

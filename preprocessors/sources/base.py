@@ -16,10 +16,10 @@ from pyarrow.fs import FileType
 
 from preprocessors import files
 from preprocessors.errors import BadImage, Unreachable
+from preprocessors.forking import in_forked_process
 from preprocessors.sources.shared.checking import NotARow, RowChecker, attempt, unusable
 from preprocessors.sources.shared.classes import Relabeller
 from preprocessors.sources.shared.collation import Rows, collate_rows, detached
-from preprocessors.sources.shared.forking import in_forked_process
 from preprocessors.sources.shared.image_sizes import all_sizes, sizes_by_reading
 from preprocessors.sources.shared.seek_indexes import SeekIndexCache
 from preprocessors.storage.format.directory import Directory

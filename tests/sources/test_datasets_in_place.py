@@ -24,10 +24,10 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Loader, storage
+from preprocessors.codecs.unread_images import deferring_conversions
 from preprocessors.images import Encoded
 from preprocessors.loader import pool
 from preprocessors.sources.datasets import torchvision_datasets
-from preprocessors.sources.shared.unread_images import deferring_conversions
 from tests.sources.examples import coco
 from tests.sources.test_datasets import CHANGED, UNCHANGED, Made
 from tests.storage.annotated import tagged

@@ -17,7 +17,9 @@ from torch.utils.data import Dataset, IterableDataset, Subset
 from torchvision.tv_tensors import Mask
 
 from preprocessors import files
+from preprocessors.codecs.unread_images import as_pillow_reads, deferring_conversions
 from preprocessors.errors import BadImage
+from preprocessors.forking import as_torch_worker, worker_info
 from preprocessors.sources.base import Source, SourceOptions
 from preprocessors.sources.datasets import hugging_face, torchvision_datasets
 from preprocessors.sources.datasets.own_transform import OwnTransform
@@ -25,8 +27,6 @@ from preprocessors.sources.datasets.parts import locate, parts_of
 from preprocessors.sources.datasets.random_rows import refuse_random_rows
 from preprocessors.sources.shared.checking import NotARow, attempt, is_mask
 from preprocessors.sources.shared.classes import Relabeller, shared_classes
-from preprocessors.sources.shared.forking import as_torch_worker, worker_info
-from preprocessors.sources.shared.unread_images import as_pillow_reads, deferring_conversions
 from preprocessors.storage.format.columns import FURTHER, LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.options import PackOptions

@@ -11,11 +11,11 @@ from PIL import Image
 from torchvision.tv_tensors import BoundingBoxes, KeyPoints, Mask
 
 from preprocessors import targets
+from preprocessors.codecs.unread_images import file_of
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.images import ChannelsLast
 from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.sources.shared.own_files import Opened, own_file, with_opened_files
-from preprocessors.sources.shared.unread_images import file_of
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.format.shards import CHECKSUM

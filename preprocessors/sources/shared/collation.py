@@ -12,12 +12,12 @@ from PIL import Image
 from torch.utils._pytree import tree_map_only
 
 from preprocessors.codecs.masks import encode_mask
+from preprocessors.codecs.unread_images import file_of
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded, Pixels
 from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.sources.shared.checking import RowChecker
 from preprocessors.sources.shared.seek_indexes import IndexedFile, SeekIndexCache, to_encoded
-from preprocessors.sources.shared.unread_images import file_of
 from preprocessors.storage.options import PackOptions, SourceOptions
 from preprocessors.storage.writing.rows import NumberedRows, Row
 from preprocessors.storage.writing.target_cells import STATED_SIZE, Drawing, to_target_cells

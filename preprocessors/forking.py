@@ -1,4 +1,4 @@
-"""Forked processes, in which a user's dataset is read without leaving a trace in it."""
+"""Forked processes, in which a user's dataset or transform runs without leaving a trace in it."""
 
 import contextlib
 import fcntl
