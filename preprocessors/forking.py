@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import stat
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ def become_worker(number: int, count: int) -> None:
     _place = number, count
     gc.freeze()  # the parent's garbage may hold CUDA memory, which a child must not free
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)  # nor do OpenCV's, and with 1 it would wait for them to end
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):

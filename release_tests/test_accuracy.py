@@ -39,3 +39,22 @@ def test_resnet18_gives_the_same_classes():
         same += int((model(pipeline(batch)).argmax(1) == expected).sum())
     print(f"The same top-1 class for {same} of {len(paths)} photos.")
     assert same >= 0.99 * len(paths)
+
+
+@pytest.mark.skipif(not PHOTOS, reason="needs a folder of photos in TVPREP_PHOTOS")
+@torch.inference_mode()
+def test_dinov2_gives_the_same_embeddings():
+    transformers = pytest.importorskip("transformers")
+    processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
+    pipeline = Pipeline(processor)
+    assert "as written" not in pipeline.explain()
+
+    paths, least, identical = open_source(PHOTOS).paths.to_pylist(), 1.0, 0
+    for path in paths:
+        image = PIL.ImageOps.exif_transpose(PIL.Image.open(path)).convert("RGB")
+        both = torch.cat([processor(image, return_tensors="pt")["pixel_values"], pipeline([path])])
+        identical += torch.allclose(*both, rtol=0, atol=1e-5)
+        least = min(least, float(torch.cosine_similarity(*model(both).pooler_output, dim=0)))
+    print(f"The least cosine is {least:.6f}. Of {len(paths)} photos, {identical} have the same pixels.")
+    assert least >= 0.999

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.update(RAY_worker_niceness="0")  # or the other test process starves Ray's workers
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", no_proxy="127.0.0.1")  # before Ray's workers start
 torch.set_num_threads(1)  # on tiny images, more threads only wait for each other
 

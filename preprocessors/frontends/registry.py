@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from preprocessors.frontends.adapters import Adapter, NotNative, full_name
 from preprocessors.ops.base import Op
 from preprocessors.ops.steps import Call, Native, Step
 from preprocessors.ops.values import OutOfRange
@@ -15,14 +18,17 @@ from preprocessors.ops.values import OutOfRange
 Lowering = Callable[[Any], Op | tuple[Op, ...]]
 _Function = TypeVar("_Function")
 
-# By exact class, or by its full name for a library that need not be installed. Subclasses are not covered.
+# By class, or by the full name of a class or function, for a library that need not be installed.
+# A subclass is covered if it overrides nothing but `__init__`.
 LOWERINGS: dict[type | str, Lowering] = {}  # gives a transform's ops
 SEQUENCES: dict[type | str, Callable[[Any], Iterable[Any]]] = {}  # gives the members that it only calls in turn
+ADAPTERS: dict[str, type[Adapter]] = {}  # for any subclass, by the full name of a base or by its package's
 _HOOKS = {"forward", "transform", "make_params", "get_params", "_augmentation_space"}
-
-
-class NotNative(Exception):
-    """Why a transform of a known class has to run as written."""
+_DESCRIPTIVE = {"__doc__", "__init__", "__module__", "__repr__", "__str__", "extra_repr"}
+_BY_PYTHON = {"__abstractmethods__", "__annotations__", "__dict__", "__weakref__", "_abc_impl"}
+_BY_PYTHON |= {"__firstlineno__", "__static_attributes__", "__slotnames__"}
+# A plan is reused while its calls are the same objects, and it keeps them alive.
+_adapters: "weakref.WeakValueDictionary[tuple[int, bool], Adapter]" = weakref.WeakValueDictionary()
 
 
 def lower(transform: Any, batched: bool = False) -> tuple[Step, ...]:
@@ -39,8 +45,45 @@ def is_patched(transform: Any) -> bool:
     return bool(not _HOOKS.isdisjoint(state) or state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
 
 
-def _look_up(table: dict[type | str, _Function], kind: type) -> _Function | None:
-    return table.get(kind) or table.get(f"{kind.__module__}.{kind.__name__}")
+def adapted(transform: Any, batched: bool = False) -> Any:
+    """What to call on an image: `transform`, unless its library has another way to call it."""
+    kind = _adapter_of(transform.__class__)
+    if kind is None:
+        return transform
+    return _adapters.get((id(transform), batched)) or _adapters.setdefault(
+        (id(transform), batched), kind(transform, batched)
+    )
+
+
+def overrides(kind: type, base: type, settings_too: bool = True) -> bool:
+    """Whether the subclass `kind` may act otherwise than `base`. Without `settings_too`, only its code counts."""
+    for own in kind.__mro__:
+        for name, value in () if own in base.__mro__ else vars(own).items():
+            if name in _DESCRIPTIVE or name in _BY_PYTHON or not (settings_too or inspect.isroutine(value)):
+                continue
+            if inspect.isdatadescriptor(value) or name in ("__getattr__", "__call__"):
+                return True
+            if hasattr(base, name) and getattr(kind, name) is not getattr(base, name):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter_of(kind: type) -> type[Adapter] | None:
+    names = (name for base in kind.__mro__ for name in (full_name(base), str(base.__module__).partition(".")[0]))
+    return next(filter(None, map(ADAPTERS.get, names)), None)
+
+
+def _look_up(table: dict[type | str, _Function], transform: Any) -> _Function | None:
+    kind = type(transform)
+    if kind is types.FunctionType:
+        return table.get(full_name(transform))
+    for base in kind.__mro__:
+        if found := table.get(base) or table.get(full_name(base)):
+            return found if base is kind or not overrides(kind, base) else None
+        if any(key in LOWERINGS or key in SEQUENCES for key in (base, full_name(base))):
+            break
+    return None
 
 
 def _leaves(transform: Any) -> Iterator[Any]:
@@ -50,7 +93,7 @@ def _leaves(transform: Any) -> Iterator[Any]:
         raise TypeError(f"{transform.__name__} is a class. Make a transform from it: {transform.__name__}(...).")
     if not getattr(transform, "__dict__", {}).get("is_active", getattr(type(transform), "is_active", True)):
         return
-    if (members := _look_up(SEQUENCES, type(transform))) and not is_patched(transform):
+    if (members := _look_up(SEQUENCES, transform)) and not is_patched(transform):
         for member in members(transform):
             yield from _leaves(member)
     else:
@@ -59,13 +102,20 @@ def _leaves(transform: Any) -> Iterator[Any]:
 
 def _step(transform: Any, batched: bool) -> Step:
     name = type(transform).__name__
-    lowering = _look_up(LOWERINGS, type(transform))
+    lowering = _look_up(LOWERINGS, transform)
+    if lowering is None and (adapter := adapted(transform, batched)) is not transform:
+        try:
+            return Native(name, adapter.ops(), transform, batched)
+        except NotNative as why:
+            return Call(name, str(why), batched, adapter)
+    if is_bare_function(transform):
+        name = getattr(getattr(transform, "lambd", transform), "__name__", name)
     if lowering is None:
         reason = "no kernel covers this class"
         if is_bare_function(transform):
-            name, reason = getattr(getattr(transform, "lambd", transform), "__name__", name), "it is Python code"
+            reason = "it is Python code"
         elif any(base in LOWERINGS for base in type(transform).__mro__):
-            reason = "a subclass may override anything"
+            reason = "it is a subclass that overrides more than __init__"
         return Call(name, reason, batched, transform)
     try:
         if is_patched(transform):
@@ -73,6 +123,8 @@ def _step(transform: Any, batched: bool) -> Step:
         ops = lowering(transform)
     except NotNative as reason:
         return Call(name, str(reason), batched, transform)
+    except AttributeError as error:
+        return Call(name, f"its settings are not as expected ({error})", batched, transform)
     except OutOfRange as error:
         raise ValueError(f"{name} has a bad setting. {error}") from None
     return Native(vars(transform).get("__name__", name), ops if isinstance(ops, tuple) else (ops,), transform, batched)

@@ -44,7 +44,7 @@ class ResizeKeepRatio(Resample):
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         ratios = sizes / self.box
         ratio = ratios.max(axis=1) * self.longest + ratios.min(axis=1) * (1 - self.longest)
-        return _with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
+        return with_pixels(np.rint(sizes / ratio[:, None]).astype(np.int64), sizes)
 
 
 class ResizeAtRandom(Resample):
@@ -66,7 +66,7 @@ class ScaleShortSide(Resample):
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
         scales = self.short.at(rng.uniform(1)[:, 0]) / sizes.min(axis=1)
-        return _scaled(sizes, np.minimum(scales, self.longest / sizes.max(axis=1)))
+        return scaled(sizes, np.minimum(scales, self.longest / sizes.max(axis=1)))
 
 
 class ScaleToFit(Resample):
@@ -77,14 +77,14 @@ class ScaleToFit(Resample):
     factor: Between
 
     def draw(self, sizes: np.ndarray, rng: RowRng) -> np.ndarray:
-        return _scaled(sizes, (self.box / sizes).min(axis=1) * self.factor.at(rng.uniform(1)[:, 0]))
+        return scaled(sizes, (self.box / sizes).min(axis=1) * self.factor.at(rng.uniform(1)[:, 0]))
 
 
-def _scaled(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    return _with_pixels((sizes * scales[:, None]).astype(np.int64), sizes)
+def scaled(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return with_pixels((sizes * scales[:, None]).astype(np.int64), sizes)
 
 
-def _with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def with_pixels(resized: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`resized`, once the rows that it leaves no pixels are refused."""
     refuse(resized < 1, sizes, lambda size: f"at {size} it would shrink to no pixels. Ask for a larger size.")
     return resized

@@ -191,8 +191,9 @@ class Execution:
 
     def _call(self, step: Call, groups: list[Group]) -> Group:
         if not step.batched:
-            rows, values = in_order(groups, user_code.hand_over)
-            return Group(rows, user_code.call_on_rows(step.name, step.transform, values, self.name, rows), None)
+            rows, values = in_order(groups, user_code.handing_over_to(step))
+            seeds = user_code.row_seeds(step, self.plan.calls, self.draws.keys)
+            return Group(rows, user_code.call_step(step, values, self.name, rows, seeds), None)
         rows, batch = merge(groups, self.backend.device, self.channels_last)
         if groups[0].form and groups[0].form.kind is not Kind.PIL and not isinstance(batch, list):
             batch = user_code.hand_over(batch, groups[0].form.kind)
@@ -205,8 +206,9 @@ class Execution:
             done = self._call(step, groups)
             return self.dropping([done], tracker.called(step, done.rows, done.images))
         groups = self.dropping(groups, tracker.settle(_rows(groups)))
-        rows, images = in_order(groups, lambda image, kind: user_code.hand_over(image, _in_a_sample(kind)))
-        images, bad = tracker.call(step, rows, images)
+        hand_over = user_code.handing_over_to(step)
+        rows, images = in_order(groups, lambda image, kind: hand_over(image, _in_a_sample(kind)))
+        images, bad = tracker.call(step, rows, images, user_code.row_seeds(step, self.plan.calls, self.draws.keys))
         return self.dropping([Group(rows, images, None)], bad)
 
     def _mix(self, node: Node, groups: list[Group]) -> list[Group]:

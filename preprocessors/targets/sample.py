@@ -131,6 +131,12 @@ class Sample:
             with contextlib.nullcontext() if target.scale is ONE else in_column(name):
                 target.follow(move)
 
+    def linked_names(self, leader: str, sanitizers: Sequence[Sanitize]) -> set[str]:
+        """`leader`, and the targets that have an entry for each of its own."""
+        links = {name: linked for op in sanitizers for name, linked in self._links(op).items()}
+        linked = self._linked_to(leader, self._checked(links))
+        return {name for name, target in self.targets.items() if target in linked}
+
     def _sanitize(self, op: Sanitize) -> None:
         """Drop the instances that a leading target finds invalid, from all that is linked to it."""
         links = self._checked(self._links(op))

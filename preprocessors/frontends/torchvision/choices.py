@@ -43,7 +43,7 @@ def trivial_augment(policy: Any) -> Op:
 
 
 def auto_augment(policy: Any) -> Op:
-    policies = policy._policies if type(policy) is v2.AutoAugment else policy.policies
+    policies = policy._policies if isinstance(policy, v2.AutoAugment) else policy.policies
     turns = tuple(tuple(map(tuple, each)) for each in policies)
     return _sub_policies(_table(policy, 10), warping(policy), turns)
 

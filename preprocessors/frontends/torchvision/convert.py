@@ -12,7 +12,7 @@ from preprocessors.ops.convert import Cast, CastByType, Normalize, ToPIL, ToUnit
 
 
 def to_tensor(transform: Any) -> Op:
-    sources = tuple(Kind) if type(transform) is v1.ToTensor else (Kind.PIL, Kind.ARRAY)  # v2 passes tensors on
+    sources = tuple(Kind) if isinstance(transform, v1.ToTensor) else (Kind.PIL, Kind.ARRAY)  # v2 passes tensors on
     return ToUnitTensor(torch.get_default_dtype(), sources)
 
 

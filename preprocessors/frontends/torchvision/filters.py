@@ -31,7 +31,7 @@ def random_erasing(transform: Any) -> tuple[Op, ...]:
     scale, ratio = ((float(ends[0]), float(ends[1])) for ends in (transform.scale, transform.ratio))
     if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1] < math.inf):
         raise NotNative("its scale or ratio is not a range of positive numbers")
-    erase = Erase(scale, ratio, takes_pil=type(transform) is v2.RandomErasing)
+    erase = Erase(scale, ratio, takes_pil=isinstance(transform, v2.RandomErasing))
     if transform.value is None or isinstance(transform.value, str):
         return maybe(transform.p, replace(erase, paint=Paint.PIXEL_NOISE))
     return maybe(transform.p, replace(erase, value=tuple(map(float, np.ravel(transform.value)))))

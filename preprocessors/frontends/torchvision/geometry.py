@@ -22,9 +22,9 @@ def random_crop(transform: Any) -> tuple[Op, ...]:
     size = _crop_size(transform.size)
     padding: Any = transform.padding or 0
     at_least = size if transform.pad_if_needed else None
-    if type(transform) is v2.RandomCrop and hasattr(padding, "__len__") and len(padding) == 4:
+    if isinstance(transform, v2.RandomCrop) and hasattr(padding, "__len__") and len(padding) == 4:
         padding = [padding[i] for i in (0, 2, 1, 3)]  # v2 keeps left, right, top, bottom
-    if type(transform) is v1.RandomCrop and transform.padding_mode in ("reflect", "symmetric"):
+    if isinstance(transform, v1.RandomCrop) and transform.padding_mode in ("reflect", "symmetric"):
         # v1 pads twice, so its second mirror sees the first.
         return *pad_ops(transform, padding), *pad_ops(transform, 0, at_least), CropAnywhere(size)
     return *pad_ops(transform, padding, at_least), CropAnywhere(size)

@@ -10,6 +10,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from preprocessors.frontends.adapters import Adapter
 from preprocessors.frontends.torchvision.presets import PRESETS
 from preprocessors.ops.base import Form, Kind
 from preprocessors.ops.cleanup import Sanitize
@@ -78,8 +79,12 @@ class Plan:
 
     @functools.cached_property
     def draws(self) -> bool:
-        """Whether any native step is random."""
-        return any(node.op.random for node in self.nodes)
+        """Whether any step draws from the rows' keys."""
+        return any(node.op.random for node in self.nodes) or any(adapter.draws for adapter in self._adapters)
+
+    @property
+    def _adapters(self) -> list[Adapter]:
+        return [call.transform for call in self.calls if isinstance(call.transform, Adapter)]
 
     @functools.cached_property
     def registered(self) -> bool:
@@ -105,7 +110,8 @@ class Plan:
 
     @functools.cached_property
     def sanitizers(self) -> list[Sanitize]:
-        return [node.op for node in self.nodes if isinstance(node.op, Sanitize)]
+        own = [node.op for node in self.nodes if isinstance(node.op, Sanitize)]
+        return own + [op for adapter in self._adapters for op in adapter.sanitizers]
 
     @functools.cached_property
     def after_first_step(self) -> "Plan":

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from preprocessors.frontends import is_bare_function
+from preprocessors.frontends.adapters import Adapter
 from preprocessors.ops.steps import Call
 from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows import user_code
@@ -16,7 +17,9 @@ from preprocessors.pipeline.rows.samples import is_channels_last, regroup
 
 def applies(plan: Plan, cells: Any, layout: str | None, callable_layout: str | None) -> bool:
     first = plan.steps[0] if plan.steps and not plan.views and callable_layout != "CHW" else None
-    if not isinstance(first, Call) or not (callable_layout or is_bare_function(first.transform)):
+    if not isinstance(first, Call) or isinstance(first.transform, Adapter):
+        return False
+    if not (callable_layout or is_bare_function(first.transform)):
         return False
     present = [cell for cell in cells if cell is not None]
     converts = plan.conversion is not None or callable_layout is not None

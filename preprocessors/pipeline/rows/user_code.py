@@ -1,5 +1,6 @@
 """Call the steps that run as written, with what each expects."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from preprocessors import timing
+from preprocessors.frontends.adapters import Adapter
 from preprocessors.ops.base import Kind
+from preprocessors.ops.rng import digest
 from preprocessors.ops.steps import Call
 
 
@@ -19,6 +22,27 @@ def hand_over(image: torch.Tensor, kind: Kind) -> Any:
         image = image[:1] if image.dtype == torch.uint16 else image  # only grey has 16 bits in Pillow
         return PIL.Image.fromarray((image[0] if len(image) == 1 else image.permute(1, 2, 0)).cpu().numpy())
     return kind.value(image) if kind in (Kind.IMAGE, Kind.VIDEO) else image
+
+
+def handing_over_to(step: Call) -> Callable[[torch.Tensor, Kind], Any]:
+    takes_tensors = isinstance(step.transform, Adapter) and not step.transform.takes_pil
+    return (lambda image, _: image) if takes_tensors else hand_over
+
+
+def row_seeds(step: Call, calls: list[Call], keys: np.ndarray) -> Callable[[int], int]:
+    """For an adapter among a plan's `calls`, by position in the batch."""
+    return lambda row: digest(int(keys[row]), next(i for i, each in enumerate(calls) if each is step)) % 2**64
+
+
+def call_step(
+    step: Call, values: list[Any], name_row: Callable[[int], str], rows: np.ndarray, seed_of: Callable[[int], int]
+) -> list[Any]:
+    if not (isinstance(step.transform, Adapter) and step.transform.draws):
+        return call_on_rows(step.name, step.transform, values, name_row, rows)
+    return [
+        call(step.name, functools.partial(step.transform, seed=seed_of(row)), value, name_row, row)
+        for row, value in zip(rows.tolist(), values, strict=True)
+    ]
 
 
 def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callable[[int], str], row: int) -> Any:

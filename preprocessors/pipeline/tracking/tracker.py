@@ -14,6 +14,7 @@ from torchvision import tv_tensors
 
 from preprocessors import codecs, timing
 from preprocessors.errors import BadImage, BadRow, RowsRefused
+from preprocessors.frontends.adapters import Adapter
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.iou_crop import CropByOverlap
 from preprocessors.ops.pixels import Choose
@@ -23,7 +24,7 @@ from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.fuse import Node, Run, specialise
 from preprocessors.pipeline.planning.job import choices
 from preprocessors.pipeline.rows import user_code
-from preprocessors.pipeline.tracking import hooks, records
+from preprocessors.pipeline.tracking import adapting, hooks, records
 from preprocessors.targets import AppliedStep, Sample
 from preprocessors.targets.base import Move, Size
 from preprocessors.targets.nesting import image_size
@@ -91,13 +92,20 @@ class TargetTracker:
                     records.check_all_used(left_over)
         return self._news() + self.settle(rows, final=True)
 
-    def call(self, step: Call, rows: np.ndarray, images: list[Any]) -> tuple[list[Any], list[BadRow]]:
+    def call(
+        self, step: Call, rows: np.ndarray, images: list[Any], seed_of: Callable[[int], int]
+    ) -> tuple[list[Any], list[BadRow]]:
         """Run user code on whole samples, which are settled. Returns the images in its results."""
         for i, row in enumerate(rows.tolist()):
             state = self.states[row]
             with self._blaming(row, f"After the step {step.name}: "):
-                whole = hooks.for_user_code(step, state.sample, images[i])
-                result = user_code.call(step.name, hooks.unpacking(step.transform, whole), whole, self.name, row)
+                function: Callable[[Any], Any]
+                if isinstance(step.transform, Adapter):
+                    whole, function = images[i], functools.partial(adapting.call, step, state.sample, seed_of(row))
+                else:
+                    whole = hooks.for_user_code(step, state.sample, images[i])
+                    function = hooks.unpacking(step.transform, whole)
+                result = user_code.call(step.name, function, whole, self.name, row)
                 try:
                     images[i], sample = state.sample.returned(result, self.decoding)
                 except TypeError as error:
