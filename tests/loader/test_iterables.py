@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -159,3 +159,7 @@ def test_hugging_faces_streaming_hears_the_epoch():
 def test_a_dataloader_can_share_the_reading_among_its_workers():
     rows = DataLoader(Shuffling(), batch_size=None, num_workers=2, collate_fn=lambda row: row)
     assert sorted(labels(Loader(rows, train(), batch_size=8))) == list(range(70))
+
+
+def test_collate_fn_may_return_a_dict():
+    assert labels(Loader(iter(ROWS), train(), batch_size=8, collate_fn=default_collate)) == list(range(70))

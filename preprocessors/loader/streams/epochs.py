@@ -180,7 +180,7 @@ class StreamEpochs(Passes):
                 if none_kept and not step and batch.skipped:
                     raise all_rows_skipped(batch.skipped[0])
                 self._stats.handed_over(batch)
-                yield self._alike_when_empty(batch.columns)
+                yield batch.columns if self.maker.collator else self._alike_when_empty(batch.columns)
                 self._stats.resumed(in_a_pass=True)
         except BaseException as error:
             stop_after(prefetcher, error)
