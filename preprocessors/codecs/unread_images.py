@@ -75,10 +75,20 @@ def _convert(image: Any, mode: str | None = None, *arguments: Any, **options: An
     is_plain = image.mode in ("L", "RGB") and mode in (image.mode, "RGB") and not (arguments or options)
     if not (_deferring.get() and is_plain and (data := _unread_bytes(image)) and _is_whole(data)):
         return Image.Image.convert(image, mode, *arguments, **options)
+    if image.format == "JPEG":  # It counts as loaded from now on, so its pixels must outlive its file.
+        if image._exclusive_fp:
+            image.fp.close()
+        image.fp, image.tile = None, []
+        _defer(image, data)
     converted = Image.Image()
-    vars(converted).update({"_mode": mode, "_size": image.size, "info": image.info.copy(), _FILE: data})
-    del converted._im
-    return converted
+    vars(converted).update({"_mode": mode, "_size": image.size, "info": image.info.copy()})
+    return _defer(converted, data)
+
+
+def _defer(image: Image.Image, data: bytes) -> Image.Image:
+    vars(image)[_FILE] = data
+    del image._im
+    return image
 
 
 class _Pixels:

@@ -90,6 +90,18 @@ def test_a_conversion_that_is_put_off_cannot_be_told_from_pillows(mode):
         np.testing.assert_array_equal(use(ours), use(theirs))
 
 
+def test_the_image_that_was_converted_outlives_its_file(tmp_path):
+    (tmp_path / "0.jpg").write_bytes(encoded(picture(0)))
+    theirs = Image.open(tmp_path / "0.jpg")
+    theirs.load()
+    for use in (np.array, Image.Image.copy, lambda image: image.convert("RGB"), lambda image: image.resize((5, 5))):
+        with deferring_conversions(), Image.open(tmp_path / "0.jpg") as original:
+            converted = original.convert("RGB")
+        np.testing.assert_array_equal(use(original), use(theirs))
+        original.paste(0, (0, 0, 9, 9))
+        np.testing.assert_array_equal(converted, theirs)
+
+
 def test_a_dataset_may_deal_with_cut_files_itself(monkeypatch):
     files = [encoded(picture(0))[:-60], encoded(picture(1))]
 
