@@ -110,6 +110,11 @@ class Mask(RasterSpec):
     def padded(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec], size: Size) -> Columns:
         rows = columns[name]
         dense = self.is_dense(rows) or (self.instances is None and self._are_class_planes(name, columns, specs))
+        if dense and rows[0].dtype == torch.uint16 and self.fill is None and self.instances is None:
+            raise ValueError(
+                f"{name!r} has 16 bits, so it may hold classes, which are padded with {_IGNORED}, or depth or ids, of "
+                "which that is a value. Declare it in targets= as Mask(fill=0), or with another fill."
+            )
         return {name: self._padded(rows, size, self._padding(rows[0].dtype, dense), dense)}
 
     def _are_class_planes(self, name: str, columns: Columns, specs: Mapping[str, TargetSpec]) -> bool:

@@ -198,3 +198,13 @@ def test_super_resolution_from_two_folders(tmp_path, first):
         assert torch.equal(batch["low"].repeat_interleave(3, 2).repeat_interleave(3, 3), batch["high"])
     with pytest.raises(BadRowError, match="Leave max_side out"):
         pack(source, tmp_path / "small", max_side=20, **options)
+
+
+def test_depth_is_not_padded_with_a_class_number(folders, tmp_path):
+    for path in PATHS:
+        Image.fromarray(np.full((24, 32), 4000, np.uint16)).save(tmp_path / "masks" / path.replace("jpg", "png"))
+    source = {"image": folders["image"], "depth": folders["mask"]}
+    assert load(source, v2.Resize(9))["depth"].int().unique().tolist() == [4000]
+    with pytest.raises(ValueError, match=r"'depth' has 16 bits.*Mask\(fill=0\)"):
+        load(source, pad_to=(32, 32))
+    assert load(source, pad_to=(32, 32), targets={"depth": Mask(fill=0)})["depth"].int().unique().tolist() == [0, 4000]
