@@ -81,7 +81,7 @@ def test_what_lies_beside_them(tmp_path):
     with pytest.raises(ValueError, match="both tar and Parquet"):
         Loader(tmp_path, batch_size=3)
     (tmp_path / "cat").mkdir()
-    (tmp_path / "cat/1.jpg").write_bytes(photo(0))
+    (tmp_path / "cat/1.jpg").write_bytes(encoded(noise(99, 99), "JPEG"))
     with pytest.warns(UserWarning, match="000.tar"):
         assert Loader(tmp_path, batch_size=3).classes == ["cat"]
 
@@ -203,3 +203,14 @@ def test_a_late_shard_with_other_members_is_an_error(tmp_path):
     write_tar(shards("tar", tmp_path, [2] * 4) / "009.tar", [*samples([9]), ("00009.txt", b"new")])
     with pytest.raises(DatasetError, match=r"009.tar has members that end in 'txt'"):
         column(Loader(tmp_path, batch_size=2))
+
+
+@pytest.mark.parametrize("picture", ["preview.jpg", "assets/figure.jpg"])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_preview_is_not_taken_for_the_dataset(picture, is_remote, tmp_path, uri):
+    shards("tar", tmp_path / "data", [20, 20])
+    (tmp_path / picture).parent.mkdir(exist_ok=True)
+    (tmp_path / picture).write_bytes(photo(0))
+    source = uri(tmp_path) if is_remote else tmp_path
+    with pytest.raises(ValueError, match=r"both shards.*/data/\*\.tar"):
+        Loader(source, batch_size=4)

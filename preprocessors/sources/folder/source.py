@@ -1,10 +1,11 @@
 """List the images in a folder, and number its classes as torchvision's ImageFolder does."""
 
 import functools
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from preprocessors.codecs import formats
 from preprocessors.errors import BadImage
 from preprocessors.sources.base import SourceOptions
 from preprocessors.sources.folder.layout import refuse_doubtful_classes, top
+from preprocessors.sources.shards.listing import PARQUET, TAR
 from preprocessors.sources.shared.classes import match_classes, printable, some
 from preprocessors.sources.shared.listed_files import ListedFiles, image_column, to_path_array
-from preprocessors.sources.shared.walking import PHOTOS, Tree, suffix_of, walk
+from preprocessors.sources.shared.walking import PHOTOS, Tree, is_image_name, suffix_of, walk
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.directory import Directory
 from preprocessors.storage.format.manifest import MANIFEST, SHARD_NAME, refuse_unfinished
@@ -31,6 +33,7 @@ _COMPANIONS = frozenset(
 # A file that begins so is a row even if the rest is damaged.
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftypavi[fs]|BM....\0\0\0\0", re.DOTALL)
 _SHORT_SIGNATURES = {"BMP", "DIB", "PPM", "TIFF"}  # which other files begin with too
+_MOST_PREVIEWS = 64
 _HEADER_BYTES = 1 << 26  # A TIFF may have its header at the end.
 
 
@@ -95,6 +98,7 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
             return False
 
     found = walk(path)
+    _refuse_previews(found, system, inner, name)
     # A dataset that was packed into its own source must not take a class number, even while it is unfinished.
     tree = _keep_images({f: names for f, names in found.items() if not (f and _is_packed(names))}, is_image, name)
     if not any(tree.values()):
@@ -103,6 +107,27 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
         refuse_unfinished(Directory(root))
         raise FileNotFoundError(f"The folder {name} holds no images. Check the path, and unpack any archives in it.")
     return root, tree
+
+
+def _refuse_previews(tree: Tree, system: fs.FileSystem, inner: str, root: str) -> None:
+    """A few pictures beside far larger shards may only show what is in those. Else the shards may be their archives."""
+
+    def paths(fits: Callable[[str], bool]) -> Iterator[str]:
+        return (os.path.join(folder, n) for folder, names in tree.items() for n in names if n[0] != "." and fits(n))
+
+    def size(some: list[str]) -> int:
+        return sum(info.size or 0 for info in files.retrying(system.get_file_info)([f"{inner}/{n}" for n in some]))
+
+    pictures = list(itertools.islice(paths(is_image_name), _MOST_PREVIEWS + 1))
+    if not 0 < len(pictures) <= _MOST_PREVIEWS:
+        return
+    shards = sorted(itertools.islice(paths(lambda name: name.lower().endswith((TAR, PARQUET))), _MOST_PREVIEWS))
+    if shards and size(shards) > 4 * (size(pictures) + 4096 * len(pictures)):  # Tar pads each file.
+        pattern = os.path.join(root, os.path.dirname(shards[0]), f"*.{suffix_of(shards[0])}")
+        raise ValueError(
+            f"{root} holds both shards, such as {shards[0]!r}, and the pictures {some(pictures)}. "
+            f"For the shards, pass a pattern, such as {pattern!r}. For the pictures, move the shards out of it."
+        )
 
 
 def _holds_image(file: Any, name: str) -> bool:
