@@ -333,9 +333,9 @@ def test_a_pipeline_inside_a_step_draws_apart_and_repeats(dataset, seed):
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="cached properties no longer have locks")
 def test_a_worker_does_not_wait_for_a_cached_property_that_another_loader_was_working_out():
-    loader, done = Loader(data.TensorDataset(torch.zeros(4, 3, 8, 8)), batch_size=2), []
-    thread = threading.Thread(target=lambda: done.extend(ids(loader)), daemon=True)
-    with SourceMaker._source_generators.lock:
+    loader, done = Loader(data.TensorDataset(torch.zeros(4, 3, 8, 8)), batch_size=2, collate_fn=len), []
+    thread = threading.Thread(target=lambda: done.extend(loader), daemon=True)
+    with SourceMaker._collator_generators.lock:  # which only a worker works out
         thread.start()
         thread.join(60)
-    assert done == [0, 1, 2, 3]
+    assert done == [2, 2]

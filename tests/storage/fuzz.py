@@ -124,6 +124,8 @@ class Subject:
         if isinstance(images, Pixels):
             assert all(self.memory.holds(at, h * w * images.channels) for at, h, w, *_ in images.views.tolist())
             parts = [raw_images(images)]
+        elif isinstance(images, list):  # With another shape in the manifest, they are arrays of any bands.
+            parts = [images]
         else:
             parts = [map(bytes, images.files), [bytes(i or b"") for i in images.indexes], images.headers.tolist()]
         assert len(rows.kept) + len(rows.bad) == len(source)

@@ -146,7 +146,7 @@ def test_a_full_cache_disk_says_so(s3, tmp_path):
 def test_the_later_of_two_writers_takes_over(s3, tmp_path):
     class Interrupted(list):
         def __getitem__(self, i):
-            if i == 35:
+            if i == 36:  # none of the rows that are tried beforehand
                 pack(ROWS[::-1], s3("x"), **SMALL)
             return super().__getitem__(i)
 
