@@ -1,8 +1,10 @@
 """The Loader: its keywords, and the shape of its batches."""
 
+import atexit
 import contextlib
 import os
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
@@ -30,11 +32,21 @@ from preprocessors.sources import Source, SourceOptions, Stream, open_source
 from preprocessors.sources.datasets.compiling import split_transform
 from preprocessors.sources.datasets.item_forms import item_form
 from preprocessors.sources.shards.listing import is_list_of_shards
+from preprocessors.sources.shards.source import ShardedSource
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.targets import Declaration, undeclared
 
 Transform = Callable[..., Any] | None
 TransformOrViews = Transform | Mapping[str, Callable[..., Any]]
+_passes_begun: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_passes() -> None:
+    """Left to the collector, one could be closed when the modules that it needs are gone."""
+    for batches in list(_passes_begun):
+        with contextlib.suppress(ValueError):  # A daemon thread is in it.
+            batches.close()
 
 
 class Loader:
@@ -209,7 +221,7 @@ class Loader:
             stored = rows.targets, rows.mode, rows.targets_upright
             processor = processor.for_data(undeclared.moving(rows.options.targets), *stored)
             self._passes = Epochs(rows, processor, sampling, budget)
-        self._shape = Shape(self._passes.maker.processor, as_tuple)
+        self._shape = Shape.of(self._passes.maker.processor, as_tuple, self._passes.maker.source)
         if collate_fn is not None:
             collator = Collator(collate_fn, self._shape, None if as_tuple else item_form(self._passes.maker.source))
             self._passes.maker = replace(self._passes.maker, collator=collator)
@@ -224,6 +236,9 @@ class Loader:
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         self._serve_caller()
+        source, caller = self._maker.source, sys._getframe(1).f_globals.get("__name__")
+        if caller == "tqdm.std" and isinstance(source, ShardedSource) and source.is_slow_to_count:
+            raise TypeError("The shards are not counted yet.")  # A progress bar does without.
         return len(self._passes)
 
     @property
@@ -359,6 +374,7 @@ class Loader:
     @contextlib.contextmanager
     def _pass(self, asks: bool) -> Iterator[tuple[Any, Callable[[dict[str, Any]], Any]]]:
         with contextlib.closing(self._passes.one_pass(asks)) as batches:
+            _passes_begun.add(batches)
             if self._accelerator is None:
                 yield batches, self._shaped
                 return

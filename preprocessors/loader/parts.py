@@ -7,6 +7,7 @@ one gives the Loader's own batches, made ahead as ever, and a batch that is skip
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ class LoaderDataset:
     _given: Any
 
     def __init__(self, passes: Passes, shape: Shape, given: Any) -> None:
-        vars(self).update(_passes=passes, _shape=shape, _given=None if isinstance(given, str) else given)
+        vars(self).update(_passes=passes, _shape=shape, _given=None if isinstance(given, str | os.PathLike) else given)
 
     def __len__(self) -> int:
         source, indices = self._passes.maker.source, self._passes.sampling.indices
@@ -111,6 +112,10 @@ class LoaderDataset:
         raise AttributeError(f"The Loader's dataset has no attribute {name!r}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if self._given is None:
+            raise AttributeError(
+                f"The source is a path, which has no {name!r} to set. A transform is loader.transform."
+            )
         setattr(self._given, name, value)
 
     @functools.cached_property

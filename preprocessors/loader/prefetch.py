@@ -1,6 +1,7 @@
 """Keep batches ready ahead of the caller, and drop them when the transform is edited."""
 
 import logging
+import sys
 from collections import deque
 from concurrent import futures
 from concurrent.futures import Future
@@ -47,6 +48,8 @@ class Prefetcher:
     themselves, since the caller cannot be editing them meanwhile.
     """
 
+    _is_finalizing = staticmethod(sys.is_finalizing)  # By then threads have ended, and modules' names may be None.
+
     def __init__(self, maker: BatchMaker, schedule: Steps, budget: Budget) -> None:
         self._pool: WorkerPool | None = None
         self._queue: deque[tuple[Step, Future[list[Receive]], int]] = deque()  # with its place in that list
@@ -81,7 +84,7 @@ class Prefetcher:
     def stop(self, wait: bool = True) -> None:
         pool, self._pool = self._pool, None
         self._queue.clear()
-        if pool:
+        if pool and not self._is_finalizing():
             pool.stop(wait)
             if pool.forks and self._sizes:
                 self._slots, self._sizes = pool.slots, self._sizes._replace(workers_per_core=pool.workers_per_core)

@@ -1,12 +1,14 @@
 """The shape in which users get a batch, and in which `collate_fn` gets its rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.tracking.annotations import prefix_of
 from preprocessors.processing import ROW_ID, BatchProcessor
+from preprocessors.sources.datasets.item_forms import item_form
+from preprocessors.sources.datasets.source import DatasetSource
 from preprocessors.sources.shared.collation import cells_of
 from preprocessors.storage.format.columns import FURTHER, LABEL
 
@@ -15,6 +17,19 @@ from preprocessors.storage.format.columns import FURTHER, LABEL
 class Shape:
     processor: BatchProcessor
     as_tuple: bool | Sequence[str]
+    form: tuple[Any, ...] | None = None  # of a dataset's items, where `as_tuple=True` is to keep that
+
+    @classmethod
+    def of(cls, processor: BatchProcessor, as_tuple: bool | Sequence[str], source: Any) -> "Shape":
+        """A dict in a tuple, or a named tuple, has columns that the usual tuple would leave out."""
+        shape, spec = cls(processor, as_tuple), processor.columns
+        if as_tuple is not True or shape._views or processor.annotations.targets or spec.label_column != LABEL:
+            return shape
+        if isinstance(source, DatasetSource) and all(  # which spares it a fork
+            name in (*spec.inputs, LABEL) or _is_further(name) for name in source.column_names
+        ):
+            return shape
+        return replace(shape, form=tuple(form)) if isinstance(form := item_form(source), tuple | list) else shape
 
     def batch(self, columns: dict[str, Any]) -> Any:
         return self._arranged({name: unwrapped(values) for name, values in columns.items()})
@@ -22,7 +37,8 @@ class Shape:
     def rows(self, columns: dict[str, Any], form: Any) -> list[Any]:
         """`form` is the source's `item_form`."""
         cells = {name: _cells(values) for name, values in columns.items()}
-        if self.as_tuple:
+        form = self.form or form
+        if self.as_tuple and not self.form:
             return list(zip(*map(_cells, self._arranged(cells)), strict=True))
         rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
         return rows if form is None else [self._item(row, form) for row in rows]
@@ -51,12 +67,14 @@ class Shape:
         names = (self.as_tuple,) if isinstance(self.as_tuple, str) else self.as_tuple
         if not names:
             return columns
+        if self.form:
+            return self._filled(self.form, columns)
         if names is True:
             views, label = self._views or self.processor.columns.inputs, self.processor.columns.label_column
             if self.processor.annotations.targets and label == LABEL and label not in columns:
                 return *(columns[view] for view in views), *(self._targets_of(columns, view) for view in views)
             names = [*views, label] if label in columns or label != LABEL else views  # only the default may be absent
-            names = [*names, *(name for name in columns if name.startswith(FURTHER.partition("{")[0]))]
+            names = [*names, *filter(_is_further, columns)]
         if missing := [name for name in names if name not in columns]:
             raise ValueError(f"as_tuple names the column {missing[0]!r}. Choose among {list(columns)}.")
         return tuple(columns[name] for name in names)
@@ -72,6 +90,10 @@ class Shape:
             return own[first]
         own = {name: rows for name, rows in own.items() if name not in others}
         return [dict(zip(own, row, strict=True)) for row in zip(*own.values(), strict=True)]
+
+
+def _is_further(name: str) -> bool:
+    return name.startswith(FURTHER.partition("{")[0])
 
 
 def _cells(column: Any) -> Sequence[Any]:

@@ -225,6 +225,10 @@ def test_it_loads_no_ray_and_lets_the_program_end(dataset):
     script = f"""
 import sys, torch, preprocessors
 passes = [iter(preprocessors.Loader({str(dataset)!r}, step, batch_size=2)) for step in (None, lambda image: image)]
+class Rows(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(999, 3, 4, 4))
+next(stream := iter(preprocessors.Loader(Rows(), batch_size=2)))
 print([next(batches)["row_id"].tolist() for batches in passes * 2], "ray" in sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)

@@ -3,6 +3,7 @@
 import os
 import random
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,3 +217,27 @@ def test_a_dataloader_of_its_parts_gives_its_batches(dataset):
     rebuilt = DataLoader(other.dataset, batch_sampler=other.batch_sampler, collate_fn=other.collate_fn)
     assert pixels([*rebuilt, *rebuilt]) == pixels([*one, *one]) and len(rebuilt) == 11
     assert list(other.batch_sampler) == [ids([batch]) for batch in one] and other.stats()["batches"] == 22
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda image, i: (image, {"input_ids": torch.tensor([i, 2]), "length": i}),
+        lambda image, i: (image, {"input_ids": torch.tensor([i, 2])}, i),
+        lambda image, i: namedtuple("Weighted", "image label weight")(image, i, i / 2),
+    ],
+)
+def test_as_tuple_leaves_out_no_part_of_an_item(item, is_stream):
+    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(8)])
+    wanted = [list(batch) for batch in DataLoader(Items(item, transform), batch_size=4)]
+    for options in {}, {"collate_fn": default_collate}:
+        source = map(Items(item).__getitem__, range(7)) if is_stream else Items(item)
+        torch.testing.assert_close([*iter(Loader(source, transform, batch_size=4, as_tuple=True, **options))], wanted)
+
+
+def test_a_path_lends_the_dataset_no_attributes(dataset):
+    rows = Loader(Path(dataset), batch_size=4).dataset
+    assert not hasattr(rows, "root")
+    with pytest.raises(AttributeError, match=r"loader\.transform"):
+        rows.transform = FLIP

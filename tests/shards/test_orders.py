@@ -4,6 +4,7 @@ import collections
 import errno
 import functools
 import http.server
+import io
 import os
 import pickle
 import shutil
@@ -19,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import fs
 from torchvision.transforms import v2
+from tqdm.auto import tqdm
 
 from preprocessors import Loader, files, storage
 from preprocessors.errors import Unreachable
@@ -270,3 +272,26 @@ def test_a_busy_store_is_waited_for_and_a_closed_one_is_no_bad_row(kind, tmp_pat
     store.spoil(("GET",), "/001.", denied)
     with pytest.raises(Unreachable, match=f"001.{kind} cannot be read now"):
         column(Loader(folder, batch_size=2, filesystem=system, cache_dir=tmp_path / "other", on_error="skip"))
+
+
+@pytest.mark.usefixtures("many")
+@pytest.mark.parametrize("collate_fn", [None, len])
+def test_evicted_copies_are_let_go(collate_fn, tmp_path):
+    """One that is still mapped takes up its disk space."""
+    source = shards("parquet", tmp_path / "in", [200] * 2, group=2)
+    options = {"cache_dir": tmp_path / "cache", "cache_bytes": 40_000, "threads": 1}
+    loader = Loader(source, batch_size=2, shuffle=True, seed=0, collate_fn=collate_fn, **options)
+    assert len(list(loader)) == 200
+    with open("/proc/self/maps") as maps:
+        assert sum(str(tmp_path / "cache") in line for line in maps) < 80
+
+
+@KINDS
+@pytest.mark.usefixtures("many")
+def test_a_progress_bar_waits_for_no_count(kind, tmp_path, uri, monkeypatch):
+    source = uri(shards(kind, tmp_path / "in", [6] * 30))
+    indexed = watch(monkeypatch, TarSource if kind == "tar" else ParquetSource, "_index")
+    bar = tqdm(Loader(source, batch_size=4), file=io.StringIO())
+    assert bar.total is None and len(indexed) == 1
+    assert column(bar) == list(range(180))
+    assert tqdm(Loader(source, batch_size=4), file=io.StringIO()).total == 45

@@ -208,6 +208,12 @@ class ShardedSource(TableRows):
     def has_counted(self, shards: Iterable[int]) -> bool:
         return all(shard in self._summaries for shard in shards)
 
+    @property
+    def is_slow_to_count(self) -> bool:
+        """Whether `len` would have to read shards that no pass has yet, on this machine."""
+        unknown = (file for shard, file in enumerate(self.files) if shard not in self._summaries)
+        return not all(map(self._contents.summary, unknown))
+
     def will_count(self, shards: Iterable[int]) -> None:
         self._counting.start({n: functools.partial(self._count, n) for n in shards if n not in self._summaries})
 
@@ -345,6 +351,7 @@ class ShardedSource(TableRows):
             self._opening.start({place: functools.partial(self._piece, place) for place in missing})
 
     def will_need(self, rows: np.ndarray) -> None:
+        self._pieces.reads += 1  # Where worker processes read the rows, this is all that their parent sees.
         self._start_opening(dict.fromkeys(place for place, _ in self._located(rows)))
 
     def row(self, number: int) -> Row:
