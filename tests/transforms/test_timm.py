@@ -10,6 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from torchvision import tv_tensors
+from torchvision.ops import masks_to_boxes
+from torchvision.transforms import v2
 
 from preprocessors import Pipeline
 from preprocessors.frontends.timm.operations import operation
@@ -183,3 +186,17 @@ def test_mixup_that_is_turned_off_only_smooths():
     mixup, images = data.Mixup(num_classes=3), torch.rand(4, 3, 5, 5)
     pipe, mixup.mixup_enabled = Pipeline(None, batch_transform=mixup), False
     torch.testing.assert_close(pipe(images, labels=[0, 1, 2, 0]), mixup(images, torch.tensor([0, 1, 2, 0])))
+
+
+@pytest.mark.parametrize("name", ["Rotate", "ShearX", "TranslateYRel"])
+def test_masks_and_boxes_follow_a_policy(name):
+    mask = torch.zeros(40, 50, dtype=torch.uint8)
+    mask[15:25, 20:30] = 1
+    boxes = tv_tensors.BoundingBoxes([[20.0, 15, 30, 25]], format="XYXY", canvas_size=(40, 50))
+    sample = {"image": encoded(255 * mask.numpy()), "mask": tv_tensors.Mask(mask), "boxes": boxes}
+    own = auto_augment.AugmentOp(name, 1, 5, {"img_mean": (0, 0, 0), "interpolation": 3})
+    (found,) = Pipeline(v2.Compose([own, v2.PILToTensor()]), seed=0)([sample])
+    assert (found["mask"] != mask).sum() > 0 and ((found["image"][0] > 127) != found["mask"]).sum() <= 4
+    torch.testing.assert_close(
+        masks_to_boxes(found["mask"][None]) + torch.tensor([0, 0, 1, 1]), found["boxes"], atol=1.1, rtol=0
+    )
