@@ -15,17 +15,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
-from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate, get_worker_info
 from torchvision import datasets, tv_tensors
 from torchvision.transforms import v2
 
-from preprocessors import ExtraImage, Loader
+from preprocessors import ExtraImage, Loader, mix, pack
 from preprocessors.storage.machine import usable_cores
 
 FINISH = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
 TRAIN = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), *FINISH])
 SMALL = v2.Compose([v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), *FINISH])
+BUCKETS = [(224, 224), (192, 256), (256, 192), (160, 320)]
 DETECT = v2.Compose([v2.RandomResizedCrop(320), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), *FINISH])
 
 
@@ -55,6 +56,18 @@ class InDatabase(Dataset):
         query = f"select data, rowid from files where rowid in ({','.join(str(i + 1) for i in numbers)})"
         rows = [(rgb(io.BytesIO(data)), row) for data, row in self.connections[worker].execute(query)]
         return [(self.transform(image), row) for image, row in rows] if self.transform else rows
+
+
+class Streamed(IterableDataset):
+    def __init__(self, paths, read):
+        self.paths, self.read = paths, read
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return map(self.read, self.paths[worker.id :: worker.num_workers] if worker else self.paths)
 
 
 def rgb(file):
@@ -197,6 +210,46 @@ class Cases:
         return paths
 
 
+class Batching:
+    """Each gives the Loader and the DataLoader. Both read the folder of `cases`."""
+
+    def __init__(self, cases):
+        self.folder, self.paths, self.plain = cases.work / "images", cases.paths, cases.plain
+        self.options = {"batch_size": 64, "shuffle": True}
+
+    def mixup_in_collate(self):
+        from timm.data import Mixup
+
+        mixup = Mixup(num_classes=len(self.paths))
+        options = self.options | {"drop_last": True, "collate_fn": lambda rows: mixup(*default_collate(rows))}
+        theirs = DataLoader(self.plain, num_workers=usable_cores(), **options)
+        return Loader(self.folder, TRAIN, as_tuple=True, **options), theirs
+
+    def buckets(self):
+        ours = Loader(self.folder, finish := v2.Compose(FINISH), buckets=BUCKETS, **self.options)
+        nearest = [min(BUCKETS, key=lambda b: abs(np.log(b[0] / b[1] * w / h))) for h, w in ours.dataset.image_sizes]
+        fitted = Made(len(nearest), lambda i: finish(ImageOps.fit(rgb(self.paths[i]), nearest[i][::-1], 2)))
+        batches = list(map(list, ours.batch_sampler))
+        return ours, DataLoader(fitted, batch_sampler=batches, num_workers=usable_cores())
+
+    def mix(self):
+        pack(self.folder, packed := self.folder.with_name("pack"), progress=False)
+        theirs = DataLoader(self.plain + self.plain, num_workers=usable_cores(), **self.options)
+        return Loader(mix([self.folder, packed], [1, 1]), TRAIN, **self.options), theirs
+
+    def iterable(self):
+        theirs = DataLoader(Streamed(self.paths, lambda path: TRAIN(rgb(path))), 64, num_workers=usable_cores())
+        return Loader(Streamed(self.paths, Path.read_bytes), TRAIN, batch_size=64), theirs
+
+
+def loaders(cases, name):
+    if hasattr(Batching, name):
+        return getattr(Batching(cases), name)()
+    (source, *given), dataset, *collate = getattr(cases, name)()
+    ours = Loader(source, batch_size=64, shuffle=True, **dict(zip(("transform", "targets"), given, strict=False)))
+    return ours, DataLoader(dataset, 64, True, num_workers=usable_cores(), collate_fn=next(iter(collate), None))
+
+
 def rate(loader, seconds):
     """Rows a second over whole passes."""
     count, start = 0, time.perf_counter()
@@ -213,14 +266,13 @@ def main():
     parser.add_argument("--rows", type=int, default=1024, help="ten times as many of 32×32")
     parser.add_argument("--seconds", type=float, default=1)
     arguments = parser.parse_intermixed_args()
-    every = [name for name in vars(Cases) if name[0] != "_" and (arguments.coco or "coco" not in name)]
+    every = [
+        name for name in (*vars(Cases), *vars(Batching)) if name[0] != "_" and (arguments.coco or "coco" not in name)
+    ]
     with tempfile.TemporaryDirectory() as work:
         cases = Cases(arguments.photos, Path(work), arguments.rows, arguments.coco)
         for name in arguments.cases or every:
-            (source, *given), dataset, *collate = getattr(cases, name)()
-            options = dict(zip(("transform", "targets"), given, strict=False))
-            ours = Loader(source, batch_size=64, shuffle=True, **options)
-            theirs = DataLoader(dataset, 64, True, num_workers=usable_cores(), collate_fn=next(iter(collate), None))
+            ours, theirs = loaders(cases, name)
             rate(ours, 1e-3)  # which loads kernels, and indexes the files
             rates = [rate(each, arguments.seconds) for each in (ours, theirs)]
             print(f"{name:18} {rates[0]:8,.0f} against {rates[1]:7,.0f} rows/s: {rates[0] / rates[1]:.2f}×", flush=True)
