@@ -40,7 +40,8 @@ class TableSource(TableRows):
 
     @classmethod
     def accepts(cls, location: Any) -> bool:
-        frames = [module.DataFrame for name in ("pandas", "polars") if (module := sys.modules.get(name))]
+        # Another thread may be in the middle of importing one, as pyarrow does when it first needs pandas.
+        frames = [getattr(sys.modules.get(name), "DataFrame", pa.Table) for name in ("pandas", "polars")]
         return isinstance(location, (pa.Table, pa.RecordBatch, *frames))
 
     def __len__(self) -> int:

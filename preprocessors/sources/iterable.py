@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from preprocessors.errors import BadImage
 from preprocessors.sources.base import SourceOptions, Stream
 from preprocessors.sources.datasets import hugging_face
 from preprocessors.sources.datasets.item_forms import OWN_KEYS, form_of
@@ -29,10 +30,13 @@ class IterableStream(Stream):
     def accepts(cls, location: Any) -> bool:
         return isinstance(location, Iterable) and not isinstance(location, Mapping | bytes)
 
-    def rows(self, shard: None) -> Iterator[Row]:
+    def rows(self, shard: None) -> Iterator[Row | BadImage]:
         for item in self.location:
-            row = to_row(item, self.image_columns)
-            self._form = self._form or form_of(item, self.image_columns)
+            try:
+                row: Row | BadImage = to_row(item, self.image_columns)
+                self._form = self._form or form_of(item, self.image_columns)
+            except BadImage as error:
+                row = error
             yield row
 
     @functools.cached_property

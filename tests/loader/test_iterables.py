@@ -163,3 +163,26 @@ def test_a_dataloader_can_share_the_reading_among_its_workers():
 
 def test_collate_fn_may_return_a_dict():
     assert labels(Loader(iter(ROWS), train(), batch_size=8, collate_fn=default_collate)) == list(range(70))
+
+
+def test_a_dataloader_of_an_iterable_without_a_length():
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return iter(ROWS)
+
+    loader = Loader(DataLoader(Rows(), batch_size=None, collate_fn=lambda row: row), batch_size=8)
+    assert labels(loader) == list(range(70))
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_an_item_of_none_is_a_bad_row(kind):
+    items = [None, (FILES[1], 1), None, (FILES[3], 3)]
+    with pytest.raises(BadRowError, match=r"Row 0: The dataset gave None.*on_error='skip'"):
+        labels(Loader(kind(items), batch_size=4))
+    (batch,) = Loader(kind(items), batch_size=4, on_error="skip", collate_fn=default_collate)
+    assert batch[1].tolist() == [1, 3]
+
+
+def test_views_that_a_dataset_makes_itself_are_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="give their transform to the Loader"):
+        labels(Loader([([torch.zeros(3, 8, 8)] * 2, 0)], batch_size=4))

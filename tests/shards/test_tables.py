@@ -1,6 +1,8 @@
 """Parquet files, Arrow tables and DataFrames."""
 
 import pickle
+import sys
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Boxes, Loader, Mask
+from preprocessors.sources.arrow_table import TableSource
 from preprocessors.sources.shards import parquet
 from preprocessors.storage import DatasetError
 from tensor_extension import to_arrow
@@ -173,3 +176,8 @@ def test_a_cut_or_damaged_file_is_an_error(is_remote, tmp_path, uri):
     for folder in (cut.parent, damaged.parent):
         with pytest.raises(DatasetError, match=r"001.parquet is cut off, damaged"):
             column(Loader(uri(folder) if is_remote else folder, batch_size=2, on_error="skip"))
+
+
+def test_a_source_opens_while_another_thread_imports_pandas(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", ModuleType("pandas"))
+    assert not TableSource.accepts([])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Generator, Sequence, Sized
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +73,8 @@ class RowStream(ChunkStream):
         super().__init__(stream.options)
         self.stream, self._forks = stream, may_fork and stream.runs_user_code
         self.classes, self.seek_indexes = stream.classes, stream.seek_indexes
-        self.count = len(stream.location) if isinstance(stream.location, Sized) else None
+        with contextlib.suppress(TypeError, NotImplementedError):  # A DataLoader asks its dataset, which may have none.
+            self.count = len(stream.location)
 
     @property
     def item_form(self) -> Any:

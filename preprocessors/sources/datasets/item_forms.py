@@ -19,7 +19,8 @@ def item_form(source: Format) -> Any:
     def first_form() -> Any:
         for number in range(min(len(source), _TRIES)):
             with contextlib.suppress(Exception):  # which is reported when the row is due
-                return form_of(source.location[number], source.image_columns)
+                if (item := source.location[number]) is not None:
+                    return form_of(item, source.image_columns)
         return OWN_KEYS
 
     return source.without_trace(first_form)

@@ -189,6 +189,8 @@ def to_row(item: Any, columns: Sequence[str]) -> Row:
     """Name the values of a tuple, or of a lone image."""
     if type(item) is tuple and len(item) > len(columns) and type(item[len(columns)]) in (int, float, torch.Tensor):
         return dict(zip(_names(tuple(columns), len(item)), item, strict=True))  # the usual case, in a fifth of the time
+    if item is None:
+        raise BadImage("The dataset gave None for it.")
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
     elif isinstance(item, tuple | list):

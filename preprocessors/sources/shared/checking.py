@@ -126,6 +126,9 @@ class RowChecker:
                 "Check the names in columns=, targets= and shapes=."
             )
         for name, value in row.items():
+            if name in options.columns and isinstance(value, list | tuple) and any(map(_is_image, value)):
+                cause = f"its {name!r} is several images. If they are views of one, give their transform to the Loader"
+                raise unusable(number, self._place, f"{cause}; otherwise stack them, or give each a key in columns=")
             if isinstance(value, _TARGETS) and name not in declared and not self._may_stay(name):
                 cause = f"its {name!r} is a {type(value).__name__} that would not follow the image"
                 raise unusable(number, self._place, f"{cause}; declare it in targets=")
@@ -202,6 +205,10 @@ def _implied_targets(row: Mapping[str, Any], columns: Sequence[str]) -> dict[str
 def is_mask(value: Any) -> bool:
     """A PIL image of one band, whose values are class numbers even if it has a palette."""
     return isinstance(value, Image.Image) and len(value.getbands()) == 1
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (isinstance(value, torch.Tensor) and value.ndim > 2)
 
 
 def _pixels(image: Any) -> Any:
