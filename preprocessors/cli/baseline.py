@@ -11,6 +11,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
+from preprocessors.frontends import adapted
 from preprocessors.images import Encoded
 from preprocessors.loader.loader import Loader
 from preprocessors.ops.base import Form, Kind
@@ -47,8 +48,8 @@ class Baseline(torch.utils.data.Dataset):
     def __getitem__(self, number: int) -> Any:
         sample = self.sample(self.rows[number])
         if isinstance(self.transform, Mapping):
-            return {name: view(sample) for name, view in self.transform.items()}
-        return self.transform(sample)
+            return {name: adapted(view)(sample) for name, view in self.transform.items()}
+        return adapted(self.transform)(sample)
 
     def sample(self, row: int) -> Any:
         """What torchvision would get."""

@@ -16,7 +16,8 @@ class Kornia(Adapter):
         batch = image[None] if image.ndim == 3 else image
         # Its own `data_keys` may list targets that this data lacks.
         result = self.transform(batch, data_keys=["input"]) if self._is_container else self.transform(batch)
-        return result[0] if image.ndim == 3 and isinstance(result, torch.Tensor) else result
+        is_one = image.ndim == 3 and isinstance(result, torch.Tensor) and result.shape[:1] == (1,)
+        return result[0] if is_one else result
 
     def on_parts(self, parts: Parts, seed: int) -> Parts:
         if type(self.transform).__module__.startswith("kornia.geometry"):

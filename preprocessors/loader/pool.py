@@ -218,6 +218,7 @@ def _worker(
 
     def make(request: Request, slot: Slot) -> _Reply:
         pool.slot, (busy, idle) = slot if in_place else None, timing.busy_and_idle()
+        pool.slot_for_results = None if maker.collator else slot
         batch = maker.begin(request, plan)() if venue is Venue.PROCESSES else maker.first_half(request, plan)
         told.update(loaded := jit.loaded() - told)
         busy, idle = (now - before for now, before in zip(timing.busy_and_idle(), (busy, idle), strict=True))

@@ -80,6 +80,12 @@ class SlotPool(BufferPool):
     """Has kernels write a batch straight into its slot. Not where user code could keep a view of it."""
 
     slot: Slot | None = None
+    slot_for_results: Slot | None = None
+
+    def take_for_results(self, size: int) -> np.ndarray:
+        slot = self.slot_for_results
+        place = slot.take(size) if slot else None
+        return slot.memory[place : place + size] if slot and place is not None else super().take(size)
 
     def take(self, size: int) -> np.ndarray:
         slot = self.slot

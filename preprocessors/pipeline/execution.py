@@ -80,7 +80,7 @@ class Execution:
         groups = self._chain(self.plan.back, groups, True)
         if self.tracker:
             groups = self.dropping(groups, self.tracker.finish(_rows(groups)))
-        return merge(groups, self.backend.device, self.channels_last)
+        return merge(groups, self.backend.device, self.channels_last, self.cpu.pool.take_for_results)
 
     def replay(self, run: Run, groups: list[Group], draws: Draws, on_device: bool) -> list[Group]:
         """Take other images through `run`, with parameters that are known."""

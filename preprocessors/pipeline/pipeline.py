@@ -438,7 +438,8 @@ class Pipeline:
         if whole and any(own.tracker and own.tracker.has_samples for own in (execution, *views.values())):
             return result
         device, images = self.result_device, result.images
-        collated = {name: collate(images[name], device) for name in views} if views else collate(images, device)
+        stack = functools.partial(collate, device=device, memory=self._cpu.pool.take_for_results)
+        collated = {name: stack(images[name]) for name in views} if views else stack(images)
         return result._replace(images=collated)
 
     @functools.cached_property

@@ -194,3 +194,14 @@ def test_no_front_end_imports_its_library():
     libraries = {"albumentations", "cv2", "kornia", "open_clip", "timm", "transformers"}
     code = f"import sys, preprocessors.frontends; sys.exit(len({libraries} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_batches_that_are_stacked_in_shared_memory_stay_as_they_were():
+    def views(image):
+        return [image.float(), image.flip(-1).float()]
+
+    rows = [{"image": noise(64, 64, seed=row)} for row in range(40)]
+    wanted = torch.stack([chw(row["image"]) for row in rows]).flip(-1)
+    for transform, pick in (A.HorizontalFlip(p=1), lambda batch: batch), (views, lambda batch: batch[1]):
+        kept = [pick(batch["image"]) for batch in Loader(rows, transform, batch_size=2, threads=2)]
+        assert torch.equal(torch.cat(kept).byte(), wanted)

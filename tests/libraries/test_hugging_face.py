@@ -77,6 +77,25 @@ def test_pictures_are_converted_as_the_processor_does(backend, mode):
     assert_matches(Pipeline(processor)([picture])[0], processor, picture)
 
 
+@BACKENDS
+def test_floats_and_16_bit_files_keep_their_range(backend):
+    processor, array = make("ViT", backend), noise(30, 41)
+    grey = PIL.Image.fromarray(array[..., 0]).convert("RGB")
+    assert_matches(Pipeline(processor)([encoded(array[..., 0].astype(np.uint16) * 257)])[0], processor, grey)
+    wanted = own(processor, array)
+    processor.do_rescale = False
+    torch.testing.assert_close(Pipeline(processor)([chw(array) / 255])[0], wanted, rtol=0, atol=1.01 / 255 / 0.5)
+
+
+def test_the_gpu_and_the_inverse_follow_a_processor():
+    processor, picture = make("padded crop", "Pil"), PIL.Image.fromarray(noise(34, 68))
+    assert_matches(Pipeline(processor, device="cuda")([picture])[0].cpu(), processor, picture)
+    points = tv_tensors.KeyPoints([[30.0, 12]], canvas_size=(34, 68))
+    pipe = Pipeline(processor)
+    [(_, moved)], params = pipe([(picture, points)], return_params=True)
+    assert moved.tolist() == [[10, 10]] and pipe.inverse([moved], params)[0].tolist() == points.tolist()
+
+
 def test_edits_take_effect_and_steps_before_it_are_fused():
     processor, picture = make("ViT"), PIL.Image.fromarray(noise(30, 41))
     pipe = pickle.loads(pickle.dumps(Pipeline(v2.Compose([v2.CenterCrop(25), processor]))))

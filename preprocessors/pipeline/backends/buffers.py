@@ -34,6 +34,10 @@ class BufferPool:
             memory = np.empty(size + _ALIGNMENT, np.uint8)
         return np.asarray(_Lease(memory, size, self._free if pooled else None))
 
+    def take_for_results(self, size: int) -> np.ndarray:
+        """Memory that no step will see."""
+        return self.take(size)
+
     def _reuse(self, size: int) -> np.ndarray | None:
         # No lock: a lease may end in any thread at any moment, and each deque call is atomic.
         for _ in range(len(self._free)):

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate
 
-from preprocessors.pipeline.rows.groups import plain, stack_if_alike
+from preprocessors.pipeline.rows.groups import Take, plain, stack_if_alike
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Nested:
         return dict(zip(names, self.leaves, strict=True))
 
 
-def collate(rows: Any, device: torch.device) -> Any:
+def collate(rows: Any, device: torch.device, memory: Take | None = None) -> Any:
     """Rows that differ in structure stay a list, and so do leaves that differ in size."""
     if not isinstance(rows, list) or not rows:
         return rows
@@ -42,7 +42,8 @@ def collate(rows: Any, device: torch.device) -> Any:
     leaves, specs = zip(*(pytree.tree_flatten(_builtin(row, rows[0])) for row in rows), strict=True)
     if specs[0].is_leaf() or not leaves[0] or any(spec != specs[0] for spec in specs):
         return rows
-    batches = [collate(stack_if_alike(list(map(plain, leaf)), device), device) for leaf in zip(*leaves, strict=True)]
+    stacks = (stack_if_alike(list(map(plain, leaf)), device, memory) for leaf in zip(*leaves, strict=True))
+    batches = [collate(stack, device) for stack in stacks]
     return Nested(pytree.tree_unflatten(range(len(batches)), specs[0]), batches)
 
 

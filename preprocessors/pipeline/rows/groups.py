@@ -14,6 +14,8 @@ from preprocessors import codecs
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 
+Take = Callable[[int], np.ndarray]  # gives that many bytes
+
 
 @dataclass(frozen=True)
 class Group:
@@ -101,13 +103,15 @@ def in_order(groups: list[Group], convert: Callable[[torch.Tensor, Kind], Any]) 
     return np.array([row for row, _ in pairs], np.int64), [value for _, value in pairs]
 
 
-def merge(groups: list[Group], device: torch.device, channels_last: bool) -> tuple[np.ndarray, Any]:
-    """The rows in order, as one tensor if they are alike."""
+def merge(
+    groups: list[Group], device: torch.device, channels_last: bool, take: Take | None = None
+) -> tuple[np.ndarray, Any]:
+    """The rows in order, as one tensor if they are alike. `take` gives memory for that."""
     if len(groups) == 1 and isinstance(groups[0].images, torch.Tensor | np.ndarray):
         rows, batch = groups[0].rows, plain(groups[0].images)
     else:
         rows, values = in_order(groups, lambda image, _: image)
-        batch = stack_if_alike([plain(value) for value in values], device)
+        batch = stack_if_alike([plain(value) for value in values], device, None if channels_last else take)
         if isinstance(batch, list):
             return rows, batch
     interleaved = channels_last and batch.ndim == 4
@@ -116,11 +120,16 @@ def merge(groups: list[Group], device: torch.device, channels_last: bool) -> tup
     )
 
 
-def stack_if_alike(values: list[Any], device: torch.device) -> Any:
+def stack_if_alike(values: list[Any], device: torch.device, take: Take | None = None) -> Any:
     if not all(isinstance(value, torch.Tensor) for value in values):
         return values
     if len({(value.shape, value.dtype) for value in values}) != 1:
         return [value.to(device) for value in values]
+    first = values[0]
+    are_plain = all(each.is_cpu and each.layout is torch.strided and not each.requires_grad for each in values)
+    if take and first.numel() and are_plain:  # Faulting in fresh memory takes several times as long as the copy.
+        batch = torch.from_numpy(take(len(values) * first.nbytes)).view(first.dtype).view(-1, *first.shape)
+        return torch.stack(values, out=batch).to(device)
     return torch.stack([value.to(values[0].device) for value in values]).to(device)
 
 
