@@ -4,24 +4,22 @@ A file is a header, a description of each field, a fixed-size record for each ro
 point into, and a table of those allocations. Only that table gives a JPEG's length.
 """
 
+import contextlib
 import json
 import math
 import os
 import re
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from PIL import Image
 
 from preprocessors import files
 from preprocessors.errors import BadImage, Unreachable
 from preprocessors.sources.base import Source, SourceOptions, register
-from preprocessors.storage.format.cells import to_cell
-from preprocessors.storage.format.columns import NULL, CellType
+from preprocessors.sources.shared.json_cells import must_stay_text
 from preprocessors.storage.writing.rows import Row
 
 _VERSION = 2
@@ -151,22 +149,13 @@ class BetonSource(Source):
         def text(i: int) -> str:
             return data(i).removesuffix(b"\0").decode()
 
-        kind: CellType | None = NULL
-        for i in range(len(self)):
-            try:
-                value = json.loads(text(i))
-            except (ValueError, RecursionError):
-                continue  # a bad row, when its turn comes
-            try:
-                kind = kind and kind.merge(to_cell(value).kind)
-            except (TypeError, ValueError, OverflowError, pa.ArrowException):
-                kind = None
-            if kind is None:
-                warnings.warn(
-                    f"The JSON field {name!r} of {self._name} fits no one type from row {i} on, so it is kept as text.",
-                    stacklevel=2,
-                )
-                return text
+        def values() -> Iterator[tuple[int, Any]]:
+            for i in range(len(self)):
+                with contextlib.suppress(ValueError, RecursionError):  # a bad row, when its turn comes
+                    yield i, json.loads(text(i))
+
+        if must_stay_text(values(), f"The JSON field {name!r} of {self._name}"):
+            return text
         return lambda i: json.loads(text(i))
 
     def _array_type(self, name: str, arguments: bytes) -> tuple[np.dtype, tuple[int, ...]]:

@@ -214,3 +214,14 @@ def test_a_preview_is_not_taken_for_the_dataset(picture, is_remote, tmp_path, ur
     source = uri(tmp_path) if is_remote else tmp_path
     with pytest.raises(ValueError, match=r"both shards.*/data/\*\.tar"):
         Loader(source, batch_size=4)
+
+
+def test_json_of_several_types_is_packed_as_text(tmp_path):
+    notes = [{"score": 1}, {"score": 0.5}, {"tags": ["a"]}]
+    members = [(f"{row:05}.json", json.dumps(note).encode()) for row, note in enumerate(notes)]
+    members += [(f"{row:05}.size.json", b"[%d, 2]" % row) for row in range(3)]
+    source = write_tar(tmp_path / "a.tar", [*samples(range(3)), *members])
+    assert column(Loader(source, batch_size=2), "json") == notes
+    with pytest.warns(UserWarning, match=r"json of .*a.tar fits no one type from row 1"):
+        (batch,) = Loader(packed(source, tmp_path / "out"), batch_size=3)
+    assert list(map(json.loads, batch["json"])) == notes and batch["size.json"] == [[0, 2], [1, 2], [2, 2]]

@@ -1,11 +1,12 @@
 """WebDataset's tar shards. The members of a sample share their name up to its first dot."""
 
 import collections
+import contextlib
 import io
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,10 +20,12 @@ from preprocessors.sources.shards.contents import Contents, Summary, identity
 from preprocessors.sources.shards.copies import Copy
 from preprocessors.sources.shards.source import ShardedSource
 from preprocessors.sources.shared.classes import some
+from preprocessors.sources.shared.json_cells import must_stay_text
 from preprocessors.sources.shared.walking import is_image_name
 from preprocessors.storage.format.columns import LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.writing.rows import Row
+from preprocessors.storage.writing.writer import WrittenPart
 
 IMAGE, KEY = "image", "key"
 # Counting a remote tar takes a download, and a local one a read of each header.
@@ -30,6 +33,7 @@ _FEW_REMOTE, _FEW_REMOTE_BYTES, _FEW_LOCAL_BYTES = 64, 2 << 30, 512 << 30
 _MOST_WINDOW_BYTES = 2 << 30  # The first batch waits for a whole window.
 _LARGEST_COPY = 4 << 30  # unless the cache is larger
 _REQUEST_BYTES, _REQUESTS = 4 << 20, 4  # at once, for one shard
+_JSON_SEEN = 2048  # rows
 _NEAR = 1 << 14  # Members with no more than this between them are read as one.
 _FAULTS = {
     tar_index.BROKEN_LINK: "is a link to a file outside the shard. Write the shard with tar --dereference",
@@ -61,6 +65,21 @@ class _Tar(NamedTuple):
 class TarSource(ShardedSource):
     description = "a set of tar shards"
     always_copies = False
+    _texts: Sequence[str] = ()  # columns of JSON that is not parsed
+
+    def write(self, *arguments: Any, **options: Any) -> WrittenPart:
+        """The first shard shows whether JSON can be stored as values, since a look at all would fetch them twice."""
+        tar = self._piece((self._first, 0))
+        if names := [name for _, name, decode in tar.fields if decode is json.loads]:
+            values: dict[str, dict[int, Any]] = {name: {} for name in names if name not in self._named}
+            for inner in range(min(len(tar.ends), _JSON_SEEN)):
+                with contextlib.suppress(BadImage):
+                    row = self._row_in(tar, inner)
+                    for name, own in values.items():
+                        own[inner] = row[name]
+            where = self.files[self._first]
+            self._texts = [n for n, own in values.items() if must_stay_text(own.items(), f"The .{n} of {where}")]
+        return super().write(*arguments, **options)
 
     def _counts_at_once(self) -> bool:
         if self.in_a_store:
@@ -184,7 +203,7 @@ class TarSource(ShardedSource):
                     f"Name the one to transform, as in columns=[{both[0]!r}], or declare the other in targets=."
                 )
             try:
-                row[name] = decode(data) if decode else data
+                row[name] = data.decode() if name in self._texts else decode(data) if decode else data
             except (ValueError, RecursionError, MemoryError, EOFError) as error:
                 raise BadImage(f"The member {tar.key(inner)}.{suffix} cannot be read ({error}). Repair it.") from error
         for name in self._needed:
