@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from preprocessors.ops.registered import operation
     from preprocessors.packing import pack
     from preprocessors.pipeline import Pipeline
+    from preprocessors.pipeline.single.compiled import compile
     from preprocessors.ray_data.folders import read_image_folder
     from preprocessors.ray_data.inference import predict
     from preprocessors.ray_data.packed import read_packed
@@ -40,6 +41,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "TorchTrainer": "ray_train.trainer",
     "TorchVisionPreprocessor": "ray_data.preprocessor",
+    "compile": "pipeline.single.compiled",
     "mix": "sources.mix",
     "operation": "ops.registered",
     "pack": "packing",
@@ -63,6 +65,7 @@ __all__ = [
     "Pipeline",
     "TorchTrainer",
     "TorchVisionPreprocessor",
+    "compile",
     "mix",
     "operation",
     "pack",

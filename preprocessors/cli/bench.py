@@ -11,14 +11,16 @@ from preprocessors.cli import output, sheets
 from preprocessors.cli.baseline import Baseline
 from preprocessors.loader import ranks
 from preprocessors.loader.loader import Loader
+from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.probing import Finding, probe
 from preprocessors.pipeline.rows.generators import seed_generators
 
-ROUNDS, _COMPARED = 3, 64
+ROUNDS, _COMPARED, _PROBED = 3, 64, 8
 _ADVICE = {
     "read": "Pack the dataset, or move it to a faster disk.",
     "decode": "Packing with --max-side, --quality or --raw makes that less.",
-    "user code": "`tvprep explain` shows which steps run as written.",
+    "user code": "`tvprep explain` says why each step runs as written.",
     "other": "That is Python for each batch, so larger batches need less.",
 }
 
@@ -53,6 +55,7 @@ def run(
         "speedup": rates["tvprep"] / rates["dataloader"],
         "largest_difference": difference,
         "stage_shares": {stage: spent / sum(stages.values()) for stage, spent in stages.items()},
+        "steps_as_written": [finding._asdict() for finding in _findings(baseline)],
     }
 
 
@@ -69,6 +72,9 @@ def show(facts: dict[str, Any]) -> None:
     slowest_first = sorted(shares, key=shares.get, reverse=True)
     output.table((stage, f"{shares[stage]:4.0%}") for stage in slowest_first if shares[stage] >= 0.005)
     output.say(f"The largest share is {slowest_first[0]!r}. {_ADVICE.get(slowest_first[0], '')}".strip())
+    if facts["steps_as_written"]:
+        output.say("", "Steps that run as written, with their time for one of your images", style="bold")
+        output.say(*(str(Finding(**finding)) for finding in facts["steps_as_written"]))
 
 
 def median_rates(contenders: dict[str, Any], rate: Callable[[Any], float]) -> dict[str, float]:
@@ -95,6 +101,12 @@ def _pass(loader: Iterable[Any], device: str) -> None:
             torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
     if on_gpu:
         torch.cuda.synchronize(device)
+
+
+def _findings(baseline: Baseline) -> list[Finding]:
+    stored = [image for image, _ in list(baseline.items.values())[:_PROBED]]
+    images = Pipeline(None)(stored)
+    return probe(Pipeline(baseline.transform).plan(), Form(Kind.FILE, images[0].dtype, len(images[0])), list(images))
 
 
 def _largest_difference(baseline: Baseline, device: str) -> float:

@@ -54,7 +54,7 @@ def explain(
     device: Device = "cpu",
     as_json: AsJson = False,
 ) -> None:
-    """Say which steps are fused, which run as written and why, and which targets each handles."""
+    """Say which steps are fused, which run as written, why and for how long, and which targets each handles."""
     import numpy as np
 
     from preprocessors.pipeline import Pipeline

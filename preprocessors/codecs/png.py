@@ -70,11 +70,11 @@ def decode_corner(png: memoryview, height: int, width: int, bottom: int, right: 
     channels, pitch = shape[2], 1 + width * shape[2]
     packed = b"".join(body for kind, body in parts if kind == b"IDAT")
     # Right checksums show that the lines below are as they were written, in a hundredth of the time to inflate them.
-    stops_early = bottom < height and _checksums_match(png, parts)
+    stops_early = bottom < height and bool(packed) and _is_as_written(png, parts)
     inflater, length = isal_zlib.decompressobj(), (bottom if stops_early else height) * pitch
     try:
         lines = np.frombuffer(inflater.decompress(packed, length + (not stops_early)), np.uint8)
-    except isal_zlib.error:
+    except isal_zlib.error:  # type: ignore[misc]
         return None
     if not (stops_early or inflater.eof) or len(lines) != length or lines[::pitch].max() > PAETH:
         return None
@@ -83,7 +83,10 @@ def decode_corner(png: memoryview, height: int, width: int, bottom: int, right: 
     return out
 
 
-def _checksums_match(png: memoryview, parts: list[tuple[bytes, memoryview]]) -> bool:
+def _is_as_written(png: memoryview, parts: list[tuple[bytes, memoryview]]) -> bool:
+    *earlier, last = (len(body) for kind, body in parts if kind == b"IDAT")
+    if last in earlier[-1:] or not last % 1024:  # a full chunk, as if the rest had been cut off and the end put back
+        return False
     end = len(SIGNATURE)
     for _, body in parts:
         start, end = end + 4, end + 12 + len(body)

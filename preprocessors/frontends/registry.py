@@ -33,7 +33,7 @@ _adapters: "weakref.WeakValueDictionary[tuple[int, bool], Adapter]" = weakref.We
 
 def lower(transform: Any, batched: bool = False) -> tuple[Step, ...]:
     """The steps of `transform` as it is now. With `batched`, user code is called on whole batches."""
-    return () if transform is None else tuple(_step(leaf, batched) for leaf in _leaves(transform))
+    return () if transform is None else tuple(_step(leaf, batched) for leaf in leaves(transform))
 
 
 def is_bare_function(transform: Any) -> bool:
@@ -86,7 +86,7 @@ def _look_up(table: dict[type | str, _Function], transform: Any) -> _Function | 
     return None
 
 
-def _leaves(transform: Any) -> Iterator[Any]:
+def leaves(transform: Any) -> Iterator[Any]:
     if not callable(transform):
         raise TypeError(f"{transform!r} is not callable. A transform is one callable: put a list in v2.Compose.")
     if isinstance(transform, type) and transform in LOWERINGS:
@@ -95,7 +95,7 @@ def _leaves(transform: Any) -> Iterator[Any]:
         return
     if (members := _look_up(SEQUENCES, transform)) and not is_patched(transform):
         for member in members(transform):
-            yield from _leaves(member)
+            yield from leaves(member)
     else:
         yield transform
 

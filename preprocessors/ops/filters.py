@@ -65,15 +65,20 @@ class BoxBlur(OneValue, PixelOp):
 
 
 def box_weights(radii: np.ndarray) -> np.ndarray:
-    """int64 (N, 3): how far each of three equal boxes reaches, and in 24 bits the weight within it and at its ends.
+    """int64 (N, 3), as `box_of`."""
+    return np.stack(box_of(radii[:, 0].astype(np.float32)), axis=1)
+
+
+def box_of(radius: Any) -> tuple[Any, Any, Any]:
+    """How far each of three equal boxes reaches, and in 24 bits the weight within it and at its ends.
 
     They are Gwosdek's extended boxes, whose variances add up to the Gaussian's, in Pillow's float32.
     """
-    variance = radii[:, 0].astype(np.float32) ** 2 / 3
-    whole = np.floor((np.sqrt(12 * variance.astype(np.float64) + 1).astype(np.float32) - 1) / 2)
-    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) ** 2))
-    reach, inner = (whole + part).astype(np.int64), (2**24 / ((whole + part) * 2 + 1)).astype(np.int64)
-    return np.stack([reach + 1, inner, (2**24 - (2 * reach + 1) * inner) // 2], axis=1)
+    variance = radius * radius / 3
+    whole = (np.float32(np.sqrt(12 * np.float64(variance) + 1)) - 1) // 2
+    part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) * (whole + 1)))
+    reach, inner = np.int64(whole + part), np.int64(2**24 / ((whole + part) * 2 + 1))
+    return reach + 1, inner, (2**24 - (2 * reach + 1) * inner) // 2
 
 
 class Sharpness(OneValue, Enhancement):

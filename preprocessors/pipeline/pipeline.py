@@ -35,6 +35,7 @@ from preprocessors.pipeline.explain import explain
 from preprocessors.pipeline.options import Options
 from preprocessors.pipeline.planning.draws import Draws
 from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.probing import probe
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows import stored_layout
 from preprocessors.pipeline.rows.collation import collate, unwrapped
@@ -203,7 +204,11 @@ class Pipeline:
         return restore(execution, predictions, params, targets or as_results(self.targets, self.plan()), fill)
 
     def explain(self, sample: Any = None) -> str:
-        """The plan for samples like this one, or by default for encoded images."""
+        """The plan for samples like this one, or by default for encoded images.
+
+        Steps that run as written are timed in a forked process, which leaves no trace in them or in any generator.
+        """
+        images: list[torch.Tensor] = []
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)
         if is_sample(sample):
             (sample,), _ = side_inputs.reading_samples([sample], self.targets, plan, self.staying)
@@ -211,8 +216,11 @@ class Pipeline:
             groups, bad = gather([sample], self.decoding, self.options.layout, plan.conversion is not None)
             if bad:
                 raise BadRowError(f"The sample: {bad[0].cause}")
-            form = groups[0].form or form
-        return explain(plan, form, self.options.on_gpu, self._kinds())
+            form, images = groups[0].form or form, [groups[0].images[0].cpu()]
+        lines = [explain(plan, form, self.options.on_gpu, self._kinds())]
+        if findings := probe(plan, form, images):
+            lines.append(f"Time as written, on one core, for {'the sample' if images else 'a photo of 500×375'}:")
+        return "\n     ".join(["\n".join(lines), *map(str, findings)])
 
     @property
     def decoding(self) -> codecs.Decoding:

@@ -57,7 +57,8 @@ def cell(path, row, column):
 def test_explain(tvprep, module):
     result = tvprep("explain", f"{module}:train", "--json")
     assert result.status == 0 and "as written: <lambda>" in "\n".join(json.loads(result.out)["plan"])
-    assert tvprep("explain", f"{module}:train").out.splitlines() == json.loads(result.out)["plan"]
+    *plan, timed = tvprep("explain", f"{module}:train").out.splitlines()
+    assert plan == json.loads(result.out)["plan"][:-1] and " ms." in timed
 
 
 def test_preview_shows_the_results_in_their_own_colours(tvprep):
@@ -85,6 +86,7 @@ def test_bench(tvprep, annotated, recipe, source):
     assert facts["rows"] == 8 and facts["speedup"] == rates["tvprep"] / rates["dataloader"]
     assert facts["largest_difference"] <= 1.01 and sum(shares.values()) == pytest.approx(1)
     assert (shares["user code"] > 0, shares["targets"] > 0) == (recipe != "flip", source == "annotated")
+    assert [step["milliseconds"] > 0 for step in facts["steps_as_written"]] == [True] * (recipe != "flip")
 
 
 def test_bench_reports_pixels_that_differ(tvprep, monkeypatch):

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from preprocessors.codecs import Decoding, decode, decode_region, png
 from preprocessors.errors import BadImage
 from tests.codecs.pictures import draw, reference, save
+from tests.pictures import encoded, noise
 
 RGB, TOP = Decoding(), (0, 0, 9, 30)
 
@@ -37,10 +38,12 @@ def test_lines_below_the_region_are_not_inflated():
 
 
 def test_a_cut_or_damage_below_the_region_is_an_error():
-    data = save(draw(200, 300), "PNG")
+    data = encoded(noise(200, 300))
     late = len(data) * 3 // 4
     holed = data[:late] + bytes(500) + data[late + 500 :]
-    for spoiled in (data[:late], data[:late] + data[-12:], holed):
+    last_chunk = data.rindex(b"IDAT") - 4
+    assert last_chunk > data.index(b"IDAT")
+    for spoiled in (data[:late], data[:late] + data[-12:], data[:last_chunk] + data[-12:], holed):
         with pytest.raises(BadImage):
             decode_region(spoiled, RGB, TOP)
 

@@ -130,7 +130,7 @@ def test_edits_to_the_transform_take_effect():
 
 def test_explain():
     transform = v1.Compose([v1.Resize(9), v1.Resize(8), v1.CenterCrop(8), np.flipud, v1.ToTensor()])
-    assert Pipeline(transform).explain().splitlines() == [
+    assert Pipeline(transform).explain().split("\nTime as written")[0].splitlines() == [
         "Input: encoded images, decoded to 3-channel uint8",
         "1. fused: decode the region needed, then one numba pass from uint8 to uint8",
         "     Resize(size=9, interpolation=bilinear, max_size=None, antialias=True)",

@@ -88,7 +88,7 @@ class OnCpu:
         kernels: list[tuple[Kernel, list[int]]] = []  # each with where its own rows start in every block
         for launch, views in zip(job.launches, wires, strict=True):
             streams = size >= _STREAM_BYTES and bool(views[1][:, ADDRESS].min() > 0)  # none of it goes to scratch
-            kernel = _bind(launch, *views, None if kernels else origins, streams)
+            kernel = bind(launch, *views, None if kernels else origins, streams)
             kernels.append((kernel, launch.rows.searchsorted(edges).tolist()))
         bad: list[BadRow] = []
         is_huge = decode is not None and scratch.size > self.pool.limit.share
@@ -191,28 +191,39 @@ class _Scratch:
         return -largest * (slots * self.block + rows % self.block)
 
 
-def _bind(
-    launch: Launch, sources: np.ndarray, targets: np.ndarray, origins: np.ndarray | None, streams: bool
-) -> Kernel:
+def bind(launch: Launch, sources: np.ndarray, targets: np.ndarray, origins: np.ndarray | None, streams: bool) -> Kernel:
     stage = launch.stage
     if not isinstance(stage, Pass):
         module = importlib.import_module(f"preprocessors.cpu.{stage.op.kernel}")
         return module.bind(Work(stage.op, stage.source, sources, targets, launch.params))
     origins = whole_origins(len(sources)) if origins is None else origins
-    if stage.resample is None and (sources[:, PIXEL_STRIDE] == 1).all() and targets[0, PIXEL_STRIDE] == 1:
+    return bind_pass(stage, launch.params, sources, targets, origins, streams)
+
+
+def bind_pass(
+    stage: Pass, windows: np.ndarray, sources: np.ndarray, targets: np.ndarray, origins: np.ndarray, streams: bool
+) -> Kernel:
+    if (
+        stage.resample is None
+        and targets[0, PIXEL_STRIDE] == sources[0, PIXEL_STRIDE] == 1 == sources[:, PIXEL_STRIDE].max()
+    ):
         options = stage.settings[2], TAGS[stage.source], TAGS[stage.dtype], streams
-        return functools.partial(copy, sources, origins, targets, launch.params, stage.colours, *options)
+        return functools.partial(copy, sources, origins, targets, windows, stage.colours, *options)
     tags = TAGS[stage.source], TAGS[stage.middle], TAGS[stage.dtype]
     return functools.partial(
-        resample, sources, origins, targets, launch.params, stage.colours, *stage.settings, *tags, streams
+        resample, sources, origins, targets, windows, stage.colours, *stage.settings, *tags, streams
     )
 
 
 def reach(launch: Launch) -> np.ndarray:
     """The box (N, 4) of each source that a Pass reads."""
     assert isinstance(launch.stage, Pass)
-    boxes = np.empty((len(launch.makes), 4), np.int64)
-    fill_reach(launch.params, *launch.stage.settings[::2], boxes)
+    return reach_of(launch.stage, launch.params)
+
+
+def reach_of(stage: Pass, windows: np.ndarray) -> np.ndarray:
+    boxes = np.empty((windows.shape[1], 4), np.int64)
+    fill_reach(windows, *stage.settings[::2], boxes)
     return boxes
 
 

@@ -45,7 +45,13 @@ def members(value: Any) -> list[Any]:
         return []
 
 
+def is_compiled(value: Any) -> bool:
+    return type(value).__module__ == "preprocessors.pipeline.single.compiled"
+
+
 def _members(value: Any, kind: type) -> list[Any]:
+    if is_compiled(value):  # the rest is caches
+        return [value.__wrapped__, value._rows]
     if kind is types.FunctionType:
         return _named_by(value)
     if issubclass(kind, type):

@@ -143,16 +143,28 @@ def as_pixels(images: torch.Tensor | list[torch.Tensor]) -> Pixels:
     """Describe NCHW, or CHW tensors of one form, to a kernel."""
     if isinstance(images, torch.Tensor):
         images = _without_gaps(images)
-        views = np.full((len(images), 6), _view(images))
+        views = np.full((len(images), 6), view_of(images))
         views[:, ADDRESS] += np.arange(len(images)) * (images.stride(0) * images.itemsize)
     else:
         images = [_without_gaps(image) for image in images]
-        views = np.array([_view(image) for image in images], np.int64)
+        views = np.array([view_of(image) for image in images], np.int64)
     first = images if isinstance(images, torch.Tensor) else images[0]
     return Pixels(views, first.shape[-3], first.dtype, images, first.device)
 
 
-def _view(image: torch.Tensor) -> tuple[int, ...]:
+def view_of(image: torch.Tensor | np.ndarray) -> tuple[int, ...]:
+    """An array is HWC uint8."""
+    if isinstance(image, np.ndarray):
+        height, width, channels = image.shape
+        pixel = channels if image.flags.c_contiguous else image.strides[1]  # an axis of one has any stride
+        return (
+            image.ctypes.data,
+            height,
+            width,
+            width * pixel if image.flags.c_contiguous else image.strides[0],
+            pixel,
+            1,
+        )
     channel, row, pixel = image.stride()[-3:]
     return image.data_ptr(), *image.shape[-2:], row, pixel, channel
 
@@ -194,14 +206,23 @@ def _image(sample: Any, row: int, mode: str, layout: str | None, converts: bool)
 
 
 def _from_pil(image: PIL.Image.Image) -> torch.Tensor:
+    return _tensor(pixels_of(image)).permute(2, 0, 1)
+
+
+def pixels_of(image: Any) -> Any:
+    """A PIL image or an array as an HWC array, or a tensor as CHW, laid out for `view_of`."""
+    if isinstance(image, torch.Tensor):
+        return _without_gaps(_tensor(image))
+    if isinstance(image, np.ndarray):
+        return np.ascontiguousarray(image)
     if image.mode == "RGB" and image.width * image.height:
         image.load()
         try:  # Pillow lends its own memory, four bytes to a pixel, if that is in one piece
-            padded = pa.array(image).values.to_numpy()
-            return _tensor(padded.reshape(image.height, image.width, 4)[..., :3]).permute(2, 0, 1)
+            padded = pa.Array._import_from_c_capsule(*image.__arrow_c_array__()).buffers()[-1]
+            return np.ndarray((image.height, image.width, 3), np.uint8, padded, 0, (4 * image.width, 4, 1))
         except ValueError:
             pass
-    return _tensor(np.atleast_3d(np.asarray(image))).permute(2, 0, 1)
+    return np.atleast_3d(np.asarray(image))
 
 
 def _grey_to_mode(image: torch.Tensor, channels: int) -> torch.Tensor:
