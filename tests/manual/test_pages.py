@@ -4,7 +4,10 @@ The README and the guides stand alone. The other pages may use the names in `usu
 `FURTHER_NAMES` without defining them. A block that cannot run says why in its first line: see `NOT_RUN`.
 """
 
+import importlib
 import re
+import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,8 +75,14 @@ def for_inference():
 
 def for_loader():
     pack("photos/valid", "train.packed", max_side=16)  # for Triton's interpreter
+    shutil.copytree("train.packed", "curated.packed")
+    shutil.copytree("shards", "web")
     other, flip = pictures.train(), v2.RandomHorizontalFlip()
     return {
+        "accelerator": importlib.import_module("accelerate").Accelerator(cpu=True),
+        "transformers": importlib.import_module("transformers"),
+        "optimizer": torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))]),
+        "source": "train.packed",
         "epochs": 1,
         "criterion": torch.nn.CrossEntropyLoss(),
         "checkpoint": {},
@@ -98,6 +107,11 @@ def for_training():
     return recipes | {"ScalingConfig": ray.train.ScalingConfig, "epochs": 1, "metrics": {}, "checkpoint": None}
 
 
+def for_transforms():
+    pack("photos/valid", "train.packed")
+    return {"my_function": torch.clone, "labels": [0, 1]}
+
+
 FURTHER_NAMES = {
     "decoding.md": lambda: {"data": pictures.encoded(pictures.noise(300, 300), "JPEG")},
     "format.md": for_format,
@@ -108,8 +122,16 @@ FURTHER_NAMES = {
     "ray-data.md": for_ray_data,
     "sources.md": lambda: {"CocoDetection": CocoDetection},
     "training.md": for_training,
-    "transforms.md": lambda: {"my_function": torch.clone, "labels": [0, 1]},
+    "transforms.md": for_transforms,
 }
+
+
+@pytest.fixture(autouse=True)
+def no_accelerator_left():
+    """Its state is the whole process's."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.parametrize("page", [page for page in pages.MANUAL if pages.code_blocks(page)], ids=pages.name)
