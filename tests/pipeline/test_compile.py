@@ -264,3 +264,4 @@ def test_pillows_blur_in_user_code_keeps_every_bit():
         image = PIL.Image.fromarray(noise(*rng.integers(1, rng.choice([5, 60]), 2), seed=seed))
         blur = ImageFilter.GaussianBlur(rng.choice([rng.uniform(0, 2), rng.uniform(0, 9), rng.integers(4)]).item())
         assert_same(compile(lambda image, blur=blur: image.filter(blur))(image), image.filter(blur), 0)
+    assert torch.equal(Pipeline(lambda image: image.filter(blur))([image])[0], chw(np.asarray(image.filter(blur))))

@@ -14,6 +14,7 @@ from preprocessors.frontends.adapters import Adapter
 from preprocessors.ops.base import Kind
 from preprocessors.ops.rng import digest
 from preprocessors.ops.steps import Call
+from preprocessors.pipeline.rows.fast_blur import fast_blur
 
 
 def hand_over(image: torch.Tensor, kind: Kind) -> Any:
@@ -48,7 +49,7 @@ def call_step(
 def call(name: str, function: Callable[[Any], Any], value: Any, name_row: Callable[[int], str], row: int) -> Any:
     """The user's own exception passes through, with a note on where it arose."""
     try:
-        with timing.stage(timing.USER_CODE):
+        with timing.stage(timing.USER_CODE), fast_blur():
             return function(value)
     except Exception as error:
         error.add_note(f"{name_row(row)}: raised in the step {name}, which received {describe(value)}.")

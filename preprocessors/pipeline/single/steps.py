@@ -15,8 +15,8 @@ from preprocessors.ops.convert import Cast, CastByType, Normalize
 from preprocessors.ops.registered import Registered
 from preprocessors.ops.steps import Call, Native, Step
 from preprocessors.pipeline.planning.plan import Plan
+from preprocessors.pipeline.rows.fast_blur import fast_blur
 from preprocessors.pipeline.seeds import RowCounter
-from preprocessors.pipeline.single.fast_blur import fast_blur
 from preprocessors.pipeline.single.kernels import Kernels, form_of
 from preprocessors.pipeline.single.settings import Settings
 from preprocessors.pipeline.single.structures import Structure, WithTargets

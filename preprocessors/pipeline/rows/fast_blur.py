@@ -1,4 +1,4 @@
-"""Pillow's GaussianBlur by our kernel, for the steps that a compiled transform runs as written.
+"""Pillow's GaussianBlur by our kernel, within the steps that run as written.
 
 Self-supervised recipes call it from a class of their own, where it takes longer than all their other steps together.
 The pixels are the same to the bit.
