@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 import warnings
+import zlib
 from typing import NamedTuple
 
 import numba
@@ -120,13 +121,16 @@ def one_png(rng, _):
     lines = np.frombuffer(bytearray(rng.randbytes(height * (1 + width * channels))), np.uint8).reshape(height, -1)
     lines &= rng.choice([255, 255, 3])  # small values make ties
     lines[:, 0] = [rng.randrange(5) if rng.random() < 0.99 else 5 for _ in lines]
-    data = png.assemble(lines, width + (rng.random() < 0.1) * rng.choice([-1, 1]), 8, channels)
+    data = written = png.assemble(lines, width + (rng.random() < 0.1) * rng.choice([-1, 1]), 8, channels)
     data, options = mutate(rng, data, 41) if rng.random() < 0.3 else data, random_options(rng)
     try:
         box = random_box(rng, *read_header(data, options)[:2])
         pixels = inside(decode_region(data, options, box), box)
     except BadImage:
         return ["refused"]
+    if data[: len(written)] == written:  # With right checksums, the lines below the box are not looked at.
+        header = data[12:20] + min(max(box[0] + box[2], max(box[0], 0) + 1), height).to_bytes(4) + data[24:29]
+        data = data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:]
     assert np.array_equal(pixels, crop(reference(data, options.mode), box))
     return ["compared"]
 
