@@ -1,4 +1,4 @@
-"""Time `compile` beside the transform that it stands in for: single calls, and a multi-crop class in a DataLoader.
+"""Time `compile` beside the transform that it stands in for: single calls, and a multi-crop class in both loaders.
 
 python release_tests/compile_speed.py PHOTOS [calls | dino]
 """
@@ -18,10 +18,10 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from preprocessors import compile
+from preprocessors import Loader, compile
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-ROWS, ROUNDS = 1024, 3
+ROWS, ROUNDS = 512, 3
 
 
 class SometimesBlur:
@@ -73,8 +73,11 @@ def dino(paths):
         datasets = [ImageFolder(folder, MultiCrop(wrap)) for wrap in (lambda transform: transform, compile)]
         options = {"shuffle": True, "num_workers": 2, "persistent_workers": True}
         loaders = [torch.utils.data.DataLoader(dataset, 64, **options) for dataset in datasets]
-        plain, fast = medians([lambda loader=loader: sum(1 for _ in loader) for loader in loaders])
-    print(f"dino: {ROWS / plain:.0f} images/s as written, {ROWS / fast:.0f} compiled: {plain / fast:.2f}x")
+        loaders.append(Loader(folder, MultiCrop(compile), batch_size=64, shuffle=True))
+        plain, *others = medians([lambda loader=loader: sum(1 for _ in loader) for loader in loaders])
+    print(f"dino: {ROWS / plain:.0f} images/s as written in a DataLoader")
+    for name, fast in zip(("a DataLoader", "a Loader"), others, strict=True):
+        print(f"compiled, in {name}: {ROWS / fast:.0f}, which is {plain / fast:.2f}x")
 
 
 def with_targets(image):
