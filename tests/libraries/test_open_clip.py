@@ -7,6 +7,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
+from preprocessors.frontends.registry import lower
 from tests.pictures import encoded, noise
 from tests.transforms.tolerances import allowed
 
@@ -62,6 +63,14 @@ def test_subclasses_with_only_an_init_are_compiled(tv):
     pipe = Pipeline(Recipe())
     assert not pipe.plan().calls
     torch.testing.assert_close(pipe([encoded(noise(8, 8))])[0], Recipe()(PIL.Image.fromarray(noise(8, 8))))
+
+
+@pytest.mark.parametrize("tv", [v1, v2])
+@pytest.mark.parametrize("name", ["AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"])
+def test_a_subclass_of_a_policy_has_its_bases_table_whatever_its_name(tv, name):
+    base = getattr(tv, name)
+    for own_name in "Mine", "RandAugment":
+        assert lower(type(own_name, (base,), {})())[0].ops == lower(base())[0].ops
 
 
 def test_a_mixin_or_a_property_is_an_override():

@@ -57,7 +57,8 @@ def aug_mix(policy: Any) -> Op:
 def _table(policy: Any, bins: int) -> Table:
     """torchvision's own magnitudes, so that a table that the user has edited is followed."""
     if not isinstance(policy, v2.Transform):
-        return _v1_table(type(policy).__name__, getattr(policy, "all_ops", True), bins)
+        kind = next(base for base in type(policy).__mro__ if "_augmentation_space" in vars(base))
+        return _v1_table(kind.__name__, getattr(policy, "all_ops", True), bins)
     space = policy._AUGMENTATION_SPACE if getattr(policy, "all_ops", True) else policy._PARTIAL_AUGMENTATION_SPACE
     return _v2_table(tuple(space.items()), bins)
 
