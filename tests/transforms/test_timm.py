@@ -143,6 +143,21 @@ def test_an_edit_takes_effect_and_a_stranger_runs_as_written():
     assert "not timm's own" in Pipeline(policy).explain()
 
 
+def test_trying_an_operation_leaves_the_draws_of_other_threads_alone():
+    own, drawn, draw = auto_augment.AugmentOp("Rotate", 1, 5), [], random.random
+
+    def rotate(*arguments, **options):
+        drawn.append(draw())  # as another thread would, in the middle of the trial
+        return auto_augment.rotate(*arguments, **options)
+
+    own.aug_fn = rotate
+    random.seed(5)
+    assert not Pipeline(own).plan().calls and drawn
+    drawn.append(draw())
+    random.seed(5)
+    assert drawn == [draw() for _ in drawn]
+
+
 def test_a_policy_takes_16_bit_files_and_refuses_tensors():
     deep = io.BytesIO()
     PIL.Image.fromarray(np.full((9, 9), 200 * 257, np.uint16)).save(deep, "PNG")

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,27 +160,40 @@ def _check(own: Any, settings: _Settings) -> None:
     """Try it, since another release of timm, or a user, may mean something else by its name."""
     if settings in _checked:
         return
-    probe, state = copy.copy(own), random.getstate()
+    probe = copy.copy(own)
     probe.prob, probe.magnitude_std, probe.magnitude_max = 1, 0, None
     probe.kwargs = own.kwargs | {"resample": settings.filters[0]}
-    try:
-        for probe.magnitude in _PROBES:
-            op = _lowered(settings._replace(magnitude=(probe.magnitude, 0, _LEVELS), filters=settings.filters[:1]))
-            if not _does_the_same(probe, op, 1 if isinstance(settings.fill, tuple) and len(settings.fill) == 1 else 3):
-                raise NotNative(f"its {settings.name!r} does not do what ours does")
-    finally:
-        random.setstate(state)
+    for probe.magnitude in _PROBES:
+        probe.aug_fn, probe.level_fn = (_drawing_from(random.Random(0), each) for each in settings.functions)
+        op = _lowered(settings._replace(magnitude=(probe.magnitude, 0, _LEVELS), filters=settings.filters[:1]))
+        if not _does_the_same(probe, op, 1 if isinstance(settings.fill, tuple) and len(settings.fill) == 1 else 3):
+            raise NotNative(f"its {settings.name!r} does not do what ours does")
     _checked.add(settings)
+
+
+def _drawing_from(generator: random.Random, function: Any) -> Any:
+    """A copy that has `generator` for the module `random`, which other threads may be drawing from."""
+    if not isinstance(function, FunctionType) or function.__globals__.get("random") is not random:
+        return function
+    names = function.__globals__ | {"random": generator}
+
+    def rebound(own: FunctionType) -> FunctionType:
+        twin = FunctionType(own.__code__, names, own.__name__, own.__defaults__, own.__closure__)
+        twin.__kwdefaults__ = own.__kwdefaults__
+        return twin
+
+    for name, value in names.items():
+        if isinstance(value, FunctionType) and value.__globals__ is function.__globals__:
+            names[name] = rebound(value)
+    return rebound(function)
 
 
 def _does_the_same(probe: Any, general: Op, channels: int) -> bool:
     image = torch.from_numpy(np.random.default_rng(0).integers(20, 230, (channels, 24, 32), np.uint8))
     op = general.on(Form(Kind.PIL, torch.uint8, channels))[0] or general
-    random.seed(0)
-    roll = random.random()  # the only one that it takes: for the sign, or for a blur's radius
+    roll = random.Random(0).random()  # the only one that it takes: for the sign, or for a blur's radius
     rng: Any = SimpleNamespace(uniform=lambda count: np.full((1, count), roll / _SPLIT))
     params = op.draw(np.array([image.shape[1:]]), rng)
-    random.seed(0)
     try:
         theirs = F.pil_to_tensor(probe(F.to_pil_image(image)))
     except Exception:  # which it will raise again, as written
