@@ -1,6 +1,9 @@
 """Objects that are not called as `transform(image)`, behind a call that is."""
 
 import functools
+import os
+import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +15,9 @@ from torchvision.transforms.v2 import functional as F
 
 from preprocessors.ops.base import Op
 from preprocessors.ops.cleanup import Sanitize, SanitizeBoxes, SanitizePoints
+
+_locks: "weakref.WeakKeyDictionary[Adapter, Any]" = weakref.WeakKeyDictionary()  # apart, so that adapters pickle
+os.register_at_fork(after_in_child=_locks.clear)
 
 
 class NotNative(Exception):
@@ -51,6 +57,11 @@ class Adapter(torch.nn.Module):
 
     def on_parts(self, parts: Parts, seed: int) -> Parts:
         raise NotImplementedError
+
+    @property
+    def turn(self) -> Any:
+        """A lock to hold around a call, for a library that keeps the draws of a call in the transform."""
+        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
 
     @property
     def sanitizers(self) -> list[Sanitize]:

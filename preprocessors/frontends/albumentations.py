@@ -63,8 +63,9 @@ class Albumentations(Adapter):
         array = _channels_last(image)
         key = "images" if array.ndim > 3 else "image"  # a clip
         data = {field: [] for name in _PARAMS for field in self._label_fields(name)} | data  # It insists on them.
-        self._seed(seed)
-        data = self.transform(**{key: array}, **data)
+        with self.turn:
+            self._seed(seed)
+            data = self.transform(**{key: array}, **data)
         return as_tensor(data[key]), data
 
     def _seed(self, seed: int | None) -> None:

@@ -15,7 +15,8 @@ class Kornia(Adapter):
         image = _floats(image)
         batch = image[None] if image.ndim == 3 else image
         # Its own `data_keys` may list targets that this data lacks.
-        result = self.transform(batch, data_keys=["input"]) if self._is_container else self.transform(batch)
+        with self.turn:
+            result = self.transform(batch, data_keys=["input"]) if self._is_container else self.transform(batch)
         is_one = image.ndim == 3 and isinstance(result, torch.Tensor) and result.shape[:1] == (1,)
         return result[0] if is_one else result
 
@@ -27,18 +28,21 @@ class Kornia(Adapter):
         inputs += [(_box_key(), parts.boxes), ("keypoints", parts.points)]
         given = [(key, value[None]) for key, value in inputs if value is not None and value.numel()]
         container = self.transform if self._is_container else _augmentation().AugmentationSequential(self.transform)
-        made = container(*(value for _, value in given), data_keys=[key for key, _ in given])
+        with self.turn:
+            made = container(*(value for _, value in given), data_keys=[key for key, _ in given])
+            draws = container._params
+            images = {
+                name: container(_floats(each)[None], params=draws, data_keys=["input"])[0]
+                for name, each in parts.images.items()
+            }
         results = iter(made if len(given) > 1 else [made])
         image, *masks, boxes, points = (
             next(results)[0] if value is not None and value.numel() else value for _, value in inputs
         )
-        size, draws = image.shape[-2:], container._params
+        size = image.shape[-2:]
         return Parts(
             image,
-            {
-                n: container(_floats(each)[None], params=draws, data_keys=["input"])[0]
-                for n, each in parts.images.items()
-            },
+            images,
             {n: new.reshape(*old.shape[:-2], *size) for (n, old), new in zip(parts.masks.items(), masks, strict=True)},
             boxes,
             points,

@@ -73,6 +73,24 @@ def test_workers_draw_apart_and_a_seed_repeats_a_run(make):
     assert distinct(first) == 24 and torch.equal(first, run())
 
 
+def test_threads_keep_each_rows_own_draws():
+    def run(**options):
+        steps = A.Compose([A.Affine(rotate=(-90, 90), p=1), *random_steps()])
+        loader = Loader([{"image": ARRAY}] * 64, steps, batch_size=4, seed=7, processes=False, **options)
+        return torch.cat([batch["image"] for batch in loader])
+
+    assert torch.equal(run(threads=4), run(threads=1))
+
+
+def test_threads_keep_kornias_targets_on_their_images():
+    targets = {"right": ExtraImage(colour=True), "mask": Mask()}
+    rows = [{"image": ARRAY, "right": ARRAY, "mask": ARRAY[..., 0]}] * 32
+    steps = K.AugmentationSequential(K.RandomAffine(90, p=1.0, resample="nearest"), K.RandomCrop((20, 20)))
+    for batch in Loader(rows, steps, targets=targets, batch_size=4, threads=4, processes=False):
+        assert torch.equal(batch["image"], batch["right"])
+        assert ((batch["image"][:, 0] * 255).round() != batch["mask"]).float().mean() < 0.02
+
+
 def test_workers_do_not_wait_for_the_threads_of_opencv(tmp_path):
     import cv2
 
