@@ -86,7 +86,10 @@ class MixMirrored(Mix, kw_only=True):
     def probabilities(self, labels: torch.Tensor) -> torch.Tensor:
         if self.multi_label and labels.ndim != 2:
             raise ValueError(f"Mixup with multi_label needs a number for each class, not labels of {labels.shape}.")
-        labels = super().probabilities(labels.view(-1) if labels.shape[1:] == (1,) != (self.classes,) else labels)
+        labels = labels.view(-1) if labels.shape[1:] == (1,) != (self.classes,) else labels
+        if labels.ndim == 1 and labels.is_floating_point() and not labels.frac().any():  # timm takes those too
+            labels = labels.long()
+        labels = super().probabilities(labels)
         return labels * (1 - self.smoothing) + self.smoothing / (2 if self.multi_label else labels.shape[1])
 
     def mix(self, batch: torch.Tensor, labels: torch.Tensor, seed: int) -> torch.Tensor:

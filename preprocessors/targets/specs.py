@@ -158,7 +158,8 @@ class RasterSpec(TargetSpec):
         """`op`, with the filter for this raster and with this fill."""
         if isinstance(op, Pad | Warp):
             op = replace(op, fills=ByType.of(fill))
-        if not isinstance(op, Resample | Warp) or self.interpolation is None:
+        is_bicubic_warp = isinstance(op, Warp) and op.filter is Filter.BICUBIC  # which only PIL images have
+        if not isinstance(op, Resample | Warp) or (self.interpolation is None and not is_bicubic_warp):
             return op
         if not self.is_exact:
             return replace(op, filter=Filter.BILINEAR)

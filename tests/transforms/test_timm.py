@@ -14,7 +14,7 @@ from torchvision import tv_tensors
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
-from preprocessors import Pipeline
+from preprocessors import ExtraImage, Pipeline
 from preprocessors.frontends.timm.operations import operation
 from preprocessors.ops.rng import RowRng
 from tests.pictures import STD, chw, encoded, noise
@@ -197,10 +197,23 @@ def test_mixup_mixes_rows_and_labels_as_timm_does(options, side):
         assert stats.ks_2samp(*(measure(*each).round(decimals=4) for each in (ours, theirs))).pvalue > 1e-3
 
 
-def test_mixup_that_is_turned_off_only_smooths():
+@pytest.mark.parametrize("labels", [[0, 1, 2, 0], [0.0, 1.0, 2.0, 0.0], [[0.0], [1.0], [2.0], [0.0]]])
+def test_mixup_that_is_turned_off_only_smooths(labels):
     mixup, images = data.Mixup(num_classes=3), torch.rand(4, 3, 5, 5)
     pipe, mixup.mixup_enabled = Pipeline(None, batch_transform=mixup), False
-    torch.testing.assert_close(pipe(images, labels=[0, 1, 2, 0]), mixup(images, torch.tensor([0, 1, 2, 0])))
+    torch.testing.assert_close(pipe(images, labels=torch.tensor(labels)), mixup(images, torch.tensor(labels)))
+    with pytest.raises(ValueError, match="class numbers"):
+        pipe(images, labels=torch.tensor(labels) + 0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_depth_follows_a_bicubic_warp_bilinearly(dtype):
+    def depth(interpolation):
+        own = auto_augment.AugmentOp("Rotate", 1, 5, {"interpolation": interpolation})
+        row = {"image": encoded(np.array(IMAGE)), "depth": np.array(IMAGE)[None, ..., 0].astype(dtype)}
+        return Pipeline(own, targets={"depth": ExtraImage()}, seed=0)([row])[0]["depth"]
+
+    assert torch.equal(depth(3), depth(2)) and not torch.equal(depth(3), depth(0))
 
 
 @pytest.mark.parametrize("name", ["Rotate", "ShearX", "TranslateYRel"])
