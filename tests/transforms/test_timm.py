@@ -158,6 +158,14 @@ def test_trying_an_operation_leaves_the_draws_of_other_threads_alone():
     assert drawn == [draw() for _ in drawn]
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_bicubic_warp_takes_16_bit_files_as_8(mode):
+    levels, file = np.array(IMAGE)[..., 0], io.BytesIO()
+    PIL.Image.fromarray(levels * np.uint16(257)).save(file, "PNG")
+    pipe = Pipeline(v2.Compose([v2.RandomRotation((9, 9), interpolation=3), v2.ToTensor()]), mode=mode)
+    assert torch.equal(pipe([file.getvalue()]), pipe([encoded(levels)]))
+
+
 def test_a_policy_takes_16_bit_files_and_refuses_tensors():
     deep = io.BytesIO()
     PIL.Image.fromarray(np.full((9, 9), 200 * 257, np.uint16)).save(deep, "PNG")

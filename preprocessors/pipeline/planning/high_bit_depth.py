@@ -17,8 +17,10 @@ from preprocessors.images import Encoded
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.convert import Cast, ExpectPIL, ToUnitTensor
 from preprocessors.ops.encode import ToFile
+from preprocessors.ops.geometry import Filter
 from preprocessors.ops.library import Recompress
 from preprocessors.ops.unit_floats import on_unit_floats
+from preprocessors.ops.warp import Warp
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.planning.fuse import Chain, Fused, Node, Run, nodes_in
 from preprocessors.pipeline.rows.groups import Group
@@ -55,9 +57,8 @@ class Opening(Run):
         """Whether a 16-bit grey file is to be uint16. Otherwise a step scales it to floats, or asks for 8 bits."""
         if form not in self._keeps_numbers:
             step = _first_to_set_the_range(self.nodes, replace(form, dtype=torch.uint16))
-            narrows = isinstance(step, Recompress | ToFile | ExpectPIL) or (
-                isinstance(step, Cast) and step.dtype == torch.uint8
-            )
+            to_bytes = isinstance(step, ToFile) or (isinstance(step, Cast) and step.dtype == torch.uint8)
+            narrows = to_bytes or _needs_8_bits(step)
             scales = self._rewritten(form) is not None and not (isinstance(step, Cast) and not step.scale)
             self._keeps_numbers[form] = not (narrows or scales)
         return self._keeps_numbers[form]
@@ -129,11 +130,15 @@ def decoded(group: Group, opening: Opening, cpu: OnCpu, report: Callable[[list[B
     return [Group(np.array(kept), [images[row] for row in kept], form) for form, kept in members.items() if kept]
 
 
+def _needs_8_bits(op: Op | None) -> bool:
+    return isinstance(op, Recompress | ExpectPIL) or (isinstance(op, Warp) and op.filter is Filter.BICUBIC)
+
+
 def _first_to_set_the_range(nodes: tuple[Node, ...], form: Form) -> Op | None:
     """The first op that converts an image of this form, or that only takes 8 bits."""
     for node in nodes:
         for nested in nodes_in([node]):
-            if isinstance(nested.op, Recompress | ExpectPIL | ToUnitTensor):
+            if isinstance(nested.op, ToUnitTensor) or _needs_8_bits(nested.op):
                 return nested.op
         if isinstance(node.op, ToFile) and not node.op.holds_16_bits:
             return node.op
