@@ -21,7 +21,8 @@ class Kornia(Adapter):
         return result[0] if is_one else result
 
     def on_parts(self, parts: Parts, seed: int) -> Parts:
-        if type(self.transform).__module__.startswith("kornia.geometry"):
+        kinds = (base for each in (self.transform, *self.modules()) for base in type(each).__mro__)
+        if any(kind.__module__.startswith("kornia.geometry") for kind in kinds):
             raise TypeError("Kornia moves targets only with the classes of kornia.augmentation. Use one of those.")
         inputs: list[tuple[str, Any]] = [("input", _floats(parts.image))]
         inputs += [("mask", mask.reshape(-1, *mask.shape[-2:])) for mask in parts.masks.values()]

@@ -208,6 +208,14 @@ def test_kornia_moves_points_and_further_images():
     torch.testing.assert_close(result["right"].data, result["image"].data)
 
 
+def test_kornias_geometry_refuses_targets_wherever_it_stands():
+    from kornia.geometry import Hflip
+
+    for flip in Hflip(), type("Mine", (Hflip,), {})(), K.AugmentationSequential(K.RandomInvert(), Hflip()):
+        with pytest.raises(TypeError, match="moves targets only"):
+            Pipeline(flip, targets={"mask": Mask()})([{"image": ARRAY, "mask": ARRAY[..., 0]}])
+
+
 def test_no_front_end_imports_its_library():
     libraries = {"albumentations", "cv2", "kornia", "open_clip", "timm", "transformers"}
     code = f"import sys, preprocessors.frontends; sys.exit(len({libraries} & sys.modules.keys()))"

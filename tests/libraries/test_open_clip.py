@@ -84,4 +84,9 @@ def test_a_mixin_or_a_property_is_an_override():
     class Moody(v1.Resize):
         size = property(lambda self: int(torch.randint(4, 9, ())), lambda self, size: None)
 
-    assert all(Pipeline(step).plan().calls for step in (Mixed(1), Moody(4)))
+    class Choosy(v2.RandomInvert):
+        def __init__(self):
+            super().__init__()
+            self._transformed_types = (PIL.Image.Image,)
+
+    assert all(Pipeline(step).plan().calls for step in (Mixed(1), Moody(4), Choosy()))
