@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 from contenders import CONTENDERS, CORES, Job
-from recipes import RECIPES
 
+from benchmarks.recipes import RECIPES
 from preprocessors.cli.sampling import lay_out
 
 

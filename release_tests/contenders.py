@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from recipes import MEAN, RECIPES, STD
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
+
+from benchmarks.recipes import MEAN, RECIPES, STD
 
 BATCH = 64
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -28,9 +28,9 @@ from contenders import CORES
 from format_speed import FORMATS, JPEG, tiled
 from PIL import Image
 from ray.data.expressions import col
-from recipes import MEAN, RECIPES, STD
 from torchvision.transforms import v2
 
+from benchmarks.recipes import MEAN, RECIPES, STD
 from preprocessors import Loader, Pipeline, TorchTrainer, TorchVisionPreprocessor, pack, predict, read_image_folder
 from preprocessors.loader.ranks import Ranks
 from preprocessors.ray_data.demo_jobs import local_ray, rays_preprocessor

@@ -20,11 +20,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from recipes import MEAN, RECIPES, STD
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 import preprocessors
+from benchmarks.recipes import MEAN, RECIPES, STD
 from preprocessors import Pipeline, codecs
 from preprocessors.pipeline.rows.samples import as_pixels
 

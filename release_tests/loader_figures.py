@@ -25,10 +25,10 @@ import PIL.Image
 import torch
 from contenders import BATCH, CORES, Job
 from loader_peers import Epoch
-from recipes import MEAN, STD
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from benchmarks.recipes import MEAN, STD
 from preprocessors import Loader, pack
 from preprocessors.storage.format.manifest import MANIFEST
 

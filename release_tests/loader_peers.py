@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from contenders import BATCH, CONTENDERS, CORES, Job
-from recipes import MEAN, STD
 from torchvision.datasets import ImageFolder
+
+from benchmarks.recipes import MEAN, STD
 
 Epoch = Callable[[], Iterable[Any]]
 

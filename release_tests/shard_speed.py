@@ -20,9 +20,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
-from recipes import RECIPES
 from s3_server import s3_server
 
+from benchmarks.recipes import RECIPES
 from preprocessors import Loader, files
 from preprocessors.sources.shards import contents, listing, parquet
 

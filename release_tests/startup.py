@@ -13,10 +13,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from recipes import RECIPES
-
 import preprocessors
 import tensor_extension
+from benchmarks.recipes import RECIPES
 from preprocessors.sources import open_source
 
 WARM_LIMIT, COLD_LIMIT = 1.5, 15  # seconds

@@ -19,8 +19,8 @@ import ray.data.preprocessors
 import ray.train.torch
 import torch
 from ray.data.expressions import col
-from recipes import RECIPES
 
+from benchmarks.recipes import RECIPES
 from preprocessors import Loader, TorchTrainer, TorchVisionPreprocessor, pack, read_image_folder, read_packed
 from preprocessors.ray_data.demo_jobs import local_ray
 
