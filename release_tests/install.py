@@ -2,14 +2,16 @@
 
 python release_tests/install.py            # every part; it downloads torch twice, and needs 7 GB of disk
 python release_tests/install.py lowest     # or name parts
+python release_tests/install.py --thorough # more tests on the lowest versions than the quick tier
 
 routes: the wheel, the sdist and a git URL each run `tvprep demo`, and mypy reads the wheel's types.
-lowest: tests on exactly the lower bounds in pyproject.toml, first without Ray and then with the extras.
+lowest: tests on exactly the lower bounds in pyproject.toml, first without Ray, then with the extras and the demo.
 
 It checks the last commit, and not changes made since.
 """
 
 import argparse
+import functools
 import os
 import shlex
 import subprocess
@@ -21,6 +23,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 EXTRAS = ["coco", "gpu", "ray"]
+SOURCE = {"preprocessors", "tensor_extension", "tvprep_command.py", "tvprep.egg-info"}
+QUICK_WITHOUT_RAY = ["-m=quick"]
+QUICK_WITH_EXTRAS = ["-m=quick", "tests/ray_data", "tests/released", "tests/sources", "tests/tensor_extension"]
 TESTS_WITHOUT_RAY = [
     "tests/cli/test_datasets.py",
     "tests/cli/test_transforms.py",
@@ -91,6 +96,9 @@ class Environment:
     def install(self, *requirements: object) -> None:
         self.run("pip", "install", "--quiet", "--no-compile", *requirements)
 
+    def test(self, *arguments: str) -> None:
+        self.run("python", "-m", "pytest", "--quiet", "-rfE", "--tb=short", "-p", "tests.optional", *arguments)
+
     def demo(self) -> None:
         """Among modules of the user's that have the package's name."""
         (self.work / "preprocessors.py").write_text("from torchvision.transforms import v2\ntrain = v2.CenterCrop(8)\n")
@@ -117,18 +125,24 @@ def routes(folder: Path, checkout: Path, wheel: Path, sdist: Path) -> None:
         environment.demo()
 
 
-def lowest(folder: Path, checkout: Path, wheel: Path, sdist: Path) -> None:
+def lowest(folder: Path, checkout: Path, wheel: Path, sdist: Path, thorough: bool) -> None:
     project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
     core, extras = project["dependencies"], [line for name in EXTRAS for line in project["optional-dependencies"][name]]
     environment = Environment(folder / "lowest")
-    for name in "docs", "examples", "pyproject.toml", "release_tests", "tests":  # not the source: they test the wheel
-        (environment.work / name).symlink_to(checkout / name)
+    for path in checkout.iterdir():
+        if path.name not in SOURCE:  # so that they test the wheel
+            (environment.work / path.name).symlink_to(path)
 
     environment.install(wheel, *pins(core), "hypothesis", "pytest", "scipy")
     assert not (environment.packages / "ray").exists()
-    environment.run("python", "-m", "pytest", "--quiet", *TESTS_WITHOUT_RAY)
+    environment.test(*QUICK_WITHOUT_RAY)
+    if thorough:
+        environment.test(*TESTS_WITHOUT_RAY)
     environment.install(f"{wheel}[{','.join(EXTRAS)}]", *pins(core + extras))
-    environment.run("python", "-m", "pytest", "--quiet", *TESTS_WITH_EXTRAS)
+    environment.demo()
+    environment.test(*QUICK_WITH_EXTRAS)
+    if thorough:
+        environment.test(*TESTS_WITH_EXTRAS)
 
 
 def pins(requirements: list[str]) -> list[str]:
@@ -146,10 +160,12 @@ def build(folder: Path) -> tuple[Path, Path, Path]:
 
 
 def main() -> None:
-    parts = {"routes": routes, "lowest": lowest}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=" or ".join(parts))
-    names = parser.parse_args().parts or list(parts)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="routes or lowest")
+    parser.add_argument("--thorough", action="store_true")
+    arguments = parser.parse_args()
+    parts = {"routes": routes, "lowest": functools.partial(lowest, thorough=arguments.thorough)}
+    names = arguments.parts or list(parts)
     if unknown := set(names) - set(parts):
         parser.error(f"No such part: {unknown.pop()}.")
     for name in names:

@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
         needs_cluster = "ray_cluster" in item.fixturenames
         if file in QUICK.get(folder, "").split() and not needs_cluster:
             item.add_marker(pytest.mark.quick)
+        if folder == "gpu" or "cuda" in item.name.partition("[")[2]:  # others say so themselves
+            item.add_marker(pytest.mark.gpu)
         if config.pluginmanager.hasplugin("xdist"):
             starts_ray = needs_cluster or folder in ("ray_train", "manual") or file == "demo"
             item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.partition("::")[0]))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import preprocessors
-from preprocessors import Loader, Pipeline, TorchVisionPreprocessor, pack
+from preprocessors import Loader, Pipeline, pack
 from tensor_extension import to_numpy
 from tests.storage.drawn import open_source
 
@@ -66,7 +66,7 @@ def _packed_with(read=loose, **packing):
 
 
 def _through_ray(dataset, transform, **options):
-    preprocessor = TorchVisionPreprocessor(["image"], transform, seed=0, epoch=0, **options)
+    preprocessor = preprocessors.TorchVisionPreprocessor(["image"], transform, seed=0, epoch=0, **options)
     blocks = list(preprocessor.transform(dataset).iter_batches(batch_size=None, batch_format="pyarrow"))
     blocks = [block for block in blocks if len(block)]
     assert len({to_numpy(block["image"])[0].dtype for block in blocks}) == 1
@@ -102,4 +102,5 @@ ROUTES = {
 
 def on_routes(*, but=()):
     """Parametrizes the `route` fixture."""
-    return pytest.mark.parametrize("route", [name for name in ROUTES if name not in but], indirect=True)
+    names = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "halves")) for name in ROUTES if name not in but]
+    return pytest.mark.parametrize("route", names, indirect=True)

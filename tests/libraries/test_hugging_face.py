@@ -87,6 +87,7 @@ def test_floats_and_16_bit_files_keep_their_range(backend):
     torch.testing.assert_close(Pipeline(processor)([chw(array) / 255])[0], wanted, rtol=0, atol=1.01 / 255 / 0.5)
 
 
+@pytest.mark.gpu
 def test_the_gpu_and_the_inverse_follow_a_processor():
     processor, picture = make("padded crop", "Pil"), PIL.Image.fromarray(noise(34, 68))
     assert_matches(Pipeline(processor, device="cuda")([picture])[0].cpu(), processor, picture)

@@ -258,6 +258,7 @@ def test_ctrl_c_during_a_break_is_not_lost(dataset, monkeypatch):
             threading.Event().wait(0.01)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"decoder": "gpu"}, {"views": True}])
 def test_python_code_on_rows_and_on_gpu_batches_repeats_with_the_seed(tmp_path, options):
     class_folder(tmp_path)

@@ -11,6 +11,8 @@ from tests.gpu.support import needs_cuda
 from tests.loader.support import ids, images, packed
 from tests.pictures import noise, on_tensor, train
 
+pytestmark = pytest.mark.gpu
+
 OPTIONS = {"batch_size": 2, "indices": [40, 7, 0, 22, 13], "shuffle": True, "seed": 0}
 
 

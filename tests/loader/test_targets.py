@@ -57,6 +57,7 @@ def test_equal_counts_are_lists_too(tmp_path):
         assert batch["classes"].max() == 20  # the palette's indices
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("resident", [False, True])
 def test_on_the_gpu(tmp_path, resident):
     source, transform = packed(ROWS[:4], tmp_path, raw=resident), recipe()
@@ -248,7 +249,7 @@ def declared(tmp_path_factory):
     return packed(ROWS, tmp_path_factory.mktemp("declared"), targets=TARGETS, raw=True)
 
 
-@pytest.mark.parametrize("options", [{}, {"device": "cuda", "resident": True}], ids=["cpu", "resident"])
+@pytest.mark.parametrize("options", [{}, {"device": "cuda", "resident": True}], ids=["cpu", "cuda"])
 def test_stored_declarations_are_the_default(declared, options):
     loader = load(declared, recipe(), targets=None, indices=range(4), **options)
     assert loader.targets.keys() == TARGETS.keys()

@@ -40,7 +40,9 @@ def test_a_row_that_comes_twice_draws_twice(ray_cluster):
     assert distinct(column(preprocessor.transform(rows.union(rows)))) == distinct(column(once.union(once))) == 8
 
 
-@pytest.mark.parametrize("options", [{}, {"compute": ray.data.ActorPoolStrategy(size=1)}, {"device": "cuda"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"compute": ray.data.ActorPoolStrategy(size=1)}, pytest.param({"device": "cuda"}, id="cuda")]
+)
 def test_no_row_is_lost_when_a_worker_dies_among_blocks_of_random_sizes(ray_cluster, tmp_path, options):
     own = np.random.default_rng()
 

@@ -23,6 +23,8 @@ from tests.ray_data import halves
 from tests.ray_data.support import column, copies
 
 LEVEL = 1.01 / 255 / min(STD)
+pytestmark = pytest.mark.gpu
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FILES = [encoded(noise(20 + i, 30, seed=i)) for i in range(5)]
 

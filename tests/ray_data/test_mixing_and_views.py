@@ -31,6 +31,7 @@ def test_in_a_dataset(tmp_path):
         TorchVisionPreprocessor(["image"], train(), batch_transform=MIX, label_column="y").transform(dataset)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{"transform": VIEWS}, {"transform": train(), "batch_transform": MIX}])
 def test_through_gpu_actors_halves(options):
     table = pa.table(

@@ -87,6 +87,7 @@ def test_targets_follow_on_both_routes(size, targets, tmp_path):
             assert {name: type(own) for name, own in one.items()} == {name: type(own) for name, own in other.items()}
 
 
+@pytest.mark.gpu
 def test_both_routes_finish_on_the_device(folder, packed):
     expected = Pipeline(train(), seed=3)(sorted(folder.glob("*/*.jpg"))[:4], range(4))
     for each in on_each_route(ours(), packed):

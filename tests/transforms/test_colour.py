@@ -106,6 +106,7 @@ def test_each_step_matches_the_reference(name, images, seed):
     check_step(name, images, "cpu", seed)
 
 
+@pytest.mark.gpu
 @each_step
 @settings(max_examples=2)
 @given(batches(), st.integers(0, 99))

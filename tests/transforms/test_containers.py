@@ -51,6 +51,7 @@ def test_any_nesting_matches_the_reference(transform, seed, memory_format):
     )
 
 
+@pytest.mark.gpu
 @settings(max_examples=12)
 @given(nests, st.integers(0, 99))
 def test_the_gpu_takes_the_same_branches(transform, seed):

@@ -138,6 +138,7 @@ def test_the_weighted_sum_matches_the_reference(device):
     holds(device, st.tuples(mixes | st.builds(mix, mixes, leaves), batches()), 0)
 
 
+@pytest.mark.gpu
 @kernels
 def test_the_tiles_of_a_real_gpu_meet(transform, monkeypatch):
     monkeypatch.setattr(tiles, "_tile", tiles.GPU_TILE)

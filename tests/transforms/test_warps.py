@@ -134,6 +134,7 @@ def test_the_cpu_matches_the_reference(family, data, seed):
     check(data.draw(cases(family)), seed, "cpu")
 
 
+@pytest.mark.gpu
 @families
 @settings(max_examples=examples(8))
 @given(st.data(), st.integers(0, 99))
