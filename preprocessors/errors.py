@@ -11,7 +11,7 @@ class BadImage(ValueError):
 
 
 class BadRowError(ValueError):
-    """A row cannot be used. The message names the row or its file, the cause and the remedy."""
+    """The `ValueError` that names a bad row, the cause and the remedy."""
 
 
 def all_rows_skipped(example: str) -> BadRowError:

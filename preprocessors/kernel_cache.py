@@ -1,6 +1,9 @@
 """Compiled kernels on disk, for many processes to share. Whatever is wrong with the disk costs only a compilation.
 
 numba's own cache trusts its files, needs a folder that it can write, and misses edits to what a kernel imports.
+
+Processes that start together take turns, and one that has waited 20 seconds compiles for itself. A damaged file is
+replaced. If the cache is read-only, its kernels are used and new ones go to tvprep-UID in the temporary folder.
 """
 
 import contextlib

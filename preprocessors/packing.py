@@ -29,22 +29,40 @@ def pack(
     filesystem: files.FileSystem = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write `source` to `path` as a packed dataset, and return `describe(path)`.
-
-    Nothing at `path` changes for readers until the dataset is complete. After an interruption,
-    the same call carries on from the last finished shard.
+    """Write `source` to `path` as a packed dataset.
 
     Args:
-        source: A folder of images, a CSV manifest, a COCO JSON file, an FFCV .beton file, a packed dataset, a Ray
-            Dataset, or any indexable or iterable dataset of dicts or (image, label) pairs. Images are paths, encoded
-            bytes, PIL images, arrays or tensors.
-        path: A new or empty folder, or the URI of one.
-        classes, path_header, label_header, image_folder: How the source is read; see `SourceOptions`.
-        overwrite: Replace a dataset that is already there.
-        threads: By default, one for each core that this process may use, or one for each of Ray's tasks.
+        classes: Class names, in the order of their numbers.
+        path_header, label_header: A CSV manifest's columns, if not "path" and "label".
+        image_folder: Where relative paths in a manifest, a table or a COCO file start from.
+        overwrite: Replace a dataset that is there.
+        threads: By default, one for each core.
         progress: Show a progress bar.
-        filesystem: One of pyarrow's or fsspec's, which holds `source`, `path` and `image_folder`.
-        **options: `columns`, `max_side`, `quality`, `raw`, `on_error` and the rest of `PackOptions`.
+        columns: The image columns.
+        targets: The declarations to store. For COCO, a list of "boxes", "masks", "keypoints" or a semantic "mask" will
+            do.
+        shapes: Required shapes of array columns, with None for an axis that may vary.
+        max_side: Shrink larger images, and their targets with them.
+        quality: Store JPEGs of this quality. Without it or `raw`, shrunk and decoded images become PNG.
+        raw: Store uint8 pixels.
+        shard_bytes: The size of a shard.
+        filesystem, mode, exif, max_pixels, layout, on_error: As for `Pipeline`.
+
+    Notes:
+        It returns `describe(path)`. Nothing at `path` changes for readers until the dataset is complete, so with
+        `overwrite` there must be room for both. After an interruption, the same call keeps each finished shard whose
+        options and source rows are unchanged. The same data and options give the same bytes on any number of threads. A
+        second writer is refused on a local path, and takes over in an object store.
+
+        Every file is indexed or decoded, so a cut-off one is found now. A source's own "row_id" is stored as
+        "source_row_id". A dataset of grey or RGBA images keeps its channels, unless `mode` is given. Images that no
+        picture file holds, such as floats or clips, are stored as arrays.
+
+        Targets belong to the first image column, and are stored in the upright frame. Without `targets`, the tv_tensors
+        in a dataset's first row declare themselves, and a one-band PIL image of the image's size is a mask. Under
+        `max_side`, a linked column called "area" is scaled too.
+
+        `filesystem` holds `source`, `path` and `image_folder`; write a local one of them as a file:// URI.
     """
     if unknown := [name for name in options if name not in PackOptions.keywords()]:
         known = ", ".join(PackOptions.keywords())

@@ -12,10 +12,11 @@ if TYPE_CHECKING:
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray | list[np.ndarray | None]:
-    """One (N, ...) array for a fixed shape without nulls, otherwise a list of arrays with None for nulls.
+    """A read-only view of a tensor `column`: one array, or a list if it is ragged or has nulls.
 
-    The results are read-only views of the column. Only bools, which Arrow keeps as bits, and one
-    array that spans several chunks are copied.
+    Notes:
+        It takes Ray's tensor types and Arrow's. Only bools, which Arrow keeps as bits, and one array that spans several
+        chunks are copied.
     """
     if pa.types.is_null(column.type):
         return [None] * len(column)
@@ -29,7 +30,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray | list[np.ndarray
 
 
 def to_torch(column: pa.Array | pa.ChunkedArray) -> "torch.Tensor | list[torch.Tensor | None]":
-    """As `to_numpy`, with CPU tensors. torch has no read-only tensors: clone one before changing it in place."""
+    """The same view of `column` as tensors. Clone one before changing it in place."""
     import torch  # Slow to load, and NumPy users do not need it.
 
     # Unlike from_numpy, DLPack takes read-only memory without a warning.

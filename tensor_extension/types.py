@@ -12,12 +12,12 @@ _RAGGED = "ray.data.arrow_variable_shaped_tensor"
 
 
 def is_tensor_type(arrow_type: pa.DataType) -> bool:
-    """Whether a column of this type holds one array in each row."""
+    """Whether `arrow_type` holds an array in each row."""
     return getattr(arrow_type, "extension_name", None) in _FIXED or is_ragged_type(arrow_type)
 
 
 def is_ragged_type(arrow_type: pa.DataType) -> bool:
-    """Whether this is the tensor type whose rows each have their own shape."""
+    """Whether `arrow_type` is the variable-shaped tensor type."""
     return getattr(arrow_type, "extension_name", None) == _RAGGED
 
 

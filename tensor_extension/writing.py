@@ -11,11 +11,13 @@ from tensor_extension.types import fixed_type, is_ragged_type, ragged_type
 
 
 def to_arrow(values: Any, *, ragged: bool | None = None) -> pa.Array:
-    """A tensor column from an (N, ...) array or CPU tensor, or from a list of rows with None for nulls.
+    """An Arrow tensor column from `values`, an array or a list of rows. `ragged` forces or forbids varying shapes.
 
-    The type is fixed-shape if all rows have one shape. `ragged=True` gives the variable-shaped type
-    even then, so that every block of a dataset has the same type; `ragged=False` refuses unequal shapes.
-    A contiguous array, or rows that lie one after another in one buffer, are not copied.
+    Notes:
+        `values` may be a CPU tensor, and a list may have None for nulls. The type is fixed-shape if all rows have one
+        shape. `ragged=True` gives the variable-shaped type even then, so that every block of a dataset has the same
+        type. The types are Ray's where it is installed, and otherwise ones that Ray reads as its own. A contiguous
+        array, or rows that lie one after another in one buffer, are not copied.
     """
     if _is_torch(values) or (isinstance(values, np.ndarray) and values.dtype != object):
         block = _as_numpy(values)

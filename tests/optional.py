@@ -3,7 +3,26 @@
 import pytest
 
 OPTIONAL = set(
-    ["accelerate", "albumentations", "cv2", "datasets", "fsspec", "kornia", "lightning", "markdown_it", "moto", "open_clip", "pandas", "pycocotools", "ray", "timm", "tqdm", "transformers", "webdataset", "werkzeug"]
+    [
+        "accelerate",
+        "albumentations",
+        "cv2",
+        "datasets",
+        "fsspec",
+        "kornia",
+        "lightning",
+        "markdown_it",
+        "moto",
+        "open_clip",
+        "pandas",
+        "pycocotools",
+        "ray",
+        "timm",
+        "tqdm",
+        "transformers",
+        "webdataset",
+        "werkzeug",
+    ]
 )
 
 

@@ -1,4 +1,11 @@
-"""Choose the decoder for a file, and return its pixels upright."""
+"""Choose the decoder for a file, and return its pixels upright.
+
+Our kernels take baseline JPEGs from 4,096 pixels (grey, 4:4:4, 4:2:2 or 4:2:0) and decode only the region needed. They
+use libjpeg's integer arithmetic, and pass on a file whose values would overflow it. Other JPEGs go to libjpeg-turbo,
+plain 8-bit PNGs to png.py, and all else to Pillow. The format comes from the bytes, never the name.
+
+A cut-off file is refused whichever region is asked for, and so is a JPEG of more than 500 scans.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,10 @@
-"""Files with more than 8 bits to a sample, decoded without losing any."""
+"""Files with more than 8 bits to a sample, decoded without losing any.
+
+That is 16-bit PNG, TIFF and PPM, 12-bit grey TIFF and grey JPEG 2000. Where built-in steps take such a file to a
+conversion that scales, they run on floats, with fills and thresholds from 0 to 255, so one batch can also hold 8-bit
+files. Otherwise it is what torchvision makes of Pillow's image: uint16 if grey, and uint8 if colour. Bicubic warps and
+timm's policies take 8 bits of every file.
+"""
 
 import sys
 from typing import Any

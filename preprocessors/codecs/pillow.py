@@ -1,4 +1,8 @@
-"""Everything that goes through Pillow: other formats, and unusual JPEGs."""
+"""Everything that goes through Pillow: other formats, and unusual JPEGs.
+
+Only listed formats and those of registered plugins are opened, so no file can start an external program. `max_pixels`
+replaces Pillow's own limit for these decodes alone, for which its check and its AVIF decoder are wrapped.
+"""
 
 import contextlib
 import functools

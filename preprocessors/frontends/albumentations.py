@@ -1,4 +1,9 @@
-"""Albumentations runs as written. It takes HWC arrays by keyword, and draws from generators of its own."""
+"""Albumentations runs as written. It takes HWC arrays by keyword, and draws from generators of its own.
+
+Declared boxes and keypoints are converted to the formats of its `bbox_params` and `keypoint_params`, and back. A box
+that it drops takes its labels, mask and keypoints along. A keypoint that it drops stays, with the visibility 0. Its
+generators are seeded for each row, unless the Compose has a seed of its own.
+"""
 
 import random
 from collections.abc import Iterator

@@ -17,11 +17,15 @@ from preprocessors.ops.registered import Operation, Registered
 
 
 class Encode(v2.Transform):
-    """A last step that gives the bytes of an image file.
+    """A last step that gives a file's bytes.
 
     Args:
         format: "JPEG", "PNG" or "WEBP".
-        quality: From 1 to 100, as in Pillow. PNG is lossless, and ignores it.
+        quality: As in Pillow.
+
+    Notes:
+        The bytes are those of Pillow's `save`, with no EXIF tags or colour profile. PNG ignores `quality`, and also
+        takes uint16. An image that the format cannot hold is a bad row.
     """
 
     __module__ = "preprocessors"  # what a pickle names, wherever this file lies
@@ -44,7 +48,12 @@ class Encode(v2.Transform):
 
 
 class FitNormalize(v2.Normalize):
-    """`Normalize`, with the `mean` and `std` that `TorchVisionPreprocessor.fit` finds. Until then they are empty."""
+    """`Normalize`, with the `mean` and `std` that a preprocessor's `fit` finds.
+
+    Notes:
+        `fit` runs the steps before it over the whole Dataset. Every pixel counts alike, and a constant channel gets the
+        std 1. The values are kept in this object, so put the same one in the training and the validation transform.
+    """
 
     __module__ = "preprocessors"
 

@@ -1,4 +1,8 @@
-"""Behave as a DataLoader that accelerate has prepared. Neither it nor transformers is ever imported here."""
+"""Behave as a DataLoader that accelerate has prepared. Neither it nor transformers is ever imported here.
+
+The epoch's first rows fill up the last step, and `gather_for_metrics` cuts them off again. Buckets and skipped rows
+give the ranks batches of different sizes, which need `use_gather_object=True`.
+"""
 
 import contextlib
 import sys

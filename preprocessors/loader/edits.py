@@ -1,4 +1,9 @@
-"""Notice edits to Python steps during a pass, which prefetched batches and worker processes would miss."""
+"""Notice edits to Python steps during a pass, which prefetched batches and worker processes would miss.
+
+Each pass sees the program as it is when the pass begins. Within one, the nearest 4,096 values that a step can reach are
+watched, the first 256 members of a container, and a sample of an array over 1 MB. Assigning a new callable always
+counts. What a step changes in itself is no edit.
+"""
 
 import operator
 from typing import Any

@@ -50,50 +50,52 @@ def _end_passes() -> None:
 
 
 class Loader:
-    """Batches of a dataset, through a torchvision transform that is compiled.
-
-    A batch is a dict of the dataset's columns and "row_id". Each pass is the next epoch. Edits to the transform
-    take effect from the next batch. It needs no closing.
+    """Batches of a dataset through a compiled transform, in place of a `DataLoader`.
 
     Args:
-        source: A packed dataset, a folder, a CSV manifest, a COCO or FFCV file, tar or Parquet files, a table, a
-            dict of folders, an indexable or iterable dataset, a `mix`, or a Ray Dataset or DataIterator.
-        transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
-        batch_size: Rows in a batch, for each rank. It is needed unless there is a `batch_sampler`.
-        shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time. For a remote
-            packed dataset that is larger than the cache, True mixes short runs of rows from all over it.
-        shuffle_buffer: How many rows of a Ray Dataset are mixed at a time. By default, as many as its source needs.
-        seed: Fixes the order and every native draw. By default one is drawn from torch's generator.
-        columns: The image columns to transform, each with draws of its own.
-        collate_fn: Makes the batch from a list of transformed rows, which are shaped as the source's are.
-        buckets: Sizes, as (height, width). Each image is fitted to the one nearest in aspect ratio before the
-            transform, and each batch has images of one.
-        targets: Which columns follow the image, as for `Pipeline`. By default those that the dataset was packed
-            with; a list of names picks some of them. The rest of those are left out of the batches.
-        params_column: A column for each row's draws, as JSON text.
-        pad_to: Stack images of different sizes by padding them: to the batch's "largest", or to a (height, width).
+        source: A path, a URI or a dataset: any source.
+        batch_size, drop_last, sampler, batch_sampler, collate_fn: As for a `DataLoader`.
+        shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time.
+        window: By default 16 shards of a pack.
+        shuffle_buffer: How many rows of an iterable or a Ray Dataset are mixed at a time.
+        columns: The image columns, each with draws of its own.
+        buckets: Sizes, as (height, width). Each image is resized and centre-cropped to the nearest in aspect ratio,
+            before the transform, and each batch has one size.
+        targets: By default the source's own; a list of names picks some of them.
+        params_column: A column for each row's draws, as JSON, which `inverse` takes.
+        pad_to: Pad images at the bottom and right, to the batch's "largest" or to a (height, width).
         pad_multiple: Round that size up to a multiple of this.
-        label_column: For `class_weights` and `as_tuple`. MixUp and CutMix replace it with class probabilities.
-        as_tuple: True for batches of the images and the label, or the targets where there is no label. Or the
-            names of the columns to give as a tuple.
+        label_column: For MixUp, CutMix, `class_weights` and `as_tuple`.
+        as_tuple: True gives (images, labels), or (images, targets) without a label. Or the names of columns.
         indices: The rows to use.
-        class_weights: "balanced", or a weight for each class, as a list or a dict by name or number. Rows are then
-            drawn with replacement, each with the weight of its class.
-        sampler: A torch `Sampler` or other iterable of row numbers. It is never shared out among ranks.
-        batch_sampler: The same for lists of row numbers, each of which is a batch.
-        distributed: Whether the ranks of `torch.distributed` share the rows. It must be said if there are several.
-        rank, world_size: Share the rows among ranks of the caller's own numbering.
-        classes: Class names, in the order of their numbers.
-        device: Where the tensors of a batch are.
-        resident: Keep a raw dataset's pixels on the GPU.
-        threads: The cores to use. By default, this rank's share of those available.
-        processes: Whether Python code for single rows runs in forked processes rather than on threads.
-        prefetch_bytes: Roughly the most memory for batches in the making. Two are always allowed.
-        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
-        index_bytes: The memory for the headers and seek indexes of files that are not packed.
-        path_header, label_header, image_folder, filesystem: As for `pack`.
-        batch_transform, hook, decoder, mode, layout, memory_format, exif, draft, max_pixels, on_error: As for
-            `Pipeline`.
+        class_weights: "balanced", or a list or dict of weights. Rows are then drawn with replacement.
+        distributed: Whether the ranks of `torch.distributed` share the rows.
+        rank, world_size: Share them by your own numbering instead.
+        resident: Keep a raw pack's pixels on the GPU.
+        threads: By default, this rank's share of the cores.
+        processes: False runs Python steps on threads, not in forked workers.
+        prefetch_bytes: Roughly the most memory for batches in the making, and as much again for decoding.
+        cache_dir, cache_bytes: The disk cache for remote shards and Parquet row groups.
+        index_bytes: The memory for seek indexes of files that are not packed.
+        classes, path_header, label_header, image_folder: As for `pack`.
+        transform, batch_transform, hook, seed, device, decoder, mode, layout, memory_format, exif, draft, max_pixels,
+            on_error, filesystem: As for `Pipeline`.
+
+    Notes:
+        A batch is a dict of the dataset's columns and "row_id". Numbers and arrays of one shape are tensors, and all
+        else is a list. A pass begins at its first batch, and the next pass is the next epoch even if this one was left
+        early. It needs no closing. An error comes when its batch is due.
+
+        `collate_fn` runs ahead of the loop, after `batch_transform`, on rows that are shaped as the source's are. A
+        sampler is never shared out among ranks. A bucket's last batch is short, unless `drop_last` leaves it out.
+        Boxes, keypoints, their labels and instance masks are always lists. Stored targets that do not follow the image
+        are left out. Padding adds the column "image_size", and fills images with 0 and class masks with 255.
+
+        `prefetch_bytes` always allows two batches and one file, and is at most a quarter of this rank's share of
+        memory.
+
+        An iterable is never shared out among ranks, and resumes by reading the epoch's earlier rows again. For a Ray
+        Dataset, give each rank its own iterator of an equal split. Both refuse the options that need rows by number.
     """
 
     num_workers, prefetch_factor = 0, None  # of a DataLoader that a trainer builds from its parts
@@ -243,6 +245,7 @@ class Loader:
 
     @property
     def seed(self) -> int:
+        """The one that was given, drawn or restored."""
         return self._passes.seed
 
     @property
@@ -251,15 +254,32 @@ class Loader:
         return self._passes.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If a state was just restored to a point in it, the pass goes on from there."""
+        """Make the next pass this `epoch`.
+
+        Notes:
+            If a state was just restored to a point in it, the pass goes on from there.
+        """
         self._passes.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was handed over, as JSON. It restores any rank."""
+        """The position after the last batch that was handed over, and the seed, as JSON.
+
+        Notes:
+            Any rank's state restores every rank, but for an iterable's. After an epoch's last batch, the next pass is
+            the next epoch. One share of a Ray split cannot resume in mid-epoch by itself; `TorchTrainer` does that for
+            all ranks.
+
+            A sampler resumes if it gives the same rows again: by the global generators, `set_epoch`, or a generator of
+            its own that is seeded as before. It needs as many ranks, and each rank's own state if they were seeded
+            apart.
+
+            Lightning saves this state. From a checkpoint at an epoch's end it passes on only the epoch, so give a
+            `seed`.
+        """
         return self._passes.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `saved`, with its seed. The ranks and the batch size may have changed."""
+        """Make the next pass go on from `saved`."""
         self._passes.load_state_dict(saved)
 
     @property
@@ -268,9 +288,12 @@ class Loader:
         return self._passes.skipped
 
     def stats(self, reset: bool = False) -> dict[str, Any]:
-        """The time that the caller has spent waiting, the time in each stage, and the rows given and skipped.
+        """The time in each stage, and the `waiting_share` of your loop. `reset` starts the count again.
 
-        With `reset`, counting starts again afterwards.
+        Notes:
+            "batches", "rows" and "skipped" count what was handed over. "seconds" is the time inside passes, of which
+            the loop spent "waiting" on batches. "stages" has the seconds of all threads together. The first batch
+            includes loading the kernels, so reset after it. On CUDA, "kernels" is only the time to queue them.
         """
         return self._passes.stats(reset)
 
@@ -305,7 +328,12 @@ class Loader:
 
     @property
     def dataset(self) -> LoaderDataset:
-        """Has the `len()`, `classes` and `image_sizes` of the rows, and gives a transformed one by its number."""
+        """Has the rows' `len()`, `classes` and `image_sizes`, and your own dataset's attributes.
+
+        Notes:
+            `dataset[i]` is a transformed row, with new draws at each call. `image_sizes` is an N×2 array of heights and
+            widths after EXIF rotation, with 0 for a file that cannot be read.
+        """
         return self._dataset
 
     @property
@@ -321,6 +349,7 @@ class Loader:
 
     @property
     def classes(self) -> list[str] | None:
+        """The class names, in the order of their numbers."""
         return self._maker.source.classes
 
     @property

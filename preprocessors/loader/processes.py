@@ -2,6 +2,9 @@
 
 They are forked, so steps need not be picklable and scripts need no main guard. `multiprocessing` is not used to
 start them, because it refuses to inside a daemonic process.
+
+They are forked for each pass and after an edit, and their generators are seeded for each batch. A forked process cannot
+use CUDA, so with `resident=True` or `decoder="gpu"` Python steps run on the loop's thread, with no prefetching.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Rows from a user's sampler, and what it takes to get the same ones again."""
+"""Rows from a user's sampler, and what it takes to get the same ones again.
+
+It is read at the start of each pass, and its `set_epoch` is called unless the user does that. One without a length may
+be endless, so it is read in stretches a little longer than the dataset or 65,536 rows, each of which is an epoch.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""A Loader's seed: given, restored, or drawn from torch's generator and agreed among the ranks."""
+"""A Loader's seed: given, restored, or drawn from torch's generator and agreed among the ranks.
+
+Ranks take rank 0's through the process group's store, so they must make their Loaders of one dataset in the same order.
+Ranks without a process group use 0.
+"""
 
 import time
 import weakref

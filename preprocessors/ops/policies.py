@@ -31,15 +31,19 @@ POLICY_OPERATIONS = ("Identity", "Rotate", "ShearX", "ShearY", "TranslateX", "Tr
 
 
 class Augment:
-    """One operation of the auto-augment policies, to build a policy of your own with torchvision's containers.
+    """One auto-augment operation, for a policy of your own.
 
     Args:
-        name: As in torchvision's tables, such as "ShearX", "Color" or "Posterize".
-        magnitudes: One, or several that are equally likely. Degrees for "Rotate", a slope for a shear, a share
-            of the side for a translation (pixels without `relative`), bits for "Posterize", a share of the range
-            for "Solarize", and the factor minus 1 for "Brightness", "Color", "Contrast" and "Sharpness".
-        signed: Negate the magnitude half of the time.
-        interpolation, fill: For the operations that move pixels, as in torchvision's policies.
+        name: As in torchvision's tables, such as "ShearX".
+        magnitudes: One, or several to choose from: degrees, a slope, bits, a share of the range, or a factor minus 1.
+        signed: Negate it half of the time.
+        relative: Translate by a share of the side, not by pixels.
+        interpolation, fill: As in torchvision.
+
+    Notes:
+        Degrees are for "Rotate", a slope for a shear, bits for "Posterize", a share of the range for "Solarize", and
+        the factor minus 1 for "Brightness", "Color", "Contrast" and "Sharpness". "AutoContrast", "Equalize", "Invert"
+        and "Identity" take none.
     """
 
     __module__ = "preprocessors"  # what a pickle names, wherever this file lies

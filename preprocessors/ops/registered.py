@@ -24,16 +24,18 @@ Function = Callable[..., Any]
 def operation(
     *, layout: str, moves_pixels: bool, draw: Function | None = None, size: Function | None = None
 ) -> Callable[[Function], "Operation"]:
-    """Make a transform that runs between the kernels from `function(image, **params)`, plain or numba-compiled.
-
-    The function gets a NumPy array of its own, and returns one of the same dtype and channels. Several threads
-    call it at once.
+    """Make `function(image, **params)`, on a NumPy array, a step among the kernels.
 
     Args:
-        layout: "HWC" or "CHW", for the array that it gets and the one that it returns.
-        moves_pixels: If so, each kind of target needs a `rule` for this step.
-        draw: `draw(rng, height, width)` gives one row's parameters as a dict of numbers, from a NumPy generator.
-        size: `size(height, width, **params)` gives the result's height and width, where they change.
+        layout: "HWC" or "CHW".
+        moves_pixels: If so, each kind of target needs a `rule`.
+        draw: `draw(rng, height, width)` gives a row's parameters as a dict.
+        size: `size(height, width, **params)` gives the new size.
+
+    Notes:
+        The function may be compiled by numba. It gets an array of its own, and returns one of the same dtype and
+        channels. Several threads call it at once. On CUDA, the fused run that holds it stays on the CPU. `rng` is a
+        NumPy generator that depends only on the seed, the epoch and the row.
     """
     return functools.partial(Operation, layout=layout, moves_pixels=moves_pixels, draw=draw, size=size)
 

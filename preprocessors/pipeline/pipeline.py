@@ -59,30 +59,37 @@ _counting = threading.Lock()
 
 
 class Pipeline:
-    """A torchvision transform, compiled into fused kernels, that takes a batch and draws for each row.
+    """A compiled transform that takes a batch and draws for each row. It needs no Ray.
 
     Args:
-        transform: Any callable on one image. It is read again on each call, so edits take effect.
-            A dict of them makes a dict of views, each with its own draws, from one decode.
+        transform: Any callable on one image, or a dict of them for several views.
         batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
-        targets: Says which keys of dict samples are `Boxes`, a `Mask` and so on. tv_tensors need no declaration.
+        targets: Declares the columns that follow the image, such as `{"mask": Mask()}`.
         hook: `hook(step, targets)` is called for each row after each step, and may change the targets.
-        seed: With one, a draw depends only on the seed, epoch, row id and step. Without, each call takes one
-            from torch's generator.
-        device: "cpu" for the numba kernels, or a CUDA device for the Triton ones.
-        decoder: "gpu" decodes plain JPEGs with nvJPEG, whose pixels differ a little from libjpeg-turbo's.
-        mode: What encoded images are converted to: "RGB", "L" or "RGBA".
+        seed: Fixes the draws. By default it comes from torch's generator.
+        device: "cpu", or a CUDA device.
+        decoder: "gpu" decodes JPEGs with nvJPEG, whose pixels differ a little.
+        mode: What files are decoded to: "RGB", "L" or "RGBA".
         layout: "HWC" or "CHW", for arrays whose shape does not tell.
-        threads: By default `torch.get_num_threads()`. User code always runs on the calling thread.
-        memory_format: `torch.channels_last` stores the NCHW result with its channels interleaved.
-        exif: Whether encoded images are turned upright. None turns them too, but makes a bad row of a turned
-            image whose targets could be in either frame.
-        draft: Decode large JPEGs at a reduced scale. Faster, and no longer exact.
-        max_pixels: A file whose header claims more is a bad row.
-        filesystem: One of pyarrow's or fsspec's, which holds the paths among the samples and their targets.
-        on_error: "raise", or "skip" to leave bad rows out, log them and count them in `skipped`.
-        callable_layout: What a function that opens the transform receives of an HWC array: "CHW", "HWC",
-            or None for HWC with an error unless it converts, as `TorchVisionPreprocessor` has by default.
+        threads: By default `torch.get_num_threads()`.
+        memory_format: Of the result, such as `torch.channels_last`.
+        exif: False ignores EXIF rotation. True confirms that targets were drawn on the upright image.
+        draft: Decode large JPEGs at a reduced scale, which is not exact.
+        max_pixels: A larger file is a bad row.
+        filesystem: One of pyarrow's or fsspec's, which holds the paths. "web" makes a dead or refusing host a bad row.
+        on_error: "skip" leaves bad rows out, logs them and counts them in `skipped`.
+        callable_layout: "CHW" or "HWC": what a function that opens the transform receives of an HWC array.
+
+    Notes:
+        The transform is read again on each call, so edits take effect. A step with `is_active = False` is left out.
+        User code runs on the calling thread, one row at a time, and draws from the program's generators.
+
+        Files, and PIL images with a palette or in CMYK, are converted to `mode`, as are grey images among colour ones.
+        Other PIL images, arrays and tensors keep their channels. An array's channel axis is whichever end has length 1
+        to 4. If both fit, or neither, `ToTensor` or `ToImage` in the transform means HWC.
+
+        A `callable_layout` of None, the default of `TorchVisionPreprocessor`, gives HWC and raises unless the function
+        converts it.
     """
 
     _planned: tuple[Any, Plan] = (), Plan(())  # with the steps that it was made from
@@ -146,14 +153,24 @@ class Pipeline:
         return_params: bool = False,
         params: Sequence[Any] | None = None,
     ) -> Any:
-        """Transform a list of encoded bytes, paths, PIL images, arrays or CHW tensors, or one NCHW tensor.
+        """Transform a batch into one NCHW tensor, or a list where sizes differ.
 
-        Returns one NCHW tensor, or a list of CHW tensors where the sizes differ, or of bytes after `Encode`.
-        `ids` name the rows for a seed; without them a running count does. With `labels`, which MixUp and CutMix
-        need, it returns the images and their labels.
+        Args:
+            samples: Paths, bytes, PIL images, arrays or tensors; or dicts or tuples with targets, which keep their
+                structure.
+            ids, epoch: With the seed, these decide each row's draws. By default rows are counted.
+            labels: Are returned too, without those of skipped rows.
+            return_params: Also return each row's draws.
+            params: Replay such draws.
 
-        Samples may also be dicts or tuples that hold tv_tensors, and then give a list of the same structures.
-        `return_params` adds each row's draws to the result, as plain values. `params` replays those.
+        Notes:
+            `samples` may also be one array that holds the whole batch. In a structure, the image is the value under
+            "image", or else the first that looks like one.
+
+            A row's draws are plain values, and later versions read their JSON:
+            `{"size": [375, 500], "steps": [{"step": "RandomResizedCrop.CropArea", "params": {"top": 9, ...}}, ...]}`.
+            A step is named by its class and its place among steps of that class, so the transform without its colour
+            steps can replay the geometry. User code's own draws cannot be recorded.
         """
         check_is_batch(samples)
         samples = samples if isinstance(samples, torch.Tensor | np.ndarray) else list(samples)
@@ -186,14 +203,24 @@ class Pipeline:
         fill: float | None = None,
         name: Callable[[int], str] = "Sample {}".format,
     ) -> list[Any]:
-        """Take what was predicted on each transformed image back to the coordinates of its source.
+        """Take predictions back to the coordinates of their source images.
 
         Args:
-            predictions: For each row, a tv_tensor or a structure of them, at any resolution. A heat map is an Image.
-            params: From `return_params=True`, or their JSON.
-            targets: Says what the plain arrays in dicts are. By default the pipeline's own.
-            fill: For the pixels of masks and heat maps that the model never saw, if there are any.
-            name: Describes a position in the batch, for an error.
+            predictions: For each row, a tv_tensor or a structure of them, at any resolution.
+            params: The recorded draws, or their JSON.
+            targets: Declares the plain arrays in dicts.
+            fill: For pixels that the model never saw.
+            name: `name(position)` describes a row in errors.
+
+        Notes:
+            A heat map is a `tv_tensors.Image` or a bare array of floats, and is resampled bilinearly. Any other bare
+            array is a mask. `targets` are by default the pipeline's own.
+
+            After a Loader's padding, a prediction covers the padded image, unless it has the image's own size and the
+            padded size is no multiple of that. Coordinates that are declared `normalized=True` cover the image without
+            its padding, as DETR's do.
+
+            It raises for `ElasticTransform`, steps that make several pictures, and user code that is no `operation`.
         """
         if isinstance(predictions, (Mapping, *CANVASED)) or isinstance(params, Mapping | str):
             raise TypeError("inverse takes a batch. Pass lists: pipe.inverse([prediction], [params]).")
@@ -204,9 +231,14 @@ class Pipeline:
         return restore(execution, predictions, params, targets or as_results(self.targets, self.plan()), fill)
 
     def explain(self, sample: Any = None) -> str:
-        """The plan for samples like this one, or by default for encoded images.
+        """Say what is fused, what runs as written, and what could replace that.
 
-        Steps that run as written are timed in a forked process, which leaves no trace in them or in any generator.
+        Args:
+            sample: A decoded image like yours, if they are not files.
+
+        Notes:
+            Each step that runs as written is called up to 40 times in a forked process, which leaves no trace in it or
+            in any generator. Files that it writes are really written.
         """
         images: list[torch.Tensor] = []
         plan, form = self.plan(), Form(Kind.FILE, torch.uint8, self.decoding.channels)

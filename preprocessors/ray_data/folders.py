@@ -28,13 +28,18 @@ def read_image_folder(
     filesystem: files.FileSystem = None,
     override_num_blocks: int | None = None,
 ) -> Dataset:
-    """The images below `path`, with the columns "image", "label", "path" and "row_id".
+    """A Dataset of the images below `path`, with the columns "image", "label", "path" and "row_id".
 
-    "image" holds the path too. `TorchVisionPreprocessor` reads the file in its own task, so that a shuffle
-    before it moves only names. Each subfolder is a class, `classes` fixes their numbers, and a flat folder
-    has no "label". The class names are JSON in the schema's metadata, under "tvprep.classes".
+    Args:
+        classes, filesystem: As for `pack`.
+        override_num_blocks: As for Ray's readers.
 
-    Tasks that read "image" find `filesystem`, or a URI's secrets, by themselves. No column holds a secret.
+    Notes:
+        "image" holds the path too. `TorchVisionPreprocessor` reads the file in its own task, so that a shuffle before
+        it moves only names. Each subfolder is a class, and a flat folder has no "label". The class names are JSON in
+        the schema's metadata, under "tvprep.classes".
+
+        Tasks that read "image" find `filesystem`, or a URI's secrets, by themselves. No column holds a secret.
     """
     source = FolderSource(files.mount(path, filesystem), SourceOptions(classes=classes))
     blocks = min(override_num_blocks, len(source)) if override_num_blocks else None

@@ -46,25 +46,34 @@ def predict(
     num_cpus: float | None = None,
     compute: ActorPoolStrategy | TaskPoolStrategy | None = None,
 ) -> Dataset:
-    """A lazy Dataset of the model's outputs beside the other columns. The transformed images are left out.
-
-    A tensor or a list becomes the column "prediction". A dict, or a list of dicts, gives a column for each key.
+    """A lazy Dataset with the outputs of `model` beside the other columns of `dataset`.
 
     Args:
-        model: Any callable on a batch, or a function without arguments that builds one in each worker. It runs in
-            inference mode, and the modules that it is or holds are on the device and in eval mode.
-        preprocessor: A `TorchVisionPreprocessor`, or a fitted `Chain` that holds one. Or a checkpoint or a Result
-            of `TorchTrainer`, whose preprocessor without random steps is used.
-        columns: The model's arguments, in order. By default the outputs of the last `TorchVisionPreprocessor`.
-        outputs: The keys to keep, of a dict, a named tuple or a Hugging Face ModelOutput. By default all.
-        as_list: Always pass a list of CHW tensors. By default that happens only where their sizes differ.
-        prefix: Goes before the name of each new column.
-        inverse: Take predictions back to the coordinates of their sources. A dict says what each output is. True
-            goes by tv_tensors' classes and the names that torchvision's models use.
-        fill: For the pixels of masks and heat maps that the model never saw, as in `Pipeline.inverse`.
-        num_cpus: For each CPU task.
+        preprocessor: A `TorchVisionPreprocessor`, a fitted `Chain`, or a checkpoint or Result of `TorchTrainer`.
+        columns: The model's arguments. By default the transform's outputs.
+        outputs: The keys to keep of what the model returns.
+        as_list: Pass a list of images even where their sizes match.
+        prefix: Goes before each new column's name.
+        inverse: Take predictions back to the source images. A dict declares the outputs; True goes by torchvision's
+            names.
+        fill: As for `Pipeline.inverse`.
+        num_cpus: For each task.
+        filesystem, batch_size, device, num_gpus, compute: By default the preprocessor's.
 
-    `filesystem`, `batch_size`, `device`, `num_gpus` and `compute` default to the preprocessor's.
+    Notes:
+        `model` is any callable on a batch, which is copied, or a function without arguments that builds one in each
+        worker. It runs in inference mode on a thread of its own, and the modules that it is or holds are on the device
+        and in eval mode. A worker keeps its last two models. With several views it gets an argument for each.
+
+        A tensor or a list becomes the column "prediction". A dict, a named tuple, a ModelOutput or a list of dicts
+        gives a column for each key. The transformed images are left out, and paths that they replaced come back. With
+        `error_column`, a bad row never reaches the model, and gets nulls.
+
+        `inverse=True` takes "boxes" for XYXY, "keypoints" for points, and "masks", "out", "aux" or the only tensor for
+        heat maps if they are floats, and otherwise for masks. The preprocessor's targets come out in the same frame.
+
+        In a `Chain`, the model runs with the last `TorchVisionPreprocessor`. A member is left out for data that has
+        none of its input columns. Of a checkpoint's preprocessors, the one without random steps is taken.
     """
     members = _members(preprocessor)
     ours = [i for i, member in enumerate(members) if isinstance(member, TorchVisionPreprocessor)]

@@ -39,10 +39,15 @@ _PACK_KEY = "tvprep.pack"  # in the context, which a materialised Dataset and an
 def read_packed(
     path: str | os.PathLike[str], *, filesystem: FileSystem = None, on_error: str = "raise", **read_options: Any
 ) -> ray.data.Dataset:
-    """A Dataset of the packed columns and "row_id". Images are encoded bytes, or HWC uint8 tensors if packed raw.
+    """A Dataset of the columns of the pack at `path`, and "row_id".
 
-    Every row's checksum is verified; `on_error="skip"` logs and drops the rows that fail.
-    Other options, such as `override_num_blocks`, go to `ray.data.read_datasource`.
+    Args:
+        filesystem, on_error: As for `Pipeline`.
+        read_options: For `ray.data.read_datasource`.
+
+    Notes:
+        Images are encoded bytes, or HWC uint8 tensors if packed raw. Every row's checksum is verified. Later stages use
+        the pack's seek indexes, also after a filter, a map or a shuffle, on nodes that can see the pack.
     """
     source = PackedSource(mount(path, filesystem), SourceOptions(columns=(), on_error=on_error))
     return PackedDatasource(source).to_dataset(**read_options)

@@ -34,32 +34,46 @@ _IDENTIFIER = "preprocessors.ray_data.preprocessor.TorchVisionPreprocessor"  # i
 
 
 class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
-    """Apply a torchvision transform to image columns, with fused kernels. Results are CHW.
-
-    The first four arguments are those of Ray's class of this name.
+    """A Ray Data preprocessor for image columns. Results are CHW.
 
     Args:
-        columns: Columns of tensors, encoded bytes, paths or {bytes, path} structs. Name one twice for two views.
-        transform: Any callable on one image. A dict of them makes a column for each name, from one decode.
-        output_columns: Where the results go; by default they replace `columns`.
-        batched: User code in `transform` is called on batches. Native steps still draw for each row.
-        batch_transform: Runs after `transform`. User code in it receives one NCHW tensor.
-        batch_size: The rows in each of those batches. By default, about 16 MB of results, or 256 on a GPU.
-        label_column: What MixUp and CutMix in `batch_transform` replace with class probabilities.
-        targets: Which columns follow the image, as for `Pipeline`. By default, those that `read_packed` gave. With
-            several results, each gets columns of its own, such as "a_boxes".
-        params_column: A column for each row's draws, as JSON text, which `inverse` reads.
-        replay_column: Take the draws from this column, which an earlier `params_column` wrote.
-        id_column: Names the rows for a seed; by default "row_id", where there is one.
-        epoch: Pins the epoch of seeded draws. By default each execution of the Dataset is the next one.
-        callable_layout: "HWC" or "CHW": what a function that opens the transform expects of an HWC column.
-        error_column: Keeps each bad row, with null results, and its cause in this column.
-        device: "cuda" decodes in CPU tasks and finishes on a pool of GPU actors.
-        num_gpus: Each actor's share of a GPU; by default 1.
-        compute: The pool, such as `ActorPoolStrategy(size=4)`. By default GPU actors grow from one as needed.
-        filesystem: Holds the paths in the columns. It goes to a Dataset's tasks, and into no pickle or checkpoint.
+        columns: The image columns. Name one twice for two views.
+        output_columns: Where the results go. By default they replace `columns`.
+        batched: Call user code in `transform` on batches.
+        batch_size: The rows in those batches. By default about 16 MiB of results, or 256 on a GPU.
+        replay_column: Take the draws from an earlier `params_column`.
+        id_column: Identifies rows for the seed; by default "row_id", if present.
+        epoch: Pins the epoch of seeded draws.
+        error_column: Keep each bad row, with null results and its cause in this column.
+        num_gpus: Each GPU actor's share; by default 1.
+        compute: The actor pool, such as `ActorPoolStrategy(size=4)`.
+        label_column, targets, params_column: As for `Loader`.
+        transform, batch_transform, hook, seed, layout, callable_layout, mode, exif, draft, max_pixels, filesystem,
+            on_error, device, decoder: As for `Pipeline`.
 
-    `hook`, `seed`, `layout`, `mode`, `exif`, `draft`, `max_pixels`, `decoder` and `on_error` are as in `Pipeline`.
+    Notes:
+        The first four arguments are those of Ray's class of this name. `transform_batch` takes a dict, a DataFrame, an
+        Arrow table or an array, runs on the caller's CPU, and returns a new one of the same kind. `serialize` stores
+        the arguments, with any lambdas, but not `filesystem`.
+
+        A transform that returns a list or a dict makes a column for each member, such as "image_0". With several
+        results, each has targets of its own, such as "a_boxes". Boxes, keypoints and instance masks come back as
+        variable-shaped tensors, beside columns such as "boxes_format" and "boxes_canvas_size". In a `Chain`, give each
+        preprocessor that moves pixels the targets, in the format that they have by then.
+
+        Datasets made from one read share the count of executions. Without row ids, Ray's task index and a running count
+        stand in, so another split into blocks draws differently. The global generators, and those that steps hold, are
+        seeded from the rows. Draws go by a row's block in user code and in MixUp and CutMix.
+
+        With `error_column`, every block has the same types, so images whose size may vary are variable-shaped. A row
+        that has a cause already keeps it, and is not run. Such rows are not counted in `skipped`.
+
+        A task uses two threads for each CPU that it reserves, and up to 96 that fetch remote files. `concurrency`, or a
+        `num_cpus` other than the read's, stops Ray from fusing it with the read. Paths in memory or after a `map` take
+        a task for each block, so repartition them if those are few. A batch that spans two blocks is copied. While it
+        runs, the driver looks for finished tasks 50 times a second, and not 10.
+
+        In `Chain.transform_batch`, Ray's Arrow-based members fail on a dict that holds images. Pass a table.
     """
 
     __module__ = "preprocessors"  # what a pickle names, wherever this file lies
@@ -183,7 +197,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
 
     @property
     def skipped(self) -> int:
-        """The rows dropped so far under `on_error="skip"`, over all calls and executions."""
+        """The rows dropped so far, over all executions."""
         return self.processor.pipeline.skipped + skips.total(self.stages.token)
 
     def fit_status(self) -> Preprocessor.FitStatus:
@@ -208,14 +222,16 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
         view: str | None = None,
         fill: float | None = None,
     ) -> Any:
-        """Take predictions on the transformed images back to the coordinates of their sources.
+        """Take predictions back to the coordinates of their source images.
 
         Args:
-            data: A Dataset or a batch that has `params_column`. The result is of the same kind.
-            params: Each row's parameters. With them, `data` and the result are lists, as in `Pipeline.inverse`.
-            targets: The columns to take back, and what they hold. By default the preprocessor's own targets.
-            view: Which of several results the predictions were made on.
-            fill: For the pixels of masks and heat maps that the model never saw, as in `Pipeline.inverse`.
+            data: A Dataset or a batch with `params_column`, or a list beside `params`.
+            view: Which of several results the predictions are for.
+            params, targets, fill: As for `Pipeline.inverse`.
+
+        Notes:
+            The result is of the same kind as `data`. Coordinates are taken to be on the transformed image, unless a
+            column such as "boxes_canvas_size" gives another canvas.
         """
         way = self.inverse_plan(view)
         if params is not None:

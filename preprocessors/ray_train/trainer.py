@@ -29,19 +29,36 @@ from preprocessors.ray_train.worker import WorkerSetup
 
 
 class TorchTrainer(ray.train.torch.TorchTrainer):
-    """Ray's `TorchTrainer`, which also preprocesses its datasets and keeps the preprocessor in every checkpoint.
+    """Ray's `TorchTrainer`, which also preprocesses its datasets.
 
     Args:
-        preprocessor: One preprocessor or `Chain`, or a dict of them by dataset name. Members that are not fitted
-            yet are fitted on "train", in place. Without a preprocessor this is Ray's class.
-        datasets: Ray Datasets, or any source that `pack` takes. "train" is shuffled and gives
-            all ranks as many steps. Any other gives each row exactly once across the ranks.
-        shuffle_dataset: False leaves "train" in its own order on the Ray Data route.
-        decode_in_tasks: Have Ray Data's tasks decode and crop, anywhere in the cluster, for workers that have too
-            few cores. By default each worker decodes its own rows.
-        loader_options: For the `Loader` in each worker, such as `threads` or `cache_dir`.
+        preprocessor: A preprocessor or `Chain`, or a dict of them by dataset name.
+        datasets: Ray Datasets, or any other sources.
+        shuffle_dataset: False leaves "train" in order on the Ray Data route.
+        decode_in_tasks: Have Ray Data's tasks decode and crop, so that CPU nodes help.
+        loader_options: For each worker's `Loader`, such as `threads`, `cache_dir` or `shuffle_buffer`.
+        train_loop_per_worker, options: As for Ray's class.
 
-    Every other argument is that of Ray's class.
+    Notes:
+        It needs Ray Train V2. Members that are not fitted yet are fitted on "train", in place. A function among
+        `datasets` is called once, on the driver. The preprocessor's `device`, `num_gpus`, `compute` and `batch_size` do
+        not apply. A "train" without an image preprocessor gets `random_shuffle`, which holds all of it in the object
+        store.
+
+        `loader_options` may have `threads`, `processes`, `prefetch_bytes` and `index_bytes`; on the fused route also
+        `shuffle`, `window`, `cache_dir`, `cache_bytes` and `resident`; and on the other `shuffle_buffer`.
+
+        A shard has Ray's `iter_torch_batches` and `iter_batches`, and `classes`, `epoch`, `set_epoch` and `stats`. It
+        prefetches and shuffles by itself, so it ignores `prefetch_batches` and, in "train", `local_shuffle_*`. A
+        `collate_fn` receives the transformed batch on the CPU. A pass lasts as long as its iterator is held, so a loop
+        that takes batches with `next` should call `set_epoch` before each pass.
+
+        A `Chain` is cut at its first `TorchVisionPreprocessor`, and later members run on the worker's batches. So do
+        earlier ones on the fused route; where that would change the result, the dataset takes the other.
+
+        On the Ray Data route, fewer than `world_size` rows sit each epoch out. A checkpoint grows by up to 9 bytes for
+        each row of the epoch so far, and the rest of a resumed epoch may come in another order. Where the workers would
+        hold every CPU that Ray Data's tasks could use, they reserve none.
     """
 
     # Ray's class sets these, but type checkers see its earlier version.
@@ -108,7 +125,11 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
 
     @staticmethod
     def preprocessors_in(checkpoint: Checkpoint | Result) -> dict[str, Preprocessor]:
-        """The fitted preprocessors, by dataset name. They are pickled, so read only checkpoints that you trust."""
+        """The fitted preprocessors in a `checkpoint`, by dataset name.
+
+        Notes:
+            They are pickled, so read only checkpoints that you trust.
+        """
         return checkpoints.preprocessors_in(checkpoint)
 
     def _plan(self) -> tuple[dict[str, FusedFeed | StreamedFeed], dict[str, Dataset]]:

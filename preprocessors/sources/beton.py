@@ -2,6 +2,8 @@
 
 A file is a header, a description of each field, a fixed-size record for each row, pages of data that the records
 point into, and a table of those allocations. Only that table gives a JPEG's length.
+
+Each field becomes the column of its name, and custom fields are refused. The format has no checksums or class names.
 """
 
 import contextlib

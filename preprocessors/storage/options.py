@@ -12,25 +12,10 @@ from preprocessors.targets import Schema
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """How a source is opened, and how the cells of its rows are understood.
+    """How a source is opened, and how the cells of its rows are understood. `pack` and `Loader` describe the options.
 
-    Args:
-        columns: The fields that hold images.
-        targets: The fields that are boxes, masks, keypoints or further images, as for `Pipeline`. They belong to the
-            first image. For COCO, the names of some will do: "boxes", "masks", "keypoints" or a semantic "mask".
-        mode, max_pixels: How files are decoded, where they have to be; see `Decoding`. By default the mode is that
-            of a dataset's images, if they are all grey or all RGBA, and otherwise RGB.
-        exif: Whether images are turned upright. None turns them too, but makes a bad row of a turned image whose
-            targets may be in either frame.
-        layout: "HWC" or "CHW", for image arrays whose shape does not tell.
-        shapes: The shapes that array fields must have, with None for an axis that may vary.
-        on_error: "raise", or "skip" to leave out rows that cannot be read.
-        classes: Class names, in the order of the numbers that labels are to have.
-        path_header, label_header: The headers of a CSV manifest's files and labels, if not "path" and "label".
-        image_folder: Where the relative paths in a CSV manifest or a COCO file start from.
-        cache_dir, cache_bytes: Where copies of remote shards are kept, and in how much space.
-        index_bytes: The memory for the headers and seek indexes of files that are not packed.
-        read_as: Not an option: that mode of the source's own, which is then the readers' default too.
+    `read_as` is not one: it is the mode of a source whose images are all grey or all RGBA, and then its readers'
+    default.
     """
 
     columns: Sequence[str] = ("image",)
@@ -74,14 +59,7 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class PackOptions(SourceOptions):
-    """Those, and how the rows are written.
-
-    Args:
-        max_side: Shrink images whose longer side is above this, and their targets with them.
-        quality: Store every image as a JPEG of this quality, 1 to 100.
-        raw: Store pixels instead of files.
-        shard_bytes: A shard is closed once it holds this much.
-    """
+    """Those, and how the rows are written. `pack` describes them."""
 
     max_side: int | None = None
     quality: int | None = None

@@ -38,15 +38,18 @@ _IGNORED = 255  # the class that torchvision's segmentation recipes leave out of
 
 @dataclass(frozen=True)
 class Boxes(CoordinateSpec):
-    """An array of boxes for each row.
+    """Declares a column of boxes.
 
     Args:
-        format: One of torchvision's: XYXY, XYWH, CXCYWH, or the rotated XYWHR, CXCYWHR and XYXYXYXY.
-        labels: The columns with an entry for each box, which goes when its box does. They may be targets too.
-            By default the column "labels", and any that SanitizeBoundingBoxes's `labels_getter` picks.
-        clamping_mode: "soft", "hard" or None, as for `tv_tensors.BoundingBoxes`.
-        normalized: True for fractions of the image's width and height, as YOLO writes them, and False for pixels.
-            By default pixels, and a row that lies wholly between 0 and 1 is refused.
+        format: XYXY, XYWH, CXCYWH, or the rotated XYWHR, CXCYWHR and XYXYXYXY.
+        labels: The columns with an entry for each box, which is dropped with it. By default "labels".
+        clamping_mode: As in torchvision.
+        normalized: True for fractions of the image's sides, and False for pixels.
+
+    Notes:
+        The `labels` may be targets too, such as the keypoints of a pose in each box. By default they also include any
+        that SanitizeBoundingBoxes's `labels_getter` picks. Where `normalized` is not given, a row that lies wholly
+        between 0 and 1 is refused. Steps, hooks and user code always get pixels.
     """
 
     __module__ = "preprocessors"  # what a pickle names, wherever this file lies
@@ -82,11 +85,15 @@ class Boxes(CoordinateSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class Mask(RasterSpec):
-    """Class ids (H, W) or a mask for each instance (N, H, W): an array, a PNG or its path, or a list of those.
+    """Declares class ids (H, W) or instance masks (N, H, W), as arrays, PNGs or paths.
 
     Args:
-        instances: Whether there is a mask for each box. By default, where there are several masks and boxes.
-        fill: For padding and what a warp uncovers. By default each step's own.
+        instances: Whether there is a mask for each box. By default, for (N, H, W).
+        fill: For padding and what a warp uncovers.
+
+    Notes:
+        A cell may also be a list of masks. They keep their dtype and exact ids, and a palette PNG gives its indices.
+        The default fill is each step's own.
     """
 
     __module__ = "preprocessors"
@@ -146,13 +153,15 @@ class Mask(RasterSpec):
 
 @dataclass(frozen=True)
 class KeyPoints(CoordinateSpec):
-    """Points (K, 2) or (N, K, 2) for each row. A third number after x and y is the visibility.
+    """Declares points (K, 2) or (N, K, 2). A third number is the visibility.
 
     Args:
-        flip_pairs: Numbers of points that swap places in a mirror, such as the eyes.
-        visibility: A column of flags (K) or (N, K). A flag becomes 0 when its point leaves the picture.
-        labels: The columns with an entry for each group of points. By default, those that SanitizeKeyPoints picks.
-        normalized: As for `Boxes`.
+        flip_pairs: Points that swap places in a mirror, such as the eyes.
+        visibility: A column of flags. A flag becomes 0 when its point leaves the picture.
+        labels, normalized: As for `Boxes`.
+
+    Notes:
+        The default `labels` are those that SanitizeKeyPoints picks. User code that mirrors must swap the pairs itself.
     """
 
     __module__ = "preprocessors"
@@ -180,15 +189,18 @@ class KeyPoints(CoordinateSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraImage(RasterSpec):
-    """A further image, such as depth or a heat map. It gets only the steps that move pixels.
-
-    It has the image's size, or one that is larger or smaller by a whole factor, which it then keeps.
+    """Declares a further image, such as depth, of the image's size or a whole factor of it.
 
     Args:
-        colour: Give it every step, with the image's own draws, as for the second picture of a stereo pair.
-        interpolation: "nearest" or "bilinear". By default each step's own.
-        fill: For padding and what a warp uncovers.
-        flip_pairs: Numbers of channels that swap places in a mirror.
+        colour: Give it every step, not only those that move pixels.
+        interpolation: "nearest" or "bilinear"; by default each step's own.
+        fill: As for `Mask`.
+        flip_pairs: Channels that swap places in a mirror.
+
+    Notes:
+        It keeps its factor, and the transform's sizes are the image's. Where the image is the finer one, crops and
+        shifts keep to the coarser grid. Its values are not changed, so vectors that must turn, such as flow, need a
+        `rule`. User code gets it as a Mask, so that colour changes pass it by.
     """
 
     __module__ = "preprocessors"

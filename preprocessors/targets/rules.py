@@ -25,7 +25,13 @@ Rule = Callable[[Any, "AppliedStep"], Any]
 
 @dataclass(frozen=True)
 class AppliedStep:
-    """One step of the transform, as one row took it."""
+    """One step as one row took it, for hooks and rules.
+
+    Args:
+        name, transform, params: Its class name, the step itself and the row's draws.
+        size, new_size: The height and width before and after.
+        matrix: 3×3, or None for elastic warps and user code. `map(points)` applies it.
+    """
 
     name: str
     transform: Any
@@ -46,12 +52,15 @@ class AppliedStep:
 
 
 def rule(kind: type, *steps: Any, inverse: bool = False) -> Callable[[Rule], Rule]:
-    """Register `function(target, step)`, which returns a target of class `kind` as it is after an `AppliedStep`.
+    """Register `function(target, step)`, which returns the target after that step.
 
     Args:
-        kind: A tv_tensors class, or a class of your own, which this makes a kind of target.
-        steps: Registered operations or torchvision classes. With none, it serves each step that has a matrix.
-        inverse: The function undoes these registered operations.
+        kind: A tv_tensors class, or your own.
+        steps: Operations or torchvision classes. With none, every step that has a matrix.
+        inverse: The function undoes these operations.
+
+    Notes:
+        The rule for an `ExtraImage` or a heat map is registered for `tv_tensors.Image`.
     """
     if not isinstance(kind, type):
         raise TypeError(f"A rule is for a class, such as tv_tensors.BoundingBoxes, not for {kind!r}.")

@@ -1,49 +1,25 @@
-"""docs/reference.md against the code. Where a signature has changed, the failure shows the text to put there."""
-
-import inspect
-import pkgutil
-import re
+"""docs/reference.md against the code."""
 
 import pytest
 
 import preprocessors
 import tensor_extension
-from preprocessors.storage.options import PackOptions
-from tests.manual.pages import ROOT
-
-ROWS = re.findall(r"^\| (`.*?) \| (.*) \|$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
-ENTRIES = {entry.partition("(")[0]: entry for names, _ in ROWS for entry in re.findall("`(.*?)`", names)}
+from docs import make_reference as reference
 
 
-def find(name):
-    return pkgutil.resolve_name(name if name.startswith("tensor_extension.") else f"preprocessors.{name}")
-
-
-def arguments(function):
-    bare = [
-        each.replace(default=each.empty, annotation=each.empty)
-        for each in inspect.signature(function).parameters.values()
-        if each.name != "self"
-    ]
-    text = str(inspect.Signature(bare))
-    return text.replace("**options", ", ".join(PackOptions.keywords())) if function is preprocessors.pack else text
-
-
-def entry_for(name):
-    found = find(name)
-    is_plain = isinstance(found, property) or (inspect.isclass(found) and issubclass(found, Exception))
-    return name if is_plain else name + arguments(found)
+def test_the_page_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.text(), "Run python docs/make_reference.py"
 
 
 def test_every_public_name_is_there():
     public = {*preprocessors.__all__, *(f"tensor_extension.{name}" for name in tensor_extension.__all__)}
-    assert public - set(ENTRIES) == set()
+    assert public - set(reference.NAMES) == set()
 
 
-@pytest.mark.parametrize("name", ENTRIES)
-def test_the_arguments_are_those_of_the_code(name):
-    assert ENTRIES[name] == entry_for(name)
-
-
-def test_every_row_links_to_a_page():
-    assert [names for names, meaning in ROWS if not re.search(r"\]\([\w-]+\.md", meaning)] == []
+@pytest.mark.parametrize("name", reference.NAMES)
+def test_every_option_is_described_once(name):
+    found = reference.find(name)
+    summary, options = reference.described(found)
+    listed = [option for names, meaning in options if meaning for option in names]
+    in_summary = [each for each in reference.parameters(found) if each not in listed and f"`{each}`" in summary]
+    assert sorted(listed + in_summary) == sorted(reference.parameters(found))

@@ -1,4 +1,7 @@
-"""The seek index: the state of the walk at every few MCUs. docs/decoding.md gives its byte format."""
+"""The seek index: the state of the walk at every few MCUs. docs/format.md gives its byte format.
+
+Huffman data can only be read from its start. With these states, each row of a region starts near its first MCU.
+"""
 
 import numpy as np
 

@@ -18,8 +18,14 @@ _IMPORTED_IN = os.getpid()
 def compile(transform: Transform) -> Transform:
     """The same call as `transform`, on one sample, with results of the same types.
 
-    It is for code that a `Loader` cannot see into, such as a multi-crop class, a Dataset's `__getitem__` or a request
-    handler. Steps that have no kernel run as written. Edits to `transform` take effect on the next call.
+    Notes:
+        It is for code that a `Loader` cannot see into, such as a multi-crop class, a Dataset's `__getitem__` or a
+        request handler. Draws come from torch's generator. It pickles, is thread-safe, and sees edits to `transform`.
+
+        Kernels take L, RGB and RGBA PIL images, uint8 and float32 CHW tensors, uint8 HWC arrays, and v2's structures
+        with one image. Of a JPEG or PNG that is opened and not yet loaded, only the region needed is decoded, without
+        EXIF rotation. Anything else runs as written, up to a step after which kernels can take it. So do samples with
+        targets whose results are under 200 × 200 pixels, where torchvision is as fast.
     """
     return transform if isinstance(transform, Compiled) else cast(Transform, Compiled(transform))
 

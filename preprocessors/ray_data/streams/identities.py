@@ -1,6 +1,9 @@
 """Know a row again in another run, wherever in the stream it comes.
 
 Tasks that only move paths import this module, which therefore loads no torch: that takes seconds, and half a gigabyte.
+
+A row is known by a "row_id" that one of our readers gave it, and otherwise by a hash of its values. A `map` may give
+other values in each run, so before resuming by values the Dataset is run once more, to find the earlier rows.
 """
 
 from typing import Any

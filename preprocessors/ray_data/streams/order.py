@@ -1,4 +1,10 @@
-"""Tell an execution which epoch it is, and have its readers shuffle, so that nothing has to hold the whole Dataset."""
+"""Tell an execution which epoch it is, and have its readers shuffle, so that nothing has to hold the whole Dataset.
+
+Our readers, `read_images` and `read_binary_files` permute every row, and need only a small buffer after them. Parquet,
+tar shards and anything after a sort permute only files and blocks, and a step that chooses rows by position, such as
+`limit`, allows none. Data in class order would then mix poorly, so the buffer must hold all of a rank's rows, unless
+`shuffle_buffer` accepts less.
+"""
 
 from typing import Any, NamedTuple
 

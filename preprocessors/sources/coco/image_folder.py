@@ -1,4 +1,7 @@
-"""Find the folder that holds a COCO file's images."""
+"""Find the folder that holds a COCO file's images.
+
+The usual places are a folder named after the split, the file's own folder, "images" and "data", there or one level up.
+"""
 
 import contextlib
 import os

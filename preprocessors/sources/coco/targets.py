@@ -1,4 +1,10 @@
-"""Which columns a COCO file gives, and how they are declared."""
+"""Which columns a COCO file gives, and how they are declared.
+
+Each image is a row of "image", "image_id" and "path", with "labels", "iscrowd" and "area" for its annotations; crowds
+are kept. "boxes" (XYXY), "masks" and "keypoints" are there if any annotation has them, as are "ignore" and "extras".
+The semantic "mask" comes only on request, with 0 for the background and 255 where instances overlap. Keypoints named
+left and right make the flip pairs.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,9 @@
-"""List the images, labels and other values in a CSV manifest."""
+"""List the images, labels and other values in a CSV manifest.
+
+Paths are relative, absolute or URIs. A name that fits exactly one file below the image folder is that file, even
+without its suffix or folders. Further image columns and masks are paths too, and boxes and keypoints are JSON lists.
+Columns are named in lower case, and one whose name is taken becomes "csv_image" and so on.
+"""
 
 import json
 import os

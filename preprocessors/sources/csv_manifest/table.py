@@ -1,4 +1,7 @@
-"""Read a CSV file, as people and spreadsheets save them, into columns of text."""
+"""Read a CSV file, as people and spreadsheets save them, into columns of text.
+
+That is with commas, semicolons, tabs or bars, with notes above the header, or with no header at all.
+"""
 
 import contextlib
 import csv

@@ -1,4 +1,8 @@
-"""Move the transform of one of torchvision's datasets into the pipeline, where that gives the same."""
+"""Move the transform of one of torchvision's datasets into the pipeline, where that gives the same.
+
+It runs as written in a subclass with its own `__getitem__`, in a `ConcatDataset` whose parts' transforms differ, where
+it is for the image alone beside targets that follow the Loader's, and with several views.
+"""
 
 from typing import Any
 

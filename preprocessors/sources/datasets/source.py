@@ -1,4 +1,10 @@
-"""An indexable dataset as a source."""
+"""An indexable dataset as a source.
+
+Its items are dicts, or tuples of an image, a label and further values, which become "item[2]" and so on. The Loader
+asks for them afresh in each epoch, in its workers, by `__getitems__` where there is one. A dataset that mostly waits
+gets up to four workers for each core. Up to sixteen rows are also read at the start, to find the columns, targets and
+mode. A row that raises or is None is a bad row.
+"""
 
 import copy
 import functools

@@ -1,4 +1,9 @@
-"""List the images in a folder, and number its classes as torchvision's ImageFolder does."""
+"""List the images in a folder, and number its classes as torchvision's ImageFolder does.
+
+Images lie at any depth, and links are followed. A file with an unknown extension or none is a row if its first bytes
+are an image's. Hidden folders, packs and companions such as .txt files are ignored, and any other file gets a warning.
+A class folder without images keeps its number. A folder without class folders has no labels.
+"""
 
 import functools
 import itertools

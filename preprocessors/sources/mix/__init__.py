@@ -18,9 +18,12 @@ class Mix:
 
 
 def mix(sources: Sequence[Any], weights: Sequence[float]) -> Mix:
-    """A source for `Loader`, `pack` and `TorchTrainer`, whose rows come from `sources` in proportion to `weights`.
+    """A source that draws from `sources` in proportion to `weights`.
 
-    An epoch lasts until each source has given all its rows. Those that run out before then start again.
+    Notes:
+        An epoch lasts until each source has given all its rows. Those that run out before then start again, with new
+        draws. A column that some sources lack has None in their rows. They must have the same targets, and the same
+        class names or else `classes=`. With an iterable among them, the mix is an iterable too.
     """
     if not isinstance(sources, list | tuple) or len(sources) != len(weights):
         raise ValueError("mix takes a list of sources and a weight for each: mix([web, curated], [0.8, 0.2]).")

@@ -21,12 +21,14 @@ _KINDS = {"txt": TEXT, "caption": TEXT, "npy": ARRAY}
 
 @dataclass(frozen=True)
 class Folder:
-    """A value in a dict of folders, where its path does not say enough.
+    """Says more about a `path` in a dict of folders.
 
     Args:
-        suffix: What its files' names have beyond their images', such as "_mask", "x4" or "_mask.png". Other files are
-            not this column's, so several columns can share a folder.
-        optional: Whether an image may have no file here. It then has no boxes, an empty caption or a mask of zeros.
+        suffix: What its file names have beyond the images', such as "_mask".
+        optional: An image may lack its file, and then has no boxes, an empty caption or a mask of zeros.
+
+    Notes:
+        Files without the suffix are not this column's, so several columns can share a folder.
     """
 
     __module__ = "preprocessors"

@@ -1,4 +1,10 @@
-"""What tar shards and Parquet files share: rows by number, over tables of contents that are made when needed."""
+"""What tar shards and Parquet files share: rows by number, over tables of contents that are made when needed.
+
+Local tars up to 512 GiB, up to 64 remote ones of 2 GiB in all, and up to 4,096 local or 512 remote Parquet files that
+fit in the cache get a full shuffle. Beyond that, up to 64 tars or 1,024 row groups are mixed at a time, within a third
+of the cache, and shards are indexed ahead of the loop. A "row_id" is then the shard's number times 2**32 plus the
+row's, unless an option needs the whole index: `indices`, `class_weights`, a sampler, `buckets` or a mix.
+"""
 
 import bisect
 import contextlib

@@ -1,4 +1,8 @@
-"""WebDataset's tar shards. The members of a sample share their name up to its first dot."""
+"""WebDataset's tar shards. The members of a sample share their name up to its first dot.
+
+They need not be adjacent, and one that a sample lacks is None. .txt, .json and .npy are parsed, and others stay bytes:
+nothing is unpickled or extracted. Tar has no checksums, so changed bytes are noticed only if they break a member.
+"""
 
 import collections
 import contextlib

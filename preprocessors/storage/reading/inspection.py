@@ -12,7 +12,7 @@ from preprocessors.storage.progress import progress_bar
 
 
 def describe(path: str | os.PathLike[str], *, filesystem: FileSystem = None) -> dict[str, Any]:
-    """Facts from the manifest, as plain JSON values. No row is read."""
+    """The rows, size, columns and classes of the pack at `path`, on `filesystem`."""
     directory = Directory(path, filesystem)
     manifest = open_dataset(directory)
     return {
@@ -30,7 +30,7 @@ def describe(path: str | os.PathLike[str], *, filesystem: FileSystem = None) -> 
 
 
 def verify(path: str | os.PathLike[str], progress: bool = True, *, filesystem: FileSystem = None) -> list[str]:
-    """Check every row. Returns a message for a changed manifest and each damaged shard or row, or else nothing."""
+    """A message for each damaged part of the pack at `path`, on `filesystem`. `progress` shows a bar."""
     directory = Directory(path, filesystem)
     try:
         manifest = read_manifest(directory)
