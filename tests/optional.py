@@ -3,26 +3,7 @@
 import pytest
 
 OPTIONAL = set(
-    [
-        "accelerate",
-        "albumentations",
-        "cv2",
-        "datasets",
-        "fsspec",
-        "kornia",
-        "lightning",
-        "markdown_it",
-        "moto",
-        "open_clip",
-        "pandas",
-        "pycocotools",
-        "ray",
-        "timm",
-        "tqdm",
-        "transformers",
-        "webdataset",
-        "werkzeug",
-    ]
+    ["accelerate", "albumentations", "cv2", "datasets", "fsspec", "kornia", "lightning", "markdown_it", "moto", "open_clip", "pandas", "pycocotools", "ray", "timm", "tqdm", "transformers", "webdataset", "werkzeug"]
 )
 
 
