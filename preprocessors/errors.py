@@ -33,7 +33,7 @@ class UnsupportedRay(ImportError):
     def for_feature(cls, feature: str, version: str, cause: Exception) -> "UnsupportedRay":
         return cls(
             f"{feature} uses a part of Ray that Ray {version} does not have: {cause}. "
-            "Upgrade tvprep, or use a release of Ray that its docs/promises.md lists."
+            "Upgrade tvprep, or use a release of Ray that its docs/limits.md lists."
         )
 
 

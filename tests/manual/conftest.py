@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.manual import files
@@ -7,16 +5,16 @@ from tests.manual import files
 
 @pytest.fixture
 def readers_folder(ray_cluster, tmp_path, monkeypatch):
-    """The working folder. The shared Ray was started in another, so Ray's own calls get absolute paths."""
+    """The working folder."""
     files.draw(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ray.train.constants.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results"))
-    for name in "read_images", "read_parquet", "read_webdataset":
-        monkeypatch.setattr(ray_cluster.data, name, from_here(getattr(ray_cluster.data, name)))
-    write = ray_cluster.data.Dataset.write_parquet
-    monkeypatch.setattr("ray.data.Dataset.write_parquet", lambda dataset, path: write(dataset, os.path.abspath(path)))
     return tmp_path
 
 
-def from_here(read):
-    return lambda path, **options: read(os.path.abspath(path), **options)
+@pytest.fixture
+def offline_datasets(readers_folder, monkeypatch):
+    """For a program that imports Hugging Face's library."""
+    config = pytest.importorskip("datasets").config
+    monkeypatch.setattr(config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(config, "HF_DATASETS_CACHE", readers_folder / "cache")

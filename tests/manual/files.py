@@ -1,12 +1,7 @@
 """The files that the manual and the examples take a reader to have, drawn and tiny."""
 
-import gzip
 import io
 import tarfile
-from pathlib import Path
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tests.pictures import encoded, noise
 from tests.storage.annotated import coco_file, coco_images
@@ -21,12 +16,6 @@ def draw(folder):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(encoded(noise(56, 64 + 2 * i, seed=i), "JPEG"))
     photos = [path.relative_to(folder) for path in sorted(folder.glob("photos/train/*/*"))]
-    lines = [f"{photo},{photo.parent.name}\n" for photo in photos]
-    (folder / "train.csv").write_text("".join(["path,label\n", *lines]))
-    (folder / "birds.csv").write_text("".join(["File name,Species\n", *lines]))
-    (folder / "train.beton").write_bytes(
-        gzip.decompress((Path(__file__).parents[1] / "storage/drawn.beton.gz").read_bytes())
-    )
     for split in "train2017", "val2017":
         coco_images(folder / "coco" / split)
         coco_file(folder / f"coco/annotations/instances_{split}.json")
@@ -34,7 +23,6 @@ def draw(folder):
     for name, data in {
         "images/0.jpg": encoded(noise(56, 64), "JPEG"),
         "masks/0.png": encoded(noise(56, 64)[..., 0] // 64),
-        "labels/0.txt": b"1 0.5 0.5 0.2 0.1\n",
     }.items():
         (folder / "scenes" / name).parent.mkdir(parents=True)
         (folder / "scenes" / name).write_bytes(data)
@@ -46,7 +34,3 @@ def draw(folder):
             member = tarfile.TarInfo(name)
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
-    (folder / "food101/data").mkdir(parents=True)
-    pq.write_table(
-        pa.table({"image": [{"bytes": jpeg, "path": None}], "label": [1]}), folder / "food101/data/0.parquet"
-    )

@@ -28,14 +28,12 @@ RUNS = {  # the arguments, and what the script must print
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda script: script.name)
-def test_it_runs(script, readers_folder, ray_cluster, monkeypatch, capsys):
+def test_it_runs(script, readers_folder, ray_cluster, monkeypatch, capsys, request):
     arguments, expected = RUNS[script.name]
     create_model = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create_model(name, channels=(8, 8, 8, 8)))
     if "import datasets" in script.read_text():
-        config = pytest.importorskip("datasets").config
-        monkeypatch.setattr(config, "HF_HUB_OFFLINE", True)
-        monkeypatch.setattr(config, "HF_DATASETS_CACHE", readers_folder / "cache")
+        request.getfixturevalue("offline_datasets")
     else:
         monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(DetrForObjectDetection=models.Detr))
     monkeypatch.setattr(ray_cluster, "init", functools.partial(ray_cluster.init, ignore_reinit_error=True))

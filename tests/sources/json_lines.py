@@ -1,4 +1,4 @@
-"""A format in one file, as docs/extending.md has it."""
+"""A format in one file. docs/architecture.md points here as the example."""
 
 import json
 
