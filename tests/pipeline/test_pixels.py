@@ -275,7 +275,8 @@ def test_a_large_batch_streams_the_same_pixels():
     assert levels_apart(Pipeline(transform, threads=3)(batch), transform(batch)) <= 1.001 / 255 / min(STD)
 
 
-def test_a_processor_without_wide_vectors_or_float16_gives_the_same_pixels():
+@pytest.mark.parametrize("features", ["", "+f16c,-avx"])
+def test_a_processor_without_wide_vectors_or_float16_gives_the_same_pixels(features):
     script = """
 import torch
 from torchvision.transforms import v2
@@ -292,5 +293,5 @@ values = torch.cat([halves, ties, ties.nextafter(2 * ties), ties.nextafter(0 * t
 result = Pipeline(v2.ToDtype(torch.float16))([values])[0]
 torch.testing.assert_close(result, values.half(), atol=0, rtol=0, equal_nan=True)
 """
-    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-c", script], env=os.environ | generic, check=True)
