@@ -2,9 +2,8 @@
 
 import pytest
 
-OPTIONAL = set(
-    ["accelerate", "albumentations", "cv2", "datasets", "fsspec", "kornia", "lightning", "markdown_it", "moto", "open_clip", "pandas", "pycocotools", "ray", "timm", "tqdm", "transformers", "webdataset", "werkzeug"]
-)
+OPTIONAL = {"albumentations", "datasets", "kornia", "open_clip", "timm", "transformers", "webdataset"}
+OPTIONAL |= {"accelerate", "cv2", "lightning", "markdown_it", "moto", "pandas", "pycocotools", "ray", "werkzeug"}
 
 
 @pytest.hookimpl(wrapper=True)

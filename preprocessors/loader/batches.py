@@ -11,6 +11,7 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from preprocessors import timing
+from preprocessors.devices import moved
 from preprocessors.errors import BadRowError
 from preprocessors.images import Encoded
 from preprocessors.loader.collating import Collator
@@ -128,7 +129,7 @@ class BatchMaker(ABC):
         device = self.pipeline.result_device
         if device.type == "cpu":
             return batch
-        return batch._replace(columns=map_tensors(batch.columns, lambda tensor: tensor.to(device, non_blocking=True)))
+        return batch._replace(columns=map_tensors(batch.columns, partial(moved, device=device)))
 
     def _timed(
         self, request: Request, plan: Plan, begin: Callable[[], Callable[[], Loaded]], before: Mapping[str, float]

@@ -89,6 +89,8 @@ class Passes(ABC):
     The members that it shares with `Loader` are described there.
     """
 
+    _has_device = False
+
     def __init__(self, maker: BatchMaker, sampling: Sampling, budget: Budget) -> None:
         self.maker, self.sampling, self._budget = maker, sampling, budget
         self._spare: Prefetcher | None = None  # left by a finished pass, perhaps with the next one's first batches
@@ -107,7 +109,16 @@ class Passes(ABC):
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Generator[dict[str, Any], None, None]:
+        self.settle_device()
         return self.one_pass(asks=False)
+
+    def settle_device(self) -> None:
+        """Where the first pass begins: a program may choose its GPU after it has made its Loaders."""
+        if not self._has_device:
+            self.maker.pipeline.use_current_device()
+            if isinstance(self.maker.source, ResidentSource):
+                self.maker.source.copy_to(self.maker.pipeline.result_device)
+            self._has_device = True
 
     @abstractmethod
     def one_pass(self, asks: bool) -> Generator[Any, Any, None]:
@@ -133,7 +144,7 @@ class Passes(ABC):
         return summary
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spare": None}
+        return vars(self) | {"_spare": None, "_has_device": False}
 
 
 class Epochs(Passes):
@@ -163,7 +174,7 @@ class Epochs(Passes):
         if budget.resident:
             if not processor.pipeline.options.on_gpu:
                 raise ValueError("resident=True needs device='cuda'. Pass both, or neither.")
-            source = ResidentSource(source, processor.pipeline.result_device)
+            source = ResidentSource(source)
         super().__init__(SourceMaker(source, processor), sampling, budget)
 
         seed = processor.pipeline.seed

@@ -233,6 +233,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._serve_caller()
+        self._passes.settle_device()
         return self._batches()
 
     def __len__(self) -> int:
@@ -396,6 +397,7 @@ class Loader:
 
     def _announced(self) -> Iterator[tuple[Any, Callable[[], Any]]]:
         """Each batch's rows, and a function that gives it."""
+        self._passes.settle_device()
         with self._pass(asks=True) as (batches, finish):
             for rows in batches:
                 yield rows, lambda: finish(batches.send(True))

@@ -119,7 +119,9 @@ class WorkerPool:
             self._workers = Processes(lanes, _worker(maker, plan, venue, lanes, limit), slots)
         else:
             pool = BufferPool(keep=(self.depth + _HELD) * len(maker.processor.columns.outputs) + lanes, limit=limit)
-            self._maker = maker.with_options(pool, threads=cores - lanes + 1)
+            device = maker.pipeline.result_device  # with its index, since each thread has a current one of its own
+            named = device if device.type == "cuda" else maker.pipeline.options.device
+            self._maker = maker.with_options(pool, threads=cores - lanes + 1, device=named)
         self._threads = ThreadPoolExecutor(lanes, _NAME)
 
     def submit(self, requests: list[Callable[[], Request]]) -> Future[list[Receive]]:

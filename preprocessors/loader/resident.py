@@ -1,6 +1,7 @@
 """Keep a raw dataset's pixels in a GPU's memory."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,33 +16,36 @@ _CHUNK_BYTES = 64 << 20
 
 
 class ResidentSource(Source):
-    """Reads like `source`, but its images are copies on `device`. Other columns still come from the files."""
+    """Reads like `source`, but its images are copies after `copy_to`. Other columns still come from the files."""
 
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(self, source: Source) -> None:
         super().__init__(source.location, source.options)
-        self._source, self._device = source, device
+        self._source = source
         self.classes, self.shard_starts, self.remote = source.classes, source.shard_starts, source.remote
         self.targets, self.fingerprint, self.nbytes = source.targets, source.fingerprint, source.nbytes
-        self._memory = _allocate(sum(int(_sizes(images).sum()) for _, _, images in self._chunks()), device)
+        list(self._chunks(min(1, len(self))))  # raises now if it holds files
         self._addresses: dict[str, np.ndarray] = {}
-        used = 0
-        for column, rows, images in self._chunks():
+
+    def copy_to(self, device: torch.device) -> None:
+        self.check_unchanged()
+        memory, used = _allocate(sum(int(_sizes(images).sum()) for *_, images in self._chunks(len(self))), device), 0
+        addresses: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self), np.int64))
+        for column, rows, images in self._chunks(len(self)):
             sizes = _sizes(images)
             starts, staged = sizes.cumsum() - sizes, torch.empty(int(sizes.sum()), dtype=torch.uint8, device="cpu")
             for start, address, size in np.stack([starts, images.views[:, ADDRESS], sizes], axis=1).tolist():
                 ctypes.memmove(staged.data_ptr() + start, address, size)
-            self._memory[used : used + len(staged)].copy_(staged)
-            if column not in self._addresses:
-                self._addresses[column] = np.zeros(len(source), np.int64)
-            self._addresses[column][rows] = self._memory.data_ptr() + used + starts
+            memory[used : used + len(staged)].copy_(staged)
+            addresses[column][rows] = memory.data_ptr() + used + starts
             used += len(staged)
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # batches are made on a stream that waits for no other
+        self._memory, self._device, self._addresses = memory, device, dict(addresses)
 
-    def _chunks(self) -> Iterator[tuple[str, np.ndarray, Pixels]]:
+    def _chunks(self, stop: int) -> Iterator[tuple[str, np.ndarray, Pixels]]:
         count = max(1, _CHUNK_BYTES * len(self) // max(1, self.nbytes))
-        for first in range(0, len(self), count):
-            read = self._source.read(np.arange(first, min(first + count, len(self))))
+        for first in range(0, stop, count):
+            read = self._source.read(np.arange(first, min(first + count, stop)))
             for column, images in read.images.items():
                 if not isinstance(images, Pixels):
                     raise ValueError(f"resident=True needs pixels, and {column!r} holds files. Pack it with raw=True.")
@@ -54,7 +58,7 @@ class ResidentSource(Source):
         return self._resident(rows, self._source.read_bundled(rows, bundles))
 
     def _resident(self, rows: np.ndarray, read: Rows) -> Rows:
-        for column, images in read.images.items():
+        for column, images in read.images.items() if self._addresses else ():
             assert isinstance(images, Pixels)
             views = images.views.copy()
             views[:, ADDRESS] = self._addresses[column][rows[read.kept]]
@@ -67,7 +71,7 @@ class ResidentSource(Source):
         self._source.check_unchanged()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ResidentSource, (self._source, self._device)
+        return ResidentSource, (self._source,)
 
     def __len__(self) -> int:
         return len(self._source)

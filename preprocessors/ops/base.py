@@ -49,6 +49,7 @@ class Op:
     random: ClassVar[bool] = False
     sets_size: ClassVar[bool] = False  # whether all its results have one size, whatever came in
     needs: ClassVar[type | None] = None  # a kind of target without which it makes no sense
+    needs_host: ClassVar[bool] = False  # whether its reference works only in the CPU's memory
     # A name for each column that `draw` gives, or one name for the list of them all.
     # Users store these and the op's class name, so neither may change.
     param_names: ClassVar[tuple[str, ...] | str] = ()

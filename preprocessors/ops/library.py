@@ -21,7 +21,7 @@ class Recompress(Op):
 
     param_names = ("quality",)
     param_limits = 1, 100
-    random = True
+    random = needs_host = True
     quality: Between
 
     def on(self, form: Form) -> tuple[Op, Form]:
@@ -50,6 +50,7 @@ class Linear(Op):
     matrix: torch.Tensor = field(compare=False)
     mean: torch.Tensor = field(compare=False)
     channels: int = 0
+    copies: dict[torch.device, list[torch.Tensor]] = field(default_factory=dict, compare=False, repr=False)
 
     def on(self, form: Form) -> tuple[Op, Form]:
         dtype = torch.promote_types(form.dtype, self.mean.dtype)
@@ -64,8 +65,11 @@ class Linear(Op):
         return sizes[:, :0]
 
     def reference(self, image: torch.Tensor, params: list[Any]) -> torch.Tensor:
-        centred = image.reshape(-1, len(self.matrix)) - self.mean.to(image.device)
-        return (centred @ self.matrix.to(centred)).reshape(image.shape)
+        if image.device not in self.copies:  # These wait, so that any stream may read them.
+            self.copies[image.device] = [each.to(image.device) for each in (self.mean, self.matrix)]
+        mean, matrix = self.copies[image.device]
+        centred = image.reshape(-1, len(matrix)) - mean
+        return (centred @ matrix.to(centred.dtype)).reshape(image.shape)
 
     def references(self, images: Any, params: np.ndarray) -> Any:
         return self.reference(images, []) if isinstance(images, torch.Tensor) else super().references(images, params)

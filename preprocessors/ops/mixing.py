@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from preprocessors.devices import moved
 from preprocessors.ops.base import Op
 from preprocessors.ops.rng import RowRng
 
@@ -87,8 +88,8 @@ class MixMirrored(Mix, kw_only=True):
         if self.multi_label and labels.ndim != 2:
             raise ValueError(f"Mixup with multi_label needs a number for each class, not labels of {labels.shape}.")
         labels = labels.view(-1) if labels.shape[1:] == (1,) != (self.classes,) else labels
-        if labels.ndim == 1 and labels.is_floating_point() and not labels.frac().any():  # timm takes those too
-            labels = labels.long()
+        if labels.ndim == 1 and labels.is_floating_point() and not (labels.is_cpu and labels.frac().any()):
+            labels = labels.long()  # timm takes those too
         labels = super().probabilities(labels)
         return labels * (1 - self.smoothing) + self.smoothing / (2 if self.multi_label else labels.shape[1])
 
@@ -104,7 +105,7 @@ class MixMirrored(Mix, kw_only=True):
                 spare = batch[row][second[1] or ...].clone() if second[0] < 1 else batch[row]
                 kept[row] = _mix_into(batch[row], batch[-1 - row][first[1] or ...], *first)
                 kept[-1 - row] = _mix_into(batch[-1 - row], spare, *second)
-        return labels.flip(0).lerp(labels, torch.from_numpy(kept).to(labels))
+        return labels.flip(0).lerp(labels, moved(torch.from_numpy(kept).to(labels.dtype), labels.device))
 
     def _drawn(self, generator: np.random.Generator, batch: torch.Tensor) -> tuple[float, tuple[Any, ...] | None]:
         """The share that a row keeps, and the box that it loses, if it is cut."""

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from preprocessors import codecs, timing
+from preprocessors.devices import index_into, on_host
 from preprocessors.errors import BadImage, BadRow, RowsRefused
 from preprocessors.frontends.tvprep import encoded
 from preprocessors.images import Encoded, Pixels
+from preprocessors.ops.alpha import is_pillows
 from preprocessors.ops.base import Form, Kind, Op
 from preprocessors.ops.encode import ToFile
 from preprocessors.ops.mixing import Mix
@@ -220,12 +222,13 @@ class Execution:
         assert isinstance(node.op, Mix) and self.labels is not None
         if any(call.batched for call in self.plan.calls):  # user code may hold the batch
             batch = batch.clone()
+        index = index_into(self.labels, rows)
         try:
-            mixed = node.op.mix(batch, self.labels[rows], int(seeds[0, 0]))
+            mixed = node.op.mix(batch, self.labels[index], int(seeds[0, 0]))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{node.step.name} cannot take the batch: {error}") from None
         self.labels = mixed.new_zeros(len(self.draws.keys), mixed.shape[1])
-        self.labels[rows] = mixed
+        self.labels[index] = mixed
         return self._left(node, [Group(rows, batch, groups[0].form)])
 
     def _decide(self, node: Node, groups: list[Group]) -> tuple[list[Group], np.ndarray, np.ndarray]:
@@ -353,7 +356,9 @@ class Execution:
             return [Group(group.rows, self._files(group.images, op), None)]
         if not isinstance(op, Fan):
             with timing.stage(timing.KERNELS):
-                return [Group(group.rows, op.references(group.images, params), form)]
+                assert group.form is not None
+                images = on_host(group.images) if op.needs_host or is_pillows(group.form) else group.images
+                return [Group(group.rows, op.references(images, params), form)]
         convert = (lambda image, _: image) if isinstance(op, PixelOp) else user_code.hand_over
         ends = [in_order(self._chain(chain, [group], on_device), convert) for chain in node.branches]
         results = [dict(zip(rows.tolist(), values, strict=True)) for rows, values in ends]
@@ -365,7 +370,7 @@ class Execution:
         return self._left(node, [Group(group.rows[kept], values, form if are_images else None)]) if kept else []
 
     def _files(self, images: Images, op: ToFile) -> list[Any]:
-        files = list(images.cpu() if isinstance(images, torch.Tensor) else (image.cpu() for image in images))
+        files = list(on_host(images))
 
         def encode(row: int, _: int) -> None:
             files[row] = encoded(files[row], op)
@@ -434,4 +439,6 @@ def _moved(images: Images, device: torch.device) -> Images:
     first = images if isinstance(images, torch.Tensor) else images[0]
     if first.is_cpu or first.device == device:
         return images
+    if device.type == "cpu":
+        return on_host(images)
     return images.to(device) if isinstance(images, torch.Tensor) else [image.to(device) for image in images]

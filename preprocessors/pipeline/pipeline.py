@@ -28,6 +28,7 @@ from preprocessors.pipeline.arguments import (
     name_row,
 )
 from preprocessors.pipeline.backends.buffers import BufferPool
+from preprocessors.pipeline.backends.compiler import check_compiler
 from preprocessors.pipeline.backends.on_cpu import OnCpu
 from preprocessors.pipeline.backends.threads import Threads
 from preprocessors.pipeline.execution import Backend, Execution
@@ -38,7 +39,7 @@ from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.probing import probe
 from preprocessors.pipeline.results import Result
 from preprocessors.pipeline.rows import stored_layout
-from preprocessors.pipeline.rows.collation import collate, unwrapped
+from preprocessors.pipeline.rows.collation import collate, take, unwrapped
 from preprocessors.pipeline.rows.groups import Group
 from preprocessors.pipeline.rows.samples import FILES, NO_IMAGE, gather
 from preprocessors.pipeline.seeds import RowCounter, draw_seed
@@ -298,6 +299,11 @@ class Pipeline:
         """Take batch memory from `pool`, for a caller that holds more than two batches at a time."""
         self._cpu.pool = pool
 
+    def use_current_device(self) -> None:
+        """Have a "cuda" without an index mean the GPU that is current now, on this thread."""
+        vars(self).pop("_backend", None)
+        self._backend  # noqa: B018
+
     def count_rows(self, count: int) -> np.ndarray:
         """Ids for rows that have none. Without a seed, it is torch's generator alone that tells calls apart."""
         return self.rows.start() + np.arange(count) if self.seed is None else self.rows.take(count)
@@ -473,7 +479,7 @@ class Pipeline:
         whole: bool,
     ) -> Result:
         kept, images = made
-        result = Result(images, kept, bad, None if execution.labels is None else execution.labels[kept])
+        result = Result(images, kept, bad, None if execution.labels is None else take(execution.labels, kept))
         result = side_inputs.completed(result, views or execution, whole)
         if whole and any(own.tracker and own.tracker.has_samples for own in (execution, *views.values())):
             return result
@@ -492,7 +498,10 @@ class Pipeline:
             return self._cpu
         from preprocessors.pipeline.backends.on_gpu import OnGpu  # loads Triton
 
-        return OnGpu(torch.device(self.options.device), self._cpu, self.options.decoder)
+        backend = OnGpu(torch.device(self.options.device), self._cpu, self.options.decoder)
+        if backend.device.type == "cuda":
+            check_compiler()
+        return backend
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Options.__dataclass_fields__:

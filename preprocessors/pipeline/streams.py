@@ -23,9 +23,10 @@ def on_side_stream(device: torch.device, make: Callable[[], T]) -> Callable[[], 
         made = make()
         return lambda: made
     side = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
-    with torch.cuda.stream(side):
+    # Leaving a stream sets the one before it, and with that opens a context on its device: GPU 0, on a new thread.
+    with torch.cuda.device(side.device), torch.cuda.stream(side):
         made = make()
-    ready = side.record_event()
+        ready = side.record_event()
 
     def receive() -> T:
         current = torch.cuda.current_stream(side.device)

@@ -13,6 +13,7 @@ import torch
 from ray.data.block import BlockAccessor
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 
+from preprocessors.devices import moved
 from preprocessors.loader.epochs import Passes, check_epoch
 from preprocessors.loader.ranks import Ranks
 from preprocessors.pipeline.arguments import check_choice, check_count
@@ -89,13 +90,14 @@ class Shard(ABC, Generic[_Loader]):
         if collate_fn is not None and dtypes is not None:
             raise ValueError("collate_fn cannot be used with dtypes. Convert the tensors inside collate_fn.")
         target = ray.train.torch.get_device() if device == "auto" else torch.device(device)
+        if target == torch.device("cuda") and torch.cuda.is_available():  # The loop may be on another thread.
+            target = torch.device("cuda", torch.cuda.current_device())
         maker = target if target.type == "cuda" and collate_fn is None else _CPU
         if target.type == "cuda" and not torch.cuda.is_available():  # Triton's interpreter, or a logical GPU
             target = _CPU
 
         def deliver(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = tensor.pin_memory() if pin_memory and tensor.is_cpu else tensor
-            return tensor.to(target, non_blocking=target.type == "cuda")
+            return tensor.pin_memory() if pin_memory and target == _CPU and tensor.is_cpu else moved(tensor, target)
 
         def shape(columns: Columns) -> Any:
             if collate_fn is None:

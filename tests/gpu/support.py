@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -5,6 +7,20 @@ from preprocessors import Pipeline
 from preprocessors.pipeline.backends.on_gpu import INTERPRETED
 
 needs_cuda = pytest.mark.skipif(INTERPRETED, reason="needs a real GPU, not Triton's interpreter")
+needs_two_gpus = pytest.mark.skipif(INTERPRETED or torch.cuda.device_count() < 2, reason="needs two GPUs")
+_modes = ["default"]
+
+
+@contextlib.contextmanager
+def waiting(allowed):
+    """Unless it is allowed, torch raises where the host would wait for the GPU."""
+    _modes.append("default" if allowed else "error")
+    torch.cuda.set_sync_debug_mode(_modes[-1])
+    try:
+        yield
+    finally:
+        _modes.pop()
+        torch.cuda.set_sync_debug_mode(_modes[-1])
 
 
 def examples(count):

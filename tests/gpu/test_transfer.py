@@ -2,6 +2,10 @@
 
 import contextlib
 import pickle
+import shutil
+import subprocess
+import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,7 +21,7 @@ from preprocessors.pipeline.backends import on_gpu as backend
 from preprocessors.pipeline.backends import staging
 from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels
-from tests.gpu.support import assert_same, needs_cuda, on_gpu
+from tests.gpu.support import assert_same, needs_cuda, needs_two_gpus, on_gpu, waiting
 from tests.pictures import chw, encoded, finish, noise, on_tensor, train
 from tests.transforms.tolerances import allowed
 
@@ -107,11 +111,13 @@ def test_the_consumer_waits_for_the_producer_and_keeps_the_memory(monkeypatch):
     current = SimpleNamespace(wait_event=lambda event: log.append(("wait", event)))
     monkeypatch.setattr(streams, "_side_stream", {1: side}.get)
     monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch.cuda, "device", use)
     receive = streams.on_side_stream(torch.device("cuda:1"), make)
-    assert log == [("enter", side), "work", "leave", "record"]
+    # A stream that is left on a thread with another device would open a context on that one.
+    assert log == [("enter", "cuda:1"), ("enter", side), "work", "record", "leave", "leave"]
     monkeypatch.setattr(torch.cuda, "current_stream", {"cuda:1": current}.get)
     assert receive()["path"] == ["a"]
-    assert log[4:] == [("wait", "event"), ("kept for", current)]
+    assert log[6:] == [("wait", "event"), ("kept for", current)]
 
 
 @needs_cuda
@@ -140,12 +146,9 @@ def test_a_batch_on_the_device_is_read_in_place_in_order_and_without_synchronisi
     inverse = ~host.cuda()
     pipe(inverse)
     monkeypatch.delattr(staging.Staging, "upload")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting(allowed=False):
         torch.cuda._sleep(50_000_000)
         result = pipe(~inverse, ids=range(4))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_same(result, Pipeline(train(), seed=0)(host))
 
 
@@ -178,11 +181,49 @@ def test_addresses_beyond_32_bits():
     assert torch.equal(Pipeline(v2.Pad([-39_996, -39_996, 0, 0]), device="cuda")(image)[0], corner)
 
 
-@needs_cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 def test_the_device_that_was_named():
     image, transform = chw(noise(941, 941)), v2.Resize((10, 10))
     for source in (image, image.to("cuda:0"), image.to("cuda:1")):
         result = Pipeline(transform, device="cuda:1")([source])
         assert result.device == torch.device("cuda:1") and torch.cuda.current_device() == 0
         assert (result[0].cpu().int() - transform(image)).abs().max() <= allowed("bilinear resize")
+
+
+@needs_two_gpus
+@pytest.mark.parametrize("source", ["Loader", "Pipeline"])
+def test_no_context_opens_on_gpu_0(source):
+    if torch._C._cuda_getDeviceCount() < 2:
+        pytest.skip("needs the driver's own record of contexts")
+    script = """
+import sys, threading, numpy as np, torch
+from preprocessors import Loader, Pipeline
+images = [np.zeros((9, 9, 3), np.uint8)] * 8
+def work():
+    if sys.argv[1] == "Loader":
+        list(Loader([(image, 0) for image in images], batch_size=2, device="cuda:1"))
+    else:
+        Pipeline(None, device="cuda:1")(images)
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+print([torch._C._cuda_hasPrimaryContext(index) for index in (0, 1)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, source], text=True).strip() == "[False, True]"
+
+
+@pytest.mark.parametrize(
+    ("lacks", "cause"), [("PATH", "no gcc or clang"), ("CC", "No such file"), ("headers", r"cannot read Python\.h")]
+)
+def test_a_missing_compiler_is_an_error_at_once(lacks, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "_resolve", lambda device: torch.device("cuda", 0))
+    for name in "CC", "CPATH", "C_INCLUDE_PATH":
+        monkeypatch.delenv(name, raising=False)
+    if lacks != "headers":
+        monkeypatch.setenv(lacks, str(tmp_path / "absent"))
+    elif shutil.which("gcc"):
+        monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    else:
+        pytest.skip("needs gcc")
+    with pytest.raises(RuntimeError, match=rf"{cause}.*Install gcc and Python's headers"):
+        Pipeline(None, device="cuda")

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate
 
+from preprocessors.devices import index_into, moved
 from preprocessors.pipeline.rows.groups import Take, plain, stack_if_alike
 
 
@@ -38,7 +39,7 @@ def collate(rows: Any, device: torch.device, memory: Take | None = None) -> Any:
     if not isinstance(rows, list) or not rows:
         return rows
     if all(isinstance(row, Number) for row in rows):
-        return default_collate(rows).to(device)
+        return moved(default_collate(rows), device)
     leaves, specs = zip(*(pytree.tree_flatten(_builtin(row, rows[0])) for row in rows), strict=True)
     if specs[0].is_leaf() or not leaves[0] or any(spec != specs[0] for spec in specs):
         return rows
@@ -56,7 +57,9 @@ def take(batch: Any, rows: Any) -> Any:
     """Of any kind of batch, the rows with these numbers, or a slice of them."""
     if isinstance(batch, Nested):
         return batch.map(lambda leaf: take(leaf, rows))
-    return [batch[row] for row in rows] if isinstance(batch, list) and not isinstance(rows, slice) else batch[rows]
+    if isinstance(batch, list) and not isinstance(rows, slice):
+        return [batch[row] for row in rows]
+    return batch[index_into(batch, rows)]
 
 
 def pick(images: Any, rows: np.ndarray, wanted: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 from preprocessors import codecs
+from preprocessors.devices import index_into, moved
 from preprocessors.images import Encoded, Pixels
 from preprocessors.ops.base import Form, Kind
 
@@ -48,7 +49,7 @@ class Group:
             images = images.take(picked)
         else:
             adjacent = len(picked) and picked[-1] - picked[0] + 1 == len(picked)
-            images = images[picked[0] : picked[-1] + 1] if adjacent else images[picked]
+            images = images[picked[0] : picked[-1] + 1] if adjacent else images[index_into(images, picked)]
         return Group(self.rows[picked], images, self.form, self.done)
 
     def sizes(self, decoding: codecs.Decoding) -> np.ndarray:
@@ -115,7 +116,7 @@ def merge(
         if isinstance(batch, list):
             return rows, batch
     interleaved = channels_last and batch.ndim == 4
-    return rows, batch.to(device).contiguous(
+    return rows, moved(batch, device).contiguous(
         memory_format=torch.channels_last if interleaved else torch.contiguous_format
     )
 
@@ -124,13 +125,15 @@ def stack_if_alike(values: list[Any], device: torch.device, take: Take | None = 
     if not all(isinstance(value, torch.Tensor) for value in values):
         return values
     if len({(value.shape, value.dtype) for value in values}) != 1:
-        return [value.to(device) for value in values]
+        return [moved(value, device) for value in values]
     first = values[0]
     are_plain = all(each.is_cpu and each.layout is torch.strided and not each.requires_grad for each in values)
     if take and first.numel() and are_plain:  # Faulting in fresh memory takes several times as long as the copy.
         batch = torch.from_numpy(take(len(values) * first.nbytes)).view(first.dtype).view(-1, *first.shape)
-        return torch.stack(values, out=batch).to(device)
-    return torch.stack([value.to(values[0].device) for value in values]).to(device)
+        return moved(torch.stack(values, out=batch), device)
+    if len({value.device for value in values}) > 1:
+        values = [moved(value, device) for value in values]
+    return moved(torch.stack(values), device)
 
 
 def plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from preprocessors import codecs
+from preprocessors.devices import moved
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import Encoded
 from preprocessors.ops.base import Kind
@@ -176,10 +177,7 @@ def _results(sample: Sample, device: torch.device) -> dict[str, Any]:
     results = sample.results()
     if device.type == "cpu":
         return results
-    return {
-        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
-        for name, value in results.items()
-    }
+    return {name: moved(value, device) if isinstance(value, torch.Tensor) else value for name, value in results.items()}
 
 
 def _whole(state: RowState, image: Any, targets: dict[str, Any]) -> Any:
