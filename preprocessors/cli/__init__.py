@@ -28,7 +28,11 @@ _FLAGS = {
     "path_header=": "--path-header",
     "label_header=": "--label-header",
     "image_folder=": "--image-folder",
+    "columns=": "--column",
+    "mode=": "--mode",
+    "layout=": "--layout",
 }
+_DECLARING = " On the command line, a declaration is written as in --target 'mask=Mask()'."
 
 
 @app.callback(invoke_without_command=True)
@@ -46,7 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: warn_once(str(message))
             return app(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], standalone_mode=False) or 0
     except typer.TyperException as error:
-        output.warn(f"{error.format_message()} See tvprep --help.")
+        message = error.format_message()
+        hint = ". Put a pattern such as 'shards/*.tar' in quotes." * ("extra argument" in message)
+        output.warn(f"{message}{hint} See tvprep --help.")
         return 2
     except Exception as error:
         notes = getattr(error, "__notes__", [])  # these say which row met which of the user's steps
@@ -54,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         message = " ".join([f"{type(error).__name__}: {error}", *notes]) if notes else str(error)
         for keyword, flag in _FLAGS.items():
-            message = re.sub(re.escape(keyword) + r"(?!\{)", flag, message)  # A dict has no flag.
-        output.warn(message)
+            message = re.sub(r"\b" + re.escape(keyword) + r"(?=['\[])", f"{flag} ", message)
+            message = re.sub(r"\b" + re.escape(keyword) + r"(?!\{)", flag, message)  # A dict has no flag.
+        output.warn(message + _DECLARING * ("targets={" in message))
         return 1

@@ -9,8 +9,8 @@ import torch
 
 from preprocessors.cli import output, sheets
 from preprocessors.cli.baseline import Baseline
+from preprocessors.cli.data import Data
 from preprocessors.loader import ranks
-from preprocessors.loader.loader import Loader
 from preprocessors.ops.base import Form, Kind
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.probing import Finding, probe
@@ -26,22 +26,19 @@ _ADVICE = {
 
 
 def run(
-    transform: Any,
-    source: Any,
-    reading: dict[str, Any],
-    batch_size: int,
-    rows: int | None,
-    threads: int | None,
-    seconds: float,
-    device: str,
+    transform: Any, data: Data, batch_size: int, rows: int | None, threads: int | None, seconds: float, device: str
 ) -> dict[str, Any]:
     threads = threads or ranks.default_threads()
     with output.working("Reading a sample and comparing pixels"):
-        baseline = Baseline(source, reading, transform, rows or 8 * batch_size * threads)
+        rows = rows or 8 * batch_size * threads
+        numbered, opened = data.numbered(rows)
+        if numbered is not data:
+            output.warn("This source is a stream, so both loaders take its first rows from memory.")
+        baseline = Baseline(numbered, opened, transform, rows)
         difference = _largest_difference(baseline, device)
     with output.working("Warming up and timing"):
         options: dict[str, Any] = {"shuffle": True, "indices": baseline.rows, "threads": threads, "device": device}
-        ours = Loader(source, transform, batch_size=batch_size, **options, **reading)
+        ours = numbered.loader(transform, batch_size=batch_size, **options)
         loaders: dict[str, Any] = {"dataloader": baseline.loader(batch_size, threads), "tvprep": ours}
         _pass(ours, device)  # which compiles, and indexes loose files
         ours.stats(reset=True)
@@ -105,7 +102,7 @@ def _pass(loader: Iterable[Any], device: str) -> None:
 
 def _findings(baseline: Baseline) -> list[Finding]:
     stored = [image for image, _ in list(baseline.items.values())[:_PROBED]]
-    images = Pipeline(None)(stored)
+    images = Pipeline(None, **baseline.decoding)(stored)
     return probe(Pipeline(baseline.transform).plan(), Form(Kind.FILE, images[0].dtype, len(images[0])), list(images))
 
 
@@ -113,7 +110,7 @@ def _largest_difference(baseline: Baseline, device: str) -> float:
     """In levels, between the kernels on the stored rows and torchvision's functions on Pillow's pixels."""
     transform, worst = baseline.transform, 0.0
     for view in transform.values() if isinstance(transform, Mapping) else [transform]:
-        pipe = Pipeline(view, seed=0, targets=baseline.targets, device=device)
+        pipe = Pipeline(view, seed=0, targets=baseline.targets, device=device, **baseline.decoding)
         reference = Pipeline(view, seed=0, targets=baseline.targets).as_reference()
         for row, (stored, cells) in list(baseline.items.items())[:_COMPARED]:
             levels = []

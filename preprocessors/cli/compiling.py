@@ -23,12 +23,11 @@ from torchvision.transforms import v2
 import preprocessors
 from preprocessors import jit
 from preprocessors.cache_folders import cache_folders, cache_root
+from preprocessors.cli.data import Data
 from preprocessors.codecs import Decoding
 from preprocessors.cpu_families import FAMILIES, Family
-from preprocessors.loader.loader import Loader
 from preprocessors.packing import pack
 from preprocessors.pipeline import Pipeline
-from preprocessors.sources import open_source
 from preprocessors.sources.shared.pack_lookup import Packs
 from preprocessors.storage import describe
 from preprocessors.storage.machine import usable_cores
@@ -39,10 +38,11 @@ _BATCH = 8
 _COMPILE = "import pickle, sys; from preprocessors import jit; jit.load(pickle.load(sys.stdin.buffer))"
 
 
-def run(transforms: Sequence[Any], source: str | None, portable: bool) -> dict[str, Any]:
+def run(transforms: Sequence[Any], source: Data | None, portable: bool) -> dict[str, Any]:
     folder = cache_folders("kernels", 0o755)[0]
     if not os.access(folder, os.W_OK):
         raise OSError(f"The kernel cache {folder} cannot be written. Set TVPREP_CACHE_DIR to a folder that can.")
+    sample = source and source.numbered(_ROWS)[0]
     with tempfile.TemporaryDirectory(prefix="tvprep-") as temporary:
         drawn = _DrawnData(Path(temporary))
         drawn.run(v2.RandomResizedCrop(8), _BATCH)  # the decoders, whether or not a transform takes these images
@@ -54,8 +54,8 @@ def run(transforms: Sequence[Any], source: str | None, portable: bool) -> dict[s
                 if source is None:
                     error.add_note("That was on drawn images. Pass --source with data that the transform takes.")
                     raise
-            if source is not None:
-                _load(source, transform, _ROWS)
+            if sample is not None:
+                _load(sample, transform, _ROWS)
     kernels, families = list(jit.loaded()), FAMILIES if portable else ()
     with ThreadPoolExecutor(usable_cores()) as pool:
         list(pool.map(lambda family: _compile_for(family, kernels), families))
@@ -86,8 +86,8 @@ class _DrawnData:
         Packs((known,)).encoded([min(self.files.glob("*/*")).read_bytes()], [0], Decoding())
 
     def run(self, transform: Any, rows: int) -> None:
-        _load(self.packs[1], transform, rows)
-        for source in (self.files, self.packs[0]):
+        _load(Data(self.packs[1], {}), transform, rows)
+        for source in (Data(self.files, {}), Data(self.packs[0], {})):
             _load(source, transform, _BATCH, exif=True, draft=True)
             _load(source, transform, _BATCH, memory_format=torch.channels_last)
         pipeline = Pipeline(transform, seed=0, layout="HWC")
@@ -97,11 +97,11 @@ class _DrawnData:
                 pipeline.finish(half.crops, half.table, str)
 
 
-def _load(source: Any, transform: Any, rows: int, **options: Any) -> None:
-    count = len(open_source(source).by_number())
+def _load(source: Data, transform: Any, rows: int, **options: Any) -> None:
+    count = len(source.numbered(rows)[1])
     indices = np.random.default_rng(0).permutation(max(count, rows))[:rows] % count
-    for _ in Loader(
-        source, transform, batch_size=_BATCH, shuffle=True, seed=0, indices=indices, processes=False, **options
+    for _ in source.loader(
+        transform, batch_size=_BATCH, shuffle=True, seed=0, indices=indices, processes=False, **options
     ):
         pass
 

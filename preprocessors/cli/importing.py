@@ -1,12 +1,14 @@
-"""Import the transform that a command line names. The user's own module may be called `preprocessors` too."""
+"""Import the objects that a command line names. The user's own module may be called `preprocessors` too."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -14,12 +16,47 @@ from typing import Any
 
 import preprocessors
 
+_PREFIX = "_tvprep_"
+_IMPORT = re.compile(r"([\w.]+|.+\.py):[\w.]+")
+
+
+def is_import(text: str) -> bool:
+    """Whether it has the form module:name or file.py:name."""
+    return bool(_IMPORT.fullmatch(text))
+
 
 def load_transform(name: str) -> Any:
-    """From `module:attribute` or `file.py:attribute`. Modules are looked for in the working folder first."""
-    module_name, _, attribute = name.rpartition(":")
-    if not module_name or not attribute:
+    if not is_import(name):
         raise ValueError(f"Name the transform as module:attribute, such as recipes:train, not {name!r}.")
+    if not _is_transform(transform := load(name, "transforms", _is_transform)):
+        raise ValueError(f"{name} is {transform!r}, and not a transform. Name one, such as an instance of v2.Compose.")
+    return transform
+
+
+def load_source(name: str) -> Any:
+    """A path or a URI stays text. A function or a class is called, for the source that it gives."""
+    if not is_import(name) or os.path.exists(name):
+        return name
+    found = load(name)
+    _send_files_by_value()
+    if inspect.isroutine(found) or isinstance(found, type | functools.partial):
+        found = found()
+        _send_files_by_value()  # It may have been the first to import Ray.
+    return found
+
+
+def _send_files_by_value() -> None:
+    """As a script's functions go to Ray's tasks, which could not import a file under our name for it."""
+    if pickler := sys.modules.get("ray.cloudpickle"):
+        for name in [name for name in list(sys.modules) if name.startswith(_PREFIX)]:
+            pickler.register_pickle_by_value(sys.modules[name])
+
+
+def load(name: str, what: str = "names", fits: Callable[[Any], bool] = lambda value: True) -> Any:
+    """From `module:attribute` or `file.py:attribute`. Modules are looked for in the working folder first."""
+    if not is_import(name):
+        raise ValueError(f"Name an object as module:attribute or file.py:attribute, not as {name!r}.")
+    module_name, _, attribute = name.rpartition(":")
     try:
         module = _load_module(module_name)
     except Exception as error:  # anything may go wrong in the user's module
@@ -28,15 +65,10 @@ def load_transform(name: str) -> Any:
             message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
         raise ValueError(message) from error
     try:
-        transform = functools.reduce(getattr, attribute.split("."), module)
+        return functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        found = [key for key, value in vars(module).items() if _is_transform(value) and not key.startswith("_")]
-        raise ValueError(
-            f"{module_name} has no {attribute!r}. Its transforms are: {', '.join(found) or 'none'}."
-        ) from None
-    if not _is_transform(transform):
-        raise ValueError(f"{name} is {transform!r}, and not a transform. Name one, such as an instance of v2.Compose.")
-    return transform
+        found = [key for key, value in vars(module).items() if fits(value) and not key.startswith("_")]
+        raise ValueError(f"{module_name} has no {attribute!r}. Its {what} are: {', '.join(found) or 'none'}.") from None
 
 
 def _load_module(name: str) -> ModuleType:
@@ -52,8 +84,11 @@ def _load_module(name: str) -> ModuleType:
 
 
 def _load_file(file: Path) -> ModuleType:
-    """Under a name of its own, so that it replaces no other module."""
-    spec = importlib.util.spec_from_file_location(f"_tvprep_{file.stem}", file)
+    """Under a name of its own, so that it replaces no other module. It runs once, however many objects it gives."""
+    name, path = _PREFIX + file.stem, str(file.resolve())
+    if getattr(sys.modules.get(name), "__file__", None) == path:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -50,7 +50,7 @@ def working(title: str) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def blaming_the_transform() -> Iterator[None]:
+def blaming_the_user() -> Iterator[None]:
     """A TypeError is then the user's mistake. What their code prints must not end up in our JSON."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -66,6 +66,22 @@ def logging_from(logger: logging.Logger) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def collecting(logger: logging.Logger) -> Iterator[list[str]]:
+    """Its messages, which are then not printed."""
+    messages: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logger.addFilter(keep)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(keep)
 
 
 class _Handler(logging.Handler):

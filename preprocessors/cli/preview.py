@@ -10,46 +10,47 @@ from torchvision import tv_tensors
 
 from preprocessors import codecs
 from preprocessors.cli import sheets
+from preprocessors.cli.data import Data
 from preprocessors.loader.loader import Loader
 from preprocessors.pipeline import Pipeline
 from preprocessors.pipeline.tracking.inverse import as_results
-from preprocessors.sources import SourceOptions, open_source
 from preprocessors.targets import Sample, Schema
 from preprocessors.targets.coordinates import UNIT
 from preprocessors.targets.predictions import read_declared
 from preprocessors.targets.specs import CANVAS
 
+_STREAMED = 256  # rows to choose from
 
-def run(
-    transform: Any, source: Any, reading: dict[str, Any], sheet: Path, rows: int, draws: int, seed: int
-) -> dict[str, Any]:
+
+def run(transform: Any, data: Data, sheet: Path, rows: int, draws: int, seed: int) -> dict[str, Any]:
     sheets.check_path(sheet)
-    count = len(open_source(source, SourceOptions(**reading)).by_number())
+    column, (data, opened) = data.image_column, data.numbered(_STREAMED)
+    count = len(opened)
     chosen = np.sort(np.random.default_rng(seed).choice(count, min(rows, count), replace=False))
     views = list(transform.values()) if isinstance(transform, Mapping) else [transform]
     lines: dict[int, list[Image.Image]] = {}
     for view, passes in [(None, 1), *((view, draws) for view in views)]:
         options: dict[str, Any] = {"indices": chosen, "seed": seed, "threads": 1, "processes": False}
-        loader = Loader(source, view, batch_size=1, **options, **reading)
+        loader = data.loader(view, batch_size=1, **options)
         for _ in range(passes):
-            for row, cell in _cells(loader):
+            for row, cell in _cells(loader, column):
                 lines.setdefault(row, []).append(cell)
     sheets.save(list(lines.values()), sheet)
     return {"sheet": str(sheet), "rows": list(lines)}
 
 
-def _cells(loader: Loader) -> Iterator[tuple[int, Image.Image]]:
+def _cells(loader: Loader, column: str) -> Iterator[tuple[int, Image.Image]]:
     plan = Pipeline(loader.transform).plan()
     classes = dict(enumerate(loader.classes or ()))
     declarations = as_results(loader.targets, plan)
-    for batch in loader:
-        size = batch["image"][0].shape[-2:]
+    for batch in (batch for batch in loader if len(batch["row_id"])):
+        size = batch[column][0].shape[-2:]
         schema = Schema(declarations, batch)
         targets = _sample({name: batch[name][0] for name in schema.columns}, schema, (size[0], size[1]))
         labels = schema.links.get(targets.first(tv_tensors.BoundingBoxes) or "")
         names = batch[labels[0]][0] if labels else ()
         names = [classes.get(name, name) if isinstance(name, int) else name for name in np.asarray(names).tolist()]
-        levels = sheets.in_levels(batch["image"][0], plan)
+        levels = sheets.in_levels(batch[column][0], plan)
         yield int(batch["row_id"][0]), sheets.cell(levels, targets, names)
 
 

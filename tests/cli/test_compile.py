@@ -23,3 +23,10 @@ def test_a_cache_that_cannot_be_written_is_an_error(tvprep, tmp_path, monkeypatc
     monkeypatch.setenv("TVPREP_CACHE_DIR", str(tmp_path / "small.py"))
     refused = tvprep("compile", f"{tmp_path}/small.py:crop")
     assert refused.status == 1 and "cannot be written" in refused.err
+
+
+def test_the_source_may_be_any_with_its_options(tvprep, tmp_path):
+    rows = "rows = iter([{'photo': numpy.zeros((1200, 1100, 3), 'uint8')}])"
+    write(tmp_path / "own.py", f"import numpy, torchvision\ncrop = torchvision.transforms.v2.RandomCrop(1100)\n{rows}")
+    source = "--source", f"{tmp_path}/own.py:rows", "--column", "photo"
+    assert tvprep("compile", f"{tmp_path}/own.py:crop", "--no-portable", *source).status == 0

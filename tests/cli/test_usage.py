@@ -17,11 +17,12 @@ def test_help_loads_no_heavy_library():
     ("arguments", "status", "words"),
     [
         ("unpack", 2, "No such command 'unpack'"),
+        ("pack 0.tar 1.tar out", 2, "in quotes"),
         ("pack .", 2, "Missing argument"),
         ("pack . out --quality 101", 2, "--quality"),
         ("pack . out --quality 90 --raw", 1, "--raw stores pixels and --quality stores JPEGs"),
         ("pack missing out", 1, "does not exist"),
-        ("info .", 1, "tvprep.json"),
+        ("info .", 1, "holds no images"),
         ("verify missing", 1, "missing"),
         ("demo missing", 1, "does not exist"),
         ("demo .", 1, "holds no images"),
