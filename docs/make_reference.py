@@ -23,7 +23,7 @@ SECTIONS = {
     "Ray": "TorchVisionPreprocessor TorchVisionPreprocessor.inverse TorchVisionPreprocessor.skipped read_image_folder "
     "read_packed predict TorchTrainer TorchTrainer.preprocessors_in",
     "Loading": "Loader Loader.set_epoch Loader.state_dict Loader.load_state_dict Loader.stats Loader.dataset "
-    "Loader.classes mix Folder pack storage.describe storage.verify",
+    "Loader.classes Loader.skipped Loader.inverse mix Folder pack storage.describe storage.verify",
     "Transforming": "Pipeline Pipeline.__call__ Pipeline.inverse Pipeline.explain compile Augment Encode FitNormalize "
     "BadRowError",
     "Targets": "Boxes Mask KeyPoints ExtraImage",

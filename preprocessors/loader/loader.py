@@ -56,7 +56,7 @@ class Loader:
         source: A path, a URI or a dataset: any source.
         batch_size, drop_last, sampler, batch_sampler, collate_fn: As for a `DataLoader`.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time.
-        window: By default 16 shards of a pack.
+        window: How many shards are mixed at a time; for a pack, 16 by default.
         shuffle_buffer: How many rows of an iterable or a Ray Dataset are mixed at a time.
         columns: The image columns, each with draws of its own.
         buckets: Sizes, as (height, width). Each image is resized and centre-cropped to the nearest in aspect ratio,
@@ -363,7 +363,7 @@ class Loader:
         return self._maker.pipeline.explain()
 
     def inverse(self, predictions: Any, params: Sequence[Any], **options: Any) -> list[Any]:
-        """As `Pipeline.inverse`, with a batch's `params_column`. It undoes the padding too."""
+        """As `Pipeline.inverse` for `predictions`, `params` and `options`, and undoes padding too."""
         return self._maker.pipeline.inverse(predictions, params, **options)
 
     @property  # type: ignore[misc]

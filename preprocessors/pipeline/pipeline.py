@@ -77,7 +77,7 @@ class Pipeline:
         exif: False ignores EXIF rotation. True confirms that targets were drawn on the upright image.
         draft: Decode large JPEGs at a reduced scale, which is not exact.
         max_pixels: A larger file is a bad row.
-        filesystem: One of pyarrow's or fsspec's, which holds the paths. "web" makes a dead or refusing host a bad row.
+        filesystem: One of pyarrow's or fsspec's, which holds the paths.
         on_error: "skip" leaves bad rows out, logs them and counts them in `skipped`.
         callable_layout: "CHW" or "HWC": what a function that opens the transform receives of an HWC array.
 
@@ -88,6 +88,8 @@ class Pipeline:
         Files, and PIL images with a palette or in CMYK, are converted to `mode`, as are grey images among colour ones.
         Other PIL images, arrays and tensors keep their channels. An array's channel axis is whichever end has length 1
         to 4. If both fit, or neither, `ToTensor` or `ToImage` in the transform means HWC.
+
+        Here, in `TorchVisionPreprocessor` and in `predict`, `filesystem="web"` makes a dead or refusing host a bad row.
 
         A `callable_layout` of None, the default of `TorchVisionPreprocessor`, gives HWC and raises unless the function
         converts it.
