@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-Bytes = bytes | memoryview | np.ndarray
+Bytes = bytes | bytearray | memoryview | np.ndarray
 
 # Columns of `Pixels.views`. Addresses are in bytes, strides in elements.
 ADDRESS, HEIGHT, WIDTH, ROW_STRIDE, PIXEL_STRIDE, CHANNEL_STRIDE = range(6)

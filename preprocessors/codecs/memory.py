@@ -29,12 +29,12 @@ class Scratch(threading.local):
         self.instances.add(self)
 
     def take(self, size: int) -> np.ndarray:
-        """At least `size` items, valid until this thread's next call."""
+        """At least `size` items, valid until this thread's next call. They hold zeros, or what it left there."""
         buffer = self.buffer
         if buffer.nbytes > _KEPT_BYTES:
             self.idle = self.idle + 1 if 4 * size < len(buffer) else 0
         if len(buffer) < size or self.idle > _PATIENCE:
-            self.buffer = buffer = np.empty(size + size // 4, buffer.dtype)
+            self.buffer = buffer = np.zeros(size + size // 4, buffer.dtype)
             self.idle = 0
         return buffer
 

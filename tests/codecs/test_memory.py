@@ -18,7 +18,7 @@ ROOM_FOR_ONE = 10 * SIDE**2  # decoding takes 6 bytes a pixel or more
 
 # How to save each kind of file, and the function that then decodes it.
 KINDS = {
-    "baseline": ({"format": "JPEG"}, files, "read_planes"),
+    "baseline": ({"format": "JPEG"}, files, "paint"),
     "progressive": ({"format": "JPEG", "progressive": True}, decoding, "_libjpeg"),
     "png": ({"format": "PNG"}, png, "decode_corner"),
 }

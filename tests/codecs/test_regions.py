@@ -1,4 +1,5 @@
 import io
+import itertools
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from preprocessors.codecs import Decoding, build_index, decode, decode_region
+from preprocessors.codecs.jpeg import blank_index
 from tests.codecs.pictures import boxes, crop, draw, inside, reference, save
 
 RGB = Decoding()
@@ -23,10 +25,20 @@ def check_boxes(data, mode="RGB", count=12):
     expected, index = reference(data, mode), build_index(data, share=0.2)
     assert index is not None
     for box in boxes(*expected.shape[:2], count):
-        for given in (index, None):
+        for given in (index, None, blank := blank_index(data, 0.2)):
             pixels, top, left, shrink = decode_region(data, Decoding(mode), box, given)
             assert (top, left, shrink) == (*box[:2], 1)
             assert_array_equal(pixels, crop(expected, box), strict=True)
+        assert blank.written() == index
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_tiny_files_whose_tables_take_turns(sampling):
+    for height, width in itertools.product([1, 2, 3, 7, 8, 9, 16, 17, 32], [5, 6, 8, 15, 16, 17, 32]):
+        data, box = jpeg(draw(height, width), sampling, optimize=width % 2 == 1), (0, 1, height, width - 1)
+        pixels, top, left, _ = decode_region(data, RGB, box)
+        assert (top, left) == box[:2]
+        assert_array_equal(pixels, crop(reference(data), box), strict=True)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

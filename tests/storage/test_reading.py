@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torchvision.transforms import v2
 
-from preprocessors import codecs, storage
+from preprocessors import Pipeline, codecs, storage
+from preprocessors.codecs.jpeg import blank_index
 from preprocessors.storage import DatasetError
 from preprocessors.storage.reading import mapping
 from tests.storage.drawn import (
@@ -142,21 +145,31 @@ def test_text_may_hold_zero_bytes(tmp_path):
 def test_a_folder_notices_changed_and_missing_files(tmp_path):
     paths = class_folder(tmp_path, 4, 300, 400)
     source = open_source(tmp_path)
-    first = source.read(np.arange(4)).images["image"]
+    _, first = (source.read(np.arange(4)).images["image"] for _ in range(2))
     paths[1].write_bytes(encoded(picture(9, 320, 330), quality=95))
     paths[2].unlink()
     rows = source.read(np.arange(4))
     images = rows.images["image"]
     assert images.indexes[0] is first.indexes[0] is not None
     assert images.headers[1].tolist() == [320, 330, 1]
-    assert images.indexes[1] == codecs.build_index(paths[1].read_bytes())
+    assert source.read(np.arange(2)).images["image"].indexes[1] == codecs.build_index(paths[1].read_bytes())
     assert (rows.kept.tolist(), rows.columns["label"].tolist()) == ([0, 1, 3], [0, 0, 1])
     assert "002.jpg does not exist" in rows.bad[0].cause
 
 
+def test_the_first_pass_indexes_as_it_decodes(tmp_path, monkeypatch):
+    paths = class_folder(tmp_path, 6, 300, 400)
+    expected, source = [codecs.build_index(path.read_bytes()) for path in paths], open_source(tmp_path)
+    monkeypatch.delattr(codecs, "build_index")
+    pipe = Pipeline(v2.RandomResizedCrop(32), seed=0)
+    first, second = (pipe.run(source.read(np.arange(6)).images["image"], pipe.keys(range(6), 0), str) for _ in range(2))
+    assert source.read(np.arange(6)).images["image"].indexes == expected
+    assert torch.equal(first.images, second.images)
+
+
 def test_a_folder_stops_indexing_at_its_bound(tmp_path):
     paths = class_folder(tmp_path, 6, 300, 400)
-    source = open_source(tmp_path, index_bytes=len(codecs.build_index(paths[0].read_bytes())) + 500)
+    source = open_source(tmp_path, index_bytes=len(blank_index(paths[0].read_bytes())) + 500)
     source.read(np.arange(6))
     assert [index is not None for index in source.read(np.arange(6)).images["image"].indexes] == [True] + [False] * 5
 

@@ -9,13 +9,14 @@ import pyarrow as pa
 from preprocessors.codecs.jpeg.colour import RUN, paint
 from preprocessors.codecs.jpeg.files import is_served, planes_space, work_space
 from preprocessors.codecs.jpeg.header import parse_header
+from preprocessors.codecs.jpeg.index import BlankIndex
 from preprocessors.codecs.jpeg.planes import planes_bytes, read_planes
 from preprocessors.codecs.memory import Scratch
 from preprocessors.codecs.options import Bytes, Decoding
 from preprocessors.jit import bytes_at, helper, kernel
 
 _CALL_BYTES = 1 << 21  # of pixels at a time: about eight crops of a photo
-_FILE, _INDEX, _BOX = 0, 2, 4  # columns of a request: two addresses, each with its length, then the box
+_FILE, _INDEX, _BOX, _IS_BLANK = 0, 2, 4, 8  # columns of a request. The first two are an address and a length.
 _pixels = Scratch()
 _is_served = helper(is_served)
 
@@ -38,7 +39,7 @@ class BatchDecoder:
             pa.py_buffer(b"" if data is None else data) for pair in zip(files, indexes, strict=True) for data in pair
         ]
         spans = np.array([(buffer.address, buffer.size) for buffer in self._buffers], np.int64).reshape(-1, 4)
-        self._requests = np.concatenate([spans, boxes], axis=1)
+        self._requests = np.column_stack([spans, boxes, [type(index) is BlankIndex for index in indexes]])
         self._settings = options.channels, options.exif, options.max_pixels
         lengths, heights, widths = self._requests[:, _FILE + 1], boxes[:, 2], boxes[:, 3]
         needs = np.array([lengths, planes_bytes(heights, widths), (heights * widths + RUN) * options.channels])
@@ -81,10 +82,10 @@ def _decode(
         plain = components in (1, 3) and (orientation == 1 or not exif) and full_height * full_width <= max_pixels
         inside = 0 <= y < y + height <= full_height and 0 <= x < x + width <= full_width
         fits = used + (height * width + RUN) * channels <= len(out)
-        if not (plain and inside and fits and _is_served(len(file), full_height, full_width)):
+        if not (plain and inside and fits and _is_served(len(file), full_width)):
             return row
         top, left, plane, stride, rows, columns, across, down = read_planes(
-            file, index, y, x, height, width, tables, pairs, stream, planes
+            file, index, request[_IS_BLANK] != 0, y, x, height, width, tables, pairs, stream, planes
         )
         if not plane:
             return row

@@ -32,6 +32,7 @@ _LIMITS = _SYMBOLS + 256  # by length: the first 16 bits of a stream are below t
 _BASES = _LIMITS + 32  # by length: added to a code, gives its symbol's place
 _QUICK = _BASES + 32  # by the next `_QUICK_BITS` bits: symbol << 8 | length, or 0 for a longer code
 TABLE_SIZE = _QUICK + (1 << _QUICK_BITS)
+DEFINITION_SIZE = _QUICK  # the parts from which all else follows
 
 
 @helper
@@ -80,6 +81,16 @@ def single(word: int, found: int) -> int:
     length, size, zeros = found & 31, found >> 8 & 15, found >> 12
     bias = -(top(word, length) << size) - (0 if word << length < 0 else (1 << size) - 1)
     return bias << 48 | (zeros if size or zeros == 15 else END_OF_BLOCK) << 16 | length + size
+
+
+@helper
+def is_new(tables: np.ndarray, table: int, notes: np.ndarray, note: int) -> bool:
+    """Whether the table differs from the last one that was noted there. Most encoders always write the same."""
+    differences = 0
+    for i in range(DEFINITION_SIZE):
+        differences |= get(notes, note + i) ^ get(tables, table + i)
+        put(notes, note + i, get(tables, table + i))
+    return differences != 0
 
 
 @helper

@@ -5,37 +5,48 @@ Huffman data can only be read from its start. With these states, each row of a r
 
 import numpy as np
 
-from preprocessors.codecs.jpeg.scan import read_scan, unstuff
-from preprocessors.codecs.jpeg.walk import LOST, START, walk
-from preprocessors.jit import helper, kernel
+from preprocessors.jit import helper
 from preprocessors.simd import get, put
+from preprocessors.simd.intrinsics import intrinsic
+from preprocessors.simd.lanes import builder
 
 WORD = 8  # bytes in the preamble, and in each entry
 _SIGNATURE = 0x4A | 1 << 8  # "J", version 1
 _MAX_SPACING = 0xFFFF
 
 
-@kernel
-def write_index(data: np.ndarray, tables: np.ndarray, pairs: np.ndarray, stream: np.ndarray, index: np.ndarray) -> int:
-    """Write the densest index that fits in `index`, and return its length; 0 if the file cannot have one."""
-    scan = read_scan(data, tables, pairs)
-    length = unstuff(data, scan, stream, len(data)) if scan.start and len(index) >= 2 * WORD else 0
-    if not length:
-        return 0
-    mcus = -(-scan.height // (8 * scan.down)) * -(-scan.width // (8 * scan.across))
-    spacing = -(-mcus // (len(index) // WORD))
-    if spacing >= min(mcus, _MAX_SPACING + 1):
-        return 0
-    word, state, at = _SIGNATURE | spacing << 16 | len(data) << 32, np.int64(START), 0
-    for mcu in range(0, mcus, spacing):
-        for i in range(WORD):
-            put(index, at + i, word >> 8 * i)
-        stop = min(mcu + spacing, mcus)
-        word = state = walk(stream, length, scan, tables, pairs, state, mcu, stop, None, (0, 0, 0, 0))
-        if state == LOST:
-            return 0
-        at += WORD
-    return at
+class BlankIndex(bytearray):
+    """Room for an index. Passed in place of one, it is filled while the file is decoded, which saves a second walk."""
+
+    def written(self) -> bytes | None:
+        """The index, once it is complete. No entry is 0."""
+        return bytes(self[: -(-len(self.rstrip(b"\0")) // WORD) * WORD]) if self[0] else None
+
+
+@helper
+def densest_spacing(room: int, mcus: int) -> int:
+    """MCUs between the entries of an index that fits in so many bytes, or 0 if none is of use."""
+    spacing = -(-mcus // (room // WORD)) if room >= 2 * WORD else mcus
+    return spacing if spacing < min(mcus, _MAX_SPACING + 1) else 0
+
+
+@helper
+def write_word(index: np.ndarray, number: int, word: int) -> None:
+    for i in range(WORD):
+        put(index, WORD * number + i, word >> 8 * i)
+
+
+@helper
+def write_preamble(index: np.ndarray, file_bytes: int, spacing: int) -> None:
+    """After the entries. Its first byte is the last, since that tells other threads that all are there."""
+    write_word(index, np.int64(0), _SIGNATURE & ~0xFF | spacing << 16 | file_bytes << 32)
+    _after_earlier_writes()
+    put(index, 0, _SIGNATURE)
+
+
+@intrinsic
+def _after_earlier_writes() -> None:
+    builder().fence("release")
 
 
 @helper

@@ -6,7 +6,7 @@ import numpy as np
 
 from preprocessors.codecs.jpeg.bits import CHUNK, copy_until_ff
 from preprocessors.codecs.jpeg.header import APP14, DHT, DQT, DRI, EOI, RST0, SOF0, SOF1, SOF2, SOS, next_segment
-from preprocessors.codecs.jpeg.huffman import PAIRS_SIZE, TABLE_SIZE, read_table, write_pairs
+from preprocessors.codecs.jpeg.huffman import DEFINITION_SIZE, PAIRS_SIZE, TABLE_SIZE, is_new, read_table, write_pairs
 from preprocessors.jit import helper
 from preprocessors.simd import get, put
 
@@ -17,7 +17,10 @@ SLACK = 512
 QUANTISERS = 8 * TABLE_SIZE
 BLOCK = QUANTISERS + 4 * 64
 TABLES_SIZE = BLOCK + 64
-ALL_PAIRS_SIZE = 5 * PAIRS_SIZE  # four AC tables, and work space
+
+# After the pairs of four AC tables, and work space for one, come the tables that they were made from.
+_MADE_FROM = 5 * PAIRS_SIZE
+ALL_PAIRS_SIZE = _MADE_FROM + 4 * DEFINITION_SIZE
 
 # From a coefficient's place in the stream to its place in the block. As in libjpeg, those that overshoot land on
 # the last. So does the 0 that an end of block decodes to.
@@ -83,8 +86,9 @@ def read_scan(data: np.ndarray, tables: np.ndarray, pairs: np.ndarray) -> Scan:
     if needed & ~defined or (count == 3 and not (is_ycbcr and is_common)):
         return unusable
     for number in range(4):
-        if needed & 16 << number:
-            write_pairs(tables, (4 + number) * TABLE_SIZE, pairs, number * PAIRS_SIZE, np.int64(4 * PAIRS_SIZE))
+        table = (4 + number) * TABLE_SIZE
+        if needed & 16 << number and is_new(tables, table, pairs, _MADE_FROM + number * DEFINITION_SIZE):
+            write_pairs(tables, table, pairs, number * PAIRS_SIZE, np.int64(4 * PAIRS_SIZE))
     height, width = get(data, frame + 1) << 8 | get(data, frame + 2), get(data, frame + 3) << 8 | get(data, frame + 4)
     across, down = max(samplings >> 20, 1), max(samplings >> 16 & 15, 1)
     return Scan(end, height, width, across, down, count - 1, selectors, interval)

@@ -84,7 +84,7 @@ def walk(
         if position > 8 * length:
             return LOST
 
-        if planes is not None and mcu >= first:
+        if planes is not None:
             y, x = row * scan.down + (slot >> 1), (mcu - first) * scan.across + (slot & 1)
             if component:
                 y, x = row, mcu - first

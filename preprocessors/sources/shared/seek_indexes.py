@@ -9,15 +9,17 @@ import numpy as np
 import xxhash
 
 from preprocessors import codecs, files
+from preprocessors.codecs.jpeg import BlankIndex, blank_index
 from preprocessors.images import Encoded
 
 _ENTRY_BYTES = 350  # what Python needs to remember a file, besides its index
+_Index = bytes | BlankIndex | None
 
 
 class IndexedFile(NamedTuple):
     data: bytes
     header: codecs.Header
-    seek_index: bytes | None
+    seek_index: _Index
 
 
 def to_encoded(images: Sequence[IndexedFile]) -> Encoded:
@@ -29,7 +31,7 @@ class SeekIndexCache:
     def __init__(self, decoding: codecs.Decoding, capacity: int) -> None:
         self._decoding = decoding
         self._capacity = self._room = capacity
-        self._known: dict[Hashable, tuple[int, codecs.Header, bytes | None]] = {}
+        self._known: dict[Hashable, tuple[int, codecs.Header, _Index]] = {}
         self._lock = threading.Lock()
         self._news: list[Hashable] | None = None  # in a forked process, the keys that its parent does not know
 
@@ -42,11 +44,15 @@ class SeekIndexCache:
         stamp = xxhash.xxh3_64_intdigest(data)  # A few microseconds. Unlike a time stamp, it cannot miss a change.
         known = self._known.get(key)
         if known is not None and known[0] == stamp:
-            return IndexedFile(data, known[1], known[2])
-        header = codecs.read_header(data, self._decoding)
-        if known is None and self._room <= 0:
-            return IndexedFile(data, header, None)
-        index = codecs.build_index(data)
+            _, header, index = known
+            if not isinstance(index, BlankIndex):
+                return IndexedFile(data, header, index)
+            index = index.written() or codecs.build_index(data)  # It may not have been decoded, or not by us.
+        else:
+            header = codecs.read_header(data, self._decoding)
+            if known is None and self._room <= 0:
+                return IndexedFile(data, header, None)
+            index = blank_index(data)
         self._remember(key, stamp, header, index)
         return IndexedFile(data, header, index)
 
@@ -64,7 +70,7 @@ class SeekIndexCache:
         for entry in news:
             self._remember(*entry)
 
-    def _remember(self, key: Hashable, stamp: int, header: codecs.Header, index: bytes | None) -> None:
+    def _remember(self, key: Hashable, stamp: int, header: codecs.Header, index: _Index) -> None:
         # Never waiting means that a lock which was held during a fork cannot hang the child.
         if not self._lock.acquire(blocking=False):
             return
