@@ -58,6 +58,11 @@ class BatchMaker(ABC):
         return self.source.runs_user_code or self.collator is not None
 
     @property
+    def holds_the_gil(self) -> bool:
+        """Besides in the transform."""
+        return self.runs_user_code
+
+    @property
     def pipeline(self) -> Pipeline:
         return self.processor.pipeline
 
@@ -216,6 +221,10 @@ class BatchMaker(ABC):
 @dataclass(frozen=True)
 class SourceMaker(BatchMaker):
     source: Source
+
+    @property
+    def holds_the_gil(self) -> bool:
+        return self.source.holds_the_gil or self.collator is not None
 
     def can_join(self, plan: Plan) -> bool:
         return self.source.has_schema and not self.source.remote and self._rows_stand_alone(plan)

@@ -72,7 +72,7 @@ class Venue(Enum):
     @classmethod
     def of(cls, maker: BatchMaker, plan: Plan, budget: Budget, tiny_files: bool = False) -> "Venue":
         batched, options = [step.batched for step in plan.calls], maker.pipeline.options
-        for_each_row = not all(batched) or maker.pipeline.hook is not None or maker.runs_user_code
+        for_each_row = not all(batched) or maker.pipeline.hook is not None or maker.holds_the_gil
         slow_files = tiny_files and not batched and budget.cores > 1
         ends_on_gpu = any(batched) and options.on_gpu
         if not budget.processes or not (for_each_row or slow_files):

@@ -54,7 +54,7 @@ class Format(ABC):
     numbers_labels = False  # whether it follows `options.classes` itself, and sets `classes`
     root: str | None = None  # a folder that its image files lie below. Where that is missing, no row is to blame.
     place = ""  # follows "Row 3" in messages
-    runs_user_code = False  # for each row, which must then be asked for afresh in each epoch, and holds the GIL
+    runs_user_code = False  # for each row, which must then be asked for afresh in each epoch
     item_form: Any = None  # for `collate_fn`; see datasets/item_forms.py
     repeatable = True  # whether it gives its rows again when it is asked again
 
@@ -202,6 +202,11 @@ class Source(Format):
     def shard_starts(self) -> np.ndarray:
         """int64: the first row of each run of rows that is best read together."""
         return np.arange(0, len(self), _BLOCK_ROWS)
+
+    @property
+    def holds_the_gil(self) -> bool:
+        """For most of a `read`, which is then better done in other processes."""
+        return self.runs_user_code
 
     @property
     def about_rows(self) -> int:

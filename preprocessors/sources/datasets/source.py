@@ -6,6 +6,7 @@ gets up to four workers for each core. Up to sixteen rows are also read at the s
 mode. A row that raises or is None is a bad row.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -27,12 +28,13 @@ from preprocessors.codecs.unread_images import as_pillow_reads, deferring_conver
 from preprocessors.errors import BadImage
 from preprocessors.forking import as_torch_worker, worker_info
 from preprocessors.sources.base import Source, SourceOptions
-from preprocessors.sources.datasets import hugging_face, torchvision_datasets
+from preprocessors.sources.datasets import hugging_face, tensors, torchvision_datasets
 from preprocessors.sources.datasets.own_transform import OwnTransform
 from preprocessors.sources.datasets.parts import locate, parts_of
 from preprocessors.sources.datasets.random_rows import refuse_random_rows
 from preprocessors.sources.shared.checking import NotARow, attempt, is_mask
 from preprocessors.sources.shared.classes import Relabeller, shared_classes
+from preprocessors.sources.shared.collation import Rows
 from preprocessors.storage.format.columns import FURTHER, LABEL
 from preprocessors.storage.format.manifest import DatasetError
 from preprocessors.storage.options import PackOptions
@@ -80,6 +82,38 @@ class DatasetSource(Source):
         if isinstance(row, BadImage):
             raise row
         return row
+
+    @property
+    def holds_the_gil(self) -> bool:
+        return self._as_columns() is None
+
+    @property
+    def has_schema(self) -> bool:  # type: ignore[override]
+        return not self.holds_the_gil
+
+    def read(self, rows: np.ndarray) -> Rows:
+        if (whole := self._as_columns()) is not None:
+            with contextlib.suppress(IndexError):  # Read one by one, they show which is at fault.
+                places = torch.from_numpy(tensors.inner_rows(self.location, np.asarray(rows, np.int64)))
+                columns: dict[str, Any] = {name: values.index_select(0, places) for name, values in whole.items()}
+                images = {name: columns.pop(name) for name in self.image_columns}
+                return Rows(images, columns, np.arange(len(places)), [], tensors.Unbound(columns))
+        return super().read(rows)
+
+    def _as_columns(self) -> Row | None:
+        """All rows at once, where they are slices of tensors and no option has to look at each."""
+        options, found = self.options, tensors.plain_tensors(self.location)
+        if (
+            found is None
+            or len(found) < len(self.image_columns)
+            or options.declared
+            or options.shapes
+            or options.classes
+        ):
+            return None
+        columns = dict(zip(_names(tuple(self.image_columns), len(found)), found, strict=True))
+        are_images = all(columns[name].ndim in (3, 4) and columns[name].numel() for name in self.image_columns)
+        return columns if are_images else None
 
     def name(self, row: int) -> str:
         path = torchvision_datasets.path_of(*locate(self.location, int(row)))

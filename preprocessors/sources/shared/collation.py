@@ -30,9 +30,9 @@ from preprocessors.targets.sample import in_column
 class Rows:
     """The good rows of one read, and why the others were left out."""
 
-    # Encoded and Pixels may be read-only views of a mapped file, which they keep mapped. A list has a cell for each
-    # row, as Pipeline takes them.
-    images: dict[str, Encoded | Pixels | list[Any]]
+    # Encoded and Pixels may be read-only views of a mapped file, which they keep mapped. A list or a tensor has a cell
+    # for each row, as Pipeline takes them.
+    images: dict[str, Encoded | Pixels | torch.Tensor | list[Any]]
     columns: dict[str, torch.Tensor | list[Any]]  # copies, which belong to the caller
     kept: np.ndarray  # int64: for each row in `images` and `columns`, its position among those asked for
     bad: list[BadRow]
