@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -47,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         needs_cluster = "ray_cluster" in item.fixturenames
         if file in QUICK.get(folder, "").split() and not needs_cluster:
             item.add_marker(pytest.mark.quick)
-        if folder == "gpu" or "cuda" in item.name.partition("[")[2]:  # others say so themselves
+        if folder == "gpu" or "cuda" in re.split(r"[][ -]", item.name):  # others say so themselves
             item.add_marker(pytest.mark.gpu)
         if config.pluginmanager.hasplugin("xdist"):
             starts_ray = needs_cluster or folder in ("ray_train", "manual") or file == "demo"
