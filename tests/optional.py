@@ -2,7 +2,7 @@
 
 import pytest
 
-OPTIONAL = {"albumentations", "datasets", "kornia", "open_clip", "timm", "transformers", "webdataset"}
+OPTIONAL = {"albumentations", "datasets", "kornia", "open_clip", "timm", "tqdm", "transformers", "webdataset"}
 OPTIONAL |= {"accelerate", "cv2", "lightning", "markdown_it", "moto", "pandas", "pycocotools", "ray", "werkzeug"}
 
 
