@@ -41,8 +41,8 @@ def detect(images):
     found = []
     for image in images:
         masks = (image[:1] > 127)[[bool(image.any())]]
-        boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1])
-        points = torch.cat([boxes.view(-1, 2, 2), torch.ones(len(boxes), 2, 1)], dim=2)
+        boxes = masks_to_boxes(masks) + torch.tensor([0, 0, 1, 1], device=image.device)
+        points = torch.cat([boxes.view(-1, 2, 2), boxes.new_ones(len(boxes), 2, 1)], dim=2)
         found.append({"boxes": boxes, "scores": torch.ones(len(boxes)), "masks": masks[:, None].float()})
         found[-1] |= {"keypoints": points, "labels": torch.ones(len(boxes), dtype=torch.int64)}
     return found
