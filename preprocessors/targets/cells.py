@@ -1,5 +1,6 @@
 """Parse a cell, which may be a tensor, an array, or nested lists from Python or Arrow."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -61,4 +62,10 @@ def number_type(arrow_type: Any) -> Any:
     while hasattr(arrow_type, "value_type"):
         arrow_type = arrow_type.value_type
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
-    return arrow_type.to_pandas_dtype() if arrow_type is not None and any(test(arrow_type) for test in tests) else None
+    return numpy_dtype(arrow_type) if arrow_type is not None and any(test(arrow_type) for test in tests) else None
+
+
+@functools.cache
+def numpy_dtype(arrow_type: pa.DataType) -> np.dtype:
+    """In some releases of pyarrow, `to_pandas_dtype` needs pandas."""
+    return pa.array([], arrow_type).to_numpy(zero_copy_only=False).dtype

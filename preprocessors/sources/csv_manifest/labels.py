@@ -50,8 +50,10 @@ def to_labels(
         raise ValueError(
             f"{table.cite(column, row)}, which is a missing value. Give the row a label, or remove it.{or_class}"
         )
-    encoded = pc.utf8_normalize(cells, "NFC").dictionary_encode()
-    distinct, places = encoded.dictionary, encoded.indices.to_numpy()
+    spelled = cells.dictionary_encode()  # In pyarrow 21, utf8_normalize leaves accents apart from their letters.
+    composed = [unicodedata.normalize("NFC", name) for name in spelled.dictionary.to_pylist()]
+    encoded = pa.array(composed, cells.type).dictionary_encode()
+    distinct, places = encoded.dictionary, encoded.indices.to_numpy()[spelled.indices.to_numpy()]
     names = distinct.to_pylist()
     if {unicodedata.normalize("NFC", name) for name in classes or ()}.isdisjoint(names):
         if matches(distinct, NUMBER).all():

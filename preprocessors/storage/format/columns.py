@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessors.targets import Boxes, ExtraImage, KeyPoints, Mask
+from preprocessors.targets.cells import numpy_dtype
 
 # Encodings: how values are laid out.
 PLAIN, ARRAY, ENCODED = ENCODINGS = "plain", "array", "encoded"
@@ -59,7 +60,7 @@ class CellType(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self.type.to_pandas_dtype())
+        return numpy_dtype(self.type)
 
     def merge(self, other: "CellType") -> "CellType | None":
         """The kind that covers both, if there is one."""
