@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,24 +13,6 @@ import typer
 from preprocessors.cli import output
 from preprocessors.cli.commands import app
 
-# The library's messages name keyword arguments.
-_FLAGS = {
-    "overwrite=True": "--overwrite",
-    "on_error='skip'": "--skip-bad",
-    "raw=True": "--raw",
-    "quality=": "--quality",
-    "classes=": "--class",
-    "targets={}": "--no-targets",
-    "targets=": "--target",
-    "exif=True": "--exif",
-    "exif=False": "--no-exif",
-    "path_header=": "--path-header",
-    "label_header=": "--label-header",
-    "image_folder=": "--image-folder",
-    "columns=": "--column",
-    "mode=": "--mode",
-    "layout=": "--layout",
-}
 _DECLARING = " On the command line, a declaration is written as in --target 'mask=Mask()'."
 
 
@@ -46,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one line on standard error."""
     try:
         with warnings.catch_warnings(), output.logging_from(logging.getLogger("tvprep")):
-            warn_once = functools.cache(output.warn)
+            warn_once = functools.cache(output.relay)
             warnings.showwarning = lambda message, *_: warn_once(str(message))
             return app(list(sys.argv[1:] if arguments is None else arguments) or ["--help"], standalone_mode=False) or 0
     except typer.TyperException as error:
@@ -59,8 +40,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (notes or isinstance(error, ValueError | OSError | ImportError)):
             raise
         message = " ".join([f"{type(error).__name__}: {error}", *notes]) if notes else str(error)
-        for keyword, flag in _FLAGS.items():
-            message = re.sub(r"\b" + re.escape(keyword) + r"(?=['\[])", f"{flag} ", message)
-            message = re.sub(r"\b" + re.escape(keyword) + r"(?!\{)", flag, message)  # A dict has no flag.
-        output.warn(message + _DECLARING * ("targets={" in message))
+        output.relay(message + _DECLARING * ("targets={" in message))
         return 1

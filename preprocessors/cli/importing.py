@@ -26,9 +26,13 @@ def is_import(text: str) -> bool:
 
 
 def load_transform(name: str) -> Any:
+    """A function without parameters is called, for the transform that it gives."""
     if not is_import(name):
         raise ValueError(f"Name the transform as module:attribute, such as recipes:train, not {name!r}.")
-    if not _is_transform(transform := load(name, "transforms", _is_transform)):
+    transform = load(name, "transforms", _is_transform)
+    if inspect.isfunction(transform) and not inspect.signature(transform).parameters:
+        transform = transform()
+    if not _is_transform(transform):
         raise ValueError(f"{name} is {transform!r}, and not a transform. Name one, such as an instance of v2.Compose.")
     return transform
 
@@ -63,6 +67,8 @@ def load(name: str, what: str = "names", fits: Callable[[Any], bool] = lambda va
         message = f"Cannot import {module_name}: {type(error).__name__}: {error}"
         if isinstance(error, ImportError | AttributeError) and (hidden := _shadowed_module()):
             message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
+        elif isinstance(error, ModuleNotFoundError) and error.name == module_name.partition(".")[0]:
+            message += ". Run this in the folder that holds it, or name its file, as in folder/file.py:name."
         raise ValueError(message) from error
     try:
         return functools.reduce(getattr, attribute.split("."), module)

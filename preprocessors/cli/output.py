@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,24 @@ from rich.table import Column, Table
 
 _out = Console(markup=False, emoji=False, highlight=False)
 _err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+# The library's messages name keyword arguments.
+_FLAGS = {
+    "overwrite=True": "--overwrite",
+    "on_error='skip'": "--skip-bad",
+    "raw=True": "--raw",
+    "quality=": "--quality",
+    "classes=": "--class",
+    "targets={}": "--no-targets",
+    "targets=": "--target",
+    "exif=True": "--exif",
+    "exif=False": "--no-exif",
+    "path_header=": "--path-header",
+    "label_header=": "--label-header",
+    "image_folder=": "--image-folder",
+    "columns=": "--column",
+    "mode=": "--mode",
+    "layout=": "--layout",
+}
 
 
 def say(*lines: str, style: str | None = None) -> None:
@@ -21,6 +40,14 @@ def say(*lines: str, style: str | None = None) -> None:
 
 def warn(line: str) -> None:
     _err.print(f"tvprep: {_printable(line)}", soft_wrap=True)
+
+
+def relay(message: str) -> None:
+    """Warn with one of the library's messages, in the command line's terms."""
+    for keyword, flag in _FLAGS.items():
+        message = re.sub(r"\b" + re.escape(keyword) + r"(?=['\[\d])", f"{flag} ", message)
+        message = re.sub(r"\b" + re.escape(keyword) + r"(?!\{)", flag, message)  # A dict has no flag.
+    warn(message)
 
 
 def table(rows: Iterable[tuple[str, str]]) -> None:
@@ -86,7 +113,7 @@ def collecting(logger: logging.Logger) -> Iterator[list[str]]:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warn(record.getMessage())
+        relay(record.getMessage())
 
 
 def _printable(text: str) -> str:

@@ -82,7 +82,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         if root and not is_uri(path):  # This raises after a pickle, which only names the caller's file system.
             locate(join_uri(root, path))
         _check_folders_above(path)
-        raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path.") from None
+        start = "" if is_uri(path) or os.path.isabs(path) else ", which starts from the working directory"
+        raise BadImage(f"The file {shown(path)} does not exist. Restore it, or correct the path{start}.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, OSError) and error.errno not in _OWN_FAULTS and not (local and error.errno in _FORBIDDEN):

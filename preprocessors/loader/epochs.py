@@ -60,7 +60,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if self.batch_sampler is None:
-            check_count("batch_size", self.batch_size or 0)
+            if self.batch_size is None:
+                raise ValueError("A Loader has no default batch_size. Pass it by name, such as batch_size=64.")
+            check_count("batch_size", self.batch_size)
         elif self.batch_size is not None or self.drop_last or self.sampler is not None:
             raise ValueError("A batch_sampler decides the batches. Leave out batch_size, drop_last and sampler.")
         check_count("window", self.window)

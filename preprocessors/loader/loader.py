@@ -24,6 +24,7 @@ from preprocessors.loader.streams.base import open_stream
 from preprocessors.loader.streams.epochs import StreamEpochs
 from preprocessors.loader.streams.iterables import RowStream
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.arguments import explains_keywords
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
 from preprocessors.processing import BatchProcessor, ColumnSpec
@@ -54,7 +55,7 @@ class Loader:
 
     Args:
         source: A path, a URI or a dataset: any source.
-        batch_size, drop_last, sampler, batch_sampler, collate_fn: As for a `DataLoader`.
+        batch_size, drop_last, sampler, batch_sampler, collate_fn: As for a `DataLoader`, but there is no default size.
         shuffle: True for a new order in each epoch, or "blocks" to mix only `window` shards at a time.
         window: How many shards are mixed at a time; for a pack, 16 by default.
         shuffle_buffer: How many rows of an iterable or a Ray Dataset are mixed at a time.
@@ -101,6 +102,14 @@ class Loader:
     num_workers, prefetch_factor = 0, None  # of a DataLoader that a trainer builds from its parts
     _accelerator: Any = None
 
+    @explains_keywords(
+        num_workers="Leave it out to use this rank's cores, or pass threads=.",
+        prefetch_factor="Leave it out, or pass prefetch_bytes=.",
+        generator="Pass seed=.",
+        worker_init_fn="Leave it out: the workers' generators are seeded already.",
+        **dict.fromkeys(["pin_memory", "pin_memory_device"], "Leave it out; device='cuda' puts batches on the GPU."),
+        **dict.fromkeys(["persistent_workers", "multiprocessing_context", "timeout", "in_order"], "Leave it out."),
+    )
     def __init__(
         self,
         source: Any,

@@ -1,7 +1,11 @@
 """Check what a caller passes, and name it in errors."""
 
+import difflib
+import functools
+import inspect
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import PIL.Image
@@ -10,6 +14,28 @@ import torch
 from preprocessors.files import shown
 from preprocessors.pipeline.rows.samples import FILES
 from preprocessors.pipeline.rows.user_code import describe
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def explains_keywords(**remedies: str) -> Callable[[Function], Function]:
+    """Refuse an unknown keyword with its remedy, which is by default the nearest known one."""
+
+    def decorate(function: Function) -> Function:
+        known, name = inspect.signature(function).parameters, function.__qualname__.removesuffix(".__init__")
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            for keyword in keywords:
+                if keyword not in known:
+                    nearest = difflib.get_close_matches(keyword, known, 1, 0.75)
+                    guess = f"Did you mean {nearest[0]}=?" if nearest else f"help({name}) lists its options."
+                    raise TypeError(f"{name} has no option {keyword!r}. {remedies.get(keyword, guess)}")
+            return function(*arguments, **keywords)
+
+        return cast(Function, checked)
+
+    return decorate
 
 
 def check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:

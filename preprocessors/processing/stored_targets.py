@@ -42,8 +42,8 @@ def left_out(followed: Schema | None, stored: Targets, columns: Collection[str])
 def _picked(names: Collection[str], stored: Targets) -> dict[str, Declaration]:
     if missing := [name for name in names if name not in stored]:
         raise ValueError(
-            f"The dataset was packed with no target {missing[0]!r}, only {list(stored)}. "
-            "Declare it in a dict, such as targets={'mask': Mask()}."
+            f"The source has no target {missing[0]!r} of its own, only {list(stored)}. Pass a COCO file or a dict of "
+            "folders that has it, or declare a column in a dict, such as targets={'mask': Mask()}."
         )
     return {
         name: spec.renamed(lambda column: column if column in names or column not in stored else None)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
+from ray.data import Dataset
 from ray.data.block import BlockAccessor
 from ray.data.extensions import TensorArray
 
@@ -45,6 +46,14 @@ def as_names(columns: Sequence[str]) -> list[str]:
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f"Columns are a list of names, such as ['image'], not {columns!r}.")
     return names
+
+
+def check_is_dataset(dataset: Any) -> None:
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"The first argument must be a Ray Dataset, not a {type(dataset).__name__}. Make one with "
+            "read_image_folder, read_packed or a reader of ray.data."
+        )
 
 
 def require(wanted: list[str], present: list[str]) -> None:

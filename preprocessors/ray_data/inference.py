@@ -13,6 +13,7 @@ from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
 from ray.data.preprocessor import PreprocessorNotFittedException
 
 from preprocessors import files
+from preprocessors.pipeline.arguments import explains_keywords
 from preprocessors.pipeline.rows.collation import Nested, unwrapped
 from preprocessors.pipeline.rows.user_code import describe
 from preprocessors.ray_data import batches, internals, inversion, models, predictions
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from ray.train import Checkpoint, Result
 
 
+@explains_keywords(concurrency="Pass compute=, such as ray.data.ActorPoolStrategy(size=4).")
 def predict(
     dataset: Dataset,
     model: Callable[..., Any],
@@ -75,12 +77,13 @@ def predict(
         In a `Chain`, the model runs with the last `TorchVisionPreprocessor`. A member is left out for data that has
         none of its input columns. Of a checkpoint's preprocessors, the one without random steps is taken.
     """
+    batches.check_is_dataset(dataset)
     members = _members(preprocessor)
     ours = [i for i, member in enumerate(members) if isinstance(member, TorchVisionPreprocessor)]
     if not ours:
         raise TypeError(
             "preprocessor must be tvprep's TorchVisionPreprocessor, a Chain that holds one, or a checkpoint, "
-            f"not {preprocessor!r}."
+            f"not a {type(preprocessor).__name__}. Wrap a transform as TorchVisionPreprocessor(['image'], transform)."
         )
     inputs = members[ours[-1]].output_columns if columns is None else batches.as_names(columns)
     outputs = None if outputs is None else batches.as_names(outputs)
@@ -181,10 +184,21 @@ class _Predictor:
         except torch.OutOfMemoryError as error:
             raise torch.OutOfMemoryError(f"{_too_large(applied, device)} {error}") from error
         except Exception as error:
-            error.add_note(f"Raised in the model, which received {' and '.join(map(_describe, inputs))}.")
+            received = " and ".join(map(_describe, inputs))
+            error.add_note(f"Raised in the model, which received {received}.{self._remedies(inputs)}")
             raise
         output = output if self.outputs is None else predictions.chosen(output, self.outputs)
         return predictions.as_columns(self.back.restore(output, rows, applied.name), len(rows))
+
+    def _remedies(self, inputs: list[Any]) -> str:
+        """For the steps that a transform most often lacks."""
+        text = ""
+        if not self.as_list and any(isinstance(each, list) for each in inputs):
+            text += " If it takes one tensor, give the images one size, as with Resize and then CenterCrop."
+        first = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
+        if getattr(first, "dtype", None) == torch.uint8:
+            text += " If it takes floats, end the transform with ToDtype(torch.float32, scale=True) and Normalize."
+        return text
 
     def _through_later_members(self, applied: Transformed) -> tuple[pa.Table, dict[str, Any]]:
         """Images leave the device only for a member that may use them."""

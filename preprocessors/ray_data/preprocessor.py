@@ -18,6 +18,7 @@ from preprocessors.codecs import Decoding
 from preprocessors.ops.convert import NOT_FITTED, Cast
 from preprocessors.ops.steps import Call, Step
 from preprocessors.pipeline import Pipeline
+from preprocessors.pipeline.arguments import explains_keywords
 from preprocessors.pipeline.seeds import draw_seed
 from preprocessors.pipeline.tracking.annotations import Annotations
 from preprocessors.pipeline.tracking.hooks import Hook
@@ -78,6 +79,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
 
     __module__ = "preprocessors"  # what a pickle names, wherever this file lies
 
+    @explains_keywords()
     def __init__(
         self,
         columns: Sequence[str],
@@ -113,6 +115,8 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
         super().__init__()
+        if callable(columns):
+            raise ValueError("The image columns come first, as in TorchVisionPreprocessor(['image'], transform).")
         inputs, outputs = batches.as_names(columns), batches.as_names(output_columns or columns)
         if len(inputs) != len(outputs):
             raise ValueError(f"The length of columns should match the length of output_columns: {inputs} vs {outputs}.")
@@ -311,6 +315,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
         return [] if self._arguments["on_error"] == "skip" else [*self.stages.outputs, *errors]
 
     def fit_dataset(self, dataset: Dataset) -> None:
+        batches.check_is_dataset(dataset)
         stages = self.stages.for_dataset(dataset)
         for number, step in enumerate(fitting.steps_to_fit(self.processor)):
             fitting.fit(step, stages, dataset)
@@ -320,6 +325,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
             raise ValueError(NOT_FITTED)
 
     def transform_dataset(self, dataset: Dataset, batch_size: int | None, resources: dict[str, Any]) -> Dataset:
+        batches.check_is_dataset(dataset)
         plan = self.processor.pipeline.plan()
         for view in plan.views.values() or [plan]:
             _check_storable(view.steps)

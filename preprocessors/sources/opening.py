@@ -46,6 +46,8 @@ def open_source(
 
 def format_of(source: Any) -> type[Source | Stream]:
     """Shards count as a folder or a list here, since it takes a listing to tell."""
+    if isinstance(source, type):
+        raise TypeError(f"{source.__name__} is a class. Pass a dataset made from it: {source.__name__}(...).")
     _import_formats()
     # A server may refuse the request for a pack's manifest below a file's address.
     is_download = isinstance(source, str) and files.is_web(source) and is_list_of_shards([source])

@@ -21,6 +21,7 @@ views = {"flip": flip, "train": train}
 broken = v2.Compose([lambda image: {}[0]])
 unscaled = v2.Normalize([0], [1])
 size = 3
+make = lambda: flip
 """
 
 
@@ -99,7 +100,7 @@ def test_bench_reports_pixels_that_differ(tvprep, monkeypatch):
     ("arguments", "words"),
     [
         ("explain my_recipes", "module:attribute"),
-        ("explain missing:train", "No module named 'missing'"),
+        ("explain missing:train", "No module named 'missing'. Run this in the folder that holds it"),
         ("explain crashes:train", "ZeroDivisionError"),
         ("explain my_recipes:trian", "Its transforms are: flip, train, views"),
         ("explain my_recipes:size", "not a transform"),
@@ -129,3 +130,13 @@ def test_bench_gives_user_code_the_same_image_on_both_sides(tvprep, tmp_path):
     )
     result = tvprep("bench", "by_pillow.py:turn", "photos", "--seconds", 0, "--rows", 2, "--threads", 1, "--json")
     assert result.status == 0 and json.loads(result.out)["largest_difference"] == 0
+
+
+def test_a_function_without_parameters_gives_the_transform(tvprep):
+    made, named = tvprep("explain", "my_recipes:make"), tvprep("explain", "my_recipes:flip")
+    assert made.status == 0 and made.out == named.out
+
+
+def test_a_warning_names_flags_and_not_keywords(tvprep):
+    result = tvprep("pack", "photos", "small.packed", "--max-side", 50)
+    assert result.status == 0 and "with --quality 90. For small images, --raw is" in result.err

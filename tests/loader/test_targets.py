@@ -230,7 +230,7 @@ def test_local_operations_rules_and_classes_reach_workers(tmp_path):
     [
         ({"targets": {"boxes": "XYXY"}}, "is declared as 'XYXY'"),
         ({"targets": Mask()}, "targets must be a dict"),
-        ({"targets": ["boxes"]}, "packed with no target 'boxes'"),
+        ({"targets": ["boxes"]}, "has no target 'boxes' of its own"),
         ({"targets": TARGETS | {"image": Mask()}}, "both an image column and in targets="),
         ({"params_column": "boxes"}, "would replace that column"),
         ({"hook": lambda step: None}, "step, targets"),

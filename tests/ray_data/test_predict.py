@@ -203,6 +203,25 @@ def test_running_out_of_memory_names_the_batch_size_and_the_largest_image():
         predict(rows(), module(greedy), preprocessor=preprocessor).materialize()
 
 
+@pytest.mark.parametrize(
+    ("steps", "remedy"), [([v2.Resize((8, 8))], "If it takes floats"), ([v2.ToTensor()], "give the images one size")]
+)
+def test_a_model_that_fails_is_told_which_step_the_transform_lacks(steps, remedy):
+    preprocessor = TorchVisionPreprocessor(["image"], v2.Compose(steps), batch_size=6)
+    with pytest.raises(Exception, match=remedy):
+        predict(rows(), torch.nn.Conv2d(3, 1, 1), preprocessor=preprocessor).materialize()
+
+
+def test_a_path_in_place_of_a_dataset_and_misplaced_arguments_get_a_remedy():
+    for call in EVALUATION.transform, partial(predict, model=torch.nn.Identity(), preprocessor=EVALUATION):
+        with pytest.raises(TypeError, match=r"a Ray Dataset, not a str\. Make one with read_image_folder"):
+            call("photos")
+    with pytest.raises(ValueError, match="columns come first"):
+        TorchVisionPreprocessor(evaluation())
+    with pytest.raises(TypeError, match="Did you mean batch_size="):
+        TorchVisionPreprocessor(["image"], evaluation(), batchsize=2)
+
+
 def test_mistakes_fail_on_the_driver():
     locked = torch.nn.Identity()
     locked.lock = threading.Lock()
@@ -212,7 +231,8 @@ def test_mistakes_fail_on_the_driver():
         (torch.nn.Linear, {}, TypeError, "or none if it builds the model"),
         ("resnet18", {}, TypeError, "must be a callable on a batch"),
         (locked, {}, TypeError, "Pass a function that builds it"),
-        (torch.nn.Identity, {"preprocessor": evaluation()}, TypeError, "a Chain that holds one"),
+        (torch.nn.Identity, {"preprocessor": evaluation()}, TypeError, "a Chain that holds one.*Wrap a transform"),
+        (torch.nn.Identity, {"concurrency": 2}, TypeError, "no option 'concurrency'. Pass compute="),
         (torch.nn.Identity, {"preprocessor": TorchVisionPreprocessor(["x"], evaluation())}, KeyError, "no column 'x'"),
         (torch.nn.Identity, {"columns": ["image", "y"]}, KeyError, "no column 'y'"),
         (torch.nn.Identity, {"num_gpus": 1}, ValueError, "need device='cuda'"),

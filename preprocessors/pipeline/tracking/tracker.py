@@ -238,7 +238,10 @@ _WRAPPED = (tv_tensors.Image, tv_tensors.Video)
 
 def needs_text(node: Node) -> str:
     kind = getattr(node.op.needs, "__name__", "")
-    return f"{node.step.name} needs {kind}. Declare them with targets=, or pass samples that hold tv_tensors."
+    return (
+        f"{node.step.name} needs {kind}. Read a source that has them, such as a COCO JSON file, declare their column "
+        "with targets=, or pass samples that hold tv_tensors."
+    )
 
 
 def _replayed(place: str, op: Op, states: list[RowState], sizes: np.ndarray, params: np.ndarray) -> np.ndarray:

@@ -31,7 +31,10 @@ def declare(index: CocoIndex, asked: Mapping[str, Any] | Sequence[str] | None) -
     by_name = not isinstance(asked, Mapping)
     if not isinstance(asked, Mapping):
         if unknown := [name for name in asked if name not in _USUAL]:
-            raise ValueError(f"A COCO file has no target {unknown[0]!r}. In targets=, list some of {list(_USUAL)}.")
+            raise ValueError(
+                f"A COCO file has no target {unknown[0]!r}. In targets=, list some of {list(_USUAL)}. "
+                "Their labels come with them."
+            )
         asked = {name: _USUAL[name] for name in asked}
     targets = {name: _completed(index, name, declared) for name, declared in asked.items()}
     if by_name and "keypoints" in targets:
@@ -70,8 +73,8 @@ def _completed(index: CocoIndex, name: str, declared: Any) -> Any:
     key = {Boxes: "bbox", Mask: "segmentation", KeyPoints: "keypoints"}.get(type(declared))
     if key is None or name in (*LINKED, IGNORE, EXTRAS, "image_id", "path") or getattr(declared, "visibility", None):
         raise ValueError(
-            f"A COCO file cannot give {name}={declared!r}. It has Boxes, Mask and KeyPoints with their visibility "
-            f"as a third number, beside the columns {[*LINKED, 'image_id', 'path']}."
+            f"A COCO file cannot give {name}={declared!r}. Declare Boxes('XYXY'), Mask(), or KeyPoints() with their "
+            f"visibility as a third number, under a name other than {[*LINKED, 'image_id', 'path']}."
         )
     if any(index.annotations) and not _has(index, key):
         raise ValueError(f"No annotation in {index.name} has a {key!r}. Leave {name!r} out of targets=.")

@@ -92,8 +92,12 @@ def _find_images(path: str | os.PathLike[str]) -> tuple[str, Tree]:
     )
     if not is_folder:
         if os.path.exists(inner) if local else files.retrying(system.get_file_info)(inner).is_file:
-            raise NotADirectoryError(f"{name} is a file. Pass the folder that holds the images or their class folders.")
-        raise FileNotFoundError(f"The folder {name} does not exist. Check the path.")
+            raise NotADirectoryError(
+                f"{name} is a file. Pass the folder that holds the images or their class folders. A Loader and pack "
+                "also read .csv, .tsv, COCO .json, .tar, .parquet and .beton files."
+            )
+        remedy = "Only tar and Parquet files take a pattern: pass the folder." if "*" in name else "Check the path."
+        raise FileNotFoundError(f"The folder {name} does not exist. {remedy}")
 
     def is_image(relative: str) -> bool:
         try:

@@ -101,7 +101,8 @@ def _listing(root: str, where: str) -> list[str]:
     try:
         tree = walk(root)
     except (FileNotFoundError, NotADirectoryError):
-        raise FileNotFoundError(f"{where} does not exist, or is no folder. Check the path.") from None
+        remedy = "Check the path. A COCO file or a CSV manifest is a source by itself, with image_folder=."
+        raise FileNotFoundError(f"{where} does not exist, or is no folder. {remedy}") from None
     return [f"{inner}/{name}" if inner else name for inner, names in tree.items() for name in names if name[0] != "."]
 
 
