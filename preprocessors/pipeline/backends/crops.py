@@ -9,7 +9,18 @@ from preprocessors import timing
 from preprocessors.codecs import upright_sizes
 from preprocessors.cpu.boxes import copy_boxes
 from preprocessors.errors import BadImage, BadRow
-from preprocessors.images import ADDRESS, CHANNEL_STRIDE, HEIGHT, PIXEL_STRIDE, ROW_STRIDE, WIDTH, Encoded, Pixels
+from preprocessors.images import (
+    ADDRESS,
+    CHANNEL_STRIDE,
+    HEIGHT,
+    PIXEL_STRIDE,
+    ROW_STRIDE,
+    WIDTH,
+    Encoded,
+    Pixels,
+    whole_origins,
+)
+from preprocessors.jit import brief_kernel
 from preprocessors.pipeline.backends.on_cpu import OnCpu, reach
 from preprocessors.pipeline.planning.job import Launch
 
@@ -27,34 +38,55 @@ def cut_out(cpu: OnCpu, images: Encoded | Pixels, launch: Launch, take: Take) ->
 
 
 def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pixels, list[BadRow]]:
-    count, channels = len(images), cpu.decoding.channels
-    views, origins = np.zeros((count, 6), np.int64), np.ones((count, 3), np.int64)
-    decode = cpu.decoder(images, launch, np.empty_like(views), origins)
-    boxes = reach(launch).tolist()
-    bad, reservation = [], cpu.reservations()
+    count, channels, boxes = len(images), cpu.decoding.channels, reach(launch)
+    decoded, views = np.zeros((2, count, 6), np.int64)
+    corners, origins = np.empty((count, 2), np.int64), whole_origins(count)
+    decode, reservation = cpu.batch_decoder(images, launch, decoded, origins), cpu.reservations()
+    bad: list[BadRow] = []
 
-    def work(row: int, _: int) -> None:
-        with reservation():
-            cut(row)
-
-    def cut(row: int) -> None:
+    def cut_some(start: int, stop: int) -> int:
+        """As many rows as are decoded at once. Returns the first that is not done."""
         try:
-            pixels = decode(row)
+            end, _pixels = decode(start, stop)  # named, to outlive the copy
         except BadImage as error:
-            bad.append(BadRow(row, str(error)))
-            return
-        (top, left, height, width), (y, x, shrink) = boxes[row], origins[row].tolist()
-        bottom, right = -(-(top + height) // shrink), -(-(left + width) // shrink)
-        top, left = max(top // shrink, y), max(left // shrink, x)
-        crop = pixels[top - y : bottom - y, left - x : right - x]
-        memory, address = take(crop.size)
-        memory.reshape(crop.shape)[:] = crop
-        views[row] = address, *crop.shape[:2], crop.shape[1] * channels, channels, 1
-        origins[row, :2] = top, left
+            bad.append(BadRow(start, str(error)))
+            return start + 1
+        memory, address = take(_lay_out(boxes, origins, corners, views, channels, start, end))
+        addresses = views[start:end, ADDRESS]
+        addresses += (local := memory.ctypes.data)
+        copy_boxes(decoded, corners, views, channels, 1, start, end)
+        addresses += address - local
+        return end
 
-    cpu.threads.share(work, count, 1)
+    def work(start: int, stop: int) -> None:
+        while start < stop:
+            with reservation():
+                start = cut_some(start, stop)
+
+    cpu.threads.share(work, count, cpu.files_at_a_time(count))
     frames = np.concatenate([upright_sizes(images.headers, cpu.decoding), origins], axis=1)
     return Pixels(views, channels, torch.uint8, None, frames=frames), sorted(bad, key=lambda row: row.position)
+
+
+@brief_kernel
+def _lay_out(
+    boxes: np.ndarray, origins: np.ndarray, corners: np.ndarray, views: np.ndarray, channels: int, start: int, stop: int
+) -> int:
+    """Find each box among what was decoded, move its origin there, and give it a view from address 0 on.
+
+    Returns the bytes that they take.
+    """
+    size = 0
+    for row in range(start, stop):
+        view, shrink = views[row], origins[row, 2]
+        for axis in range(2):
+            first = max(boxes[row, axis] // shrink, origins[row, axis])
+            view[HEIGHT + axis] = -(-(boxes[row, axis] + boxes[row, 2 + axis]) // shrink) - first
+            corners[row, axis], origins[row, axis] = first - origins[row, axis], first
+        view[ADDRESS], view[ROW_STRIDE] = size, view[WIDTH] * channels
+        view[PIXEL_STRIDE], view[CHANNEL_STRIDE] = channels, 1
+        size += view[HEIGHT] * view[ROW_STRIDE]
+    return size
 
 
 def _copy(cpu: OnCpu, images: Pixels, launch: Launch, take: Take) -> Pixels:

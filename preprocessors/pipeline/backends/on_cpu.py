@@ -83,7 +83,7 @@ class OnCpu:
             sources, origins, scratch = images.views, images.origins, _Scratch(min(grain, count), self.pool)
         wires = job.wire(sources, targets, scratch.place)
         if isinstance(images, Encoded):
-            decode = self._batch_decoder(images, job.launches[0], wires[0][0], origins)
+            decode = self.batch_decoder(images, job.launches[0], wires[0][0], origins)
         edges = np.arange(0, count + scratch.block, scratch.block)
         kernels: list[tuple[Kernel, list[int]]] = []  # each with where its own rows start in every block
         for launch, views in zip(job.launches, wires, strict=True):
@@ -124,15 +124,19 @@ class OnCpu:
 
     def _grain(self, images: Encoded | Pixels, job: Job, size: int) -> int:
         """How many rows a thread takes at a time."""
+        if isinstance(images, Encoded):
+            return self.files_at_a_time(job.count)
         if self.threads.count == 1:
             return job.count
         turns = 4 * self.threads.count
-        if isinstance(images, Encoded):
-            return min(-(-job.count // turns), _MOST_FILES)
         cost = (size + int(images.sizes.prod(axis=1).sum())) * len(job.launches)
         return max(job.count * _SHARE_BYTES // cost, job.count // turns, 1)
 
-    def _batch_decoder(
+    def files_at_a_time(self, count: int) -> int:
+        """How many of `count` files a thread takes."""
+        return count if self.threads.count == 1 else min(-(-count // (4 * self.threads.count)), _MOST_FILES)
+
+    def batch_decoder(
         self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray
     ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
         """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
