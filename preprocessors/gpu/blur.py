@@ -5,29 +5,29 @@ import torch
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
 from preprocessors.images import ADDRESS
 from preprocessors.ops.filters import gaussian_taps
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     op, form, sources, targets, sigmas = work
-    blur(sources, targets, gaussian_taps(sigmas, op.radii, form.dtype), form.channels, form.dtype, upload)
+    blur(sources, targets, gaussian_taps(sigmas, op.radii, form.dtype), form.channels, form.dtype, queue)
 
 
 def blur(
-    sources: np.ndarray, targets: np.ndarray, taps: np.ndarray, channels: int, dtype: torch.dtype, upload: Upload
+    sources: np.ndarray, targets: np.ndarray, taps: np.ndarray, channels: int, dtype: torch.dtype, queue: Queue
 ) -> None:
     """`taps` is as `gaussian_taps` makes it, and must reach less far than an image's side."""
-    weights, sizes, between = upload(taps), sizes_of(sources), sources.copy()
+    weights, sizes, between = queue.upload(taps), sizes_of(sources), sources.copy()
     counts = sizes.prod(axis=1) * channels
-    memory = torch.empty(int(counts.sum()), dtype=torch.float32, device=weights.device)
-    between[:, ADDRESS] = memory.data_ptr() + 4 * (counts.cumsum() - counts)
-    table = upload(np.concatenate([sources, between, targets], axis=1))
-    cover(blur_axis, table, sizes, channels, weights, taps.shape[2], 0, TYPES[dtype], tl.float32)
-    cover(blur_axis, table, sizes, channels, weights, taps.shape[2], 1, tl.float32, TYPES[dtype])
+    between[:, ADDRESS] = queue.allocate(4 * int(counts.sum())) + 4 * (counts.cumsum() - counts)
+    table = queue.upload(np.concatenate([sources, between, targets], axis=1))
+    cover(queue, blur_axis, table, sizes, channels, weights, taps.shape[2], 0, TYPES[dtype], tl.float32)
+    cover(queue, blur_axis, table, sizes, channels, weights, taps.shape[2], 1, tl.float32, TYPES[dtype])
 
 
 @triton.jit(do_not_specialize=["across", "taps"])

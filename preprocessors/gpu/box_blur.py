@@ -1,28 +1,26 @@
 """The twin of `cpu/box_blur.py`. Its six filters go back and forth between the target and spare memory."""
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.tiles import cover, offset, plane, sizes_of, tile
 from preprocessors.images import ADDRESS
 from preprocessors.ops.filters import box_weights
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 _VIEW, _BOX, _COLUMNS = map(tl.constexpr, (6, 18, 21))
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     _, form, sources, targets, radii = work
     sizes, spare = sizes_of(sources), sources.copy()
     counts = sizes.prod(axis=1) * form.channels
-    boxes = box_weights(radii)
-    memory = torch.empty(int(counts.sum()), dtype=torch.uint8, device=upload(boxes).device)
-    spare[:, ADDRESS] = memory.data_ptr() + counts.cumsum() - counts
-    table = upload(np.concatenate([sources, spare, targets, boxes], axis=1))
+    spare[:, ADDRESS] = queue.allocate(int(counts.sum())) + counts.cumsum() - counts
+    table = queue.upload(np.concatenate([sources, spare, targets, box_weights(radii)], axis=1))
     for turn, (read, written) in enumerate([(0, 1), (1, 2), (2, 1), (1, 2), (2, 1), (1, 2)]):
-        cover(box_blur, table, sizes, form.channels, read, written, turn // 3)
+        cover(queue, box_blur, table, sizes, form.channels, read, written, turn // 3)
 
 
 @triton.jit(do_not_specialize=["across", "read", "written", "down"])

@@ -8,22 +8,29 @@ import triton.language as tl
 from preprocessors.gpu import warp
 from preprocessors.gpu.blur import blur
 from preprocessors.gpu.normals import hashes
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.tiles import cover, offset, plane, sizes_of, tile
 from preprocessors.images import ADDRESS
 from preprocessors.ops.elastic import field_planes
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 _KEY, _COLUMNS = map(tl.constexpr, (6, 8))  # a row is a plane's view, then its key
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     views, gains, taps = field_planes(work)
-    sizes, uploaded_gains = sizes_of(views), upload(gains)
-    memory = torch.empty(int(sizes.prod(axis=1).sum()), dtype=torch.float32, device=uploaded_gains.device)
-    views[:, ADDRESS] += memory.data_ptr()
-    cover(fill_noise, upload(np.column_stack([views, work.params.repeat(2, axis=0)])), sizes, 1, uploaded_gains)
-    blur(views, views, taps, 1, torch.float32, upload)  # it has read all of the noise before it writes any
-    warp.launch(work, upload, views[::2, ADDRESS])
+    sizes, uploaded_gains = sizes_of(views), queue.upload(gains)
+    views[:, ADDRESS] += queue.allocate(4 * int(sizes.prod(axis=1).sum()))
+    cover(
+        queue,
+        fill_noise,
+        queue.upload(np.column_stack([views, work.params.repeat(2, axis=0)])),
+        sizes,
+        1,
+        uploaded_gains,
+    )
+    blur(views, views, taps, 1, torch.float32, queue)  # it has read all of the noise before it writes any
+    warp.launch_together([work], queue, views[::2, ADDRESS])
 
 
 @triton.jit(do_not_specialize=["across"])

@@ -5,20 +5,21 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.normals import normals
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, tile, write
 from preprocessors.ops.erase import Paint
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 _TOP, _LEFT, _HEIGHT, _WIDTH, _KEY, _COLUMNS = map(tl.constexpr, (6, 7, 8, 9, 10, 12))  # a view, then the parameters
 _VALUE, _PIXEL_NOISE = map(tl.constexpr, (Paint.VALUE.value, Paint.PIXEL_NOISE.value))
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     op, form, _, targets, params = work
-    table = upload(np.concatenate([targets, params], axis=1))
-    numbers = upload(np.array(op.value, np.float32) if op.paint is Paint.VALUE else quantiles())
-    cover(erase, table, params[:, 2:4], form.channels, numbers, op.paint.value, TYPES[form.dtype])
+    table = queue.upload(np.concatenate([targets, params], axis=1))
+    numbers = queue.upload(np.array(op.value, np.float32) if op.paint is Paint.VALUE else quantiles())
+    cover(queue, erase, table, params[:, 2:4], form.channels, numbers, op.paint.value, TYPES[form.dtype])
 
 
 @triton.jit(do_not_specialize=["across", "paint"])

@@ -5,19 +5,20 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.normals import normals
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, limit, offset, plane, sizes_of, tile, write
 from preprocessors.ops.normals import quantiles
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 _KEY, _FRAME, _COLUMNS = map(tl.constexpr, (12, 14, 15))  # a row is two views, then the parameters
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     op, form, sources, targets, params = work
-    table = upload(np.concatenate([sources, targets, params], axis=1))
-    settings = upload(quantiles()), *op.levels(form.dtype), TYPES[form.dtype]
-    cover(add_noise, table, sizes_of(targets), form.channels, *settings)
+    table = queue.upload(np.concatenate([sources, targets, params], axis=1))
+    settings = queue.upload(quantiles()), *op.levels(form.dtype), TYPES[form.dtype]
+    cover(queue, add_noise, table, sizes_of(targets), form.channels, *settings)
 
 
 @triton.jit(do_not_specialize=["across"])

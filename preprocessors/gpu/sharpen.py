@@ -5,16 +5,17 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.enhance import pil_blend
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import INTERPRETED, TYPES, cover, limit, offset, plane, sizes_of, tile, write
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     op, form, sources, targets, factors = work
     shares = factors if op.as_pil else 1 - factors
-    table, uploaded = upload(np.concatenate([sources, targets], axis=1)), upload(shares.astype(np.float32))
-    cover(sharpen, table, sizes_of(targets), form.channels, uploaded, int(op.as_pil), TYPES[form.dtype])
+    table, uploaded = queue.upload(np.concatenate([sources, targets], axis=1)), queue.upload(shares.astype(np.float32))
+    cover(queue, sharpen, table, sizes_of(targets), form.channels, uploaded, int(op.as_pil), TYPES[form.dtype])
 
 
 @triton.jit(do_not_specialize=["across", "as_pil"])

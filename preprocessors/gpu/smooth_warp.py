@@ -4,25 +4,33 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import cover, limit, offset, plane, sizes_of, tile, write
 from preprocessors.ops import warp
 from preprocessors.ops.geometry import Filter
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 # A row of the table is int64: two views, the bits of a matrix, and three fills.
 _MATRIX, _FILLS, _COLUMNS = map(tl.constexpr, (12, 21, 24))
 _NUDGE = tl.constexpr(warp.PIL_NUDGE)
 
 
-def launch(work: Work, upload: Upload) -> None:
-    op, form, sources, targets, params = work
+def variant(work: Work) -> tuple[int, ...]:
+    """The channels, whether it is projective, and the taps."""
+    return work.form.channels, int(work.op.projective), 2 + 2 * (work.op.filter is Filter.BICUBIC)
+
+
+def launch_together(works: list[Work], queue: Queue) -> None:
+    table = np.concatenate([_rows(work) for work in works])
+    cover(queue, smooth_warp, queue.upload(table), sizes_of(table[:, TARGET.value :]), *variant(works[0]))
+
+
+def _rows(work: Work) -> np.ndarray:
+    op, _, sources, targets, params = work
     matrices = np.ascontiguousarray(op.matrices(sizes_of(sources), params)).reshape(-1, 9)
     fills = np.full((len(sources), 3), op.fill or 0).astype(np.int64)
-    table = upload(np.concatenate([sources, targets, matrices.view(np.int64), fills], axis=1))
-    cover(
-        smooth_warp, table, sizes_of(targets), form.channels, int(op.projective), 2 + 2 * (op.filter is Filter.BICUBIC)
-    )
+    return np.concatenate([sources, targets, matrices.view(np.int64), fills], axis=1)
 
 
 @triton.jit(do_not_specialize=["across", "projective"])

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from preprocessors.gpu.table import BITS, COLUMNS, COUNT, FIRSTS, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
+from preprocessors.gpu.table import BAND, BITS, COLUMNS, COUNT, FIRSTS, ORIGIN, PICKS, SHRINK, SOURCE, TAPS, WINDOW
 from preprocessors.gpu.tiles import HEIGHT
 from preprocessors.ops import window as planes
 from preprocessors.ops.geometry import COSINE, Border, Filter
@@ -23,16 +23,17 @@ TIES, SHIFTED, SUMMED = map(tl.constexpr, (planes.TIES, planes.Ties.SHIFTED.valu
 _PLANES = tl.constexpr(planes.PLANES)
 _BLOCK, _PI, _COSINE, _TERMS = map(tl.constexpr, (256, math.pi, COSINE, len(COSINE)))
 
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # a fused multiply-add would move weights that are on a tie
+# A fused multiply-add would move weights that are on a tie. Without a limit of its own, the assembler may spill.
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": False, "maxnreg": 128}
 
 
-@triton.jit(do_not_specialize=["filter", "antialias", "border", "rounds"])
+@triton.jit(do_not_specialize=["memory", "filter", "antialias", "border", "rounds"])
 def fill_taps(
-    table: tl.tensor, memory: tl.tensor, filter: tl.tensor, antialias: tl.tensor, border: tl.tensor, rounds: tl.tensor
+    table: tl.tensor, memory: tl.int64, filter: tl.tensor, antialias: tl.tensor, border: tl.tensor, rounds: tl.tensor
 ) -> None:
     """One program for each row and axis. With `rounds` the weights are fixed-point, otherwise float32 bits."""
     row, axis = table + tl.program_id(0).to(tl.int64) * COLUMNS, tl.program_id(1)
-    window, out = row + WINDOW + axis * _PLANES, memory + tl.load(row + TAPS + axis)
+    window, out = row + WINDOW + axis * _PLANES, memory.to(tl.pointer_type(tl.int32)) + tl.load(row + TAPS + axis)
     start, length, shrink = _int(window + START), _int(window + LENGTH), _int(row + SHRINK)
     resized, size, mirror = _int(window + RESIZED), _int(window + SIZE), _int(window + MIRROR) != 0
     origin = start // shrink
@@ -55,12 +56,11 @@ def fill_taps(
     while at < size:
         index, _ = _unpadded(tl.minimum(at + lanes, size - 1), window, border)
         _, first, end = _span(index, grid)
-        taps, limit = tl.maximum(taps, tl.max(end - first)), tl.maximum(limit, tl.max(end))
+        taps, limit = tl.maximum(taps, tl.max(end - _shared_first(first, axis))), tl.maximum(limit, tl.max(end))
         at += _BLOCK
     held = _int(row + SOURCE + HEIGHT + axis)
     taps = tl.minimum(taps, held)  # with the clamp below, no table can make a read leave its source
     tl.store(out + COUNT, taps)
-    tl.store(out + BITS, bits)
 
     at = tl.zeros((), tl.int32)
     while at < size:
@@ -68,19 +68,33 @@ def fill_taps(
         index, padding = _unpadded(tl.minimum(i, size - 1), window, border)
         centre, first, end = _span(index, grid)
         total, _ = _total(centre, first, end, shape)
-        lowest = tl.minimum(first, limit - taps)  # spare taps weigh 0 and stay in bounds
+        lowest = tl.minimum(_shared_first(first, axis), limit - taps)  # spare taps weigh 0 and stay in bounds
         place = origin + tl.where(mirror, count - taps - lowest, lowest) - _int(row + ORIGIN + axis)
         place = tl.minimum(tl.maximum(place, 0), held - taps)
         line = out + FIRSTS + i
-        tl.store(line, tl.where(padding, -1 - place, place), i < size)
+        tl.store(line, tl.where(padding, -1 - place, place), i < pitch(size))
         k = tl.zeros((), tl.int32)
         while k < taps:
             weight = _weight(lowest + tl.where(mirror, taps - 1 - k, k), centre, first, end, shape) / total
-            fixed = (weight * _double(1 << bits) + tl.where(weight < 0, -0.5, 0.5)).to(tl.int32)
-            line += size
-            tl.store(line, tl.where(rounds != 0, fixed, weight.to(tl.float32).to(tl.int32, bitcast=True)), i < size)
+            fixed = (weight * _double(1 << bits) + tl.where(weight < 0, -0.5, 0.5)).to(tl.int32) << (BITS - bits)
+            line += pitch(size)
+            stored = tl.where(rounds != 0, fixed, weight.to(tl.float32).to(tl.int32, bitcast=True))
+            tl.store(line, stored, i < pitch(size))
             k += 1
         at += _BLOCK
+
+
+@triton.jit
+def pitch(size: tl.tensor) -> tl.tensor:
+    """The length of a line of taps."""
+    return (size + (BAND - 1)) & -BAND
+
+
+@triton.jit
+def _shared_first(first: tl.tensor, axis: tl.tensor) -> tl.tensor:
+    """Vertically, the least of each band."""
+    bands = tl.reshape(first, (_BLOCK // BAND, BAND))
+    return tl.where(axis == 0, tl.ravel(tl.broadcast_to(tl.min(bands, 1, keep_dims=True), bands.shape)), first)
 
 
 @triton.jit
@@ -183,12 +197,12 @@ def _total(centre: tl.tensor, first: tl.tensor, end: tl.tensor, shape: tl.tuple)
 
 @triton.jit
 def _precision(grid: tl.tuple, shape: tl.tuple, resized: tl.tensor) -> tl.tensor:
-    """The most fractional bits, up to 22, that leave every weight within an int16."""
+    """The most fractional bits, up to BITS, that leave every weight within an int16."""
     largest, at = tl.zeros((), tl.float64), tl.zeros((), tl.int32)
     while at < resized:
         centre, first, end = _span(tl.minimum(at + tl.arange(0, _BLOCK), resized - 1), grid)
         total, peak = _total(centre, first, end, shape)
         largest = tl.maximum(largest, tl.max(peak / total))
         at += _BLOCK
-    bits = tl.minimum(tl.arange(0, 32), 22)
-    return tl.sum(((bits < 22) & (0.5 + largest * _double(2 << bits) < 32768)).to(tl.int32))
+    bits = tl.minimum(tl.arange(0, 32), BITS)
+    return tl.sum(((bits < BITS) & (0.5 + largest * _double(2 << bits) < 32768)).to(tl.int32))

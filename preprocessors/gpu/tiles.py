@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from preprocessors import images
+from preprocessors.gpu.queue import Queue, Table
 
 ADDRESS, HEIGHT, WIDTH = map(tl.constexpr, (images.ADDRESS, images.HEIGHT, images.WIDTH))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -17,12 +18,12 @@ GPU_TILE = 32  # a warp wide, and four pixels for each thread
 _tile = 128 if INTERPRETED else GPU_TILE  # the interpreter takes its time for each program, not for each pixel
 
 
-def cover(kernel: Any, table: torch.Tensor, sizes: np.ndarray, channels: int, *arguments: Any) -> None:
+def cover(queue: Queue, kernel: Any, table: Table, sizes: np.ndarray, channels: int, *arguments: Any) -> None:
     """Launch `kernel(table, across, *arguments, TILE)` over images of `sizes`, with no multiply fused unasked."""
     down, across, side = tiling(sizes)
     if down and across:
         grid = len(sizes) * across, down, channels
-        kernel[grid](table, across, *arguments, side, num_warps=8, enable_fp_fusion=False)
+        queue.launch(kernel, grid, table, across, *arguments, side, num_warps=8, enable_fp_fusion=False)
 
 
 def tiling(sizes: np.ndarray) -> tuple[int, int, int]:

@@ -3,14 +3,17 @@
 A program writes every channel of one square tile, whose sources lie close together at any angle.
 """
 
+from typing import Any
+
 import numpy as np
 import triton
 import triton.language as tl
 
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.table import SOURCE, TARGET
 from preprocessors.gpu.tiles import TYPES, cover, load_float, offset, plane, sizes_of, tile
 from preprocessors.ops import warp_table
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 
 # A row of the table is int64: two views, the address of a displacement, and the bits of a row of `warp_table`.
 _FIELD, _MATRIX, _COLUMNS = map(tl.constexpr, (12, 13, 13 + warp_table.COLUMNS))
@@ -18,14 +21,22 @@ _FIRST_X, _FIRST_Y, _MODE = map(tl.constexpr, (warp_table.FIRST_X, warp_table.FI
 _BILINEAR = tl.constexpr(warp_table.BILINEAR)
 
 
-def launch(work: Work, upload: Upload, fields: np.ndarray | None = None) -> None:
+def variant(work: Work) -> tuple[Any, ...]:
+    return work.form.dtype, work.form.channels, work.op.as_pil, work.op.projective, work.op.fill
+
+
+def launch_together(works: list[Work], queue: Queue, fields: np.ndarray | None = None) -> None:
     """`fields` has the address of each row's displacement, float32 (2, H, W)."""
-    op, count, (table, fill) = work.op, len(work.targets), warp_table.build_table(work)
-    fields = np.zeros(count, np.int64) if fields is None else fields
-    rows = np.concatenate([work.sources, work.targets, fields[:, None], table.view(np.int64)], axis=1)
-    settings = count, work.form.channels, int(op.projective), int(op.fill is not None)
-    uploaded = upload(np.append(rows, fill.view(np.int32)))
-    cover(warp, uploaded, sizes_of(work.targets), 1, *settings, TYPES[work.form.dtype], op.as_pil)
+    (dtype, channels, as_pil, projective, fill), (table, fills) = variant(works[0]), warp_table.build_table(*works)
+    values = np.zeros(len(table) * _COLUMNS.value + channels, np.int64)
+    rows, values[-channels:] = values[:-channels].reshape(len(table), -1), fills.view(np.int32)
+    np.concatenate([work.sources for work in works], out=rows[:, : TARGET.value])
+    targets = np.concatenate([work.targets for work in works], out=rows[:, TARGET.value : _FIELD.value])
+    rows[:, _MATRIX.value :] = table.view(np.int64)
+    if fields is not None:
+        rows[:, _FIELD.value] = fields
+    settings = len(rows), channels, int(projective), int(fill is not None), TYPES[dtype], as_pil
+    cover(queue, warp, queue.upload(values), sizes_of(targets), 1, *settings)
 
 
 @triton.jit(do_not_specialize=["across", "rows", "channels", "projective", "fades"])

@@ -5,19 +5,20 @@ import triton
 import triton.language as tl
 
 from preprocessors.gpu.enhance import pil_blend
+from preprocessors.gpu.queue import Queue
 from preprocessors.gpu.tiles import TYPES, cover, offset, plane, sizes_of, tile, write
-from preprocessors.ops.pixels import Upload, Work
+from preprocessors.ops.pixels import Work
 from preprocessors.ops.weighted_sum import check_sizes
 
 _VIEW = tl.constexpr(6)
 
 
-def launch(work: Work, upload: Upload) -> None:
+def launch(work: Work, queue: Queue) -> None:
     op, form, sources, targets, weights = work
     check_sizes(sources)
-    table = upload(np.concatenate([targets[:, None], sources], axis=1))
-    settings = upload(weights.astype(np.float32)), weights.shape[1], int(op.in_turn), TYPES[form.dtype]
-    cover(weighted_sum, table, sizes_of(targets), form.channels, *settings)
+    table = queue.upload(np.concatenate([targets[:, None], sources], axis=1))
+    settings = queue.upload(weights.astype(np.float32)), weights.shape[1], int(op.in_turn), TYPES[form.dtype]
+    cover(queue, weighted_sum, table, sizes_of(targets), form.channels, *settings)
 
 
 @triton.jit(do_not_specialize=["across", "count", "in_turn"])

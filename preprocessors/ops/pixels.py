@@ -11,13 +11,13 @@ from preprocessors.ops.steps import Step
 
 Branches = tuple[tuple[Step, ...], ...]
 Kernel = Callable[[int, int, int], None]  # takes the scratch address, and the start and stop of the rows to do
-Upload = Callable[[np.ndarray], torch.Tensor]  # puts an array on the device
 
 
 class PixelOp(Op):
     """An op that runs in the module named `kernel`, in `preprocessors.cpu` and in `preprocessors.gpu`.
 
-    The CPU module has `bind(work) -> Kernel`. The GPU module has `launch(work, upload)`.
+    The CPU module has `bind(work) -> Kernel`. The GPU module has `launch(work, queue)`, unless
+    `gpu/launches.py` lets several ops share its launch.
     """
 
     kernel: ClassVar[str]

@@ -31,7 +31,7 @@ def test_every_variant_compiles_to_lean_code(report):
     assert not taps["fused_float64"]
     assert len(variants) == 22
     for kernel in variants:
-        assert kernel["registers"] <= 128 and not kernel["stack"], "too few warps fit, or it spills"
+        assert kernel["registers"] < 64 and not kernel["stack"], "too few warps fit, or it spills"
         assert not kernel["shared"] and not kernel["float64"]
 
 

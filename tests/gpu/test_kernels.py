@@ -122,3 +122,25 @@ def test_a_window_larger_than_its_view_reads_nothing_outside(monkeypatch):
     pixels.views[:, HEIGHT] = 3
     monkeypatch.setattr(pipe._backend, "_fetch", lambda images, launch: (images, []))  # an upload would refuse it
     assert not pipe._backend.run(pixels, job)[0].any()
+
+
+@pytest.mark.parametrize("layout", [lambda pixels: chw(pixels).contiguous(), np.asarray], ids=["planar", "interleaved"])
+def test_every_number_of_taps_that_has_code_of_its_own_and_more(layout):
+    batch = [layout(noise(3 + 2 * i, width, seed=i)) for i, width in enumerate([9, 7, 13, 17, 21, 26, 30, 35])]
+    transform = v2.Compose([v2.ToImage(), v2.Resize((6, 9))])
+    assert torch.equal(on_gpu(transform, batch), Pipeline(transform)(batch))
+
+
+def test_a_nan_stays_out_of_the_other_lines_of_its_band():
+    image = torch.rand(1, 16, 5, generator=torch.Generator().manual_seed(0))
+    image[0, 0] = torch.nan
+    transform = v2.Resize((8, 5))
+    torch.testing.assert_close(on_gpu(transform, [image])[0], transform(image), equal_nan=True)
+
+
+def test_pillow_filters_some_images_vertically_first():
+    batch = [PIL.Image.fromarray(noise(*size)) for size in [(330, 3), (9, 9)]]
+    transform = v2.Compose([v2.Resize((7, 5), Mode.BICUBIC), v2.Pad([1, 2, 3, 0], (4, 5, 6)), v2.PILToTensor()])
+    result = on_gpu(transform, batch)
+    assert torch.equal(result, Pipeline(transform)(batch))
+    assert levels_apart(result, torch.stack([*map(transform, batch)])) <= allowed_for_resize(Mode.BICUBIC)

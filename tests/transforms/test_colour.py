@@ -370,6 +370,6 @@ def test_every_variant_compiles_once_for_an_h100():
     done = python("-m", "tests.transforms.compile_colour")
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert Counter(kernel["name"] for kernel in kernels) == {"blend": 4, "tone": 10, "measure": 4, "fill_equalizer": 1}
+    assert Counter(kernel["name"] for kernel in kernels) == {"recolour": 4}
     for kernel in kernels:
         assert kernel["registers"] <= 128 and not kernel["stack"] and not kernel["approximates"], kernel

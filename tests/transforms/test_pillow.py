@@ -150,5 +150,5 @@ def test_the_kernels_compile_for_an_h100():
     done = python("-m", "tests.transforms.compile_pillow")
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert {"smooth_warp", "box_blur", "blend", "tone", "sharpen", "weighted_sum"} <= {each["name"] for each in kernels}
+    assert {"smooth_warp", "box_blur", "recolour", "sharpen", "weighted_sum"} <= {each["name"] for each in kernels}
     assert [each for each in kernels if each["stack"]] == []

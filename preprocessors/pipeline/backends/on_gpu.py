@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import importlib
 import threading
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +25,8 @@ from preprocessors.pipeline.streams import on_side_stream
 
 try:
     from preprocessors.gpu import resample, tiles
+    from preprocessors.gpu.launches import launch_ops
+    from preprocessors.gpu.queue import Queue
 except ModuleNotFoundError as error:
     raise ImportError("device='cuda' needs Triton, which torch's CUDA builds for Linux install.") from error
 
@@ -41,33 +43,24 @@ class OnGpu:
         self.nvjpeg = nvjpeg.Decoder(cpu.decoding, self.device) if decoder == "gpu" else None
 
     def run(self, images: Encoded | Pixels, job: Job) -> tuple[Images, list[BadRow]]:
-        form, memories, upload = job.form, [], functools.partial(upload_table, device=self.device)
-
-        def allocate(size: int) -> int:
-            memories.append(torch.empty(size, dtype=torch.uint8, device=self.device))
-            return memories[-1].data_ptr()
+        form, queue = job.form, Queue(self.device)
 
         def place(rows: np.ndarray, slots: np.ndarray, sizes: np.ndarray) -> np.ndarray:
             rooms = np.zeros(job.count, np.int64)
             np.maximum.at(rooms, rows, sizes)
             total = int(rooms.sum())
-            return allocate(total * (int(slots.max()) + 1)) + slots * total + (rooms.cumsum() - rooms)[rows]
+            return queue.allocate(total * (int(slots.max()) + 1)) + slots * total + (rooms.cumsum() - rooms)[rows]
 
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             pixels, bad = self._fetch(images, job.launches[0])
             targets, size = dense_views(job.sizes, form.channels, form.dtype.itemsize, job.channels_last)
-            targets[:, ADDRESS] += allocate(size)
-            for launch, (sources, made) in zip(job.launches, job.wire(pixels.views, targets, place), strict=True):
-                stage = launch.stage
-                with _launching, timing.stage(timing.KERNELS):
-                    if isinstance(stage, Pass):
-                        origins = pixels.origins if launch is job.launches[0] else whole_origins(len(made))
-                        views, dtypes = (sources, origins[: len(made)], made), (stage.source, stage.middle, stage.dtype)
-                        resample.launch(views, launch.params, stage.colours, stage.settings, dtypes, upload)
-                    else:
-                        module = importlib.import_module(f"preprocessors.gpu.{stage.op.kernel}")
-                        module.launch(Work(stage.op, stage.source, sources, made, launch.params), upload)
-        return dense_images(memories[0].view(form.dtype), job.sizes, form.channels, job.channels_last), bad
+            result = torch.empty(size // form.dtype.itemsize, dtype=form.dtype, device=self.device)
+            targets[:, ADDRESS] += result.data_ptr()
+            with timing.stage(timing.KERNELS):
+                _enqueue(job.launches, job.wire(pixels.views, targets, place), pixels.origins, queue)
+                with _launching:
+                    queue.flush(functools.partial(upload_table, device=self.device))
+        return dense_images(result, job.sizes, form.channels, job.channels_last), bad
 
     def _fetch(self, images: Encoded | Pixels, launch: Launch) -> tuple[Pixels, list[BadRow]]:
         """What `launch` reads, on the device and ready for the current stream."""
@@ -105,6 +98,25 @@ class OnGpu:
         frames = np.concatenate([upright_sizes(images.headers, self.cpu.decoding), origins[order]], axis=1)
         pixels = replace(crops, views=views[order], frames=frames, owner=(whole.owner, crops.owner))
         return pixels, [BadRow(int(left[row.position]), row.cause) for row in bad]
+
+
+def _enqueue(
+    launches: list[Launch], wires: list[tuple[np.ndarray, np.ndarray]], origins: np.ndarray, queue: Queue
+) -> None:
+    """`origins` is for the first launch."""
+    steps: dict[int, list[tuple[Launch, tuple[np.ndarray, np.ndarray]]]] = defaultdict(list)
+    for wired in zip(launches, wires, strict=True):
+        steps[wired[0].step].append(wired)
+    for step in sorted(steps):
+        works = []
+        for launch, (sources, made) in steps[step]:
+            if isinstance(stage := launch.stage, Pass):
+                own = origins[: len(made)] if launch is launches[0] else whole_origins(len(made))
+                dtypes = stage.source, stage.middle, stage.dtype
+                resample.launch((sources, own, made), launch.params, stage.colours, stage.settings, dtypes, queue)
+            else:
+                works.append(Work(stage.op, stage.source, sources, made, launch.params))
+        launch_ops(works, queue)
 
 
 def _resolve(device: torch.device) -> torch.device:

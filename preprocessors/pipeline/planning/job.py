@@ -1,5 +1,6 @@
 """Draw a program for a batch: which kernels run on which rows, and where the images lie in between."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from preprocessors.errors import BadRow, RowsRefused
 from preprocessors.images import ADDRESS, CHANNEL_STRIDE
+from preprocessors.jit import brief_kernel
 from preprocessors.ops.base import Form, Op
 from preprocessors.ops.window import Window
 from preprocessors.pipeline.backends.buffers import dense_views
@@ -26,6 +28,7 @@ class Launch(NamedTuple):
     reads: np.ndarray  # image numbers
     makes: np.ndarray  # images, in the order of their rows
     params: np.ndarray  # for a Pass, the table of its Window
+    step: int = 0  # it needs only launches of earlier steps, and no other of its own step has any of its rows
 
     @property
     def rows(self) -> np.ndarray:
@@ -47,7 +50,7 @@ class Job:
         self.count = self._images = len(sizes)
         self.form, self.channels_last = forms[1], channels_last
         self.launches: list[Launch] = []
-        self._draws = draw
+        self._draws, self._step = draw, 0
         first = program[0]
         if in_place and len(program) > 1 and isinstance(first, Pass) and first.is_copy:
             program = program[1:]
@@ -77,7 +80,10 @@ class Job:
         views[:, ADDRESS] = allocate(made[:, _ROW], made[:, _SLOT], sizes)
         views = np.concatenate([sources, views])
         views[self._results] = targets
-        return [(_broadcast(launch, views[launch.reads]), views[launch.makes[:, _NUMBER]]) for launch in self.launches]
+        return [
+            (_broadcast(launch, views.take(launch.reads, axis=0)), views.take(launch.makes[:, _NUMBER], axis=0))
+            for launch in self.launches
+        ]
 
     def _trace(self, program: Program, images: np.ndarray, floor: int) -> np.ndarray:
         """The images after `program`, which alternates between the slots `floor` and `floor + 1`."""
@@ -95,19 +101,22 @@ class Job:
                 params = self._draw(stage.op, stage.salt, rows, sizes)
                 if stage.op.in_place:
                     images = self._own(images, stage.source, floor)
-                    self.launches.append(Launch(stage, images[:, _NUMBER], images, params))
+                    self._add(stage, images[:, _NUMBER], images, params)
                     continue
                 sizes = stage.op.sizes_after(sizes, params)
                 if stage.branches:
                     ends = [self._trace(branch, images, floor + 2 + 2 * i) for i, branch in enumerate(stage.branches)]
                     reads = np.stack([reads, *(end[:, _NUMBER] for end in ends)], axis=1)
             images = images.copy()
-            images[:, _NUMBER] = np.arange(self._images, self._images + len(images))
-            images[:, _SLOT] = floor + (images[:, _SLOT] == floor)
+            _renumber(images, self._images, floor)
             images[:, _SIZE] = sizes
             self._images += len(images)
-            self.launches.append(Launch(stage, reads, images, params))
+            self._add(stage, reads, images, params)
         return images
+
+    def _add(self, stage: Pass | Apply, reads: np.ndarray, makes: np.ndarray, params: np.ndarray) -> None:
+        self.launches.append(Launch(stage, reads, makes, params, self._step))
+        self._step += 1
 
     def _own(self, images: np.ndarray, form: Form, floor: int) -> np.ndarray:
         """`images`, with copies of those that are the caller's or that other branches read."""
@@ -118,9 +127,17 @@ class Job:
 
     def _fork(self, fork: Fork, images: np.ndarray, floor: int) -> np.ndarray:
         images = images.copy()
-        for number, picked in choices(self._draw(fork.op, fork.salt, images[:, _ROW], images[:, _SIZE])):
-            if fork.branches[number]:
-                images[picked] = self._trace(fork.branches[number], images[picked], floor)
+        for turn in self._draw(fork.op, fork.salt, images[:, _ROW], images[:, _SIZE]).T:
+            order = turn.argsort(kind="stable")
+            ends = np.bincount(turn + 1, minlength=len(fork.branches) + 1).cumsum().tolist()
+            before, first, last = images.take(order, axis=0), self._step, self._step
+            after = before.copy()
+            for branch, (start, stop) in zip(fork.branches, itertools.pairwise(ends), strict=True):
+                if branch and start < stop:
+                    self._step = first
+                    after[start:stop] = self._trace(branch, before[start:stop], floor)
+                    last = max(last, self._step)
+            images[order], self._step = after, last
         return images
 
     def _draw(self, op: Op, salt: int, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -133,6 +150,13 @@ class Job:
 def choices(turns: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """From a `Choose`'s parameters: each branch to run, in order, with the positions that take it."""
     return [(number, (turn == number).nonzero()[0]) for turn in turns.T for number in sorted(set(turn.tolist()) - {-1})]
+
+
+@brief_kernel
+def _renumber(images: np.ndarray, first: int, floor: int) -> None:
+    """Make them new images, each in the other slot."""
+    for i in range(len(images)):
+        images[i, _NUMBER], images[i, _SLOT] = first + i, floor + (images[i, _SLOT] == floor)
 
 
 def _edits(stage: Pass | Apply) -> bool:
