@@ -17,8 +17,14 @@ VIEWS = {"a": train(16), "b": train(16), "small": train(8), "plain": evaluation(
 
 @devices
 def test_each_view_has_its_own_transform_and_draws(device, monkeypatch):
-    decodes, decode_region = [], codecs.decode_region  # these files are too small for the other decoder
-    monkeypatch.setattr(codecs, "decode_region", lambda *args: decodes.append(1) or decode_region(*args))
+    decodes, one, several = [], codecs.decode_region, codecs.BatchDecoder.decode
+
+    def decode_several(decoder, start, *args):
+        decodes.extend(range(start, end := several(decoder, start, *args)))
+        return end
+
+    monkeypatch.setattr(codecs, "decode_region", lambda *args: decodes.append(1) or one(*args))
+    monkeypatch.setattr(codecs.BatchDecoder, "decode", decode_several)
     monkeypatch.setattr(execution, "_CHUNK_PIXELS", 5000)
     views = Pipeline(VIEWS, seed=0, device=device)(FILES)
     assert len(decodes) == 4 and list(views) == list(VIEWS) and views["small"].shape == (4, 3, 8, 8)
