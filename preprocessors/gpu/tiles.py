@@ -9,6 +9,7 @@ import triton.language as tl
 
 from preprocessors import images
 from preprocessors.gpu.queue import Queue, Table
+from preprocessors.jit import brief_kernel
 
 ADDRESS, HEIGHT, WIDTH = map(tl.constexpr, (images.ADDRESS, images.HEIGHT, images.WIDTH))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -28,8 +29,17 @@ def cover(queue: Queue, kernel: Any, table: Table, sizes: np.ndarray, channels: 
 
 def tiling(sizes: np.ndarray) -> tuple[int, int, int]:
     """How many tiles down and across cover the largest of `sizes`, and their side."""
-    down, across = (-(-sizes.max(axis=0) // _tile)).tolist()
-    return down, across, _tile
+    height, width = _largest(sizes)
+    return -(-height // _tile), -(-width // _tile), _tile
+
+
+@brief_kernel
+def _largest(sizes: np.ndarray) -> tuple[int, int]:
+    """NumPy is slow to reduce such short lines."""
+    height = width = 0
+    for i in range(len(sizes)):
+        height, width = max(height, sizes[i, 0]), max(width, sizes[i, 1])
+    return height, width
 
 
 def sizes_of(views: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ import numpy as np
 # unless the vertical axis has FIRST.
 START, LENGTH, MIRROR, RESIZED, OFFSET, STEP, LOW, HIGH, SIZE, TIES, FIRST = range(11)
 PLANES = FIRST + 1
-_WHOLE = np.array([0, 1, 0, 1, 0, 0, 0, 1, 1, 0, 0]).reshape(PLANES, 1, 1)
 
 
 class Ties(IntEnum):
@@ -25,9 +24,9 @@ class Window:
     """Starts as the whole of each image. Arguments are (N, 2) or broadcast to it, vertical axis first."""
 
     def __init__(self, sizes: np.ndarray) -> None:
-        self.table = np.empty((PLANES, len(sizes), 2), np.int64)
-        np.multiply(_WHOLE, sizes, out=self.table)
-        self.table[STEP] = 1
+        self.table = table = np.zeros((PLANES, len(sizes), 2), np.int64)
+        table[SIZE], table[STEP] = sizes, 1
+        table[LENGTH] = table[RESIZED] = table[HIGH] = table[SIZE]  # `sizes` has gaps, and is slower to copy
 
     @property
     def sizes(self) -> np.ndarray:

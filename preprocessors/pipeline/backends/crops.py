@@ -20,7 +20,7 @@ from preprocessors.images import (
     Pixels,
     whole_origins,
 )
-from preprocessors.jit import brief_kernel
+from preprocessors.jit import brief_kernel, kernel
 from preprocessors.pipeline.backends.on_cpu import OnCpu, reach
 from preprocessors.pipeline.planning.job import Launch
 
@@ -41,7 +41,7 @@ def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pi
     count, channels, boxes = len(images), cpu.decoding.channels, reach(launch)
     decoded, views = np.zeros((2, count, 6), np.int64)
     corners, origins = np.empty((count, 2), np.int64), whole_origins(count)
-    decode, reservation = cpu.batch_decoder(images, launch, decoded, origins), cpu.reservations()
+    decode, reservation = cpu.batch_decoder(images, launch, boxes, decoded, origins), cpu.reservations()
     bad: list[BadRow] = []
 
     def cut_some(start: int, stop: int) -> int:
@@ -52,10 +52,7 @@ def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pi
             bad.append(BadRow(start, str(error)))
             return start + 1
         memory, address = take(_lay_out(boxes, origins, corners, views, channels, start, end))
-        addresses = views[start:end, ADDRESS]
-        addresses += (local := memory.ctypes.data)
-        copy_boxes(decoded, corners, views, channels, 1, start, end)
-        addresses += address - local
+        _move(decoded, corners, views, channels, memory, address, start, end)
         return end
 
     def work(start: int, stop: int) -> None:
@@ -87,6 +84,25 @@ def _lay_out(
         view[PIXEL_STRIDE], view[CHANNEL_STRIDE] = channels, 1
         size += view[HEIGHT] * view[ROW_STRIDE]
     return size
+
+
+@kernel
+def _move(
+    decoded: np.ndarray,
+    corners: np.ndarray,
+    views: np.ndarray,
+    channels: int,
+    memory: np.ndarray,
+    address: int,
+    start: int,
+    stop: int,
+) -> None:
+    """Copy what `_lay_out` placed into `memory`, and count the views from `address`."""
+    local = np.int64(memory.ctypes.data)
+    for row in range(start, stop):
+        views[row, ADDRESS] += local
+        copy_boxes(decoded, corners, views, channels, 1, row, row + 1)
+        views[row, ADDRESS] += address - local
 
 
 def _copy(cpu: OnCpu, images: Pixels, launch: Launch, take: Take) -> Pixels:

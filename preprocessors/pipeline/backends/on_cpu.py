@@ -83,7 +83,7 @@ class OnCpu:
             sources, origins, scratch = images.views, images.origins, _Scratch(min(grain, count), self.pool)
         wires = job.wire(sources, targets, scratch.place)
         if isinstance(images, Encoded):
-            decode = self.batch_decoder(images, job.launches[0], wires[0][0], origins)
+            decode = self.batch_decoder(images, job.launches[0], reach(job.launches[0]), wires[0][0], origins)
         edges = np.arange(0, count + scratch.block, scratch.block)
         kernels: list[tuple[Kernel, list[int]]] = []  # each with where its own rows start in every block
         for launch, views in zip(job.launches, wires, strict=True):
@@ -137,10 +137,10 @@ class OnCpu:
         return count if self.threads.count == 1 else min(-(-count // (4 * self.threads.count)), _MOST_FILES)
 
     def batch_decoder(
-        self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray
+        self, images: Encoded, launch: Launch, boxes: np.ndarray, views: np.ndarray, origins: np.ndarray
     ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
-        """As `decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
-        one, boxes, channels = self.decoder(images, launch, views, origins), reach(launch), self.decoding.channels
+        """As `_decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
+        one, channels = self._decoder(images, launch, boxes, views, origins), self.decoding.channels
         several = codecs.BatchDecoder(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
         views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
         views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
@@ -151,19 +151,20 @@ class OnCpu:
 
         return decode
 
-    def decoder(
-        self, images: Encoded, launch: Launch, views: np.ndarray, origins: np.ndarray
+    def _decoder(
+        self, images: Encoded, launch: Launch, boxes: np.ndarray, views: np.ndarray, origins: np.ndarray
     ) -> Callable[[int], np.ndarray]:
-        """A function that decodes what `launch` reads of one row, and notes where it is in `views` and `origins`."""
+        """A function that decodes the box of one row, and notes where it is in `views` and `origins`."""
         decoding, files, indexes, channels = self.decoding, images.files, images.indexes, self.decoding.channels
         shrinks = _draft_shrinks(launch).tolist() if decoding.draft else [1] * len(images)
-        boxes, channel_stride = reach(launch).tolist(), int(launch.stage.channels == channels)
+        channel_stride = int(launch.stage.channels == channels)
 
         def decode(row: int) -> np.ndarray:
-            request = boxes[row], indexes[row], shrinks[row], int(images.headers[row, 2])
+            box = boxes[row].tolist()
+            request = box, indexes[row], shrinks[row], int(images.headers[row, 2])
             pixels, *origin = codecs.decode_region(files[row], decoding, *request)
             height, width, _ = pixels.shape
-            (top, left, rows, columns), (y, x, shrink) = boxes[row], origin
+            (top, left, rows, columns), (y, x, shrink) = box, origin
             covers = y * shrink <= top <= (y + height) * shrink - rows
             if not (covers and x * shrink <= left <= (x + width) * shrink - columns):
                 raise BadImage("The file is smaller than the size that was stored with it. Pack the dataset again.")

@@ -171,6 +171,10 @@ class Apply:
     branches: list["Program"]
     steps: tuple[Native, ...] = ()
 
+    @functools.cached_property
+    def needs_host(self) -> bool:
+        return isinstance(self.op, Registered) or any(map(needs_host, self.branches))
+
 
 @dataclass(frozen=True)
 class Fork:
@@ -180,6 +184,10 @@ class Fork:
     salt: int
     branches: list["Program"]
     steps: tuple[Native, ...] = ()
+
+    @functools.cached_property
+    def needs_host(self) -> bool:
+        return any(map(needs_host, self.branches))
 
 
 Program = list[Pass | Apply | Fork]
@@ -195,8 +203,7 @@ class Fused(NamedTuple):
 
 def needs_host(program: Program) -> bool:
     """Whether it calls a registered function, which takes arrays in the CPU's memory."""
-    nested = (stage for stage in program if not isinstance(stage, Pass))
-    return any(isinstance(stage.op, Registered) or any(map(needs_host, stage.branches)) for stage in nested)
+    return any(stage.needs_host for stage in program if not isinstance(stage, Pass))
 
 
 def _fuse(run: Run, form: Form, kernels: bool) -> Fused:

@@ -80,10 +80,12 @@ class Job:
         views[:, ADDRESS] = allocate(made[:, _ROW], made[:, _SLOT], sizes)
         views = np.concatenate([sources, views])
         views[self._results] = targets
-        return [
-            (_broadcast(launch, views.take(launch.reads, axis=0)), views.take(launch.makes[:, _NUMBER], axis=0))
-            for launch in self.launches
-        ]
+        wires, end = [], self.count
+        for launch in self.launches:
+            read = views.take(launch.reads, axis=0)
+            written = read.copy() if _edits(launch.stage) else views[end : (end := end + len(read))]
+            wires.append((_broadcast(launch, read), written))
+        return wires
 
     def _trace(self, program: Program, images: np.ndarray, floor: int) -> np.ndarray:
         """The images after `program`, which alternates between the slots `floor` and `floor + 1`."""
