@@ -97,9 +97,9 @@ def run(photos: Path, out: Path, seconds: float, tiny: bool) -> bool:
 
 
 def _checks(cores: int, tiny: bool) -> list[object]:
-    """Those that need Ray skip where it is not installed."""
+    """Those that need Ray skip where it is not installed. A tiny run imports every file too."""
     options: list[object] = ["pytest", "-m", "gpu", "-p", "tests.optional", "-p", "no:cacheprovider"]
-    options += ["-v", "--tb=short", "-rsfE", "--disable-warnings"]
+    options += ["-v", "--tb=short", "-rsfE", "--disable-warnings", "--continue-on-collection-errors"]
     if cores >= 4 and importlib.util.find_spec("xdist"):
         options += ["-n", min(cores // 2, 8), "--dist", "loadgroup"]
-    return [*options, "tests/gpu/test_nvjpeg.py" if tiny else "tests"]
+    return [*options, *["-k", "test_nvjpeg"] * tiny, "tests"]

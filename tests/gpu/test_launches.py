@@ -38,7 +38,12 @@ def log(monkeypatch):
 @pytest.mark.parametrize("as_pil", [False, True])
 @pytest.mark.parametrize(
     ("steps", "launches"),
-    [([], 2), ([v2.RandAugment(interpolation="bilinear")], 12), ([v2.TrivialAugmentWide()], 8), (SIMCLR, 9)],
+    [
+        ([], 2),
+        ([v2.RandAugment(interpolation=v2.InterpolationMode.BILINEAR)], 12),
+        ([v2.TrivialAugmentWide()], 8),
+        (SIMCLR, 9),
+    ],
     ids=["train", "randaugment", "trivial", "simclr"],
 )
 def test_one_upload_and_a_few_launches(log, steps, launches, as_pil):

@@ -9,6 +9,7 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
+from preprocessors.pipeline.rows.collation import unwrapped
 from tests import pictures
 from tests.gpu.support import assert_same
 from tests.pictures import chw, encoded, evaluation, finish, noise, on_tensor, train
@@ -53,7 +54,7 @@ def test_the_same_rows_and_pixels(plan, source, draft):
     keys = np.arange(len(samples))
     whole, (prepared, result) = pipe.run(samples, keys, str), in_halves(pipe, pipe, samples, keys)
     assert prepared.kept[result.kept].tolist() == whole.kept.tolist() and prepared.bad == whole.bad
-    torch.testing.assert_close(result.images, whole.images, rtol=0, atol=0)
+    torch.testing.assert_close(unwrapped(result.images), unwrapped(whole.images), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("option", ["transform", "batch_transform"])
