@@ -17,7 +17,7 @@ PROGRAM = """
 import pathlib, sys, ray, torch
 from preprocessors import *
 from ray.train import RunConfig, ScalingConfig
-from release_tests.recipes import RECIPES
+from benchmarks.recipes import RECIPES
 from tests.pictures import class_folder
 
 work, transform = sys.argv[1], RECIPES[sys.argv[2]]
@@ -55,7 +55,7 @@ def test_nothing_is_compiled(tmp_path, recipe):
         subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=os.environ | shared | variables, check=True)
         return {path.name for path in (tmp_path / "cache/kernels").iterdir() if path.suffix != ".lock"}
 
-    (tmp_path / "own.py").write_text(f"from release_tests.recipes import RECIPES\ntransform = RECIPES[{recipe!r}]\n")
+    (tmp_path / "own.py").write_text(f"from benchmarks.recipes import RECIPES\ntransform = RECIPES[{recipe!r}]\n")
     builder = {"NUMBA_CPU_NAME": FAMILIES[-1].cpu, "NUMBA_CPU_FEATURES": FAMILIES[-1].features}  # the least capable
     command = "import tvprep_command; raise SystemExit(tvprep_command.main())"
     compiled = python("-c", command, "compile", "own:transform", **builder)

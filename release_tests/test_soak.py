@@ -1,7 +1,4 @@
-"""Run Loaders for a long time, and check that memory, threads, files and processes stay flat.
-
-python release_tests/soak.py FOLDER_OF_PHOTOS [MINUTES]
-"""
+"""Run Loaders for half an hour, and check that memory, threads, files and processes stay flat."""
 
 import collections
 import ctypes
@@ -10,7 +7,6 @@ import logging
 import os
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -87,7 +83,8 @@ def at_rest(loaders):
     return usage()
 
 
-def main(photos, minutes, work):
+def test_nothing_grows(tmp_path):
+    photos, minutes, work = os.environ["TVPREP_PHOTOS"], 30, tmp_path
     logging.getLogger("tvprep").setLevel(logging.ERROR)
     (loose := work / "loose").mkdir()
     for i, path in enumerate(open_source(photos).paths.to_pylist()[:200]):
@@ -106,8 +103,3 @@ def main(photos, minutes, work):
     for name, allowed in ALLOWED_GROWTH.items():
         early, late = (max(sample[name] for sample in part) for part in (samples[1:4], samples[-3:]))
         assert late - early <= allowed, f"{name} grew from {early} to {late}"
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as work:
-        main(sys.argv[1], float(sys.argv[2]) if len(sys.argv) > 2 else 30, Path(work))

@@ -1,26 +1,19 @@
-"""Time the transforms of ten public repositories, unchanged, beside a DataLoader: public_recipes.py PHOTOS [NAME...]
-
-Each is written anew here, with the same steps and the same kind of wrapper as in its repository.
-"""
+"""The transforms of ten public repositories, each written anew with the same steps and the same kind of wrapper."""
 
 import functools
-import os
 import random
-import sys
-import time
 
 import numpy as np
 import torch
 from PIL import Image, ImageFilter, ImageOps
 from torchvision import transforms as T
-from torchvision.datasets.folder import default_loader
+from torchvision.models import ResNet18_Weights
 
-from preprocessors import Loader, compile
-from preprocessors.sources import open_source
+from benchmarks.recipes import MEAN, STD
+from preprocessors import compile
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BICUBIC = T.InterpolationMode.BICUBIC
-BATCH, SECONDS, CORES = 32, 1.0, len(os.sched_getaffinity(0))
+resnet_preset = ResNet18_Weights.DEFAULT.transforms
 
 
 def normalized(*steps, convert=T.ToTensor, mean=MEAN, std=STD):
@@ -130,66 +123,28 @@ def dit():
     return normalized(T.Lambda(square), T.RandomHorizontalFlip(), mean=[0.5] * 3, std=[0.5] * 3), None
 
 
-RECIPES = {  # each gives its transforms for training and for evaluation
-    "pytorch/vision": torchvision_references,
-    "microsoft/Swin-Transformer": functools.partial(with_timm, color_jitter=0.4),
-    "facebookresearch/mae": lambda: (normalized(*crop(scale=(0.2, 1))), centre()),
-    "facebookresearch/deit": deit_iii,
-    "facebookresearch/moco-v3": moco_v3,
-    "facebookresearch/dino": dino,
-    "facebookresearch/dinov2": lambda: (normalized(*crop(), convert=ToTensorOnce), centre(convert=ToTensorOnce)),
-    "mlfoundations/open_clip": open_clip,
-    "huggingface/diffusers": diffusers,
-    "facebookresearch/DiT": dit,
+_REPOSITORIES = {  # each gives its transforms for training and for evaluation
+    "torchvision": torchvision_references,
+    "Swin": functools.partial(with_timm, color_jitter=0.4),
+    "MAE": lambda: (normalized(*crop(scale=(0.2, 1))), centre()),
+    "DeiT-III": deit_iii,
+    "MoCo-v3": moco_v3,
+    "DINO": dino,
+    "DINOv2": lambda: (normalized(*crop(), convert=ToTensorOnce), centre(convert=ToTensorOnce)),
+    "open_clip": open_clip,
+    "diffusers": diffusers,
+    "DiT": dit,
 }
-
-
-class Photos(torch.utils.data.Dataset):
-    def __init__(self, paths, transform):
-        self.paths, self.transform = paths, transform
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, row):
-        return self.transform(default_loader(self.paths[row]))
-
-
-def speed(loader):
-    """Images per second, between whole rounds of the workers' batches, after the first two rounds."""
-    start = None
-    for number, _ in enumerate(loader, start=1 - 2 * CORES):
-        if number == 0:
-            start = time.perf_counter()
-        elif number > 0 and number % CORES == 0 and (seconds := time.perf_counter() - start) > SECONDS:
-            return number * BATCH / seconds
+# MAE, DeiT III and DINO evaluate as Swin does, and diffusers and DiT do not evaluate.
+_EVALUATED = "torchvision", "Swin", "MoCo-v3", "DINOv2", "open_clip"
+BUILDERS = {
+    name + use: lambda make=make, place=place: make()[place]
+    for name, make in _REPOSITORIES.items()
+    for place, use in enumerate(["", " eval"][: 1 + (name in _EVALUATED)])
+}
+HIDDEN = "torchvision", "torchvision eval", "MoCo-v3", "DINO"
 
 
 def compiled_inside(transform):
     """The one edit that a class of the user's needs."""
-    if isinstance(transform, Views):
-        return Views(*map(compile, transform.views))
-    return Views(compile(transform.transforms)) if isinstance(transform, Preset) else None
-
-
-def main(photos, *names):
-    paths = open_source(photos).paths.to_pylist()
-    rows = np.resize(np.arange(len(paths)), 20_000 * CORES)
-    print("| repository | transform | DataLoader | `Loader` | ratio | with `compile` inside |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for name in names or RECIPES:
-        for use, transform in zip(("training", "evaluation"), RECIPES[name](), strict=True):
-            if transform is not None:
-                plain = speed(
-                    torch.utils.data.DataLoader(Photos(paths, transform), BATCH, sampler=rows, num_workers=CORES)
-                )
-                ours, edited = (
-                    each and speed(Loader(photos, each, batch_size=BATCH, sampler=rows.tolist()))
-                    for each in (transform, compiled_inside(transform))
-                )
-                last = f"{edited / plain:.1f}× " if edited else ""
-                print(f"| {name} | {use} | {plain:,.0f} | {ours:,.0f} | {ours / plain:.1f}× | {last}|", flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return Views(*map(compile, transform.views if isinstance(transform, Views) else [transform.transforms]))

@@ -4,7 +4,8 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from benchmarks.recipes import MEAN, STD
+
 _GREY = 123, 117, 104
 _FILL = {tv_tensors.Image: _GREY, "others": 0}
 _DETECTION_END = [

@@ -1,18 +1,11 @@
-"""Time and memory of listing, packing and loading at a usual size and at ten times that.
-
-python release_tests/scale.py [CASE ...]
-
-Each figure is from a fresh process: processor time, and how far its peak memory rose, without mapped files.
-"""
+"""The processor time of listing, packing and loading at a usual size and at ten times that, in fresh processes."""
 
 import gc
 import multiprocessing
 import os
-import re
-import sys
 import tempfile
-import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,23 +49,12 @@ CASES = {
 FOLDERS = {"files": (10_000, lambda n: (10, n // 10)), "class folders": (2_000, lambda n: (n, 1))}
 
 
-def private_megabytes():
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-
-
-def measure(work):
+def seconds(work):
     def run():
         gc.freeze()  # One sweep over the objects of all imports would outweigh a small case.
-        samples, done = [private_megabytes()], threading.Event()
-
-        def sample():
-            while not done.wait(0.02):
-                samples.append(private_megabytes())
-
-        threading.Thread(target=sample, daemon=True).start()
         start = time.process_time()
         work()
-        theirs.send((time.process_time() - start, max(*samples, private_megabytes()) - samples[0]))
+        theirs.send(time.process_time() - start)
 
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=run)
@@ -90,8 +72,8 @@ def epoch(path, **options):
 
 def packed_case(make, size, work):
     rows, packing, loading = make(size)
-    yield "pack", measure(lambda: pack(rows, work / "out", raw=True, threads=1, progress=False, **packing))
-    yield "Loader", measure(lambda: epoch(work / "out", **loading))
+    yield "pack", seconds(lambda: pack(rows, work / "out", raw=True, threads=1, progress=False, **packing))
+    yield "Loader", seconds(lambda: epoch(work / "out", **loading))
 
 
 def folder_case(make, size, work):
@@ -101,8 +83,8 @@ def folder_case(make, size, work):
         (folder / "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
         for i in range(1, each):
             os.link(folder / "0.ppm", folder / f"{i}.ppm")
-    yield "listing", measure(lambda: open_source(work / "in"))
-    yield "Loader", measure(lambda: epoch(work / "in"))
+    yield "listing", seconds(lambda: open_source(work / "in"))
+    yield "Loader", seconds(lambda: epoch(work / "in"))
 
 
 def run_case(name, size):
@@ -111,19 +93,13 @@ def run_case(name, size):
         return dict(case(make, size, Path(work)))
 
 
-def main(chosen):
-    with tempfile.TemporaryDirectory() as work:  # loads the kernels, for every fork
-        epoch(pack(Rows(9, lambda i: {"label": i}), f"{work}/raw", raw=True, progress=False)["path"])
-        Path(work, "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
-        epoch(work)
-    for name in chosen or [*CASES, *FOLDERS]:
-        size = (CASES | FOLDERS)[name][0]
+def measure(photos: Path, work: Path) -> Iterator[tuple[str, str]]:
+    epoch(pack(Rows(9, lambda i: {"label": i}), work / "raw", raw=True, progress=False)["path"])  # loads the kernels
+    (work / "0.ppm").write_bytes(b"P6 8 8 255\n" + PIXELS.tobytes())
+    epoch(work)
+    factors = {}
+    for name, (size, _) in (CASES | FOLDERS).items():
         usual, tenfold = run_case(name, size), run_case(name, 10 * size)
-        for step in usual:
-            (seconds, memory), (more_seconds, more_memory) = usual[step], tenfold[step]
-            figures = f"{seconds:.2f} s, {memory:.0f} MB | {more_seconds:.2f} s, {more_memory:.0f} MB"
-            print(f"| {size:,} {name} | {step} | {figures} | {more_seconds / seconds:.1f}× |", flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+        factors |= {f"{step}, {name}": tenfold[step] / usual[step] for step in usual}
+    worst = max(factors, key=factors.__getitem__)
+    yield "Time for ten times the rows, files, shards, columns or classes", f"at most {factors[worst]:.0f}× ({worst})"

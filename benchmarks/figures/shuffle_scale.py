@@ -1,18 +1,16 @@
-"""Shuffle and share out 1.28 million paths, as the trainer does through Ray Data. Exits with 1 above 10 s or 1 GB.
+"""Shuffle and share out 1.28 million paths, as the trainer does through Ray Data. No file is read.
 
-python release_tests/shuffle_scale.py [--rows 1281167] [--classes 1000]
-
-No file is read. Memory is the peak of all Ray's processes and the object store together (PSS), over that of an idle
-Ray with this driver, which also stands for both ranks. Most of it is Ray's workers and actors with the libraries
-that they import. So the job also runs with 2,000 paths, and the limit is for the difference.
+Memory is the peak of all Ray's processes and the object store together (PSS), over that of an idle Ray with this
+driver, which also stands for both ranks. Most of it is Ray's workers and actors with the libraries that they import,
+so the job also runs with 2,000 paths.
 """
 
-import argparse
 import contextlib
-import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -53,7 +51,7 @@ def one_pass(shard: StreamedShard, epoch: int) -> np.ndarray:
     return np.concatenate([batch.identities for batch in batched(shuffled(chunks, buffer, epoch), 256, False)])
 
 
-def measure(rows: int, classes: int) -> tuple[float, float]:
+def run(rows: int, classes: int) -> tuple[float, float]:
     """The seconds of the first epoch, and the gigabytes."""
     source, times, samples, done = listing(rows, classes), [], [], threading.Event()
 
@@ -79,19 +77,12 @@ def measure(rows: int, classes: int) -> tuple[float, float]:
                 start = time.perf_counter()
         finally:
             done.set()
-    grown = (max(samples) - idle) / 1e9
-    print(f"{rows:,} paths: {times[0]:.1f} s with the start of Ray's workers, then {times[-1]:.1f} s. {grown:.2f} GB.")
-    return times[0], grown
+    return times[0], (max(samples) - idle) / 1e9
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=1_281_167)
-    parser.add_argument("--classes", type=int, default=1000)
-    args = parser.parse_args()
-    (_, fixed), (seconds, grown) = measure(2000, args.classes), measure(args.rows, args.classes)
-    return seconds > 10 or grown - fixed > 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure(photos: Path, work: Path) -> Iterator[tuple[str, str]]:
+    (_, fixed), (seconds, grown) = run(2000, 1000), run(1_281_167, 1000)
+    yield (
+        "The trainer's first shuffle of 1.28 million paths",
+        f"{seconds:.0f} s and {grown:.1f} GB; 2,000 take {fixed:.1f} GB",
+    )

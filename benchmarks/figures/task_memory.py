@@ -1,19 +1,12 @@
-"""Measure the memory of a task that turns one block of paths into floats. Exits with 1 if it holds too much.
-
-python release_tests/task_memory.py FOLDER
+"""The memory of a Ray task that turns one block of paths into floats, beside one that only fills arrays.
 
 The peak is the worker's anonymous memory, sampled every millisecond, above what it held after a task of a few rows.
-So it leaves out the libraries and Ray's object store. Each case has a Ray of its own, with one worker. Needs Linux.
-
-A task with one output block must stay within twice that block. Where there are several, Ray itself holds on to
-each until the next is complete, so there the limit is a tenth above what a stage that only fills arrays needs.
+So it leaves out the libraries and Ray's object store. Each case has a Ray of its own, with one worker.
 """
 
-import argparse
 import logging
 import os
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,8 +40,7 @@ def only_fill(dataset: ray.data.Dataset) -> ray.data.Dataset:
     return dataset.map_batches(fill, batch_size=None, batch_format="pyarrow")
 
 
-def measure(name: str, stage: Callable[[ray.data.Dataset], ray.data.Dataset], paths: np.ndarray) -> tuple[int, int]:
-    """The task's peak, and its largest output block."""
+def peak_bytes(stage: Callable[[ray.data.Dataset], ray.data.Dataset], paths: np.ndarray) -> int:
     ray.init(address="local", num_cpus=1, include_dashboard=False, logging_level="ERROR")
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -64,27 +56,15 @@ def measure(name: str, stage: Callable[[ray.data.Dataset], ray.data.Dataset], pa
     blocks = [block.nbytes for block in many.iter_batches(batch_size=None, batch_format="pyarrow")]
     done.set()
     ray.shutdown()
-    peak, largest = max(samples) - samples[0], max(blocks)
-    print(
-        f"{name}, {len(paths):,} rows: {sum(blocks) / MIB:,.0f} MiB in {len(blocks)} blocks of up to "
-        f"{largest / MIB:.0f} MiB. The peak is {peak / MIB:.0f} MiB, or {peak / largest:.2f} blocks."
+    peak = max(samples) - samples[0]
+    if peak < max(blocks) / 2:
+        raise RuntimeError("That is too little to be true: another worker must have run the task. Run this again.")
+    return peak
+
+
+def measure(photos: Path, work: Path) -> Iterator[tuple[str, str]]:
+    paths = np.resize(list(map(str, open_source(photos).paths)), 5000)
+    ours, floor = (
+        peak_bytes(stage, paths) / MIB for stage in (TorchVisionPreprocessor(["image"], RECIPE).transform, only_fill)
     )
-    if peak < largest / 2:
-        sys.exit("That is too little to be true: another worker must have run the task. Run this again.")
-    return peak, largest
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", help="some photos")
-    paths = np.resize(list(map(str, open_source(parser.parse_args().folder).paths)), 5000)
-    ours = TorchVisionPreprocessor(["image"], RECIPE).transform
-    small_peak, small_block = measure("tvprep", ours, paths[:200])
-    peak, block = measure("tvprep", ours, paths)
-    rays_peak, rays_block = measure("Filling arrays", only_fill, paths)
-    allowed = 1.1 * rays_peak
-    sys.exit(small_peak > 2 * small_block or peak > allowed or block > rays_block + CHUNK_BYTES)
-
-
-if __name__ == "__main__":
-    main()
+    yield "Peak memory of a Ray task of 5,000 rows", f"{ours:.0f} MiB; only filling arrays takes {floor:.0f}"

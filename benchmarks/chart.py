@@ -1,13 +1,7 @@
-"""Draw docs/speed.svg from the table under the README's "## Speed" heading. Run it after changing that table.
+"""The README's chart."""
 
-python release_tests/chart.py
-"""
-
-import re
 from html import escape
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
 WIDTH, MARGIN, ROW, BAR, LONGEST = 720, 16, 46, 14, 620
 MOST_LETTERS = 88
 TITLE = "Speed, as a multiple of the peer's. The line marks the peer, at 1×."
@@ -21,27 +15,8 @@ text { font: 14px system-ui, sans-serif; fill: #1f2328 } .card { fill: #fff; str
 }"""
 
 
-def read_table(readme: str) -> list[tuple[str, str, float]]:
-    """What was timed, beside what, and the ratio: the table's first, second and last columns."""
-    section = re.search(r"^## Speed\n(.*?)(?=^## |\Z)", readme, re.MULTILINE | re.DOTALL)
-    table = section and re.search(r"(^\|.*\n?){3,}", section[1], re.MULTILINE)
-    if not table:
-        raise ValueError('The README has no table under a "## Speed" heading.')
-    rows = []
-    for line in table[0].splitlines()[2:]:
-        ours, peer, *_, speed = (_plain(cell) for cell in line.strip().strip("|").split("|"))
-        if not (ratio := re.match(r"(\d+(\.\d+)?)×", speed)):
-            raise ValueError(f"The last cell of {line!r} must start with a ratio, such as 2.5×.")
-        rows.append((ours, rows[-1][1] if peer == "the same" else peer, float(ratio[1])))
-    return rows
-
-
-def _plain(cell: str) -> str:
-    return re.sub(r"[`*]", "", re.sub(r"\[(.*?)\]\(.*?\)", r"\1", cell)).strip()
-
-
 def draw(rows: list[tuple[str, str, float]]) -> str:
-    unit = LONGEST / max(1, *(ratio for _, _, ratio in rows))
+    unit = LONGEST / max([1, *(ratio for _, _, ratio in rows)])
     height, one = 44 + ROW * len(rows), round(MARGIN + unit)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">',
@@ -53,7 +28,7 @@ def draw(rows: list[tuple[str, str, float]]) -> str:
         top, length = 34 + ROW * number, round(ratio * unit)
         if len(ours + peer) > MOST_LETTERS:
             raise ValueError(f"{ours!r} and {peer!r} do not fit on a line. Shorten them to {MOST_LETTERS} letters.")
-        label = f'{escape(ours)} <tspan class="peer" dx="4">vs {escape(peer)}</tspan>'
+        label = f'{escape(ours.replace("`", ""))} <tspan class="peer" dx="4">vs {escape(peer)}</tspan>'
         lines += [
             f'<text x="{MARGIN}" y="{top - 7}">{label}</text>',
             f'<rect class="bar" x="{MARGIN}" y="{top}" width="{length}" height="{BAR}" rx="2"/>',
@@ -61,7 +36,3 @@ def draw(rows: list[tuple[str, str, float]]) -> str:
             f'<text class="ratio" x="{MARGIN + length + 8}" y="{top + BAR - 2}">{ratio:.1f}×</text>',
         ]
     return "\n".join([*lines, f'<text class="peer" x="{MARGIN}" y="{height - 14}">{TITLE}</text>', "</svg>", ""])
-
-
-if __name__ == "__main__":
-    (ROOT / "docs/speed.svg").write_text(draw(read_table((ROOT / "README.md").read_text("utf-8"))), "utf-8")
