@@ -1,10 +1,10 @@
 """Image files to pixels: headers, whole and partial decoding, and the JPEG seek index."""
 
+from preprocessors.codecs.batch import BatchDecoder
 from preprocessors.codecs.decoding import decode, decode_region, read_header
 from preprocessors.codecs.encoding import encode, encode_16_bit_png, encode_jpeg
 from preprocessors.codecs.high_bit_depth import decode_wide, is_wide
 from preprocessors.codecs.jpeg import build_index
-from preprocessors.codecs.jpeg.batch import BatchDecoder
 from preprocessors.codecs.options import Bytes, Decoding, Header
 from preprocessors.codecs.orientation import upright_sizes
 

@@ -14,6 +14,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_TYPES = 0, 4, 2, 6  # for 1 to 4 channels
 _CHUNK_BYTES = 1 << 24
 _INERT = set(b"IDAT pHYs iCCP gAMA sRGB cHRM tIME sBIT bKGD".split())  # chunks that turn and change no pixel
+_Parts = list[tuple[bytes, memoryview]]
 
 
 def chunks(png: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -29,11 +30,25 @@ def chunks(png: bytes | memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 def plain_size(png: memoryview) -> tuple[int, int] | None:
     """The height and width of a whole 8-bit file with no metadata. Pillow takes longer than a small file's pixels."""
+    shape = _shape_without_metadata(png, list(chunks(png)))
+    return shape[:2] if shape else None
+
+
+def all_lines(png: memoryview, channels: int, most_pixels: int) -> tuple[tuple[int, int], bytes] | None:
+    """The size and filtered lines of a file that `plain_size` takes, if it has these channels."""
+    parts = list(chunks(png))
+    shape = _shape_without_metadata(png, parts)
+    if not shape or shape[2] != channels or shape[0] * shape[1] > most_pixels:
+        return None
+    lines = _inflated(parts, shape[0] * (1 + shape[1] * channels), is_all=True)
+    return None if lines is None else (shape[:2], lines)
+
+
+def _shape_without_metadata(png: memoryview, parts: _Parts) -> tuple[int, int, int] | None:
     if png[:8] != SIGNATURE or zlib.crc32(png[12:29]) != int.from_bytes(png[29:33]):
         return None
-    kinds = [kind for kind, _ in chunks(png)]
-    shape = _plain_shape(png, kinds)
-    return shape[:2] if shape and b"IDAT" in kinds and _INERT.issuperset(kinds[1:-1]) else None
+    kinds = [kind for kind, _ in parts]
+    return _plain_shape(png, kinds) if b"IDAT" in kinds and _INERT.issuperset(kinds[1:-1]) else None
 
 
 def _plain_shape(png: memoryview, kinds: list[bytes]) -> tuple[int, int, int] | None:
@@ -68,22 +83,27 @@ def decode_corner(png: memoryview, height: int, width: int, bottom: int, right: 
     if not shape or shape[:2] != (height, width) or b"tRNS" in kinds or b"acTL" in kinds:
         return None
     channels, pitch = shape[2], 1 + width * shape[2]
-    packed = b"".join(body for kind, body in parts if kind == b"IDAT")
     # Right checksums show that the lines below are as they were written, in a hundredth of the time to inflate them.
-    stops_early = bottom < height and bool(packed) and _is_as_written(png, parts)
-    inflater, length = isal_zlib.decompressobj(), (bottom if stops_early else height) * pitch
-    try:
-        lines = np.frombuffer(inflater.decompress(packed, length + (not stops_early)), np.uint8)
-    except isal_zlib.error:  # type: ignore[misc]
-        return None
-    if not (stops_early or inflater.eof) or len(lines) != length or lines[::pitch].max() > PAETH:
+    stops_early = bottom < height and b"IDAT" in kinds and _is_as_written(png, parts)
+    inflated = _inflated(parts, (bottom if stops_early else height) * pitch, is_all=not stops_early)
+    if inflated is None or (lines := np.frombuffer(inflated, np.uint8))[::pitch].max() > PAETH:
         return None
     out = np.empty((bottom, right, channels), np.uint8)
     unfilter(lines.reshape(-1, pitch), out)
     return out
 
 
-def _is_as_written(png: memoryview, parts: list[tuple[bytes, memoryview]]) -> bool:
+def _inflated(parts: _Parts, length: int, is_all: bool) -> bytes | None:
+    """The first `length` bytes of the lines. None if there are fewer or, with `is_all`, more."""
+    inflater = isal_zlib.decompressobj()
+    try:
+        lines = inflater.decompress(b"".join([body for kind, body in parts if kind == b"IDAT"]), length + is_all)
+    except isal_zlib.error:  # type: ignore[misc]
+        return None
+    return lines if len(lines) == length and (inflater.eof or not is_all) else None
+
+
+def _is_as_written(png: memoryview, parts: _Parts) -> bool:
     *earlier, last = (len(body) for kind, body in parts if kind == b"IDAT")
     if last in earlier[-1:] or not last % 1024:  # a full chunk, as if the rest had been cut off and the end put back
         return False

@@ -260,9 +260,10 @@ class Epochs(Passes):
                     continue
                 batch = prefetcher.take(step)
                 self.maker.pipeline.note_skipped(batch.skipped)
-                goes_on = step.next() or (isinstance(self._selection, Sampled) and self._selection.has_more)
+                following = step.next()
+                goes_on = following or (isinstance(self._selection, Sampled) and self._selection.has_more)
                 self.last_step = None if goes_on else step.stop - step.start
-                self._place, step = _after(step, place), step.next()
+                self._place, step = _after(step, place), following
                 none_kept = none_kept and not len(batch.columns[ROW_ID])
                 if none_kept and not step:
                     raise all_rows_skipped(batch.skipped[0])

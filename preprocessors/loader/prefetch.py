@@ -132,7 +132,7 @@ class Prefetcher:
         _, future, place = self._queue.popleft()
         receive = future.result()[place]
         self._fill(self._queue[-1][0] if self._queue else step, after=True)
-        if self._pool and self._ends_with_the_pass and not step.next():
+        if self._pool and self._pool.forks and not step.next():
             self._pool.load_kernels()
         return receive()
 

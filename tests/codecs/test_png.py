@@ -1,14 +1,15 @@
 """The decoder for plain PNGs, which stops below the region."""
 
+import ctypes
 import zlib
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from preprocessors.codecs import Decoding, decode, decode_region, png
+from preprocessors.codecs import BatchDecoder, Decoding, decode, decode_region, png
 from preprocessors.errors import BadImage
-from tests.codecs.pictures import draw, reference, save
+from tests.codecs.pictures import crop, draw, reference, save
 from tests.pictures import encoded, noise
 
 RGB, TOP = Decoding(), (0, 0, 9, 30)
@@ -26,6 +27,27 @@ def test_any_mix_of_filters_gives_pillows_pixels(channels):
         data, bottom, right = png.assemble(lines, width, 8, channels), rng.integers(height) + 1, rng.integers(width) + 1
         expected = reference(data, "RGBA")[..., {1: [0], 2: [0, 3], 3: [0, 1, 2], 4: [0, 1, 2, 3]}[channels]]
         assert_array_equal(png.decode_corner(memoryview(data), height, width, bottom, right), expected[:bottom, :right])
+
+
+@pytest.mark.parametrize(("mode", "channels"), [("L", 1), ("RGB", 3), ("RGBA", 4)])
+def test_small_files_are_decoded_together_up_to_one_that_is_not_plain(mode, channels):
+    rng, files, boxes = np.random.default_rng(channels), [], []
+    for height, width in rng.integers(1, 40, (20, 2)):
+        lines = rng.integers(0, 256, (height, 1 + width * channels), np.uint8)
+        lines[:, 0] = rng.integers(0, 5, height)
+        files.append(png.assemble(lines, width, 8, channels))
+        top, left = rng.integers((height, width))
+        boxes.append((top, left, *rng.integers((height - top, width - left)) + 1))
+    good, lines[-1, 0] = files[-1], 5  # no such filter
+    others = [png.assemble(lines, width, 8, channels), good[:-13], encoded(noise(height, width)[..., :2].copy(), "PNG")]
+    outside = (0, 0, height + 1, 1)
+    for last, box in [*((other, boxes[-1]) for other in others), (good, outside)]:
+        decoder = BatchDecoder([*files, last, good], [None] * 22, np.array([*boxes, box, boxes[-1]]), Decoding(mode))
+        addresses = np.zeros(22, np.int64)
+        assert decoder.decode(2, 22, addresses) == 20
+        for file, own, address in zip(files[2:], boxes[2:], addresses[2:20].tolist(), strict=True):
+            expected = crop(reference(file, mode), own)
+            assert ctypes.string_at(address, expected.size) == expected.tobytes()
 
 
 def test_lines_below_the_region_are_not_inflated():

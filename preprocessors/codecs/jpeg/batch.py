@@ -1,6 +1,5 @@
 """Decode the boxes of several files in one compiled call, so that Python holds the GIL once for all of them."""
 
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,11 +20,8 @@ _pixels = Scratch()
 _is_served = helper(is_served)
 
 
-class BatchDecoder:
-    """`boxes` (N, 4) are as for `decode_region`. It does only what that would do without turning or shrinking.
-
-    It leaves out the rows that need more than `most_bytes` of work space.
-    """
+class JpegBatch:
+    """The part of a `BatchDecoder` for JPEGs."""
 
     def __init__(
         self,
@@ -33,7 +29,7 @@ class BatchDecoder:
         indexes: Sequence[Bytes | None],
         boxes: np.ndarray,
         options: Decoding,
-        most_bytes: int = sys.maxsize,
+        most_bytes: int,
     ) -> None:
         self._buffers = [
             pa.py_buffer(b"" if data is None else data) for pair in zip(files, indexes, strict=True) for data in pair
@@ -50,10 +46,6 @@ class BatchDecoder:
         self._longest_file, self._planes, self._room = largest[0], largest[1], max(largest[2], _CALL_BYTES)
 
     def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
-        """Decode rows from `start` on, and return the first that is not done, which may be `start` itself.
-
-        `addresses` (N,) gets where each one's HWC pixels are, until this thread's next call.
-        """
         space = *work_space(self._longest_file), planes_space(self._planes), _pixels.take(self._room)[: self._room]
         return _decode(self._requests, start, stop, *self._settings, *space, addresses)
 
