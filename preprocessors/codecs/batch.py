@@ -35,3 +35,8 @@ class BatchDecoder:
         if (end := self._jpegs.decode(start, stop, addresses)) > start:
             return end
         return png_batch.decode(self._files, self._boxes, self._options, start, stop, addresses)
+
+
+def is_decoded_alone(file: Bytes, options: Decoding) -> bool:
+    """Whether a `BatchDecoder` is sure to leave it out."""
+    return bytes(file[:2]) != b"\xff\xd8" and png_batch.inflated(file, options) is None

@@ -20,17 +20,22 @@ def decode(
     files: Sequence[Bytes], boxes: np.ndarray, options: Decoding, start: int, stop: int, addresses: np.ndarray
 ) -> int:
     """As `BatchDecoder.decode`."""
-    channels, shapes, lines = options.channels, [], []
-    most_pixels = min(_SMALL_BYTES // channels, options.max_pixels)
+    shapes, lines = [], []
     for file in files[start : min(stop, start + _MOST_FILES)]:
-        if len(file) > _SMALL_BYTES or (found := png.all_lines(memoryview(file), channels, most_pixels)) is None:
+        if (found := inflated(file, options)) is None:
             break
         shapes.append(found[0])
         lines.append(found[1])
     if not lines:
         return start
     joined, out = np.frombuffer(b"".join(lines), np.uint8), _pixels.take(_MOST_FILES * _SMALL_BYTES)
-    return _unfilter_boxes(joined, np.array(shapes, np.int64), boxes, channels, start, out, addresses)
+    return _unfilter_boxes(joined, np.array(shapes, np.int64), boxes, options.channels, start, out, addresses)
+
+
+def inflated(file: Bytes, options: Decoding) -> tuple[tuple[int, int], bytes] | None:
+    """Its size and filtered lines, if it is a file for `decode`."""
+    most_pixels = min(_SMALL_BYTES // options.channels, options.max_pixels)
+    return png.all_lines(memoryview(file), options.channels, most_pixels) if len(file) <= _SMALL_BYTES else None
 
 
 @kernel

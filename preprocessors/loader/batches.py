@@ -11,6 +11,7 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from preprocessors import timing
+from preprocessors.codecs import Decoding, is_decoded_alone
 from preprocessors.devices import moved
 from preprocessors.errors import BadRowError
 from preprocessors.images import Encoded
@@ -244,7 +245,9 @@ class SourceMaker(BatchMaker):
         with timing.stage(timing.READ):
             read = source.read_bundled(rows, request.bundles) if request.bundles else source.read(rows)
         batch, others = self._from_rows(read, source.name, request, plan)
-        tiny_files = source.about_rows >= _WORTH_FORKING and any(map(_are_tiny, read.images.values()))
+        tiny_files = source.about_rows >= _WORTH_FORKING and any(
+            _are_tiny(own, self.pipeline.decoding) for own in read.images.values()
+        )
         return batch, others._replace(tiny_files=tiny_files)
 
     def _empty(self, request: Request, plan: Plan) -> dict[str, Any] | None:
@@ -269,8 +272,8 @@ def _may_hold_rasters(values: Any) -> bool:
     return any(isinstance(value, RASTERS) for value in values[:2])
 
 
-def _are_tiny(images: Any) -> bool:
-    """JPEGs are decoded many to a compiled call, and other files one by one. The first stands for all."""
+def _are_tiny(images: Any, decoding: Decoding) -> bool:
+    """And decoded one by one, so that most of the time is Python's. The first stands for all."""
     if not isinstance(images, Encoded) or not len(images):
         return False
-    return len(images.files[0]) < _TINY_BYTES and bytes(images.files[0][:2]) != b"\xff\xd8"
+    return len(images.files[0]) < _TINY_BYTES and is_decoded_alone(images.files[0], decoding)

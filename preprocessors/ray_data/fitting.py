@@ -15,6 +15,7 @@ from torchvision import transforms as v1
 
 from preprocessors.frontends.tvprep import FitNormalize
 from preprocessors.ops.steps import Step
+from preprocessors.pipeline.planning.plan import Plan
 from preprocessors.pipeline.rows.collation import tensors_in
 from preprocessors.processing import BatchProcessor
 from preprocessors.ray_data.feeding import Transformed
@@ -46,9 +47,9 @@ class Moments(NamedTuple):
         return Moments(pixels, self.mean + apart * share, self.squares + other.squares + apart**2 * self.pixels * share)
 
 
-def steps_to_fit(processor: BatchProcessor) -> list[FitNormalize]:
+def steps_to_fit(plan: Plan) -> list[FitNormalize]:
     """Each comes after those whose results reach it."""
-    plan, order = processor.pipeline.plan(), graphlib.TopologicalSorter[FitNormalize]()
+    order = graphlib.TopologicalSorter[FitNormalize]()
     for view in plan.views.values() or [plan]:
         own = [*dict.fromkeys(step.transform for step in view.steps if type(step.transform) is FitNormalize)]
         for number, step in enumerate(own):

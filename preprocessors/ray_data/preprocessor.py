@@ -206,9 +206,9 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
 
     def fit_status(self) -> Preprocessor.FitStatus:
         """That of its `FitNormalize` steps, which another preprocessor that shares them may have fitted."""
-        if self.processor.pipeline.plan().unfitted:
+        if (plan := self.processor.pipeline.plan()).unfitted:
             return self.FitStatus.NOT_FITTED
-        return self.FitStatus.FITTED if fitting.steps_to_fit(self.processor) else self.FitStatus.NOT_FITTABLE
+        return self.FitStatus.FITTED if fitting.steps_to_fit(plan) else self.FitStatus.NOT_FITTABLE
 
     def explain(self, sample: Any = None) -> str:
         """The plan for cells like `sample`, or by default for encoded images."""
@@ -317,7 +317,7 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
     def fit_dataset(self, dataset: Dataset) -> None:
         batches.check_is_dataset(dataset)
         stages = self.stages.for_dataset(dataset)
-        for number, step in enumerate(fitting.steps_to_fit(self.processor)):
+        for number, step in enumerate(fitting.steps_to_fit(self.processor.pipeline.plan())):
             fitting.fit(step, stages, dataset)
             suffix = f"#{number}" if number else ""
             self.stats_ |= {f"mean{suffix}": step.mean, f"std{suffix}": step.std}

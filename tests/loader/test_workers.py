@@ -149,10 +149,10 @@ def test_results_of_any_size_and_type_cross_from_workers(dataset):
     ]
 
 
-def test_many_tiny_pngs_go_to_workers_and_give_the_same_batches(tmp_path, monkeypatch):
+def test_many_tiny_bitmaps_go_to_workers_and_give_the_same_batches(tmp_path, monkeypatch):
     monkeypatch.setattr("preprocessors.loader.batches._WORTH_FORKING", 12)
     for number in range(12):
-        PIL.Image.effect_noise((8, 8), 50).save(tmp_path / f"{number}.png")
+        PIL.Image.effect_noise((8, 8), 50).save(tmp_path / f"{number}.bmp")
     before, images = resources(), []
     for processes in False, True:
         loader = Loader(tmp_path, v2.RandomCrop(5), batch_size=4, seed=0, threads=2, processes=processes)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from pycocotools.coco import COCO
+from release_tests.target_recipes import RECIPES
 from torchvision import tv_tensors
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from preprocessors import Pipeline
-from release_tests.target_recipes import RECIPES
 from tests.targets.oracle import assert_same, by_torchvision
 
 DATA = Path(__file__).parents[3] / "shared/data/coco"
