@@ -75,6 +75,7 @@ def _contender(program: Program, on_s3: bool) -> Contender:
         urls, source = job.paths, f"{tempfile.mkdtemp(dir=job.work)}/addresses.parquet"
         if on_s3:
             os.environ.update((s3 := storage.served(job)).environment)
+            os.environ["RAY_DATA_USE_OBSTORE"] = "0"  # With it, Ray may ask AWS itself for the bucket's region.
             urls = [f"s3://{s3.path(os.path.relpath(url, job.work))}" for url in urls]
         pq.write_table(pa.table({"url": urls}), source)
         write = program(job, source)

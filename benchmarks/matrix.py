@@ -60,7 +60,7 @@ def _on_ray() -> Iterator[list[Cell]]:
     folder, pack = {"folder": on_ray.preprocessor(on_ray.folder)}, {"pack": on_ray.preprocessor(on_ray.packed)}
     many = {"rows": 12_000}  # so that the start of an execution does not decide
     yield cells("Ray Data", pack | folder, *ENGINES, **many)
-    yield cells("Loader", {"filtered Ray Dataset": ours.loader(on_ray.filtered)}, *ENGINES, **many)
+    yield cells("Loader", {"filtered Ray Dataset": ours.loader(on_ray.filtered, cache_dir=None)}, *ENGINES, **many)
     yield cells("Ray Data", folder, *ENGINES, **TINY | {"rows": 32_768})
     yield cells("Ray Data", folder, *ENGINES, **LARGE | {"rows": 96})
     yield cells("Ray Data", folder, on_ray.thumbnails_by_hand, recipe="thumbnail", rows=4096)

@@ -36,7 +36,7 @@ def _passes(job: Job, make_trainer: Callable[..., Any], **scaling: Any) -> Pass:
         return [range(counts.get(timeout=300)) for _ in orders]
 
     run = ray.train.RunConfig(storage_path=str(job.work / "runs"))
-    trainer = make_trainer(loop, scaling_config=ray.train.ScalingConfig(WORKERS, **scaling), run_config=run)
+    trainer = make_trainer(loop, scaling_config=ray.train.ScalingConfig(num_workers=WORKERS, **scaling), run_config=run)
     (fitting := threading.Thread(target=trainer.fit, daemon=True)).start()
     job.exits.callback(fitting.join, 30)
     job.exits.callback(tell, False)

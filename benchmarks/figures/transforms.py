@@ -58,5 +58,5 @@ def measure(photos: Path, work: Path) -> Iterator[tuple[str, str]]:
     for size in BATCHES:
         ratios = {name: ratio(case, size) for name, case in CASES.items()}
         mean, least = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
-        figure = f"{mean:.1f}× in the geometric mean; `{least}` is least, at {ratios[least]:.1f}×"
+        figure = f"{mean:.1f}× in the geometric mean; `{least}` is least, at {ratios[least]:.2f}×"
         yield f"{len(ratios)} single transforms at {size}×{size}, against torchvision", figure

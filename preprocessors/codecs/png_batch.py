@@ -35,7 +35,9 @@ def decode(
 def inflated(file: Bytes, options: Decoding) -> tuple[tuple[int, int], bytes] | None:
     """Its size and filtered lines, if it is a file for `decode`."""
     most_pixels = min(_SMALL_BYTES // options.channels, options.max_pixels)
-    return png.all_lines(memoryview(file), options.channels, most_pixels) if len(file) <= _SMALL_BYTES else None
+    if len(file) > _SMALL_BYTES:
+        return None
+    return png.all_lines(memoryview(file), options.channels, most_pixels)  # type: ignore[arg-type]
 
 
 @kernel

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from torch import nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -37,7 +38,9 @@ def lower(transform: Any, batched: bool = False) -> tuple[Step, ...]:
 
 
 def is_bare_function(transform: Any) -> bool:
-    return inspect.isroutine(transform) or type(transform) in (v1.Lambda, v2.Lambda, functools.partial)
+    if type(transform) in (v1.Lambda, v2.Lambda, functools.partial):
+        return True
+    return not isinstance(transform, nn.Module) and inspect.isroutine(transform)  # which is slow
 
 
 def is_patched(transform: Any) -> bool:
@@ -81,7 +84,7 @@ def _look_up(table: dict[type | str, _Function], transform: Any) -> _Function | 
     for base in kind.__mro__:
         if found := table.get(base) or table.get(full_name(base)):
             return found if base is kind or not overrides(kind, base) else None
-        if any(key in LOWERINGS or key in SEQUENCES for key in (base, full_name(base))):
+        if base in LOWERINGS or base in SEQUENCES or full_name(base) in LOWERINGS or full_name(base) in SEQUENCES:
             break
     return None
 

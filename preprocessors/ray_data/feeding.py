@@ -55,8 +55,8 @@ class Feeder:
     error_column: str | None = None
     keeps_paths: bool = False  # for rows that would otherwise have nothing to be told apart by
 
-    def transform(self, rows: RayBatch) -> Transformed:
-        return self.written(rows, self.processor.begin(self.read(rows))())
+    def transform(self, rows: RayBatch, plan: Plan | None = None) -> Transformed:
+        return self.written(rows, self.processor.begin(self.read(rows, plan=plan))())
 
     def read(
         self,

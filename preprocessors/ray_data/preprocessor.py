@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from ray.data import ActorPoolStrategy, Dataset, Preprocessor, TaskPoolStrategy
+from ray.data.preprocessor import PreprocessorNotFittedException
 
 from preprocessors import files
 from preprocessors.codecs import Decoding
@@ -336,18 +337,20 @@ class TorchVisionPreprocessor(PlainPreprocessor, identifier=_IDENTIFIER):
         return stages.add_to(dataset, type(self).__name__, None, resources)
 
     def transform_local(self, batch: Any) -> Any:
-        feeder = self.stages.feeder
+        feeder, plan = self.stages.feeder, self.processor.pipeline.plan()
+        if plan.unfitted:
+            raise PreprocessorNotFittedException(NOT_FITTED)
         if isinstance(batch, np.ndarray):
             if feeder.error_column:
                 raise ValueError(
                     f"An array has no place for error_column. Pass a dict: {{{self.columns[0]!r}: array}}."
                 )
-            return feeder.transform(dict.fromkeys(self.columns, batch)).merged()[self.output_columns[0]]
+            return feeder.transform(dict.fromkeys(self.columns, batch), plan).merged()[self.output_columns[0]]
         if not isinstance(batch, pa.Table | pd.DataFrame | Mapping):
             raise ValueError(
                 f"transform_batch takes a dict, a DataFrame, an Arrow table or an array, not {type(batch)}."
             )
-        return steady_types.merged(feeder, feeder.transform(batch))
+        return steady_types.merged(feeder, feeder.transform(batch, plan))
 
 
 def _check_storable(steps: tuple[Step, ...]) -> None:

@@ -224,7 +224,7 @@ class PackedSource(Source):
         if failed:
             return self._read_again(rows, numbers, mapped, places, views)
 
-        images: dict[str, Encoded | Pixels | list[Any]] = {}
+        images: dict[str, Encoded | Pixels | torch.Tensor | list[Any]] = {}
         for k, (column, (data, _, channels)) in enumerate(self._images):
             if channels:
                 images[column.name] = Pixels(views[k], channels, torch.uint8, mapped)

@@ -59,7 +59,7 @@ def read_planes(
         first = (top + row) * all_columns + left if row < rows else mcus
         entry = first // spacing if spacing else 0
         if entry * spacing > mcu:
-            mcu, state = entry * spacing, read_word(index, entry)
+            mcu, state = entry * spacing, read_word(index, entry)  # type: ignore[assignment]
         stop = min(
             first if mcu < first else first + columns, (mcu // new_spacing + 1) * new_spacing if new_spacing else mcus
         )

@@ -50,6 +50,10 @@ class PlainPreprocessor(SerializablePreprocessorBase):
         resources |= dict(zip(("num_cpus", "memory", "concurrency"), args, strict=False))
         return self.transform_dataset(ds, batch_size, {key: at for key, at in resources.items() if at is not None})
 
+    def transform_batch(self, data: Any) -> Any:
+        """Ray's asks for `fit_status` first, which would lower the transform twice for each call."""
+        return self._transform_batch(data)
+
     def _transform_batch(self, data: Any) -> Any:
         return self.transform_local(data)
 

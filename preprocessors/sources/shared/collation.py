@@ -55,7 +55,7 @@ def collate_rows(
         except BadImage as error:
             bad.append(BadRow(position, str(error)))
     cells = {name: [row[name] for row in good.values()] for name in checker.names}
-    images = {name: _images(cells.pop(name, [])) for name in options.columns}
+    images: dict[str, Any] = {name: _images(cells.pop(name, [])) for name in options.columns}
     following = Schema(options.declared, checker.names).columns if options.declared and checker.names else ()
     ragged = {name for name, shape in options.shapes.items() if None in shape}
     columns = {name: own if name in following else _column(own, name in ragged) for name, own in cells.items()}
