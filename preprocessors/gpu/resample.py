@@ -219,7 +219,7 @@ def _filter(
     y_weights, y_pitch, lines = vertical
     x_firsts, x_pitch, count = horizontal
     empty = _empty_sums(at, ROUNDS, GROUP)
-    sums = (empty,) * BAND
+    sums = _for_a_band(empty)
     while lines != 0:
         y_weights += y_pitch
         shares, parts = _band(y_weights), empty
@@ -249,7 +249,7 @@ def _filter_columns_first(
     vertical, horizontal, _, white = taps
     y_firsts, y_pitch, lines = vertical
     x_weights, x_pitch, count = horizontal
-    empty = (_empty_sums(at, True, GROUP),) * BAND
+    empty = _for_a_band(_empty_sums(at, True, GROUP))
     sums = empty
     tl.assume(y_pitch <= lines * y_pitch)
     while count != 0:
@@ -269,6 +269,15 @@ def _filter_columns_first(
 def _empty_sums(like: tl.tensor, ROUNDS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
     """In fixed point they start at a half, so that `_level` rounds."""
     return (tl.full(like.shape, _HALF, tl.int32) if ROUNDS else tl.zeros(like.shape, tl.float32),) * GROUP
+
+
+@triton.jit
+def _for_a_band(sums: tl.tuple) -> tl.tuple:
+    """`(sums,) * BAND`, which Triton 3.6's interpreter cannot assign."""
+    band = ()
+    for _ in tl.static_range(BAND):
+        band += (sums,)
+    return band
 
 
 @triton.jit

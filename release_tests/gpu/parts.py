@@ -179,8 +179,6 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("part", nargs="+", help="a method, and its argument")
     arguments = parser.parse_intermixed_args()
-    if arguments.tiny and not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
     parts = Parts(*arguments.folders, tiny=arguments.tiny)
     getattr(parts, arguments.part[0])(*arguments.part[1:])
     sys.exit(int(parts.failed))

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from release_tests.gpu import ROOT, carry, results
 
 _SHARES = {"checks": 190, "resident": 25, "files": 37}  # Time that a part leaves goes to the later ones.
@@ -74,6 +76,8 @@ def run(photos: Path, out: Path, seconds: float, tiny: bool) -> bool:
         print("From carry/:", ", ".join(carry.unpack(Path(work, "site"))) or "nothing", flush=True)
         path = [str(ROOT), f"{work}/site", *filter(None, [os.environ.get("PYTHONPATH")])]
         runner = Runner(out, {"PYTHONPATH": os.pathsep.join(path)})
+        if tiny and not torch.cuda.is_available():  # A part's own imports load Triton before it could set this.
+            runner.variables["TRITON_INTERPRET"] = "1"
         part = "release_tests.gpu.parts", photos, work, out, *["--tiny"] * tiny
         if not runner.finish("machine", runner.start("machine", [*part, "machine"]), end):
             return False
