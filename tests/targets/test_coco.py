@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from pycocotools.coco import COCO
-from release_tests.target_recipes import RECIPES
 from torchvision import tv_tensors
 from torchvision.io import decode_image
 from torchvision.transforms import v2
 
+from benchmarks.target_recipes import RECIPES
 from preprocessors import Pipeline
 from tests.targets.oracle import assert_same, by_torchvision
 
