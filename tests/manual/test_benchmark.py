@@ -26,7 +26,7 @@ def test_a_row_has_the_best_peer_and_names_a_missing_one():
 
 
 def test_a_part_replaces_only_its_own_cells(tmp_path):
-    class_folder(tmp_path / "photos", 2, 40, 50)
+    class_folder(tmp_path / "photos")
     (saved := tmp_path / "results.json").write_text(json.dumps({"cells": {"other": {}}, "figures": {}}))
     options = ["--only", "TensorDataset.*none", "--rounds", "2", "--seconds", "0", "--results", saved]
     subprocess.run([sys.executable, "-m", "benchmarks", tmp_path / "photos", *options], cwd=page.ROOT, check=True)
