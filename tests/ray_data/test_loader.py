@@ -91,7 +91,8 @@ def test_files_come_with_their_seek_indexes(tmp_path, monkeypatch):
     for source in read_image_folder(folder), through_code(read_packed(packed)):
         list(Loader(source, train(), batch_size=2))
     stored = open_source(packed).read(np.arange(2)).images["image"]
-    assert [list(map(bytes, images.indexes)) for images in seen] == [list(map(bytes, stored.indexes))] * 2
+    loose, from_pack = (images.indexes for images in seen)
+    assert [blank.written() for blank in loose] == list(map(bytes, from_pack)) == list(map(bytes, stored.indexes))
 
 
 @pytest.mark.parametrize("reader", ["packed", "folder", "files"])
