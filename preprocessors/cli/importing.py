@@ -65,10 +65,10 @@ def load(name: str, what: str = "names", fits: Callable[[Any], bool] = lambda va
         module = _load_module(module_name)
     except Exception as error:  # anything may go wrong in the user's module
         message = f"Cannot import {module_name}: {type(error).__name__}: {error}"
-        if isinstance(error, ImportError | AttributeError) and (hidden := _shadowed_module()):
-            message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
-        elif isinstance(error, ModuleNotFoundError) and error.name == module_name.partition(".")[0]:
+        if isinstance(error, ModuleNotFoundError) and error.name == module_name.partition(".")[0]:
             message += ". Run this in the folder that holds it, or name its file, as in folder/file.py:name."
+        elif isinstance(error, ImportError | AttributeError) and (hidden := _shadowed_module()):
+            message += f". Here `import preprocessors` gives tvprep's package: to import {hidden}, rename it."
         raise ValueError(message) from error
     try:
         return functools.reduce(getattr, attribute.split("."), module)
