@@ -77,7 +77,7 @@ def test_parts_are_spread_evenly_and_found_again(counts):
             )
 
 
-@pytest.mark.parametrize("one, other", itertools.pairwise([*KINDS, "list"]))
+@pytest.mark.parametrize("one, other", list(itertools.pairwise([*KINDS, "list"])))
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_epoch_has_every_row_in_proportion(one, other, shuffle, tmp_path):
     both = mix([KINDS[one](rows(0, 60), tmp_path / "a"), KINDS[other](rows(100, 8), tmp_path / "b")], [3, 1])

@@ -115,16 +115,24 @@ def test_which_value_is_the_image(tmp_path):
 
 def test_subclasses_cannot_undo_the_declarations():
     class Invert(v2.RandomInvert):
-        pass
+        def transform(self, value, params):
+            return super().transform(value, params)
 
     class Flip(v2.RandomHorizontalFlip):
+        def transform(self, value, params):
+            return super().transform(value, params)
+
+    class CompiledFlip(v2.RandomHorizontalFlip):
         pass
 
     sample = {"image": IMAGE, "depth": np.full((20, 30), 0.25), "eyes": [[1.0, 1], [2, 2]]}
     [result] = Pipeline(v2.Compose([Invert(1), Flip(1)]), targets={"depth": ExtraImage()})([sample])
     assert type(result["depth"]) is tv_tensors.Image and (result["depth"] == 0.25).all()
+    targets = {"eyes": KeyPoints([(0, 1)]), "depth": None}
     with pytest.raises(TypeError, match="would not swap the pairs of 'eyes'"):
-        Pipeline(Flip(1), targets={"eyes": KeyPoints([(0, 1)]), "depth": None})([sample])
+        Pipeline(Flip(1), targets=targets)([sample])
+    [result] = Pipeline(CompiledFlip(1), targets=targets)([sample])
+    assert result["eyes"].tolist() == [[27, 2], [28, 1]]
 
 
 @pytest.mark.parametrize("masks", [[PIXELS[..., 0]] * 2, [encoded(PIXELS[..., 0])] * 2], ids=["arrays", "files"])
