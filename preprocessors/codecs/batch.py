@@ -7,6 +7,7 @@ import numpy as np
 
 from preprocessors.codecs import png_batch
 from preprocessors.codecs.jpeg.batch import JpegBatch
+from preprocessors.codecs.jpeg.colour import RUN
 from preprocessors.codecs.options import Bytes, Decoding
 
 
@@ -15,6 +16,8 @@ class BatchDecoder:
 
     It leaves out the rows that need more than `most_bytes` of work space.
     """
+
+    SPILL = RUN
 
     def __init__(
         self,
@@ -27,12 +30,13 @@ class BatchDecoder:
         self._files, self._boxes, self._options = files, boxes, options
         self._jpegs = JpegBatch(files, indexes, boxes, options, most_bytes)
 
-    def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
+    def decode(self, start: int, stop: int, addresses: np.ndarray, out: np.ndarray | None = None) -> int:
         """Decode rows from `start` on, and return the first that is not done, which may be `start` itself.
 
-        `addresses` (N,) gets where each one's HWC pixels are, until this thread's next call.
+        `addresses` (N,) gets where each one's HWC pixels are, until this thread's next call. JPEGs go back to back
+        into `out`, if given, and may write `SPILL` pixels past their end.
         """
-        if (end := self._jpegs.decode(start, stop, addresses)) > start:
+        if (end := self._jpegs.decode(start, stop, addresses, out)) > start:
             return end
         return png_batch.decode(self._files, self._boxes, self._options, start, stop, addresses)
 

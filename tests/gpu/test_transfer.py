@@ -16,9 +16,10 @@ import torch
 from torchvision.transforms import v2
 
 from preprocessors import BadRowError, Pipeline
+from preprocessors.codecs import BatchDecoder
 from preprocessors.pipeline import streams
+from preprocessors.pipeline.backends import crops, staging
 from preprocessors.pipeline.backends import on_gpu as backend
-from preprocessors.pipeline.backends import staging
 from preprocessors.pipeline.rows.placement import placed
 from preprocessors.pipeline.rows.samples import as_pixels
 from tests.gpu.support import assert_same, needs_cuda, needs_two_gpus, on_gpu, waiting
@@ -31,14 +32,33 @@ def test_only_the_uint8_crop_is_uploaded(sample, monkeypatch):
     sizes, upload = [], staging.Staging.upload
     monkeypatch.setattr(staging.Staging, "upload", lambda self: sizes.append(len(sent := upload(self))) or sent)
     transform = v2.Compose([v2.RandomCrop(8), *finish()])
-    assert_same(on_gpu(transform, [sample] * 2, seed=0), Pipeline(transform, seed=0)([sample] * 2))
-    assert sizes == [2 * 8 * 8 * 3]
+    assert_same(on_gpu(transform, [sample] * 2, seed=0, threads=1), Pipeline(transform, seed=0)([sample] * 2))
+    spill = BatchDecoder.SPILL * 3 if isinstance(sample, bytes) else 0
+    assert sizes == [2 * 8 * 8 * 3 + spill]
 
 
 def test_crops_span_several_pinned_chunks(monkeypatch):
     monkeypatch.setattr(staging, "_CHUNK_BYTES", 200)
     files = [encoded(noise(side, 5, seed=side)) for side in (3, 5, 9, 30, 1)]
     assert_same(on_gpu(None, files, threads=3), Pipeline(None)(files))
+
+
+@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(("piece", "threads"), [(1, 3), (9_000, 1), (20_000, 2), (10**6, 1)])
+def test_files_decoded_in_place_leave_their_neighbours_whole(piece, threads, mode, draft, monkeypatch):
+    monkeypatch.setattr(crops, "_PIECE_BYTES", piece)
+    rng, files = np.random.default_rng(piece), []
+    for seed in range(20):
+        picture = noise(*rng.integers(5, 70, 2).tolist(), seed=seed)
+        jpeg = encoded(picture, "JPEG")
+        others = encoded(picture), encoded(picture, "JPEG", progressive=True), jpeg[:-40]
+        files.append(others[seed // 3 % 3] if seed % 3 == 2 else jpeg)
+    transform = v2.Resize((6, 6)) if draft else None
+    options = {"mode": mode, "draft": draft, "on_error": "skip", "threads": threads}
+    result = on_gpu(transform, files, **options)
+    assert len(result) == 18
+    assert_same(result, Pipeline(transform, **options)(files))
 
 
 def test_bad_rows_are_as_on_the_cpu():

@@ -45,8 +45,9 @@ class JpegBatch:
             lengths[:], largest = needs[0], needs.max(axis=1).tolist()  # the kernel declines an empty file
         self._longest_file, self._planes, self._room = largest[0], largest[1], max(largest[2], _CALL_BYTES)
 
-    def decode(self, start: int, stop: int, addresses: np.ndarray) -> int:
-        space = *work_space(self._longest_file), planes_space(self._planes), _pixels.take(self._room)[: self._room]
+    def decode(self, start: int, stop: int, addresses: np.ndarray, out: np.ndarray | None) -> int:
+        out = _pixels.take(self._room)[: self._room] if out is None else out
+        space = *work_space(self._longest_file), planes_space(self._planes), out
         return _decode(self._requests, start, stop, *self._settings, *space, addresses)
 
 

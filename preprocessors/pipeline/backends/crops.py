@@ -1,12 +1,13 @@
 """Cut out of each source only the part that a launch reads, so that nothing else has to travel."""
 
+import bisect
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from preprocessors import timing
-from preprocessors.codecs import upright_sizes
+from preprocessors.codecs import BatchDecoder, upright_sizes
 from preprocessors.cpu.boxes import copy_boxes
 from preprocessors.errors import BadImage, BadRow
 from preprocessors.images import (
@@ -25,6 +26,7 @@ from preprocessors.pipeline.backends.on_cpu import OnCpu, reach
 from preprocessors.pipeline.planning.job import Launch
 
 _SHARE_BYTES = 1 << 21  # the least copying worth handing to another thread
+_PIECE_BYTES = 8_000_000  # the most to decode into at a time, so that it fits a pinned chunk
 
 Take = Callable[[int], tuple[np.ndarray, int]]  # that many bytes to fill, and the address to note for them
 
@@ -43,22 +45,37 @@ def _decode(cpu: OnCpu, images: Encoded, launch: Launch, take: Take) -> tuple[Pi
     corners, origins = np.empty((count, 2), np.int64), whole_origins(count)
     decode, reservation = cpu.batch_decoder(images, launch, boxes, decoded, origins), cpu.reservations()
     bad: list[BadRow] = []
+    offsets = [0, *(boxes[:, 2] * boxes[:, 3] * channels).cumsum().tolist()]
 
-    def cut_some(start: int, stop: int) -> int:
+    def cut_some(start: int, stop: int, memory: np.ndarray | None, address: int) -> int:
         """As many rows as are decoded at once. Returns the first that is not done."""
         try:
-            end, _pixels = decode(start, stop)  # named, to outlive the copy
+            end, _pixels = decode(start, stop, memory)  # named, to outlive the copy
         except BadImage as error:
             bad.append(BadRow(start, str(error)))
             return start + 1
-        memory, address = take(_lay_out(boxes, origins, corners, views, channels, start, end))
+        size = _lay_out(boxes, origins, corners, views, channels, start, end)
+        if memory is None:
+            memory, address = take(size)
         _move(decoded, corners, views, channels, memory, address, start, end)
         return end
 
+    def cut_piece(first: int, stop: int) -> int:
+        """Memory is taken first, so that JPEGs are decoded in place. But a draft's size is known only afterwards."""
+        if cpu.decoding.draft:
+            with reservation():
+                return cut_some(first, stop, None, 0)
+        start, stop = first, bisect.bisect(offsets, offsets[first] + _PIECE_BYTES, first + 2, stop + 1) - 1
+        memory, address = take(offsets[stop] - offsets[first] + BatchDecoder.SPILL * channels)
+        while start < stop:
+            used = offsets[start] - offsets[first]
+            with reservation():
+                start = cut_some(start, stop, memory[used:], address + used)
+        return stop
+
     def work(start: int, stop: int) -> None:
         while start < stop:
-            with reservation():
-                start = cut_some(start, stop)
+            start = cut_piece(start, stop)
 
     cpu.threads.share(work, count, cpu.files_at_a_time(count))
     frames = np.concatenate([upright_sizes(images.headers, cpu.decoding), origins], axis=1)
@@ -97,11 +114,12 @@ def _move(
     start: int,
     stop: int,
 ) -> None:
-    """Copy what `_lay_out` placed into `memory`, and count the views from `address`."""
+    """Copy what `_lay_out` placed into `memory`, unless it is there, and count the views from `address`."""
     local = np.int64(memory.ctypes.data)
     for row in range(start, stop):
         views[row, ADDRESS] += local
-        copy_boxes(decoded, corners, views, channels, 1, row, row + 1)
+        if views[row, ADDRESS] != decoded[row, ADDRESS]:
+            copy_boxes(decoded, corners, views, channels, 1, row, row + 1)
         views[row, ADDRESS] += address - local
 
 

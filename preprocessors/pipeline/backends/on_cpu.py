@@ -138,15 +138,15 @@ class OnCpu:
 
     def batch_decoder(
         self, images: Encoded, launch: Launch, boxes: np.ndarray, views: np.ndarray, origins: np.ndarray
-    ) -> Callable[[int, int], tuple[int, np.ndarray | None]]:
+    ) -> Callable[..., tuple[int, np.ndarray | None]]:
         """As `_decoder`, for as many rows of a range as it can do at once. The function returns where it stopped."""
         one, channels = self._decoder(images, launch, boxes, views, origins), self.decoding.channels
         several = codecs.BatchDecoder(images.files, images.indexes, boxes, self.decoding, self.pool.limit.share)
         views[:], origins[:, :2] = dense_views(boxes[:, 2:], channels, 1, True)[0], boxes[:, :2]
         views[:, CHANNEL_STRIDE] = launch.stage.channels == channels
 
-        def decode(start: int, stop: int) -> tuple[int, np.ndarray | None]:
-            end = start if self.decoding.draft else several.decode(start, stop, views[:, ADDRESS])
+        def decode(start: int, stop: int, out: np.ndarray | None = None) -> tuple[int, np.ndarray | None]:
+            end = start if self.decoding.draft else several.decode(start, stop, views[:, ADDRESS], out)
             return (end, None) if end > start else (start + 1, one(start))
 
         return decode

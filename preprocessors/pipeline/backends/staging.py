@@ -10,7 +10,7 @@ _ALIGNMENT = 16
 
 
 class Staging:
-    """Pinned memory that threads fill piece by piece, since a crop's size is not certain until it is decoded.
+    """Pinned memory that threads fill piece by piece, since a draft's size is not certain until it is decoded.
 
     torch's pool takes a chunk back only when the copy from it has finished.
     """
