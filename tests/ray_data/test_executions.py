@@ -14,9 +14,14 @@ from tests.pictures import distinct, noise, train
 from tests.ray_data.support import column, copies
 
 
+def never_alike():
+    """Two crops of so small a picture are the same once in 75,000 pairs. An angle is continuous."""
+    return v2.Compose([train(), v2.RandomRotation(30, v2.InterpolationMode.BILINEAR)])
+
+
 @pytest.mark.parametrize("seed", [None, 0])
 def test_every_kind_of_execution_is_an_epoch(ray_cluster, tmp_path, seed):
-    source, preprocessor = copies(1, 4), TorchVisionPreprocessor(["image"], train(), seed=seed)
+    source, preprocessor = copies(1, 4), TorchVisionPreprocessor(["image"], never_alike(), seed=seed)
     dataset = preprocessor.transform(source)
     dataset.write_parquet(str(tmp_path))
     runs = [dataset.materialize(), dataset, *(preprocessor.transform(source).split(1)[0] for _ in range(2))]
@@ -35,7 +40,7 @@ def test_torchs_seed_repeats_a_job(ray_cluster):
 
 def test_a_row_that_comes_twice_draws_twice(ray_cluster):
     rows = ray.data.from_items([{"image": noise(40, 56), "row_id": row} for row in range(4)])
-    preprocessor = TorchVisionPreprocessor(["image"], train())
+    preprocessor = TorchVisionPreprocessor(["image"], never_alike())
     once = preprocessor.transform(rows)
     assert distinct(column(preprocessor.transform(rows.union(rows)))) == distinct(column(once.union(once))) == 8
 
@@ -63,7 +68,7 @@ def test_no_row_is_lost_when_a_worker_dies_among_blocks_of_random_sizes(ray_clus
 
 
 def test_a_pipeline_in_a_users_stage_draws_apart_in_every_task_and_execution(ray_cluster):
-    pipe = Pipeline(train(), seed=0)
+    pipe = Pipeline(never_alike(), seed=0)
 
     def own(batch):
         return {"image": pipe(batch["image"]).numpy(), "n": batch["n"]}
